@@ -1,0 +1,35 @@
+"""Checks for the options that users pass to constructors."""
+
+import math
+import operator
+from collections.abc import Collection
+from typing import Any
+
+
+def whole(name: str, value: Any, *, least: int | None = 1) -> int:
+    """Return `value` as a Python int that is at least `least`."""
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or (least is not None and number < least):
+        bound = "" if least is None else f" of at least {least}"
+        raise ValueError(f"{name} must be a whole number{bound}, not {value!r}.")
+    return number
+
+
+def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
+    if value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"{name} must be one of {listed}, not {value!r}.")
+
+
+def positive(name: str, value: Any, *, or_zero: bool = False) -> float:
+    """Return `value` as a finite Python number above zero: an int if it is whole."""
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if not is_number or not 0 <= value < math.inf or not (value or or_zero):
+        bound = "zero or more" if or_zero else "above zero"
+        raise ValueError(f"{name} must be a finite number {bound}, not {value!r}.")
+    return int(value) if value == int(value) else float(value)

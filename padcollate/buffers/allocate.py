@@ -1,0 +1,83 @@
+"""Allocate an output where its reader can use it without another copy."""
+
+import math
+import os
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch.utils.data import get_worker_info
+
+from padcollate.errors import CollateError
+
+# Up to here the worker's pipe is faster than passing a file descriptor and mapping fresh pages.
+PIPE_BYTES = 512 * 1024
+# From here NumPy asks Linux for huge pages, which fault in several times faster than torch's.
+_HUGE_BYTES = 4 * 1024 * 1024
+_ALIGNMENT = 64
+
+CPU = torch.device("cpu")
+
+
+def in_worker() -> bool:
+    return get_worker_info() is not None
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device = CPU) -> torch.Tensor:
+    """An uninitialised, contiguous tensor with a storage of its own."""
+    size = math.prod(shape) * dtype.itemsize
+    if size > PIPE_BYTES and device == CPU:
+        if in_worker():
+            return _over(_shared_storage(size), shape, dtype)
+        if size >= _HUGE_BYTES:
+            block = np.empty(size + _ALIGNMENT, np.uint8)
+            start = -block.ctypes.data % _ALIGNMENT
+            storage = torch.from_numpy(block[start : start + size]).untyped_storage()
+            return _over(storage, shape, dtype)
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def free_shared_bytes() -> int | None:
+    """The room left for workers' batches, or None where the system does not tell."""
+    try:
+        area = os.statvfs("/dev/shm")
+    except (AttributeError, OSError):
+        return None
+    return area.f_bavail * area.f_frsize if area.f_blocks else None
+
+
+def out_of_descriptors() -> CollateError:
+    return CollateError(
+        "The worker has run out of file descriptors, and each large tensor it sends needs one. "
+        "Raise the limit (ulimit -n), or put fewer separate tensors in a batch."
+    )
+
+
+def _over(storage: torch.UntypedStorage, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device=CPU).set_(storage, 0, tuple(shape))
+
+
+def _shared_storage(size: int) -> torch.UntypedStorage:
+    free = free_shared_bytes()
+    # Older torch maps more than is free, and the worker then dies of a bus error.
+    if free is not None and size > free:
+        raise _no_room(size, f"{free:,} are free")
+    try:
+        # torch has no public way to allocate shared memory without copying into it.
+        new_shared = getattr(torch.UntypedStorage, "_new_shared", None)
+        storage: torch.UntypedStorage = (
+            new_shared(size) if new_shared else torch.UntypedStorage(size).share_memory_()
+        )
+    except RuntimeError as error:
+        if "Too many open files" in str(error):
+            raise out_of_descriptors() from error
+        raise _no_room(size, str(error)) from error
+    return storage
+
+
+def _no_room(size: int, detail: str) -> CollateError:
+    return CollateError(
+        f"Shared memory (/dev/shm) has no room for {size:,} bytes: {detail}. "
+        "Enlarge it (docker run --shm-size=8g), or lower the batch size, prefetch_factor or "
+        "num_workers. With num_workers=0 none is needed."
+    )

@@ -1,0 +1,119 @@
+"""Copy samples into an output.
+
+A torch call costs as much as copying some tens of kilobytes, so small tensors are joined by one
+call and placed by NumPy. Inputs are never viewed through `.numpy()`: that would make their storage
+unresizable for good.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+# Bytes in an average sample: below the first, one masked write beats a NumPy call per sample,
+# and below the second, the extra copy of joining beats torch calls per sample.
+_TINY = 2 * 1024
+_SMALL = 48 * 1024
+# An output this size stays in cache, where one fill is cheaper than a fill per sample.
+_CACHED = 1024 * 1024
+
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+
+Lengths = Sequence[Sequence[int]]  # per padded axis, then per sample
+
+
+def bits(tensor: Tensor) -> NDArray[Any]:
+    """A NumPy view of one of our own tensors, also for dtypes that NumPy lacks."""
+    try:
+        return tensor.numpy()
+    except TypeError:
+        return tensor.view(_BITS[tensor.dtype.itemsize]).numpy()
+
+
+def pad_arrays(
+    out: Tensor,
+    arrays: Sequence[NDArray[Any]],
+    axes: Sequence[int],
+    lengths: Lengths,
+    fill: Tensor,
+    left: bool,
+) -> None:
+    _place(bits(out), arrays, axes, lengths, bits(fill), left)
+
+
+def pad_tensors(
+    out: Tensor,
+    tensors: list[Tensor],
+    axes: Sequence[int],
+    lengths: Lengths,
+    fill: Tensor,
+    left: bool,
+    *,
+    tracked: bool,
+) -> None:
+    """Pad tensors. `tracked` ones need gradients or live on another device."""
+    if len(axes) == 1 and not tracked:
+        (axis,) = axes
+        if out.nbytes <= _SMALL * len(tensors):
+            pad_joined(out, torch.cat(tensors, axis), axis, lengths[0], fill, left)
+            return
+        if axis == 0 or out.shape[1 : axis + 1].numel() == 1:
+            _interleave(out, tensors, axis, lengths[0], fill, left)
+            return
+    _place(out, tensors, axes, lengths, fill.to(out.device), left)
+
+
+def pad_joined(
+    out: Tensor, joined: Tensor, axis: int, lengths: Sequence[int], fill: Tensor, left: bool
+) -> None:
+    """Pad samples that lie end to end along `axis` of a tensor of our own."""
+    target, source = bits(out), bits(joined)
+    if axis == 0 and source.nbytes <= _TINY * len(lengths):
+        steps = np.arange(target.shape[1])
+        target[...] = bits(fill)
+        target[(steps[::-1] if left else steps) < np.array(lengths)[:, None]] = source
+        return
+    lead = (slice(None),) * axis
+    ends = accumulate(lengths)
+    pieces = [source[(*lead, slice(end - size, end))] for size, end in zip(lengths, ends)]
+    _place(target, pieces, (axis,), (lengths,), bits(fill), left)
+
+
+def _interleave(
+    out: Tensor, tensors: list[Tensor], axis: int, lengths: Sequence[int], fill: Tensor, left: bool
+) -> None:
+    """Where each sample is one run of memory, the output is samples and margins in turn."""
+    shape = list(out.shape[1:])
+    width = shape[axis]
+    pieces: list[Tensor] = []
+    for tensor, size in zip(tensors, lengths):
+        shape[axis] = width - size
+        margin = fill.expand(shape)
+        pieces += (margin, tensor) if left else (tensor, margin)
+    shape[axis] = width * len(tensors)
+    torch.cat(pieces, axis, out=out.view(shape))
+
+
+def _place(
+    out: Any, samples: Sequence[Any], axes: Sequence[int], lengths: Lengths, fill: Any, left: bool
+) -> None:
+    """Copy sample by sample. The same indexing serves tensors and arrays."""
+    prefilled = out.nbytes <= _CACHED
+    if prefilled:
+        out[...] = fill
+    index: list[Any] = [slice(None)] * out.ndim
+    shape = out.shape
+    for row, (sample, sizes) in enumerate(zip(samples, zip(*lengths))):
+        where = index.copy()
+        where[0] = row
+        for axis, size in zip(axes, sizes):
+            gap = shape[axis + 1] - size
+            if gap and not prefilled:
+                where[axis + 1] = slice(gap) if left else slice(size, None)
+                out[tuple(where)] = fill
+            where[axis + 1] = slice(gap, None) if left else slice(size)
+        out[tuple(where)] = sample

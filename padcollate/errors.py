@@ -1,0 +1,20 @@
+"""The exceptions padcollate raises.
+
+A worker's exception is rebuilt from its text, so each takes one message and carries nothing else.
+"""
+
+
+class CollateError(ValueError):
+    """Samples cannot be batched as asked. The message names the field, the sample and the fix."""
+
+
+class ShapeMismatchError(CollateError):
+    """Samples differ in rank, or on an axis that the rule does not pad."""
+
+
+class DtypeMismatchError(CollateError):
+    """Samples differ in dtype, or a value does not fit the dtype it must take."""
+
+
+class StructureMismatchError(CollateError):
+    """Samples differ in their keys, their number of items or the type of a field."""

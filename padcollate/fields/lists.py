@@ -1,0 +1,141 @@
+"""Read Python numbers, and lists of them, into one flat tensor."""
+
+import array
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from padcollate.fields import dtypes
+from padcollate.fields.kinds import MAX_DEPTH, NUMBERS
+
+_INTEGERS = (int, np.integer, np.bool_)
+_COMPLEX = (complex, np.complexfloating)
+
+
+class Unreadable(Exception):
+    """The value at `position` is at fault. The caller knows the field, and words the error."""
+
+    def __init__(self, position: int, fact: str, *, wider: torch.dtype | None = None) -> None:
+        self.position = position
+        self.fact = fact
+        self.wider = wider
+
+
+class TooLarge(Unreadable):
+    """A number that the dtype cannot hold. `wider`, if any, is a dtype to offer."""
+
+
+def flatten(value: Any, position: int = 0) -> tuple[tuple[int, ...], list[Any]]:
+    """The shape and items of a number or a rectangular list."""
+    if not isinstance(value, list | tuple):
+        return (), [value]
+    shape = [len(value)]
+    items = value if type(value) is list else list(value)
+    while items and isinstance(items[0], list | tuple):
+        if len(shape) >= MAX_DEPTH or items[0] is value:
+            raise Unreadable(position, f"contains itself or is nested over {MAX_DEPTH} deep")
+        width = len(items[0])
+        if any(not isinstance(row, list | tuple) or len(row) != width for row in items):
+            raise Unreadable(position, "is a list whose rows differ in length")
+        shape.append(width)
+        items = list(chain.from_iterable(items))
+    return tuple(shape), items
+
+
+def read(rows: Sequence[list[Any]], wanted: torch.dtype | None, *, single: bool) -> torch.Tensor:
+    """All the rows' numbers, end to end, in the dtype they call for together.
+
+    Floats become float32 if `single`, else float64. With a `wanted` dtype they stay float64, so
+    that the caller's cast is the only rounding.
+    """
+    if {type(row[0]) for row in rows if row} <= {int}:
+        integers = array.array("q")
+        try:
+            for row in rows:
+                integers.fromlist(row)
+            return torch.from_numpy(np.frombuffer(integers, np.int64))
+        except (TypeError, OverflowError):
+            pass
+    types = set(map(type, chain.from_iterable(rows)))
+    if not all(map(_is_number, types)):
+        position, item = _first(rows, lambda item: not _is_number(type(item)))
+        raise Unreadable(position, f"holds a {type(item).__name__} where a number should be")
+    dtype = _storage(types, wanted)
+    try:
+        exact = np.fromiter(chain.from_iterable(rows), dtype, sum(map(len, rows)))
+    except OverflowError:
+        position, item = _first(rows, lambda item: _overflows(item, dtype))
+        wider = torch.float64 if dtype.kind in "iu" and abs(item) < 1e308 else None
+        raise TooLarge(position, f"holds a number too large for {dtype}", wider=wider) from None
+    values = exact
+    if dtype.kind in "fc":
+        if single and wanted is None and not all(issubclass(t, np.inexact) for t in types):
+            values = _narrowed(exact, rows)
+        rounding = wanted is not None and (wanted.is_floating_point or wanted.is_complex)
+        if not rounding and any(issubclass(cls, _INTEGERS) for cls in types):
+            _check_integers(values, rows)
+    return dtypes.as_tensor(values)
+
+
+def _is_number(cls: type) -> bool:
+    if issubclass(cls, np.generic):
+        return dtypes.from_numpy(np.dtype(cls)) is not None
+    return issubclass(cls, NUMBERS)
+
+
+def _storage(types: set[type], wanted: torch.dtype | None) -> np.dtype[Any]:
+    if len(types) == 1 and issubclass(only := next(iter(types)), np.generic):
+        return np.dtype(only)
+    if types <= {bool, np.bool_}:
+        return np.dtype(bool)
+    if any(issubclass(cls, _COMPLEX) for cls in types):
+        return np.dtype(np.complex128)
+    if all(issubclass(cls, _INTEGERS) for cls in types):
+        if wanted is torch.uint64:
+            return np.dtype(np.uint64)
+        if wanted is None or not wanted.is_floating_point:
+            return np.dtype(np.int64)
+    return np.dtype(np.float64)
+
+
+def _overflows(item: Any, dtype: np.dtype[Any]) -> bool:
+    try:
+        np.fromiter([item], dtype)
+    except OverflowError:
+        return True
+    return False
+
+
+def _narrowed(exact: NDArray[Any], rows: Sequence[list[Any]]) -> NDArray[Any]:
+    with np.errstate(over="ignore"):
+        values = exact.astype(np.complex64 if exact.dtype.kind == "c" else np.float32)
+    lost = np.isinf(values) & np.isfinite(exact)
+    if lost.any():
+        index = int(lost.argmax())
+        fact = f"holds {exact[index]}, too large for {values.dtype}"
+        raise TooLarge(_row_of(index, rows), fact, wider=dtypes.from_numpy(exact.dtype))
+    return values
+
+
+def _check_integers(values: NDArray[Any], rows: Sequence[list[Any]]) -> None:
+    """An id or a timestamp among floats must not quietly become its neighbour."""
+    suspects = np.flatnonzero(np.abs(values) >= 2 ** (np.finfo(values.dtype).nmant + 1))
+    items = list(chain.from_iterable(rows)) if len(suspects) else []
+    for index in suspects.tolist():
+        item = items[index]
+        if isinstance(item, _INTEGERS) and int(item) != int(values[index].real):
+            fact = f"holds {item} among floats, and {values.dtype} would round it"
+            wider = torch.complex128 if values.dtype.kind == "c" else torch.float64
+            raise TooLarge(_row_of(index, rows), fact, wider=wider)
+
+
+def _row_of(index: int, rows: Sequence[list[Any]]) -> int:
+    return int(np.searchsorted(np.cumsum([len(row) for row in rows]), index, side="right"))
+
+
+def _first(rows: Sequence[list[Any]], test: Callable[[Any], bool]) -> tuple[int, Any]:
+    return next((i, item) for i, row in enumerate(rows) for item in row if test(item))

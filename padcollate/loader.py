@@ -1,0 +1,107 @@
+"""`make_loader`: a DataLoader with a collate function and a sampler that fit each other."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
+
+from padcollate._options import whole
+from padcollate.collate import Collate
+from padcollate.rules import Rule
+from padcollate.sampling.bucket_sampler import BucketBatchSampler
+from padcollate.sampling.lengths import as_lengths
+from padcollate.sampling.ranks import Ranks
+from padcollate.sampling.streams import Stream
+
+CollateSpec = Callable[[list[Any]], Any] | str | Mapping[Any, Any] | None
+
+
+def make_loader(
+    dataset: Any,
+    collate: CollateSpec = None,
+    *,
+    batch_size: int | None = None,
+    lengths: Iterable[float] | None = None,
+    budget: float | None = None,
+    shuffle: bool = False,
+    seed: int = 0,
+    shard: bool | None = None,
+    **loader_options: Any,
+) -> DataLoader[Any]:
+    """A torch `DataLoader` that collates with `collate`, and buckets when given `lengths`.
+
+    >>> [batch.lengths for batch in make_loader([[1], [2, 3], [4]], batch_size=2)]
+    [tensor([1, 2]), tensor([1])]
+
+    `collate` is a collate function, or whatever `Collate` takes. `seed` decides the order.
+    Other options go to the `DataLoader`.
+    """
+    if "collate_fn" in loader_options:
+        raise TypeError("Pass the collate function as make_loader's second argument.")
+    options = {**loader_options, "collate_fn": as_collate(collate)}
+    if isinstance(dataset, IterableDataset):
+        chosen = {"lengths": lengths, "budget": budget, "shuffle": shuffle or None}
+        chosen |= {"shard": shard or None}
+        if isinstance(dataset, Stream):
+            chosen |= {"batch_size": batch_size}
+        elif batch_size is None:
+            chosen["a missing batch_size"] = True
+        for option, value in chosen.items():
+            if value is not None:
+                raise ValueError(
+                    f"An iterable dataset cannot be loaded with {option}. BucketStream and "
+                    "PackingStream batch, shuffle and shard one, and take those options themselves."
+                )
+        return DataLoader(dataset, batch_size=batch_size, **options)
+
+    if batch_size is None and budget is None:
+        raise ValueError("make_loader needs batch_size, or budget with lengths.")
+    if lengths is None and budget is not None:
+        known = "dataset.lengths" if hasattr(type(dataset), "lengths") else "[one per sample]"
+        raise ValueError(f"A budget is in the unit of the samples' lengths: pass lengths={known}.")
+    for option in ("sampler", "batch_sampler"):
+        if options.get(option) is not None and (lengths is not None or shuffle or shard):
+            raise ValueError(
+                f"{option} would choose the order, and so would lengths, shuffle or shard. "
+                "Give one or the other."
+            )
+    if lengths is not None:
+        if options.get("drop_last"):
+            raise ValueError(
+                "drop_last has no meaning with lengths: bucketed batches differ in size by design, "
+                "and dropping the short ones would lose the same kind of sample every epoch."
+            )
+        lengths = as_lengths(lengths)
+        if len(lengths) != len(dataset):
+            raise ValueError(
+                f"There are {len(lengths):,} lengths for {len(dataset):,} samples. "
+                "Give one for each, in dataset order."
+            )
+    elif shard and not options.get("drop_last"):
+        # torch's DistributedSampler would repeat samples to even the ranks out.
+        lengths = np.ones(len(dataset), np.int64)
+    else:
+        if options.get("sampler") is None:
+            options["sampler"] = _plain_sampler(dataset, shuffle, seed, shard)
+        return DataLoader(dataset, batch_size=batch_size, **options)
+    sampler = BucketBatchSampler(
+        lengths, budget=budget, batch_size=batch_size, shuffle=shuffle, seed=seed, shard=shard
+    )
+    return DataLoader(dataset, batch_sampler=sampler, **options)
+
+
+def as_collate(collate: CollateSpec) -> Callable[[list[Any]], Any]:
+    return collate if callable(collate) and not isinstance(collate, Rule) else Collate(collate)
+
+
+def _plain_sampler(dataset: Any, shuffle: bool, seed: int, shard: bool | None) -> Any:
+    seed = whole("seed", seed, least=0)
+    rank, ranks = Ranks(shard).place()
+    if shard and ranks > 1:
+        return DistributedSampler(dataset, ranks, rank, shuffle, seed, drop_last=True)
+    if not shuffle or not len(dataset):
+        return None
+    # Not the loader's generator, whose draws for worker seeds would change the order.
+    return RandomSampler(dataset, generator=torch.Generator().manual_seed(seed))

@@ -1,0 +1,162 @@
+"""`PaddedBatch` and `RaggedBatch`: the same samples with and without padding."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from padcollate._options import one_of
+from padcollate.errors import CollateError
+from padcollate.results.base import Result, running_total, sample_axes, with_layout
+from padcollate.results.filler import filler
+
+
+class _Padded(NamedTuple):
+    data: Tensor
+    lengths: Tensor
+
+
+class _Ragged(NamedTuple):
+    values: Tensor
+    lengths: Tensor
+
+
+class PaddedBatch(Result, _Padded):  # type: ignore[misc]
+    """Samples padded to one size, with their true lengths.
+
+    >>> batch = PaddedBatch(torch.tensor([[1, 2], [0, 3]]), torch.tensor([2, 1]), side="left")
+    >>> batch.unbind()
+    [tensor([1, 2]), tensor([3])]
+
+    `dim` is the padded axis of a sample (0 unless given), or a tuple of k axes, in which case
+    `lengths` is `[B, k]`.
+    """
+
+    __slots__ = ()
+
+    def __new__(
+        cls,
+        data: Tensor,
+        lengths: Tensor,
+        *,
+        dim: int | Sequence[int] | None = None,
+        side: str | None = None,
+    ) -> PaddedBatch:
+        if dim is None and side is None:
+            return tuple.__new__(cls, (data, lengths))
+        axes = cls._axes if dim is None else sample_axes(dim, data.ndim - 1)
+        return tuple.__new__(with_layout(cls, axes, side or cls._side), (data, lengths))
+
+    def mask(self) -> Tensor:
+        """True on real data. Its shape is `[B, *padded axes]`, in the order the data has them."""
+        count = len(self._axes)
+        lengths = self.lengths.to(self.data.device).reshape(self.data.shape[0], count)
+        mask = None
+        for place, axis in enumerate(sorted(self._axes)):
+            size = self.data.shape[axis + 1]
+            steps = torch.arange(size, device=self.data.device)
+            if self._side == "left":
+                steps = size - 1 - steps
+            real = steps < lengths[:, self._axes.index(axis), None]
+            real = real.reshape(real.shape[0], *[size if i == place else 1 for i in range(count)])
+            mask = real if mask is None else mask & real
+        assert mask is not None
+        return mask
+
+    def unbind(self) -> list[Tensor]:
+        """The samples without their padding, as views of `data`."""
+        samples = []
+        lengths = self.lengths.reshape(len(self.data), len(self._axes)).tolist()
+        for sample, sizes in zip(self.data.unbind(), lengths):
+            for axis, size in zip(self._axes, sizes):
+                start = sample.shape[axis] - size if self._side == "left" else 0
+                sample = sample.narrow(axis, start, size)
+            samples.append(sample)
+        return samples
+
+    def to_ragged(self) -> RaggedBatch:
+        """The samples end to end."""
+        if len(self._axes) > 1:
+            raise CollateError(
+                f"This batch is padded on axes {self._axes}, and only one axis can be ragged or "
+                "packed. Use unbind() to get the samples."
+            )
+        (axis,) = self._axes
+        values = torch.cat(self.unbind(), axis)
+        return RaggedBatch(values, self.lengths.reshape(-1), dim=axis)
+
+    def to_packed(self) -> PackedSequence:
+        """The input that torch's recurrent layers take, with the padded axis as time."""
+        return pack(self.to_ragged())
+
+
+class RaggedBatch(Result, _Ragged):  # type: ignore[misc]
+    """Samples joined along one axis (`dim`, 0 unless given), with no padding.
+
+    >>> RaggedBatch(torch.tensor([7, 8, 9]), torch.tensor([2, 0, 1])).batch_index
+    tensor([0, 0, 2])
+    """
+
+    __slots__ = ()
+
+    def __new__(cls, values: Tensor, lengths: Tensor, *, dim: int | None = None) -> RaggedBatch:
+        if dim is None:
+            return tuple.__new__(cls, (values, lengths))
+        kind = with_layout(cls, sample_axes(dim, values.ndim), "right")
+        return tuple.__new__(kind, (values, lengths))
+
+    @property
+    def offsets(self) -> Tensor:
+        """`[B + 1]`: where each sample starts, and where the last one ends."""
+        return running_total(self.lengths)
+
+    @property
+    def batch_index(self) -> Tensor:
+        """The sample that each entry along the joined axis belongs to."""
+        return torch.repeat_interleave(self.lengths, output_size=self.values.shape[self._axes[0]])
+
+    def unbind(self) -> list[Tensor]:
+        """The samples, as views of `values`."""
+        return list(self.values.split(self.lengths.tolist(), self._axes[0]))
+
+    def to_padded(self, value: complex = 0, *, side: str = "right") -> PaddedBatch:
+        """The samples padded to the longest."""
+        one_of("side", side, ("right", "left"))
+        (axis,) = self._axes
+        samples = self.unbind()
+        shape = list(self.values.shape)
+        shape[axis] = max((sample.shape[axis] for sample in samples), default=0)
+        fill = filler(value, self.values.dtype).to(self.values.device)
+        data = fill.expand(len(samples), *shape).clone(memory_format=torch.contiguous_format)
+        for row, sample in enumerate(samples):
+            size = sample.shape[axis]
+            data[row].narrow(axis, shape[axis] - size if side == "left" else 0, size).copy_(sample)
+        return PaddedBatch(data, self.lengths, dim=axis, side=side)
+
+    def to_nested(self) -> Tensor:
+        """A jagged nested tensor that shares `values`."""
+        offsets = self.offsets.to(self.values.device)
+        return torch.nested.nested_tensor_from_jagged(
+            self.values, offsets, jagged_dim=self._axes[0] + 1
+        )
+
+
+def pack(batch: RaggedBatch) -> PackedSequence:
+    """Reorder joined samples by time step, longest sample first."""
+    lengths = batch.lengths.cpu()
+    if not lengths.all():
+        raise CollateError(
+            f"A PackedSequence cannot hold an empty sample, and batch position "
+            f"{int(lengths.argmin())} is empty. Keep the batch padded, or leave that sample out."
+        )
+    ordered, order = lengths.sort(descending=True, stable=True)
+    steps = torch.arange(int(ordered[0]))[:, None]
+    alive = steps < ordered
+    sources = (running_total(lengths)[order] + steps)[alive]
+    device = batch.values.device
+    data = batch.values.movedim(batch._axes[0], 0)[sources.to(device)]
+    return PackedSequence(data, alive.sum(1), order.to(device))

@@ -1,0 +1,44 @@
+import bisect
+import dataclasses
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from padcollate._options import whole
+from padcollate.registry import register
+from padcollate.rules.pad import Pad
+
+# 8, 12, 16, 24, 32, ...: two steps to each doubling, so under a third of a row is added.
+_LADDER = tuple(base << shift for shift in range(59) for base in (8, 12))
+
+
+@register("bucket")
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Bucket(Pad):
+    """Pad to the next boundary, so that a compiled model sees few shapes.
+
+    >>> Bucket([4, 8])([[1, 2, 3, 4, 5], [6]]).data.shape
+    torch.Size([2, 8])
+
+    Boundaries are inclusive, and by default 8, 12, 16, 24, 32 and so on. `size` caps them. This
+    rule does not group samples of similar length: `BucketBatchSampler` does.
+    """
+
+    boundaries: Sequence[int] | None = dataclasses.field(default=None, kw_only=False)
+
+    def __post_init__(self) -> None:
+        if self.boundaries is not None:
+            given = self.boundaries if isinstance(self.boundaries, Iterable) else ()
+            steps = sorted({whole("Each boundary", step) for step in given})
+            if not steps:
+                raise ValueError(f"boundaries must list some lengths, not {self.boundaries!r}.")
+            self._set("boundaries", tuple(steps))
+        super().__post_init__()
+
+    def _limit(self, place: int) -> int | None:
+        limits = [super()._limit(place), self.boundaries[-1] if self.boundaries else None]
+        return min(filter(None, limits), default=None)
+
+    def _width(self, longest: int, place: int) -> int:
+        steps = self.boundaries or _LADDER
+        width = steps[bisect.bisect_left(steps, longest)]
+        return self._rounded(min(width, self._limit(place) or width), place)

@@ -1,0 +1,1 @@
+"""Choose which samples share a batch."""

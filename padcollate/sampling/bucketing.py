@@ -1,0 +1,133 @@
+"""Group samples of similar length: shuffle, sort within pools, and cut."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from padcollate._options import one_of, positive, whole
+from padcollate.sampling.lengths import (
+    OVERSIZED,
+    Indices,
+    Lengths,
+    Namer,
+    Oversized,
+    by_index,
+    longest_first,
+    set_aside,
+)
+from padcollate.sampling.plan import Plan, Random, shuffled
+
+DEFAULT_POOL_BATCHES = 100
+
+
+@dataclass
+class BucketLimits:
+    budget: float | None
+    batch_size: int | None
+    pool_batches: int = DEFAULT_POOL_BATCHES
+    multiple_of: int | None = None
+    boundaries: Iterable[float] | None = None
+    oversized: Oversized = "error"
+
+    def __post_init__(self) -> None:
+        if self.budget is None and self.batch_size is None:
+            raise ValueError("Give budget (a cap on count x longest), batch_size, or both.")
+        if self.budget is not None:
+            self.budget = positive("budget", self.budget)
+        if self.batch_size is not None:
+            self.batch_size = whole("batch_size", self.batch_size)
+        if self.multiple_of is not None:
+            self.multiple_of = whole("multiple_of", self.multiple_of)
+        if self.boundaries is not None:
+            given = self.boundaries if isinstance(self.boundaries, Iterable) else ()
+            steps = sorted({positive("Each boundary", step) for step in given})
+            if not steps:
+                raise ValueError(f"boundaries must list some lengths, not {self.boundaries!r}.")
+            self.boundaries = steps
+        self.pool_batches = whole("pool_batches", self.pool_batches)
+        one_of("oversized", self.oversized, OVERSIZED)
+
+
+class BucketCutter:
+    def __init__(self, lengths: Lengths, limits: BucketLimits, name: Namer = by_index) -> None:
+        self.lengths = lengths
+        self._limits = limits
+        self._widths = widths = _padded(lengths, limits)
+        over, caps = np.zeros(len(lengths), bool), []
+        if limits.budget is not None:
+            over |= widths > limits.budget
+            caps.append(f"the budget of {limits.budget}")
+            caps[0] += "" if widths is lengths else " once it is rounded up"
+        if limits.boundaries is not None:
+            over |= lengths > max(limits.boundaries)
+            caps.append(f"the last boundary, {max(limits.boundaries)}")
+        self._aside = set_aside(lengths, over, " or ".join(caps), limits.oversized, name)
+        self.skipped = self._aside if limits.oversized == "skip" else self._aside[:0]
+        self._room = _room(widths, limits)
+        self.steady = limits.budget is None
+        room = self._room[~over] if len(self._aside) else self._room
+        if not len(room) or len(room) <= room.min():
+            self.pools = 1
+        else:
+            # A sample takes up 1/room of a batch. One pool would give the same batches each time.
+            self.pools = max(2, round(float((1 / room).sum()) / limits.pool_batches))
+
+    def cut(self, random: Random | None, pools: int) -> Plan:
+        indices = shuffled(random, len(self.lengths), self._aside)
+        # With no budget, pools of whole batches leave a single short batch in the pass.
+        unit = (self.steady and self._limits.batch_size) or 1
+        units = -(-len(indices) // unit)
+        edges = [min(units * pool // pools * unit, len(indices)) for pool in range(pools + 1)]
+        sizes = []
+        for start, end in pairwise(edges):
+            pool = indices[start:end]
+            pool[:] = pool[longest_first(self.lengths[pool])]
+            # Each batch's first sample is its longest, and so sets how many it may hold.
+            room, first, count = self._room[pool].data, 0, end - start
+            while first < count:
+                size = room[first]
+                sizes.append(size)
+                first += size
+            if count:
+                sizes[-1] -= first - count
+        plan = Plan.of_sizes(indices, sizes)
+        return plan.with_singles(self._aside) if self._limits.oversized == "alone" else plan
+
+    def enough(self, count: int) -> int:
+        return count  # cutting one sorted pool gives the fewest batches possible
+
+    def cells(self, plan: Plan) -> Lengths:
+        cells: Lengths = plan.sizes * self._widths[plan.indices[plan.offsets[:-1]]]
+        return cells
+
+    work = cells
+
+    def fullness(self, plan: Plan) -> Lengths:
+        share: Lengths = plan.sizes / self._room[plan.indices[plan.offsets[:-1]]]
+        return share
+
+
+def _padded(lengths: Lengths, limits: BucketLimits) -> Lengths:
+    """Each length as `Bucket` and `Pad` round it."""
+    widths = lengths
+    if limits.boundaries is not None:
+        steps = np.array(limits.boundaries)
+        widths = np.maximum(steps[np.searchsorted(steps[:-1], lengths)], lengths)
+    if limits.multiple_of is not None:
+        widths = -(-widths // limits.multiple_of) * limits.multiple_of
+    return widths
+
+
+def _room(widths: Lengths, limits: BucketLimits) -> Indices:
+    """The most samples that a batch may hold if this one is its longest."""
+    most = min(limits.batch_size or len(widths) + 1, len(widths) + 1)
+    if limits.budget is None:
+        return np.full(len(widths), most, np.int64)
+    with np.errstate(divide="ignore", over="ignore"):
+        room: Any = np.floor(np.minimum(float(limits.budget) / widths, most))
+    room -= room * widths > limits.budget  # the quotient may have been rounded up
+    counts: Indices = np.maximum(room, 1).astype(np.int64)
+    return counts

@@ -1,0 +1,86 @@
+"""Check the lengths that users pass."""
+
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Set
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Lengths = NDArray[Any]  # int64, or float64 if any has a fraction
+Indices = NDArray[np.int64]
+Oversized = Literal["error", "skip", "alone"]
+Namer = Callable[[int], str]
+
+OVERSIZED = ("error", "skip", "alone")
+
+_LONGEST = 2**53
+
+
+def by_index(index: int) -> str:
+    return f"sample {index}"
+
+
+def as_lengths(given: Any, name: Namer = by_index) -> Lengths:
+    """A checked copy of `given`."""
+    if isinstance(given, torch.Tensor):
+        given = given.detach().to("cpu", torch.float64, copy=True)
+    elif isinstance(given, str | bytes | Mapping | Set) or not isinstance(given, Iterable):
+        raise ValueError(
+            f"lengths must list one number for each sample, in dataset order, and this is a "
+            f"{type(given).__name__}."
+        )
+    elif not hasattr(given, "__array__") and not isinstance(given, list | tuple):
+        given = list(given)
+    try:
+        lengths = np.asarray(given)
+    except ValueError:
+        lengths = np.empty(1, object)
+    if lengths.ndim != 1 or lengths.dtype.kind not in "iuf":
+        for index, item in enumerate(given):
+            if isinstance(item, bool) or not isinstance(item, numbers.Real):
+                raise ValueError(
+                    f"The length of {name(index)} is {item!r:.60}, a {type(item).__name__}. "
+                    "Give one number for each sample, such as its len()."
+                )
+        lengths = np.array(list(given), np.float64)
+    if len(lengths) and not (lengths.min() >= 0 and lengths.max() <= _LONGEST):
+        index = int(np.argmin((lengths >= 0) & (lengths <= _LONGEST)))
+        raise ValueError(
+            f"The length of {name(index)} is {lengths[index]}. A length must be finite and not "
+            "negative: measure that sample again, or leave it out."
+        )
+    fractional = lengths.dtype.kind == "f" and (lengths != np.floor(lengths)).any()
+    return lengths.astype(np.float64 if fractional else np.int64)
+
+
+def set_aside(
+    lengths: Lengths, over: NDArray[np.bool_], limit: str, oversized: Oversized, name: Namer
+) -> Indices:
+    """The samples marked `over`, if the user allowed for any."""
+    indices = np.flatnonzero(over)
+    if len(indices) and oversized == "error":
+        worst = int(indices[lengths[indices].argmax()])
+        others = f", and {len(indices) - 1:,} more do not either" if len(indices) > 1 else ""
+        raise ValueError(
+            f"With length {lengths[worst]}, {name(worst)} does not fit {limit}{others}. Raise the "
+            'limit, or pass oversized="skip" to leave such samples out or oversized="alone" to '
+            "give each a batch of its own. The limit is in the unit of the lengths."
+        )
+    return indices
+
+
+def longest_first(lengths: Lengths) -> Indices:
+    """A stable descending argsort. Stable, so that every machine makes the same batches."""
+    if lengths.dtype.kind == "i" and len(lengths):
+        top = int(lengths.max())
+        if top < 2**16:
+            return np.argsort((top - lengths).astype(np.uint16), kind="stable")  # a radix sort
+        shift = len(lengths).bit_length()
+        if top.bit_length() + shift < 63:
+            # Distinct keys let the unstable sort, which uses SIMD, stand in for the stable one.
+            keys: Indices = (top - lengths) << shift | np.arange(len(lengths))
+            keys.sort()
+            return keys & ((1 << shift) - 1)
+    return np.argsort(-lengths, kind="stable")

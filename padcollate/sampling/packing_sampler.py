@@ -1,0 +1,46 @@
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from padcollate.rules import PackRows
+from padcollate.sampling.lengths import Oversized, as_lengths
+from padcollate.sampling.packing import PackingLimits, RowCutter
+from padcollate.sampling.ranks import Ranks
+from padcollate.sampling.sampler import EpochSampler
+
+
+class PackingBatchSampler(EpochSampler):
+    """Choose batches that fill `rows` rows of `capacity`, for the `PackRows` rule.
+
+    >>> sampler = PackingBatchSampler([3, 5, 2, 4], 7, shuffle=False)
+    >>> list(sampler), sampler.rule()
+    ([[1, 2], [3, 0]], PackRows(capacity=7, rows=1))
+
+    The other options and the promises are those of `BucketBatchSampler`.
+    """
+
+    def __init__(
+        self,
+        lengths: Iterable[float],
+        capacity: float,
+        *,
+        rows: int = 1,
+        shuffle: bool = True,
+        seed: int = 0,
+        oversized: Oversized = "error",
+        shard: bool | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        self._packing = limits = PackingLimits(capacity, rows, oversized)
+        super().__init__(
+            RowCutter(as_lengths(lengths), limits),
+            Ranks(shard, rank, world_size),
+            dataclasses.asdict(limits),
+            shuffle=shuffle,
+            seed=seed,
+        )
+
+    def rule(self, **options: Any) -> PackRows:
+        """The `PackRows` that lays these batches out."""
+        return self._packing.rule(options)

@@ -1,0 +1,80 @@
+"""Which part of the data is this process's."""
+
+import os
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from padcollate._options import one_of, whole
+
+SAMPLER_ADVICE = (
+    "  shard=True   each rank takes its own batches (torchrun, Lightning)\n"
+    "  shard=False  something else deals the batches out (Accelerate)"
+)
+
+
+class Place(NamedTuple):
+    """`rank` is None where this process sees every rank's batches."""
+
+    rank: int | None
+    world_size: int
+
+
+class Ranks:
+    """Looks at the process group on each use, since trainers often start it after the loader."""
+
+    def __init__(
+        self,
+        shard: bool | None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        advice: str = SAMPLER_ADVICE,
+    ) -> None:
+        one_of("shard", shard, (None, True, False))
+        self._shard = shard
+        self._advice = advice
+        self._given: Place | None = None
+        self._seen: Place | None = None
+        if (rank is None) != (world_size is None):
+            raise ValueError("Give both rank and world_size, or neither and shard=True.")
+        if rank is not None:
+            if shard is False:
+                raise ValueError("shard=False contradicts rank and world_size. Give one or other.")
+            rank, world_size = whole("rank", rank, least=0), whole("world_size", world_size)
+            if rank >= world_size:
+                raise ValueError(f"rank must be from 0 to {world_size - 1}, not {rank}.")
+            self._given = Place(rank, world_size)
+        self.place()
+
+    def place(self) -> Place:
+        if self._given:
+            return self._given
+        group = _process_group() or self._seen
+        if self._shard:
+            return group or _launcher() or Place(0, 1)
+        if group is None or group.world_size == 1:
+            return Place(0, 1)
+        if self._shard is None:
+            raise ValueError(
+                f"This process is one of {group.world_size} ranks, so shard must be given:\n"
+                f"{self._advice}"
+            )
+        return Place(None, group.world_size)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker has no process group to look at.
+        return {**vars(self), "_seen": _process_group() or self._seen}
+
+
+def _process_group() -> Place | None:
+    if dist.is_available() and dist.is_initialized():
+        return Place(dist.get_rank(), dist.get_world_size())
+    return None
+
+
+def _launcher() -> Place | None:
+    """What torchrun tells a process before it has joined the group."""
+    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    if rank.isdecimal() and world_size.isdecimal() and int(rank) < int(world_size):
+        return Place(int(rank), int(world_size))
+    return None

@@ -1,0 +1,88 @@
+"""Read one worker's share of a stream's source."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from padcollate.sampling.plan import Random
+from padcollate.sampling.ranks import Ranks
+
+_ADVICE = (
+    "  shard=True   split the source between ranks and workers\n"
+    "  shard=False  the source already splits itself"
+)
+
+
+class Source:
+    """A share depends on the rank and worker alone, so no disagreement on the epoch can lose data."""
+
+    def __init__(
+        self, source: Any, reader: Callable[[Any], Iterable[Any]] | None, shard: bool | None
+    ) -> None:
+        if isinstance(source, str | bytes | os.PathLike):
+            raise TypeError(
+                "The source is a single path. Pass a list of files and a function that yields one "
+                "file's samples: source=[path], reader=read."
+            )
+        iterable = isinstance(source, Iterable) or hasattr(source, "__getitem__")
+        if not iterable and (reader is not None or not callable(source)):
+            raise TypeError(
+                "The source must be an iterable, a function that returns one, or a list of files "
+                f"with reader=. It is a {type(source).__name__}."
+            )
+        if reader is not None:
+            if not callable(reader):
+                raise TypeError(f"reader must be a function of one file, not {reader!r}.")
+            # Each process may order a set, or a folder's listing, in its own way.
+            source = source if isinstance(source, list | tuple) else sorted(source)
+        self._source = source
+        self._is_function = not iterable
+        self._reader = reader
+        self._shard = shard
+        self._ranks = Ranks(shard, advice=_ADVICE)
+        self._spent = False
+
+    def rank(self) -> int:
+        return self._ranks.place().rank or 0
+
+    def read(self, random: Random) -> Iterator[Any]:
+        info = get_worker_info()
+        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        self._check(workers)
+        rank, ranks = self._ranks.place()
+        if self._shard is False or rank is None:
+            share, shares = 0, 1
+        else:
+            share, shares = worker * ranks + rank, workers * ranks
+        if self._reader is None:
+            items = self._source() if self._is_function else self._source
+            yield from islice(items, share, None, shares)
+        elif len(self._source) >= shares:
+            files = self._source[share::shares]
+            for number in random.permutation(len(files)):
+                yield from self._reader(files[number])
+        elif self._source:
+            # Too few files to go round: those who share one take its samples in turn.
+            turn, number = divmod(share, len(self._source))
+            readers = len(range(number, shares, len(self._source)))
+            yield from islice(self._reader(self._source[number]), turn, None, readers)
+
+    def _check(self, workers: int) -> None:
+        if isinstance(self._source, Iterator):
+            # Forked copies of an iterator may share one file offset.
+            if self._spent or workers > 1:
+                raise ValueError(
+                    f"The source is a {type(self._source).__name__}, which only one process can "
+                    "read, once. Pass the function that makes it, without calling it."
+                )
+            self._spent = True
+        entry = self._source if self._is_function else getattr(self._source, "__iter__", None)
+        names = getattr(getattr(self._reader or entry, "__code__", None), "co_names", ())
+        if workers > 1 and self._shard is None and "get_worker_info" in names:
+            raise ValueError(
+                "The source calls get_worker_info(), so it may split itself between workers, and "
+                f"splitting it again would lose samples. Say which holds:\n{_ADVICE}"
+            )

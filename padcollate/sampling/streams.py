@@ -1,0 +1,170 @@
+"""Bucket and pack data that does not fit in memory."""
+
+import contextlib
+import sys
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from padcollate._options import whole
+from padcollate.errors import CollateError
+from padcollate.fields.kinds import StreamBatch
+from padcollate.rules import PackRows
+from padcollate.sampling.bucketing import BucketCutter, BucketLimits
+from padcollate.sampling.lengths import Lengths, Namer, Oversized, as_lengths
+from padcollate.sampling.packing import PackingLimits, RowCutter
+from padcollate.sampling.plan import random_for
+from padcollate.sampling.sources import Source
+
+Samples = Iterable[Any] | Callable[[], Iterable[Any]]
+
+_WORKER_SLOTS = 512
+_CHOSEN = -1
+
+
+class Stream(IterableDataset[list[Any]]):
+    def __init__(
+        self, source: Source, length_fn: Callable[[Any], float], buffer_size: int, seed: int
+    ) -> None:
+        if not callable(length_fn):
+            raise TypeError(f"length_fn must be a function of one sample, not {length_fn!r}.")
+        self._source = source
+        self._length_fn = length_fn
+        self._buffer_size = whole("buffer_size", buffer_size)
+        self._seed = whole("seed", seed, least=0)
+        # Each worker's count of passes, then the chosen epoch. Workers hold copies of the stream,
+        # so only shared memory carries these from one epoch to the next.
+        self._epochs = torch.tensor([0] * _WORKER_SLOTS + [-1], device="cpu")
+        self._share()
+
+    @abstractmethod
+    def _cutter(self, lengths: Lengths, name: Namer) -> BucketCutter | RowCutter: ...
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the shuffle. Until this is called, each pass has a new one."""
+        self._epochs[_CHOSEN] = whole("epoch", epoch, least=0)
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        caller = sys._getframe(1)
+        if caller.f_code.co_name == "fetch" and getattr(
+            caller.f_locals.get("self"), "auto_collation", False
+        ):
+            raise CollateError(StreamBatch.BATCHED_AGAIN)
+        del caller
+        info = get_worker_info()
+        worker = info.id if info else 0
+        random = random_for(self._seed, self._next_epoch(worker), self._source.rank(), worker)
+        samples = self._source.read(random)
+        buffer: list[Any] = []
+        lengths: list[float] = []
+        ended = False
+        while not ended:
+            held = len(buffer)
+            buffer += islice(samples, self._buffer_size - held)
+            ended = len(buffer) < self._buffer_size
+            lengths += [self._length_fn(sample) for sample in buffer[held:]]
+            name = _namer(buffer)
+            cutter = self._cutter(as_lengths(lengths, name), name)
+            plan = cutter.cut(random, cutter.pools)
+            # The emptiest batch waits for more samples.
+            waits = int(cutter.fullness(plan).argmin()) if plan.batches > 1 and not ended else None
+            for number in random.permutation(plan.batches).tolist():
+                if number != waits:
+                    yield StreamBatch(buffer[i] for i in plan.batch(number))
+            left = [] if waits is None else plan.batch(waits)
+            buffer[:], lengths[:] = [buffer[i] for i in left], [lengths[i] for i in left]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._share()
+
+    def _share(self) -> None:
+        with contextlib.suppress(RuntimeError):  # with no shared memory there are no workers
+            self._epochs.share_memory_()
+
+    def _next_epoch(self, worker: int) -> int:
+        chosen, passes = int(self._epochs[_CHOSEN]), int(self._epochs[worker % _WORKER_SLOTS])
+        self._epochs[worker % _WORKER_SLOTS] = passes + 1
+        return passes if chosen < 0 else chosen
+
+
+def _namer(buffer: list[Any]) -> Namer:
+    return lambda index: f"the sample {buffer[index]!r:.120}"
+
+
+class BucketStream(Stream):
+    """Batch a stream's samples by length, for `DataLoader(stream, batch_size=None, collate_fn=...)`.
+
+    >>> sorted(BucketStream(["a", "bbbb", "c"], len, budget=4), key=len)[0]
+    ['bbbb']
+
+    Args:
+        source: An iterable, or a function that returns one. Every worker reads all of it and keeps
+            its share, so it must give each the same order. With `reader`, a list of files.
+        length_fn: Gives one sample's length.
+        buffer_size: The most samples that one worker holds.
+        shard: False if the source already splits itself between ranks and workers.
+        reader: Yields one file's samples. Workers and ranks then read different files.
+
+    The other options are those of `BucketBatchSampler`.
+    """
+
+    def __init__(
+        self,
+        source: Samples,
+        length_fn: Callable[[Any], float],
+        *,
+        budget: float | None = None,
+        batch_size: int | None = None,
+        buffer_size: int = 10_000,
+        seed: int = 0,
+        shard: bool | None = None,
+        reader: Callable[[Any], Iterable[Any]] | None = None,
+        multiple_of: int | None = None,
+        boundaries: Iterable[float] | None = None,
+        oversized: Oversized = "error",
+    ) -> None:
+        self._limits = BucketLimits(
+            budget, batch_size, multiple_of=multiple_of, boundaries=boundaries, oversized=oversized
+        )
+        super().__init__(Source(source, reader, shard), length_fn, buffer_size, seed)
+
+    def _cutter(self, lengths: Lengths, name: Namer) -> BucketCutter:
+        return BucketCutter(lengths, self._limits, name)
+
+
+class PackingStream(Stream):
+    """Choose batches from a stream that fill `rows` rows of `capacity`.
+
+    >>> [sum(map(len, batch)) for batch in PackingStream(["ab", "c", "de", "f"], len, 3)]
+    [3, 3]
+
+    The options are those of `BucketStream` and `PackingBatchSampler`.
+    """
+
+    def __init__(
+        self,
+        source: Samples,
+        length_fn: Callable[[Any], float],
+        capacity: float,
+        *,
+        rows: int = 1,
+        buffer_size: int = 10_000,
+        seed: int = 0,
+        shard: bool | None = None,
+        reader: Callable[[Any], Iterable[Any]] | None = None,
+        oversized: Oversized = "error",
+    ) -> None:
+        self._limits = PackingLimits(capacity, rows, oversized)
+        super().__init__(Source(source, reader, shard), length_fn, buffer_size, seed)
+
+    def rule(self, **options: Any) -> PackRows:
+        """The `PackRows` that lays these batches out."""
+        return self._limits.rule(options)
+
+    def _cutter(self, lengths: Lengths, name: Namer) -> RowCutter:
+        return RowCutter(lengths, self._limits, name)

@@ -1,0 +1,97 @@
+"""ORB features, in a form that pickles and collates."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from padcollate._extras import require
+from padcollate._options import whole
+
+__all__ = ["OrbFeatures"]
+
+# ORB ignores this many pixels at each edge, so a narrower image has no keypoint.
+_BORDER = 31
+
+
+@dataclasses.dataclass(frozen=True)
+class OrbFeatures:
+    """Turn an image into `{"descriptors": uint8 [N, 32], "keypoints": float32 [N, 2]}` tensors.
+
+    >>> OrbFeatures()(np.zeros((96, 96), np.uint8))["descriptors"].shape
+    torch.Size([0, 32])
+
+    Keypoints are (x, y), strongest first, and N is at most `n_features`. The image is grey
+    `[H, W]` or has 1, 3 (RGB) or 4 (RGBA) channels, last or first. It is uint8, uint16, bool, or
+    float between 0 and 1.
+    """
+
+    n_features: int = 500
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "n_features", whole("n_features", self.n_features))
+        _opencv()
+
+    def __call__(self, image: Any) -> dict[str, torch.Tensor]:
+        grey = _grey(image)
+        points, descriptors = (), None
+        if min(grey.shape) > 2 * _BORDER:
+            # A detector cannot be pickled, and costs microseconds to make.
+            detector = _opencv().ORB_create(nfeatures=self.n_features, edgeThreshold=_BORDER)
+            points, descriptors = detector.detectAndCompute(grey, None)
+        if descriptors is None:
+            descriptors = np.empty((0, 32), np.uint8)
+        # OpenCV orders by pyramid level, and returns more than asked for when responses tie.
+        order = np.argsort([-point.response for point in points], kind="stable")[: self.n_features]
+        places = np.array([point.pt for point in points], np.float32).reshape(-1, 2)
+        return {
+            "descriptors": torch.from_numpy(descriptors[order]),
+            "keypoints": torch.from_numpy(places[order]),
+        }
+
+
+def _opencv() -> Any:
+    return require("cv2", extra="vision", purpose="OrbFeatures")
+
+
+def _grey(image: Any) -> NDArray[np.uint8]:
+    if image is None:
+        raise ValueError("The image is None. cv2.imread returns None for a file it cannot read.")
+    if getattr(image, "mode", None) in ("P", "LA", "CMYK"):
+        image = image.convert("RGB")  # a Pillow image whose numbers are not brightness
+    if isinstance(image, torch.Tensor):
+        image = image.detach().to("cpu", copy=True)
+    pixels = np.asarray(image)
+    channels = (1, 3, 4)
+    if pixels.ndim == 3 and pixels.shape[2] not in channels and pixels.shape[0] in channels:
+        pixels = np.moveaxis(pixels, 0, 2)
+    if pixels.ndim != 2 and (pixels.ndim != 3 or pixels.shape[2] not in channels):
+        raise ValueError(
+            f"An image is [H, W], or has 1, 3 or 4 channels first or last. This "
+            f"{type(image).__name__} has shape {list(pixels.shape)}. Pass one decoded image."
+        )
+    pixels = np.ascontiguousarray(_eight_bit(pixels))
+    if pixels.ndim == 2:
+        return pixels
+    if pixels.shape[2] == 1 or not pixels.size:
+        return pixels[:, :, 0].copy()
+    cv2 = _opencv()
+    conversion = cv2.COLOR_RGB2GRAY if pixels.shape[2] == 3 else cv2.COLOR_RGBA2GRAY
+    grey: NDArray[np.uint8] = cv2.cvtColor(pixels, conversion)
+    return grey
+
+
+def _eight_bit(pixels: NDArray[Any]) -> NDArray[np.uint8]:
+    if pixels.dtype == np.uint8:
+        return pixels
+    if pixels.dtype.name == "uint16":
+        return (pixels >> 8).astype(np.uint8)
+    if pixels.dtype.kind in "bf" and ((pixels >= 0) & (pixels <= 1)).all():
+        eight_bit: NDArray[np.uint8] = np.rint(pixels * 255.0).astype(np.uint8)
+        return eight_bit
+    raise ValueError(
+        f"The brightness scale of this {pixels.dtype} image is unknown. "
+        "Pass uint8, uint16, or floats between 0 and 1."
+    )
