@@ -18,3 +18,7 @@ class DtypeMismatchError(CollateError):
 
 class StructureMismatchError(CollateError):
     """Samples differ in their keys, their number of items or the type of a field."""
+
+
+class AudioError(CollateError):
+    """A recording, a manifest or a waveform cannot be used. The message names it and the cause."""

@@ -99,8 +99,8 @@ def _namer(buffer: list[Any]) -> Namer:
 class BucketStream(Stream):
     """Batch a stream's samples by length, for `DataLoader(stream, batch_size=None, collate_fn=...)`.
 
-    >>> sorted(BucketStream(["a", "bbbb", "c"], len, budget=4), key=len)[0]
-    ['bbbb']
+    >>> sorted(BucketStream(["a", "bbbb", "ccc"], len, budget=4))
+    [['a'], ['bbbb'], ['ccc']]
 
     Args:
         source: An iterable, or a function that returns one. Every worker reads all of it and keeps

@@ -1,0 +1,122 @@
+"""`AudioFiles`: recordings as a dataset."""
+
+import json
+import math
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import Dataset
+
+from padcollate._options import one_of, whole
+from padcollate.audio import decode
+from padcollate.audio.headers import Unreadable
+from padcollate.audio.listing import Listing
+from padcollate.audio.survey import common_rate, segment, survey, unreadable_lines
+from padcollate.audio.waveform import expected_rate
+from padcollate.errors import AudioError
+
+
+class AudioFiles(Dataset[dict[str, Any]]):
+    """The recordings in a folder, a list of paths, or a CSV, TSV or JSONL manifest.
+
+    An item is `{"audio", "sample_rate", "path"}` and the manifest's other columns.
+
+    Args:
+        sample_rate: Resample to this rate. Without it, all files must have one rate.
+        mono: Average the channels, and give `[frames]` instead of `[channels, frames]`.
+        transform: Applied to each item's audio.
+        unreadable: "skip" leaves out such files with a warning, and lists them in `skipped`.
+        progress: Show a bar when reading the headers takes long.
+    """
+
+    def __init__(
+        self,
+        source: decode.FilePath | Iterable[decode.FilePath],
+        *,
+        sample_rate: int | None = None,
+        mono: bool = False,
+        transform: Callable[[torch.Tensor], Any] | None = None,
+        unreadable: Literal["error", "skip"] = "error",
+        progress: bool = True,
+    ) -> None:
+        one_of("unreadable", unreadable, ("error", "skip"))
+        one_of("mono", mono, (False, True))
+        if sample_rate is not None:
+            sample_rate = whole("sample_rate", sample_rate)
+        if transform is not None and not callable(transform):
+            raise TypeError(f"transform must be a function of a waveform, not {transform!r}.")
+        self._listing = listing = Listing(source)
+        trusting = sample_rate is not None and unreadable == "error"
+        found = survey(listing, trust_durations=trusting, progress=progress)
+        if found.unreadable:
+            report = unreadable_lines(listing, found)
+            if len(found.unreadable) == len(listing.paths):
+                raise AudioError(report)
+            if unreadable == "error":
+                raise AudioError(
+                    f'{report}\nTo leave them out:  AudioFiles(..., unreadable="skip")'
+                )
+            warnings.warn(f"{report}\nThey are left out, and listed in .skipped.", stacklevel=2)
+        self._skipped = found.unreadable
+        self._rate = sample_rate or common_rate(listing, found)
+        self._mono = mono
+        self._transform = transform
+        if expected_rate(transform) not in (None, self._rate):
+            raise AudioError(
+                f"The audio is at {self._rate} Hz and the transform expects "
+                f"{expected_rate(transform)} Hz. Give both the same sample_rate."
+            )
+        self._rows = np.delete(np.arange(len(listing.paths)), list(found.unreadable))
+        lengths = decode.resampled_length(found.frames, np.maximum(found.rates, 1), self._rate)
+        if listing.durations:
+            listed = np.rint(np.array(listing.durations) * self._rate)
+            lengths = np.where(np.isnan(listed), lengths, listed).astype(np.int64)
+        self._lengths: NDArray[np.int64] = lengths[self._rows]
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        """Each clip's samples at the output rate, before `transform`."""
+        return self._lengths
+
+    @property
+    def sample_rate(self) -> int:
+        """The rate of every item."""
+        return self._rate
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        """The files that `unreadable="skip"` left out, each with the cause."""
+        return {self._listing.paths[row]: cause for row, cause in self._skipped.items()}
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        listing, row = self._listing, int(self._rows[index])
+        path = listing.paths[row]
+        try:
+            samples, rate = decode.read(path, self._rate, self._mono, *segment(listing, row))
+        except Unreadable as cause:
+            where = f"{listing.where(row)}, dataset index {index}"
+            raise AudioError(f"Cannot read {where}: {cause}.") from None
+        audio = torch.from_numpy(samples[0] if self._mono else samples)
+        item: dict[str, Any] = {"audio": audio, "sample_rate": rate, "path": path}
+        if self._transform is not None:
+            item["audio"] = self._transform(audio)
+        if listing.lines:
+            item |= json.loads(listing.columns[row] or "{}")
+            if listing.duration_column:
+                (key, per_second), seconds = listing.duration_column, listing.durations[row]
+                item[key] = per_second * (
+                    samples.shape[1] / rate if math.isnan(seconds) else seconds
+                )
+            if listing.offset_column:
+                item[listing.offset_column] = float(segment(listing, row)[0])
+        return item
+
+    def _file(self, index: int) -> str:
+        return self._listing.paths[int(self._rows[index])]

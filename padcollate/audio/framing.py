@@ -1,0 +1,90 @@
+"""Cut waveforms into frames: one at a time with gradients, or many at once at speed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+# torch's names for the ways to extend a clip, and NumPy's.
+PAD_MODES = {"reflect": "reflect", "constant": "constant", "replicate": "edge", "circular": "wrap"}
+
+
+@dataclass(frozen=True)
+class Framing:
+    n_fft: int
+    hop: int
+    # Zeros at each end, then samples made up by `mode` outside those.
+    pad: int
+    edge: int
+    mode: str
+
+    def count(self, samples: int) -> int:
+        return 1 + (self._extended(samples) - self.n_fft) // self.hop if samples else 0
+
+    def frames(self, waveform: Tensor) -> Tensor:
+        """`[..., frames, n_fft]` of a waveform that is not empty, on any device."""
+        padded = torch.nn.functional.pad(waveform, (self.pad, self.pad))
+        if self.edge and self.mode != "constant":
+            # By index, because torch refuses to reflect a clip shorter than the edge.
+            sources = self._with_edges(np.arange(padded.shape[-1]))
+            padded = padded[..., torch.from_numpy(sources).to(padded.device)]
+        elif self.edge:
+            padded = torch.nn.functional.pad(padded, (self.edge, self.edge))
+        padded = torch.nn.functional.pad(padded, (0, max(0, self.n_fft - padded.shape[-1])))
+        return padded.unfold(-1, self.n_fft, self.hop)
+
+    def blocks(self, clips: Sequence[Tensor], window: Tensor, size: int) -> Iterator[Tensor]:
+        """The windowed frames of one-axis CPU clips, at most `size` at a time, in one buffer."""
+        signal, starts = self._joined(clips)
+        windows = signal.unfold(0, self.n_fft, self.hop if len(clips) == 1 else 1)
+        total = sum(self.count(len(clip)) for clip in clips)
+        size = -(-total // -(-total // size))
+        buffer = signal.new_empty((size, self.n_fft))
+        if len(clips) == 1:
+            for first in range(0, total, size):
+                part = windows[first : first + size]
+                yield torch.mul(part, window, out=buffer[: len(part)])
+            return
+        counts = np.array([self.count(len(clip)) for clip in clips])
+        firsts = np.repeat(np.array(starts) - (counts.cumsum() - counts) * self.hop, counts)
+        firsts += np.arange(0, total * self.hop, self.hop)
+        for chosen in torch.from_numpy(firsts).split(size):
+            block = torch.index_select(windows, 0, chosen, out=buffer[: len(chosen)])
+            yield block.mul_(window)
+
+    def _extended(self, samples: int) -> int:
+        # A clip shorter than one frame is filled with zeros, so that it is not lost.
+        return max(samples + 2 * (self.pad + self.edge), self.n_fft)
+
+    def _with_edges(self, values: NDArray[Any]) -> NDArray[Any]:
+        extended: NDArray[Any] = np.pad(values, self.edge, PAD_MODES[self.mode])  # type: ignore[call-overload]
+        return extended
+
+    def _joined(self, clips: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
+        """The extended clips end to end, and where each starts."""
+        margin, edge = self.pad + self.edge, self.edge
+        zeros = clips[0].new_zeros(margin)
+        sizes = [clip.shape[0] for clip in clips]
+        pieces: list[Tensor] = []
+        for clip, size in zip(clips, sizes):
+            pieces += (zeros, clip, zeros)
+            if size + 2 * margin < self.n_fft:
+                pieces.append(zeros.new_zeros(self.n_fft - size - 2 * margin))
+        signal = torch.cat(pieces)
+        starts = list(accumulate(map(self._extended, sizes[:-1]), initial=0))
+        if edge and self.mode != "constant":
+            values = signal.numpy()
+            for start, size in zip(starts, sizes):
+                first = start + edge
+                end = first + size + 2 * self.pad
+                if self.mode == "reflect" and end - first > edge:
+                    values[start:first] = values[first + edge : first : -1]
+                    values[end : end + edge] = values[end - 2 : end - 2 - edge : -1]
+                else:
+                    values[start : end + edge] = self._with_edges(values[first:end])
+        return signal, starts

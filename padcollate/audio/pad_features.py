@@ -1,0 +1,172 @@
+"""`PadFeatures`: waveforms in, padded features out."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from padcollate._options import whole
+from padcollate.audio.spectrogram import Spectrogram, rows_of
+from padcollate.audio.waveform import as_waveform, expected_rate
+from padcollate.errors import AudioError, CollateError, ShapeMismatchError
+from padcollate.fields.field import Field
+from padcollate.registry import register
+from padcollate.results import PaddedBatch
+from padcollate.rules import Bucket, Pad, Rule
+from padcollate.rules.base import pad_value
+
+_PROBE_SAMPLES = 16_000
+
+
+@register("audio_features")
+@dataclass(frozen=True, kw_only=True, repr=False)
+class PadFeatures(Rule):
+    """Compute each waveform's features, then pad them with the transform's silence.
+
+    >>> from padcollate.audio import LogMel
+    >>> rule = PadFeatures(LogMel(8000, n_fft=256, hop_length=80, n_mels=40))
+    >>> batch = rule([torch.zeros(8000), torch.zeros(4000)])
+    >>> batch.data.shape, batch.lengths
+    (torch.Size([2, 40, 101]), tensor([101,  51]))
+
+    padcollate's own transforms run on the whole batch at once, and any other callable clip by
+    clip. `dim` is the frame axis of its output. `value` pads with a number instead of silence.
+    `multiple_of` and `boundaries` round the number of frames as `Pad` and `Bucket` do.
+    """
+
+    transform: Callable[[Tensor], Any] = dataclasses.field(kw_only=False)
+    dim: int = -1
+    value: float | None = None
+    multiple_of: int | None = None
+    boundaries: Sequence[int] | None = None
+
+    _verb = "compute features for"
+
+    def __post_init__(self) -> None:
+        if not callable(self.transform) or isinstance(self.transform, type):
+            raise TypeError(
+                f"transform must be a function of a waveform, such as LogMel(16000), not "
+                f"{self.transform!r}."
+            )
+        self._set("dim", whole("dim", self.dim, least=None))
+        if self.value is not None:
+            self._set("value", pad_value(self.value))
+        options: dict[str, Any] = {"dim": self.dim, "multiple_of": self.multiple_of}
+        options["value"] = self.value or 0
+        padding = Pad(**options) if self.boundaries is None else Bucket(self.boundaries, **options)
+        self._set("boundaries", getattr(padding, "boundaries", None))
+        self._set("_padding", padding)
+
+    def apply(self, field: Field) -> PaddedBatch:
+        field._verb = self._verb
+        self._check_rates(field)
+        clips = _waveforms(field)
+        transform = self.transform
+        if (
+            isinstance(transform, Spectrogram)
+            and type(transform).forward is Spectrogram.forward
+            and not (transform._forward_hooks or transform._forward_pre_hooks)
+            and self.dim == -1
+            and all(clip.is_cpu and not clip.requires_grad for clip in clips)
+        ):
+            return self._all_at_once(field, clips, transform)
+        return self._one_by_one(field, clips)
+
+    def _all_at_once(
+        self, field: Field, clips: list[Tensor], transform: Spectrogram
+    ) -> PaddedBatch:
+        counts = [transform._framing.count(clip.shape[-1]) for clip in clips]
+        limit = self._pad._limit(0)
+        if limit is not None and max(counts) > limit:
+            long = [position for position, count in enumerate(counts) if count > limit]
+            raise field.error(long, f"the last boundary is {limit} frames. Add a larger one")
+        silence = transform._silence
+        shape = (len(clips), *clips[0].shape[:-1], len(silence), self._pad._width(max(counts), 0))
+        out = field._allocate(shape, silence.dtype, [clip.shape for clip in clips])
+        if out.numel():
+            rows = clips if clips[0].ndim == 1 else [r for clip in clips for r in rows_of(clip)]
+            transform._write(rows, out.numpy().reshape(-1, *shape[-2:]), self.value)
+        return PaddedBatch(out, torch.tensor(counts, device="cpu"), dim=-1)
+
+    def _one_by_one(self, field: Field, clips: list[Tensor]) -> PaddedBatch:
+        features: list[Any] = [None] * len(clips)
+        for position, clip in enumerate(clips):
+            if clip.shape[-1]:  # few transforms accept an empty clip
+                try:
+                    # A copy, since the transform may work in place.
+                    features[position] = self.transform(clip.clone())
+                except Exception as error:
+                    reason = f"the transform raised {type(error).__name__}: {error}"
+                    raise field.error(position, reason) from error
+        quiet = None
+        if self.value is None or any(found is None for found in features):
+            quiet = self._of_silence(clips)
+            nothing = quiet.narrow(self.dim, 0, 0)
+            features = [nothing if found is None else found for found in features]
+        batch = self._pad.apply(Field(field.path, features, field._scope))
+        assert isinstance(batch, PaddedBatch)
+        if self.value is None and quiet is not None and quiet.shape[self.dim]:
+            if quiet.is_floating_point():
+                # The median passes over edge frames, and log(0) would poison whatever reads it.
+                middle = quiet.median(self.dim, keepdim=True).values
+                silence = middle.nan_to_num(nan=0, posinf=0, neginf=0)
+                for row, count in enumerate(batch.lengths.tolist()):
+                    spare = batch.data[row].shape[self.dim] - count
+                    batch.data[row].narrow(self.dim, count, spare).copy_(silence)
+        return batch
+
+    def _of_silence(self, clips: list[Tensor]) -> Tensor:
+        size = min((clip.shape[-1] for clip in clips if clip.shape[-1]), default=_PROBE_SAMPLES)
+        # A random transform must give the same silence each time, and leave the generator alone.
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.default_generator.manual_seed(0)
+            return torch.as_tensor(self.transform(clips[0].new_zeros(*clips[0].shape[:-1], size)))
+
+    @property
+    def _pad(self) -> Pad:
+        padding: Pad = vars(self)["_padding"]
+        return padding
+
+    def _check_rates(self, field: Field) -> None:
+        """Compare the nearest `sample_rate` field with the transform's."""
+        wanted, fields = expected_rate(self.transform), field._scope.fields
+        parents = [field.path[:end] for end in reversed(range(len(field.path)))]
+        names = [(*parent, key) for parent in parents for key in ("sample_rate", "sampling_rate")]
+        rates = next((fields[name] for name in names if name in fields), None)
+        if wanted is None or rates is None:
+            return
+        odd = [position for position, rate in enumerate(rates) if rate != wanted]
+        if odd:
+            raise field._fault(
+                AudioError,
+                f"the transform is for {wanted} Hz",
+                field._naming(odd, lambda position: f"is at {rates[position]} Hz"),
+                advice=f"Resample with AudioFiles(..., sample_rate={wanted}), or build the "
+                "transform for the audio's rate.",
+            )
+
+
+def _waveforms(field: Field) -> list[Tensor]:
+    clips = []
+    for position, value in enumerate(field._values):
+        try:
+            clips.append(as_waveform(value))
+        except CollateError as error:
+            lines = field._naming([position])
+            raise field._fault(
+                AudioError, "a waveform is malformed", lines, advice=str(error)
+            ) from None
+    channels = [clip.shape[:-1] for clip in clips]
+    if len(set(channels)) > 1:
+        raise field._mismatch(
+            ShapeMismatchError,
+            "the number of channels differs between samples",
+            "shape",
+            channels,
+            [str(list(clip.shape)) for clip in clips],
+            advice="Mix them down, as AudioFiles(..., mono=True) does.",
+        )
+    return clips
