@@ -42,7 +42,7 @@ def register(name: str, *, replace: bool = False) -> Callable[[T], T]:
             )
         _rules[name] = rule
         if inspect.isclass(rule):
-            rule._registered_as = name
+            rule._registered_as = name  # type: ignore[attr-defined]
         return rule
 
     return add

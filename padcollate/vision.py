@@ -36,7 +36,8 @@ class OrbFeatures:
 
     def __call__(self, image: Any) -> dict[str, torch.Tensor]:
         grey = _grey(image)
-        points, descriptors = (), None
+        points: Any = ()
+        descriptors = None
         if min(grey.shape) > 2 * _BORDER:
             # A detector cannot be pickled, and costs microseconds to make.
             detector = _opencv().ORB_create(nfeatures=self.n_features, edgeThreshold=_BORDER)
@@ -87,7 +88,7 @@ def _eight_bit(pixels: NDArray[Any]) -> NDArray[np.uint8]:
     if pixels.dtype == np.uint8:
         return pixels
     if pixels.dtype.name == "uint16":
-        return (pixels >> 8).astype(np.uint8)
+        return np.asarray(pixels >> 8, np.uint8)
     if pixels.dtype.kind in "bf" and ((pixels >= 0) & (pixels <= 1)).all():
         eight_bit: NDArray[np.uint8] = np.rint(pixels * 255.0).astype(np.uint8)
         return eight_bit

@@ -96,7 +96,7 @@ class SpecAugment(torch.nn.Module):
     def _bands(self, places: Tensor, sizes: Tensor, widest: Tensor, count: int) -> Tensor:
         """Which `places` fall in `count` random bands, each narrower than `widest`."""
         shape = sizes.shape if self._independent else [1] * sizes.ndim
-        width, start = torch.rand(2, count, *shape, device=sizes.device)
+        width, start = torch.rand(2, count, *shape, device=sizes.device).unbind()
         width = (width * widest).floor()
         start = (start * (sizes - width + 1)).floor()
         return ((places >= start) & (places < start + width)).any(0)

@@ -70,10 +70,10 @@ def _is_tag(format_name: str, packet: bytes) -> bool:
 
 def _promised(container: Any, stream: Any) -> float:
     """The seconds of audio that the header states, or 0."""
-    if container.format.name in _GUESSED:
-        # FFmpeg skips an encoder's delay, and so starts late, only where it found a Xing header.
-        if container.format.name != "mp3" or not stream.start_time:
-            return 0
+    # FFmpeg skips an encoder's delay, and so starts late, only where it found a Xing header.
+    has_xing = container.format.name == "mp3" and stream.start_time
+    if container.format.name in _GUESSED and not has_xing:
+        return 0
     if stream.duration is not None:
         return float(stream.duration * stream.time_base)
     if container.duration is not None and len(container.streams) == 1:

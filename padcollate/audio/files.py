@@ -99,10 +99,11 @@ class AudioFiles(Dataset[dict[str, Any]]):
         listing, row = self._listing, int(self._rows[index])
         path = listing.paths[row]
         try:
-            samples, rate = decode.read(path, self._rate, self._mono, *segment(listing, row))
+            samples, rate = decode.read(
+                path, self._rate or None, self._mono, *segment(listing, row)
+            )
         except Unreadable as cause:
-            where = f"{listing.where(row)}, dataset index {index}"
-            raise AudioError(f"Cannot read {where}: {cause}.") from None
+            raise AudioError(f"Cannot read {listing.where(row)}: {cause}.") from None
         audio = torch.from_numpy(samples[0] if self._mono else samples)
         item: dict[str, Any] = {"audio": audio, "sample_rate": rate, "path": path}
         if self._transform is not None:
@@ -118,5 +119,16 @@ class AudioFiles(Dataset[dict[str, Any]]):
                 item[listing.offset_column] = float(segment(listing, row)[0])
         return item
 
-    def _file(self, index: int) -> str:
+    def _file_at(self, index: int) -> str:
         return self._listing.paths[int(self._rows[index])]
+
+
+class UncheckedFiles(AudioFiles):
+    """Every listed file at its own rate, readable or not, for a check to report on."""
+
+    def __init__(self, source: decode.FilePath) -> None:
+        self._listing = Listing(source)
+        self._rows = np.arange(len(self._listing.paths))
+        self._rate = 0
+        self._mono = False
+        self._transform = None

@@ -9,18 +9,20 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from padcollate._strings import Strings
 from padcollate.audio import tables
 from padcollate.errors import AudioError
 from padcollate.fields.origin import printable
 
-SUFFIXES = frozenset(
+_ENDINGS = (
     ".3gp .aac .ac3 .aif .aifc .aiff .amr .ape .au .caf .flac .m4a .m4b .mka .mp2 .mp3 .mp4 .nist "
-    ".oga .ogg .opus .rf64 .snd .sph .w64 .wav .wave .weba .webm .wma .wv".split()
+    ".oga .ogg .opus .rf64 .snd .sph .w64 .wav .wave .weba .webm .wma .wv"
 )
+_SUFFIXES = frozenset(_ENDINGS.split())
 # In order of preference. Case, spaces and underscores do not count.
 _PATH_COLUMNS = (
-    "audio_filepath audio_path audio_file path filepath filename file wav wav_path wav_filename "
-    "audio clip fname".split()
+    "audio_filepath, audio_path, audio_file, path, filepath, filename, file, wav, wav_path, "
+    "wav_filename, audio, clip, fname"
 )
 _SECONDS = {
     "duration": 1,
@@ -30,25 +32,6 @@ _SECONDS = {
     "durationms": 1000,
 }
 _ITEM_KEYS = ("audio", "sample_rate", "path")
-
-
-class Strings:
-    """Many strings in two objects. Reading a list of them would write to each one's refcount, and
-    so copy it into every forked worker."""
-
-    def __init__(self) -> None:
-        self._data = bytearray()
-        self._ends = array.array("q", [0])
-
-    def append(self, text: str) -> None:
-        self._data += text.encode("utf-8", "surrogatepass")
-        self._ends.append(len(self._data))
-
-    def __getitem__(self, row: int) -> str:
-        return self._data[self._ends[row] : self._ends[row + 1]].decode("utf-8", "surrogatepass")
-
-    def __len__(self) -> int:
-        return len(self._ends) - 1
 
 
 class Listing:
@@ -87,7 +70,7 @@ class Listing:
             if not len(self.paths):
                 raise AudioError(
                     f"There is no audio file under {shown}. These endings count: "
-                    f"{' '.join(sorted(SUFFIXES))}. For others, pass a list of paths."
+                    f"{_ENDINGS}. For others, pass a list of paths."
                 )
         elif not os.path.exists(path):
             raise AudioError(
@@ -102,8 +85,8 @@ class Listing:
                 raise AudioError(f"{shown}, line {fault.line}: {fault.cause}.") from None
             except tables.NoHeader as fault:
                 raise AudioError(
-                    f"{shown} has no header with a column of paths: line 1 is {fault.args[0]!r:.80}. "
-                    f"Name that column one of: {', '.join(_PATH_COLUMNS)}."
+                    f"{shown} has no column of paths: its first line is {fault.args[0]!r:.80}. "
+                    f"In a header, name that column one of: {_PATH_COLUMNS}."
                 ) from None
             except OSError as error:
                 raise AudioError(f"Cannot read {shown}: {error.strerror}.") from None
@@ -121,7 +104,7 @@ class Listing:
             path_key, duration_key, offset_key = _roles(tuple(row))
             path = row.pop(path_key, None) if path_key else None
             if not isinstance(path, str) or not path:
-                names = path_key or ", ".join(_PATH_COLUMNS)
+                names = path_key or f"one of {_PATH_COLUMNS}"
                 raise tables.BadLine(line, f"it has no path. Put one under {names}, or delete it")
             duration = offset = math.nan
             if duration_key:
@@ -143,7 +126,7 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
-_PATH_RANKS = {_plain(name): rank for rank, name in enumerate(_PATH_COLUMNS)}
+_PATH_RANKS = {_plain(name): rank for rank, name in enumerate(_PATH_COLUMNS.split())}
 
 
 @functools.lru_cache(maxsize=64)
@@ -182,7 +165,7 @@ def _locate(path: str, folders: list[str]) -> str:
 
 def _is_audio(name: str) -> bool:
     # macOS leaves a "._" file of metadata beside each file that it copies.
-    return os.path.splitext(name)[1].lower() in SUFFIXES and not name.startswith("._")
+    return os.path.splitext(name)[1].lower() in _SUFFIXES and not name.startswith("._")
 
 
 def _audio_under(folder: str) -> list[str]:

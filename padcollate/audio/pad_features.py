@@ -13,6 +13,7 @@ from padcollate.audio.spectrogram import Spectrogram, rows_of
 from padcollate.audio.waveform import as_waveform, expected_rate
 from padcollate.errors import AudioError, CollateError, ShapeMismatchError
 from padcollate.fields.field import Field
+from padcollate.fields.kinds import RATE_KEYS
 from padcollate.registry import register
 from padcollate.results import PaddedBatch
 from padcollate.rules import Bucket, Pad, Rule
@@ -75,14 +76,14 @@ class PadFeatures(Rule):
             return self._all_at_once(field, clips, transform)
         return self._one_by_one(field, clips)
 
+    def _alters(self) -> bool:
+        return True
+
     def _all_at_once(
         self, field: Field, clips: list[Tensor], transform: Spectrogram
     ) -> PaddedBatch:
         counts = [transform._framing.count(clip.shape[-1]) for clip in clips]
-        limit = self._pad._limit(0)
-        if limit is not None and max(counts) > limit:
-            long = [position for position, count in enumerate(counts) if count > limit]
-            raise field.error(long, f"the last boundary is {limit} frames. Add a larger one")
+        self._check_boundary(field, counts)
         silence = transform._silence
         shape = (len(clips), *clips[0].shape[:-1], len(silence), self._pad._width(max(counts), 0))
         out = field._allocate(shape, silence.dtype, [clip.shape for clip in clips])
@@ -104,18 +105,26 @@ class PadFeatures(Rule):
         quiet = None
         if self.value is None or any(found is None for found in features):
             quiet = self._of_silence(clips)
-            nothing = quiet.narrow(self.dim, 0, 0)
+            nothing = (
+                quiet.narrow(self.dim, 0, 0) if -quiet.ndim <= self.dim < quiet.ndim else quiet
+            )
             features = [nothing if found is None else found for found in features]
-        batch = self._pad.apply(Field(field.path, features, field._scope))
+        arrays = self._pad._prepare(Field(field.path, features, field._scope))
+        rank = len(arrays._sizes)
+        if not -rank <= self.dim < rank or set(arrays._varying()) - {self.dim % rank}:
+            shapes = " and ".join(map(str, sorted({tuple(s) for s in arrays._shapes})[:2]))
+            reason = f"the transform gives shapes such as {shapes}, and dim={self.dim}"
+            raise field._fault(ShapeMismatchError, reason, advice="Set dim to their frame axis.")
+        self._check_boundary(field, arrays._sizes[self.dim])
+        batch = self._pad.apply(arrays)
         assert isinstance(batch, PaddedBatch)
-        if self.value is None and quiet is not None and quiet.shape[self.dim]:
-            if quiet.is_floating_point():
-                # The median passes over edge frames, and log(0) would poison whatever reads it.
-                middle = quiet.median(self.dim, keepdim=True).values
-                silence = middle.nan_to_num(nan=0, posinf=0, neginf=0)
-                for row, count in enumerate(batch.lengths.tolist()):
-                    spare = batch.data[row].shape[self.dim] - count
-                    batch.data[row].narrow(self.dim, count, spare).copy_(silence)
+        if self.value is None and quiet is not None and quiet.numel() and quiet.is_floating_point():
+            # The median passes over edge frames, and log(0) would poison whatever reads it.
+            middle = quiet.median(self.dim, keepdim=True).values
+            silence = middle.nan_to_num(nan=0, posinf=0, neginf=0)
+            for row, count in enumerate(batch.lengths.tolist()):
+                spare = batch.data[row].shape[self.dim] - count
+                batch.data[row].narrow(self.dim, count, spare).copy_(silence)
         return batch
 
     def _of_silence(self, clips: list[Tensor]) -> Tensor:
@@ -130,11 +139,19 @@ class PadFeatures(Rule):
         padding: Pad = vars(self)["_padding"]
         return padding
 
+    def _check_boundary(self, field: Field, counts: Sequence[int]) -> None:
+        limit = self._pad._limit(0)
+        if limit is not None and max(counts) > limit:
+            long = [position for position, count in enumerate(counts) if count > limit]
+            raise field.error(
+                long, f"the last boundary is {limit} frames. Add one of {max(counts)}"
+            )
+
     def _check_rates(self, field: Field) -> None:
         """Compare the nearest `sample_rate` field with the transform's."""
         wanted, fields = expected_rate(self.transform), field._scope.fields
         parents = [field.path[:end] for end in reversed(range(len(field.path)))]
-        names = [(*parent, key) for parent in parents for key in ("sample_rate", "sampling_rate")]
+        names = [(*parent, key) for parent in parents for key in RATE_KEYS]
         rates = next((fields[name] for name in names if name in fields), None)
         if wanted is None or rates is None:
             return

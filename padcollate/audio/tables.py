@@ -39,7 +39,7 @@ def column_name(cell: str) -> str:
 
 
 def read(data: bytes, is_key: Callable[[str], bool]) -> tuple[Rows, str | None]:
-    """The rows, and the delimiter unless they are JSON. The header is the line with a key column."""
+    """The rows, and the delimiter unless they are JSON. The header holds a key column."""
     text = _text(data)
     if re.match(r"\s*(\{|\[\s*\{)", text):
         return _json_rows(text), None
@@ -154,7 +154,7 @@ def _records(lines: Lines, names: list[str], header_line: int) -> Rows:
             if len(cells) < needed or any(cells[needed:]):
                 raise BadLine(
                     number,
-                    f"it has {len(cells)} cells, and the header on line {header_line} has {needed}. "
+                    f"it has {len(cells)} cells, and the header has {needed}. "
                     "Fill in the row, or quote any cell that holds the separator",
                 )
             # A column with no name is a spreadsheet's margin or pandas' row number.

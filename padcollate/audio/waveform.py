@@ -16,8 +16,10 @@ _FULL_SCALE = {torch.int16: 2.0**15, torch.int32: 2.0**31}
 
 def as_waveform(value: Any) -> Tensor:
     """`value` as float32 `[..., time]`, with integer samples scaled to between -1 and 1."""
-    if type(value) is not Tensor:
-        value = _as_tensor(value)
+    return _scaled(value if isinstance(value, Tensor) else _as_tensor(value))
+
+
+def _scaled(value: Tensor) -> Tensor:
     shape = value.shape
     if not shape:
         raise AudioError("A waveform has a time axis, and this is a single number.")
@@ -39,8 +41,6 @@ def as_waveform(value: Any) -> Tensor:
 
 
 def _as_tensor(value: Any) -> Tensor:
-    if isinstance(value, Tensor):
-        return value
     if isinstance(value, Result):
         raise AudioError(
             "Padding waveforms first would change their last frames. "

@@ -54,7 +54,7 @@ def out_of_descriptors() -> CollateError:
 
 
 def _over(storage: torch.UntypedStorage, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(0, dtype=dtype, device=CPU).set_(storage, 0, tuple(shape))
+    return torch.empty(0, dtype=dtype, device=CPU).set_(storage, 0, tuple(shape), ())
 
 
 def _shared_storage(size: int) -> torch.UntypedStorage:

@@ -40,6 +40,8 @@ def _different_keys(field: Field, kind: Kind) -> CollateError:
     sets = [frozenset(keys_of(value, kind)) for value in field._values]
     usual, count = Counter(sets).most_common(1)[0]
 
+    verb = "has" if count == 1 else "have"
+
     def listed(keys: frozenset[Hashable]) -> str:
         return ", ".join(sorted(map(repr, keys))) or "(none)"
 
@@ -51,7 +53,7 @@ def _different_keys(field: Field, kind: Kind) -> CollateError:
         StructureMismatchError,
         "the keys differ between samples",
         [
-            f"{count} of {len(sets)} samples {'has' if count == 1 else 'have'} keys {listed(usual)}",
+            f"{count} of {len(sets)} samples {verb} keys {listed(usual)}",
             *field._naming([i for i, keys in enumerate(sets) if keys != usual], difference),
         ],
         KEEP,
@@ -84,7 +86,8 @@ def rebuild(field: Field, kind: Kind, keys: Sequence[Hashable], parts: list[Any]
         ) from error
 
 
-def _mapping_like(model: Any, items: dict[Hashable, Any]) -> Any:
+def _mapping_like(model: Any, items: dict[Any, Any]) -> Any:
+    batch: Any
     # A shallow copy of any other mapping would share its inner store with the user's sample.
     if isinstance(model, dict | UserDict) and (batch := copy.copy(model)) is not model:
         try:

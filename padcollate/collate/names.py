@@ -27,7 +27,8 @@ class Route(NamedTuple):
 
     def resolve(self, value: Any) -> Path:
         """The path that this route takes through one sample, as far as it goes."""
-        route, path = self, []
+        route = self
+        path: list[Hashable] = []
         while route.rest != ():
             kind = kind_of(value)
             kind = Kind.SEQUENCE if not path and isinstance(value, list) else kind
@@ -50,7 +51,8 @@ def step(route: Route, keys: Sequence[Hashable], kind: Kind) -> tuple[Hashable, 
         return rest, Route(name, (), rule)
     else:
         cuts = [i for i in reversed(range(len(rest) - 1)) if rest[i] == "."]
-        parts = [(rest, ()), *((rest[:i], rest[i + 1 :]) for i in cuts)]
+        parts: list[tuple[str, Path | str]] = [(rest, ())]
+        parts += [(rest[:i], rest[i + 1 :]) for i in cuts]
         choices = [*parts, *((int(k), r) for k, r in parts if k.removeprefix("-").isdecimal())]
     for key, remainder in choices:
         if key in keys:

@@ -99,7 +99,7 @@ def _common_kind(field: Field, *, indexed: bool) -> Kind:
         found.discard(Kind.EMPTY_LIST)
     if len(found) == 1 and (len(types) == 1 or kinds[0] not in CONTAINERS):
         return found.pop()
-    traits = [type(v) if kind in CONTAINERS else kind for v, kind in zip(values, kinds)]
+    traits: list[Any] = [type(v) if kind in CONTAINERS else kind for v, kind in zip(values, kinds)]
     shown = [type_name(value) for value in values]
     reason = "the type differs between samples"
     raise field._mismatch(StructureMismatchError, reason, "type", traits, shown, KEEP)
@@ -108,10 +108,8 @@ def _common_kind(field: Field, *, indexed: bool) -> Kind:
 def _choose(field: Field, kind: Kind, default: Rule | None) -> Rule:
     values = field._values
     if kind is Kind.NUMERIC:
-        first = values[0]
-        if isinstance(first, np.ndarray) and first.dtype.kind in "US":
-            if all(isinstance(v, np.ndarray) and v.dtype.kind in "US" for v in values):
-                return _KEEP
+        if all(isinstance(value, np.ndarray) and value.dtype.kind in "US" for value in values):
+            return _KEEP
         if not any(map(has_axes, values)):
             return _STACK
         if default is None:

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Hashable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from enum import Enum
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 
 MAX_DEPTH = 32
+RATE_KEYS = ("sample_rate", "sampling_rate")
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
 TEXTS = (str, bytes, bytearray, os.PathLike)
@@ -31,8 +33,7 @@ class Kind(Enum):
 CONTAINERS = (Kind.MAPPING, Kind.SEQUENCE, Kind.DATACLASS)
 
 
-@functools.lru_cache(maxsize=1024)
-def kind_of_type(cls: type) -> Kind | None:
+def _kind_of_type(cls: type) -> Kind | None:
     """None for lists, whose kind depends on what they hold."""
     if issubclass(cls, TEXTS):
         return Kind.TEXT
@@ -49,6 +50,9 @@ def kind_of_type(cls: type) -> Kind | None:
     if dataclasses.is_dataclass(cls):
         return Kind.DATACLASS
     return Kind.NONE if cls is type(None) else Kind.OTHER
+
+
+kind_of_type: Callable[[type], Kind | None] = functools.lru_cache(maxsize=1024)(_kind_of_type)
 
 
 def kind_of(value: Any, *, root: bool = False) -> Kind:
@@ -86,7 +90,8 @@ def has_axes(value: Any) -> bool:
 
 
 def is_scipy_sparse(value: Any) -> bool:
-    return any(cls.__module__.startswith("scipy.sparse") for cls in type(value).__mro__)
+    sparse = sys.modules.get("scipy.sparse")  # if it was never imported, nothing is one
+    return sparse is not None and bool(sparse.issparse(value))
 
 
 def keys_of(value: Any, kind: Kind) -> Sequence[Hashable]:

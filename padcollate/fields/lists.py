@@ -1,7 +1,7 @@
 """Read Python numbers, and lists of them, into one flat tensor."""
 
 import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from itertools import chain
 from typing import Any
 
@@ -14,6 +14,7 @@ from padcollate.fields.kinds import MAX_DEPTH, NUMBERS
 
 _INTEGERS = (int, np.integer, np.bool_)
 _COMPLEX = (complex, np.complexfloating)
+_SINGLE = {"float64": "float32", "complex128": "complex64"}
 
 
 class Unreadable(Exception):
@@ -73,12 +74,24 @@ def read(rows: Sequence[list[Any]], wanted: torch.dtype | None, *, single: bool)
         raise TooLarge(position, f"holds a number too large for {dtype}", wider=wider) from None
     values = exact
     if dtype.kind in "fc":
-        if single and wanted is None and not all(issubclass(t, np.inexact) for t in types):
+        if wanted is None and _narrows(types, single):
             values = _narrowed(exact, rows)
         rounding = wanted is not None and (wanted.is_floating_point or wanted.is_complex)
         if not rounding and any(issubclass(cls, _INTEGERS) for cls in types):
             _check_integers(values, rows)
     return dtypes.as_tensor(values)
+
+
+def dtype_for(types: Set[type], *, single: bool) -> str | None:
+    """The name of the dtype that `read` gives items of these types, if all are numbers."""
+    if not all(map(_is_number, types)):
+        return None
+    name = _storage(types, None).name if types else "int64"
+    return _SINGLE.get(name, name) if _narrows(types, single) else name
+
+
+def _narrows(types: Set[type], single: bool) -> bool:
+    return single and not all(issubclass(cls, np.inexact) for cls in types)
 
 
 def _is_number(cls: type) -> bool:
@@ -87,7 +100,7 @@ def _is_number(cls: type) -> bool:
     return issubclass(cls, NUMBERS)
 
 
-def _storage(types: set[type], wanted: torch.dtype | None) -> np.dtype[Any]:
+def _storage(types: Set[type], wanted: torch.dtype | None) -> np.dtype[Any]:
     if len(types) == 1 and issubclass(only := next(iter(types)), np.generic):
         return np.dtype(only)
     if types <= {bool, np.bool_}:
@@ -112,7 +125,7 @@ def _overflows(item: Any, dtype: np.dtype[Any]) -> bool:
 
 def _narrowed(exact: NDArray[Any], rows: Sequence[list[Any]]) -> NDArray[Any]:
     with np.errstate(over="ignore"):
-        values = exact.astype(np.complex64 if exact.dtype.kind == "c" else np.float32)
+        values = exact.astype(_SINGLE[exact.dtype.name])
     lost = np.isinf(values) & np.isfinite(exact)
     if lost.any():
         index = int(lost.argmax())

@@ -13,7 +13,7 @@ from padcollate.results.padded import PaddedBatch, RaggedBatch
 
 __all__ = ["PackedRows", "PaddedBatch", "RaggedBatch"]
 
-_TYPES = {kind.__name__: kind for kind in (PaddedBatch, RaggedBatch, PackedRows)}
+_TYPES: dict[str, Any] = {kind.__name__: kind for kind in (PaddedBatch, RaggedBatch, PackedRows)}
 
 
 # Saved batches name this function, so it can be neither moved nor renamed.
@@ -23,7 +23,7 @@ def _restore(version: int, kind: str, axes: tuple[int, ...], side: str, *tensors
             f"This {kind} was saved in format {version}, and this padcollate reads format "
             f"{FORMAT_VERSION}. Upgrade padcollate."
         )
-    return tuple.__new__(with_layout(_TYPES[kind], tuple(axes), side), tensors)
+    return with_layout(_TYPES[kind], tuple(axes), side)(*tensors)
 
 
 torch.serialization.add_safe_globals([_restore])

@@ -47,6 +47,10 @@ class Rule(ABC):
     def _prepare(self, field: Field) -> Field:
         return field
 
+    def _alters(self) -> bool:
+        """Whether unbinding the output is meant to give other values than went in."""
+        return False
+
     def _name(self) -> str | None:
         """The registry name. A subclass does not inherit it."""
         name: str | None = vars(type(self)).get("_registered_as")

@@ -76,6 +76,9 @@ class Pad(ArrayRule):
             lengths = arrays._lengths(axes[0])
         return with_layout(PaddedBatch, axes, self.side)(data, lengths)
 
+    def _alters(self) -> bool:
+        return bool(self.truncate)
+
     def _limit(self, place: int) -> int | None:
         """The longest sample allowed on the `place`-th padded axis."""
         return _nth(self.size, place)

@@ -46,7 +46,7 @@ def _add_boundary(
     The best earlier boundary never moves back as the last one moves on. So the middle of a range
     bounds the search in both its halves, and each level of halving is one pass of array work.
     """
-    best, previous = cost.copy(), np.zeros(len(cost), np.int32)
+    best, previous = cost.copy(), np.zeros(len(cost), np.int64)
     low, high = np.array([used]), np.array([len(cost) - 1])
     first, last = low - 1, high - 1
     while len(low):

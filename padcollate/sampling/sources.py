@@ -17,7 +17,7 @@ _ADVICE = (
 
 
 class Source:
-    """A share depends on the rank and worker alone, so no disagreement on the epoch can lose data."""
+    """A share depends on the rank and worker alone, so disagreeing on the epoch loses nothing."""
 
     def __init__(
         self, source: Any, reader: Callable[[Any], Iterable[Any]] | None, shard: bool | None
@@ -79,10 +79,14 @@ class Source:
                     "read, once. Pass the function that makes it, without calling it."
                 )
             self._spent = True
-        entry = self._source if self._is_function else getattr(self._source, "__iter__", None)
-        names = getattr(getattr(self._reader or entry, "__code__", None), "co_names", ())
-        if workers > 1 and self._shard is None and "get_worker_info" in names:
+        if workers > 1 and self._shard is None and asks_for_worker(self._reader or self._source):
             raise ValueError(
                 "The source calls get_worker_info(), so it may split itself between workers, and "
                 f"splitting it again would lose samples. Say which holds:\n{_ADVICE}"
             )
+
+
+def asks_for_worker(source: Any) -> bool:
+    """Whether this function, or this iterable's `__iter__`, calls `get_worker_info`."""
+    code = getattr(getattr(source, "__iter__", source), "__code__", None)
+    return code is not None and "get_worker_info" in code.co_names

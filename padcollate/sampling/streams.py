@@ -97,7 +97,7 @@ def _namer(buffer: list[Any]) -> Namer:
 
 
 class BucketStream(Stream):
-    """Batch a stream's samples by length, for `DataLoader(stream, batch_size=None, collate_fn=...)`.
+    """Batch a stream by length, for `DataLoader(stream, batch_size=None, collate_fn=...)`.
 
     >>> sorted(BucketStream(["a", "bbbb", "ccc"], len, budget=4))
     [['a'], ['bbbb'], ['ccc']]

@@ -1,0 +1,34 @@
+"""Find the bad sample before training."""
+
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from padcollate._options import whole
+from padcollate.check.report import Report
+from padcollate.check.scan import scan
+
+
+def check_dataset(
+    dataset: Any,
+    *,
+    num_workers: int = 0,
+    limit: int | None = None,
+    progress: bool = True,
+    batch_size: int = 32,
+) -> Report:
+    """Read each sample once, and report what would stop or spoil a batch.
+
+    >>> report = check_dataset([[0.0] * 5] * 9 + [[0.0] * 4])
+    >>> report.ok, report.problems[0].kind, report.problems[0].indices
+    (False, 'size', [9])
+
+    The dataset is map-style or iterable. `limit` reads only that many samples, and `batch_size`
+    is for the estimates of padding and memory.
+    """
+    if isinstance(dataset, DataLoader):
+        dataset = dataset.dataset
+    batch_size = whole("batch_size", batch_size)
+    workers = whole("num_workers", num_workers, least=0)
+    limit = None if limit is None else whole("limit", limit)
+    return Report(scan(dataset, workers, limit, progress), batch_size)

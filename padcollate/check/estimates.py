@@ -1,0 +1,50 @@
+"""What batching this data would cost in padding and memory."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from padcollate.check.profile import Profile
+from padcollate.fields import dtypes
+from padcollate.sampling.bucketing import BucketCutter, BucketLimits
+from padcollate.sampling.lengths import Indices
+from padcollate.sampling.plan import Plan, random_for, shuffled
+
+
+class Padding(NamedTuple):
+    """The share of cells that would hold no data."""
+
+    random: float
+    bucketed: float
+
+
+def lengths_of(profile: Profile) -> Indices:
+    lengths: Indices = profile.shapes[:, profile.length_axes()].prod(1)
+    return lengths
+
+
+def plans(profile: Profile, batch_size: int) -> tuple[Plan, Plan]:
+    """Random and bucketed batches, as positions in the profile."""
+    lengths, random = lengths_of(profile), random_for(0)
+    total = len(lengths)
+    offsets = np.append(np.arange(0, total, batch_size), total)
+    cutter = BucketCutter(lengths, BucketLimits(None, batch_size))
+    return Plan(shuffled(random, total, offsets[:0]), offsets), cutter.cut(random, cutter.pools)
+
+
+def padding(profile: Profile, batch_size: int) -> Padding:
+    def waste(plan: Plan) -> float:
+        cells = plan.sizes.astype(np.float64)
+        for axis in profile.length_axes():
+            cells *= plan.reduce(np.maximum, profile.shapes[:, axis])
+        return float(1 - lengths_of(profile).sum() / cells.sum()) if cells.any() else 0.0
+
+    return Padding(*map(waste, plans(profile, batch_size)))
+
+
+def largest_bytes(profile: Profile, batch_size: int) -> int:
+    """This field's part of a batch that holds its largest samples."""
+    if profile.form.dtype is None or "sparse" in profile.form.type:
+        return 0
+    cells = int(profile.shapes.max(0).prod())
+    return cells * dtypes.parse(profile.form.dtype).itemsize * min(batch_size, len(profile.shapes))

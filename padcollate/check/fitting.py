@@ -1,0 +1,44 @@
+"""Choose the `Collate` that fits the fields' profiles."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from padcollate.check.observe import SCIPY
+from padcollate.check.profile import Profile
+from padcollate.collate import Collate
+from padcollate.fields.field import Path, path_name
+from padcollate.fields.kinds import Kind
+from padcollate.rules import Keep, Pad, Rule, Sparse, Stack
+from padcollate.rules.base import suggested_dim
+
+
+def fit(profiles: list[Profile], changes: Mapping[Path, Rule]) -> Collate:
+    chosen = {p.path: changes.get(p.path) or _rule(p) for p in profiles}
+    rules = {path: rule for path, rule in chosen.items() if rule is not None}
+    if () in rules and (profiles[0].form.rank or isinstance(rules[()], Keep)):
+        return Collate(rules[()])
+    return Collate({path_name(path): rule for path, rule in rules.items()})
+
+
+def _rule(profile: Profile) -> Rule | None:
+    """None where stacking, the default, is right."""
+    form = profile.form
+    if form.kind in (Kind.OTHER, Kind.NONE, Kind.EMPTY_LIST):
+        return Keep()
+    if form.type == SCIPY:
+        return Sparse(layout="csr" if form.rank == 1 or profile.usual_size(0) == 1 else "coo")
+    if form.kind is not Kind.NUMERIC or "sparse" in form.type:
+        return None
+    options: dict[str, Any] = {"dtype": form.dtype} if profile.mixes_numbers else {}
+    # With its sizes pinned, a faulty sample is refused even in a batch of its own kind.
+    faulty = set(profile.varying()) - set(profile.natural)
+    if faulty or (profile.has_empty_lists and form.rank > 1):
+        axes = range(form.rank)
+        options["shape"] = [None if a in profile.natural else profile.usual_size(a) for a in axes]
+    if profile.has_empty_lists and form.dtype != "int64":
+        options["dtype"] = form.dtype
+    if not profile.natural:
+        return Stack(**options) if options else None
+    if "shape" not in options and form.rank > 1:
+        options["dim"] = suggested_dim(profile.natural, form.rank)
+    return Pad(**options)

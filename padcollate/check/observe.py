@@ -1,0 +1,142 @@
+"""Describe one sample without keeping its data."""
+
+import cmath
+import functools
+import numbers
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from padcollate.fields import dtypes, lists
+from padcollate.fields.field import Path
+from padcollate.fields.kinds import (
+    CONTAINERS,
+    MAX_DEPTH,
+    RATE_KEYS,
+    Kind,
+    children_of,
+    is_scipy_sparse,
+    kind_of,
+)
+from padcollate.fields.origin import file_of
+
+
+class Form(NamedTuple):
+    """All about a value that should be the same in every sample."""
+
+    kind: Kind
+    type: str
+    dtype: str | None = None
+    rank: int = 0
+    device: str = "cpu"
+    keys: frozenset[Hashable] | None = None
+    # The value itself, for a field that holds a sample rate.
+    rate: int | None = None
+    # Python's ints and floats may mix, as arrays of two dtypes may not.
+    python: bool = False
+
+
+# A field's path, form and shape, and whether its values are finite.
+Sighting = tuple[Path, Form, tuple[int, ...], bool]
+
+
+class Observation(NamedTuple):
+    fields: list[Sighting]
+    file: str | None = None
+    # The exception's type and text, if the sample could not be read.
+    error: tuple[str, str] | None = None
+
+
+_PLAIN = {
+    Kind.TEXT: Form(Kind.TEXT, "text"),
+    Kind.TEXT_LIST: Form(Kind.TEXT_LIST, "list of text"),
+    Kind.EMPTY_LIST: Form(Kind.EMPTY_LIST, "empty list"),
+    Kind.NONE: Form(Kind.NONE, "None"),
+}
+UNEVEN = Form(Kind.OTHER, "uneven list")
+SCIPY = "SciPy sparse"
+
+
+def observe(sample: Any) -> Observation:
+    found: list[Sighting] = []
+    _visit(sample, (), found, ())
+    return Observation(found, file_of(sample))
+
+
+def failure(error: Exception, file: str | None = None) -> Observation:
+    return Observation([], file, (type(error).__name__, str(error)[:500]))
+
+
+def _visit(value: Any, path: Path, found: list[Sighting], above: tuple[int, ...]) -> None:
+    kind = kind_of(value, root=not path)
+    if kind is Kind.NUMERIC:
+        found.append((path, *_numeric(value, bool(path) and path[-1] in RATE_KEYS)))
+    elif kind in CONTAINERS:
+        if id(value) in above or len(path) >= MAX_DEPTH:
+            raise RecursionError(f"the sample contains itself, or is nested over {MAX_DEPTH} deep")
+        children = children_of(value, kind)
+        keys = frozenset([key for key, _ in children])
+        found.append((path, Form(kind, type(value).__name__, keys=keys), (), True))
+        for key, child in children:
+            _visit(child, (*path, key), found, (*above, id(value)))
+    elif is_scipy_sparse(value):
+        form = Form(Kind.NUMERIC, SCIPY, value.dtype.name, value.ndim)
+        found.append((path, form, value.shape, bool(np.isfinite(value.tocoo().data).all())))
+    else:
+        found.append((path, _PLAIN.get(kind) or Form(kind, type(value).__name__), (), True))
+
+
+def _numeric(value: Any, is_rate: bool) -> tuple[Form, tuple[int, ...], bool]:
+    if isinstance(value, torch.Tensor):
+        if value.is_nested or value.is_quantized:
+            return Form(Kind.OTHER, "nested or quantized tensor"), (), True
+        form = _tensor_form(value.dtype, value.ndim, value.device, value.layout)
+        inexact = value.is_floating_point() or value.is_complex()
+        if inexact and value.layout is not torch.strided:
+            return form, tuple(value.shape), _finite(value.to_sparse().coalesce().values())
+        return form, tuple(value.shape), not inexact or _finite(value)
+    if isinstance(value, np.ndarray | np.generic):
+        if dtypes.from_numpy(value.dtype) is None:
+            text = value.dtype.kind in "US"
+            return (
+                _PLAIN[Kind.TEXT_LIST] if text else Form(Kind.OTHER, "array of objects"),
+                (),
+                True,
+            )
+        if not (is_rate and isinstance(value, np.integer)):
+            form = _array_form(value.dtype, value.ndim)
+            return form, value.shape, value.dtype.kind not in "fc" or bool(np.isfinite(value).all())
+    try:
+        shape, items = lists.flatten(value)
+    except lists.Unreadable:
+        return UNEVEN, (), True
+    rate = int(value) if is_rate and isinstance(value, numbers.Integral) else None
+    form = _python_form(frozenset(map(type, items)), len(shape), rate)
+    exact = form.dtype in ("int64", "bool", None)
+    return form, shape if form.dtype else (), exact or all(map(cmath.isfinite, items))
+
+
+def _finite(tensor: torch.Tensor) -> bool:
+    # A sum is several times quicker than isfinite, and is finite only if every term is.
+    return tensor.is_meta or cmath.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
+
+
+@functools.lru_cache(maxsize=256)
+def _tensor_form(dtype: torch.dtype, rank: int, device: torch.device, layout: torch.layout) -> Form:
+    name = "sparse tensor" if layout is not torch.strided else "tensor" if rank else "number"
+    return Form(Kind.NUMERIC, name, dtypes.name(dtype), rank, str(device))
+
+
+@functools.lru_cache(maxsize=256)
+def _array_form(dtype: np.dtype[Any], rank: int) -> Form:
+    return Form(Kind.NUMERIC, "ndarray" if rank else "number", dtype.name, rank)
+
+
+@functools.lru_cache(maxsize=256)
+def _python_form(types: frozenset[type], rank: int, rate: int | None) -> Form:
+    dtype = lists.dtype_for(types, single=rank > 0)
+    if dtype is None:
+        return UNEVEN
+    return Form(Kind.NUMERIC, "list" if rank else "number", dtype, rank, rate=rate, python=True)

@@ -1,0 +1,80 @@
+"""Draw one field's lengths, and the padding that batching them makes."""
+
+import functools
+import io
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from padcollate._extras import require
+from padcollate.check import estimates
+from padcollate.check.profile import Profile
+from padcollate.fields.field import path_label
+from padcollate.fields.origin import printable
+from padcollate.sampling.lengths import Indices
+from padcollate.sampling.plan import Plan
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_DATA, _PADDING, _PROBLEM = "#3b6ea5", "#f2c078", "#c62828"
+_POINTS = 20_000
+_BATCHES = 10
+_LABELLED = 5
+
+
+def draw(profile: Profile, odd: list[int], batch_size: int) -> "Figure":
+    module = require("matplotlib.figure", extra="plot", purpose="Report.plot()")
+    # Not pyplot's, which would pick a window system and keep the figure for ever.
+    figure: Any = module.Figure(figsize=(12, 3.6), layout="constrained")
+    figure._repr_png_ = functools.partial(_png, figure)
+    spread, *panels = figure.subplots(1, 3)
+    lengths = estimates.lengths_of(profile)
+    _spread(spread, profile, lengths, np.isin(profile.indices, odd))
+    wastes, plans = estimates.padding(profile, batch_size), estimates.plans(profile, batch_size)
+    for axes, name, waste, plan in zip(panels, ("Random", "Bucketed"), wastes, plans):
+        _batches(axes, lengths, plan)
+        axes.set_title(f"{name} batches of {batch_size}: {waste:.1%} padding")
+    panels[-1].legend(loc="upper right")
+    for axes in figure.axes:
+        axes.set_ylim(0, max(1, lengths.max()) * 1.22)
+        axes.spines[["top", "right"]].set_visible(False)
+    drawn: Figure = figure
+    return drawn
+
+
+def _spread(axes: Any, profile: Profile, lengths: Indices, odd: Any) -> None:
+    step = max(1, len(lengths) // _POINTS)
+    axes.plot(profile.indices[::step], lengths[::step], ".", color=_DATA, markersize=3)
+    if odd.any():
+        places, sizes = profile.indices[odd][:_POINTS], lengths[odd][:_POINTS]
+        label = f"{odd.sum():,} with a problem"
+        axes.plot(places, sizes, "o", color=_PROBLEM, fillstyle="none", markersize=8, label=label)
+        axes.legend(loc="upper right")
+        if len(places) <= _LABELLED:
+            for place, size in zip(places, sizes):
+                where = {"xytext": (6, -14), "textcoords": "offset points"}
+                axes.annotate(f"index {place}", (place, size), color=_PROBLEM, **where)
+    axes.set_title(f"Length of {printable(path_label(profile.path)):.50}", parse_math=False)
+    which = " x ".join(f"axis {axis}" for axis in profile.length_axes())
+    axes.set(xlabel="dataset index", ylabel=which)
+
+
+def _batches(axes: Any, lengths: Indices, plan: Plan) -> None:
+    """A few batches from across the range, each sample a bar, under its batch's padding."""
+    by_longest = np.argsort(-plan.reduce(np.maximum, lengths), kind="stable")
+    picks = np.unique(np.linspace(0, plan.batches - 1, _BATCHES).round().astype(int))
+    batches = [np.sort(lengths[plan.batch(number)])[::-1] for number in by_longest[picks]]
+    gap = [0] * max(1, len(batches[0]) // 8)
+    padded = [size for batch in batches for size in [batch[0]] * len(batch) + gap]
+    real = [size for batch in batches for size in [*batch, *gap]]
+    axes.stairs(padded, fill=True, color=_PADDING, label="padding")
+    axes.stairs(real, fill=True, color=_DATA, label="data")
+    axes.set(xticks=[], xlabel=f"{len(batches)} of {plan.batches:,} batches")
+
+
+def _png(figure: "Figure") -> bytes:
+    """Lets a notebook show the figure although pyplot was never imported."""
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=90)
+    return picture.getvalue()

@@ -1,0 +1,131 @@
+"""Lay a report out on one screen, as text or HTML. Nothing from the data is read as markup."""
+
+from html import escape
+from typing import Any
+
+from padcollate.check.findings import Problem
+from padcollate.fields.origin import printable
+
+Summary = dict[str, Any]
+
+_FIELDS = 8
+_PROBLEM_LINES = 16
+_WIDEST = 240
+_COLUMNS = ("field", "type", "dtype", "shape", "padding: random, bucketed")
+
+
+def lines(summary: Summary, problems: list[Problem]) -> list[tuple[str, str]]:
+    """Each line with its terminal style."""
+    out = [(_headline(summary, problems), "bold green" if summary["ok"] else "bold red")]
+    rows = _table(summary)
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    for number, row in enumerate(rows):
+        text = "  ".join(cell.ljust(width) for cell, width in zip(row, widths))
+        out.append((f"  {text}".rstrip(), "" if number else "dim"))
+    out += [(note, "") for note in _field_notes(summary)]
+    for message in _messages(problems):
+        out += [(line, "" if number else "red") for number, line in enumerate(message)]
+    if summary["fields"]:
+        out += [(_memory(summary), ""), (f"{_lead_in(summary)}  {summary['collate']}", "bold")]
+    return out
+
+
+def html(summary: Summary, problems: list[Problem]) -> str:
+    def tag(name: str, text: str, style: str = "") -> str:
+        return f'<{name} style="text-align:left;{style}">{escape(text)}</{name}>'
+
+    colour = "#2e7d32" if summary["ok"] else "#c62828"
+    parts = [tag("p", _headline(summary, problems), f"font-weight:bold;color:{colour}")]
+    rows = [
+        "".join(tag("td" if number else "th", cell, "padding:2px 12px 2px 0") for cell in row)
+        for number, row in enumerate(_table(summary))
+    ]
+    parts.append("<table>" + "".join(f"<tr>{row}</tr>" for row in rows) + "</table>")
+    parts += [tag("p", note) for note in _field_notes(summary)]
+    box = f"white-space:pre-wrap;border-left:3px solid {colour};padding-left:8px"
+    parts += [tag("pre", "\n".join(message), box) for message in _messages(problems)]
+    if summary["fields"]:
+        parts += [tag("p", _memory(summary)), tag("p", _lead_in(summary))]
+        parts.append(tag("pre", summary["collate"], "white-space:pre-wrap"))
+    return f"<div>{''.join(parts)}</div>"
+
+
+def _headline(summary: Summary, problems: list[Problem]) -> str:
+    found = f"{len(problems) or 'no'} problem{'s' * (len(problems) != 1)}"
+    return f"{summary['samples']:,} sample{'s' * (summary['samples'] != 1)} read, {found}."
+
+
+def _table(summary: Summary) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = []
+    for field in summary["fields"][:_FIELDS]:
+        name = "(sample)" if field["field"] is None else str(field["field"])
+        axes = [str(low) if low == high else f"{low}..{high}" for low, high in field["axes"]]
+        waste = field["padding"]
+        rows.append(
+            (
+                _shortened(printable(name), 40),
+                _shortened(printable(field["type"]), 30),
+                field["dtype"] or "",
+                f"[{', '.join(axes)}]" if axes else "",
+                f"{waste['random']:.1%}, {waste['bucketed']:.1%}" if waste else "",
+            )
+        )
+    used = len(_COLUMNS) - (not any(row[-1] for row in rows))
+    return [row[:used] for row in (_COLUMNS, *rows)] if rows else []
+
+
+def _field_notes(summary: Summary) -> list[str]:
+    notes = []
+    if len(summary["fields"]) > _FIELDS:
+        notes.append(f"  and {len(summary['fields']) - _FIELDS:,} more fields")
+    if audio := summary["audio"]:
+        rates = [f"{count:,} at {rate} Hz" for rate, count in audio["sample_rates"].items()]
+        channels = [f"{count:,} with {number}" for number, count in audio["channels"].items()]
+        text = f"Rates: {', '.join(rates)}. "
+        text += f"Channels: {', '.join(channels)}. " if channels else ""
+        notes.append(_shortened(f"{text}Unreadable: {audio['unreadable']:,}.", _WIDEST))
+    return notes
+
+
+def _messages(problems: list[Problem]) -> list[list[str]]:
+    """With many problems, each keeps its first example and its fix. With more, some wait."""
+    messages = [problem.message.split("\n") for problem in problems]
+    if sum(map(len, messages)) > _PROBLEM_LINES:
+        messages = [
+            [*lines[:2], *(line for line in lines[2:] if not line.startswith("  index"))]
+            for lines in messages[: _PROBLEM_LINES // 3]
+        ]
+    if len(messages) < len(problems):
+        hidden = len(problems) - len(messages)
+        messages.append([f"And {hidden:,} more, in report.problems or with --json."])
+    return [
+        [line if "Collate(" in line else _shortened(line, _WIDEST) for line in m] for m in messages
+    ]
+
+
+def _memory(summary: Summary) -> str:
+    largest, free = summary["largest_batch_bytes"], summary["free_shared_bytes"]
+    text = f"A batch of {summary['batch_size']} takes at most {_size(largest)}"
+    if free is None:
+        return f"{text}."
+    text += f", and {_size(free)} of shared memory is free."
+    # Each worker keeps two batches ready.
+    if 8 * largest > free:
+        text += f" That is room for {free // (2 * largest)} workers: enlarge /dev/shm for more."
+    return text
+
+
+def _lead_in(summary: Summary) -> str:
+    return "Collate with:" if summary["ok"] else "Once that is mended, collate with:"
+
+
+def _size(count: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
+
+
+def _shortened(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width // 2]}...{text[3 - width // 2 :]}"

@@ -1,0 +1,77 @@
+"""Find the dataset that a command line names."""
+
+import difflib
+import functools
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from padcollate.cli.usage import Misuse
+
+
+def resolve(target: str) -> Any:
+    if os.path.exists(target) and not target.endswith(".py"):
+        from padcollate.audio.files import UncheckedFiles
+
+        return UncheckedFiles(target)
+    source, _, name = target.rpartition(":")
+    if not source or not name:
+        if target.endswith(".py") and os.path.exists(target):
+            raise Misuse(f"Name the dataset in that file: {target}:name")
+        raise Misuse(
+            f"{target} does not exist. Give an audio folder, a manifest, "
+            "module:name or file.py:name."
+        )
+    if source.endswith(".py") and not os.path.isfile(source):
+        raise Misuse(f"{source} does not exist.")
+    try:
+        module = _load(source)
+    except (Exception, SystemExit) as error:
+        raise Misuse(f"Importing {source} failed: {_summary(error)}") from None
+    try:
+        found = functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        nearest = difflib.get_close_matches(name, list(vars(module)), n=1)
+        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        raise Misuse(f"{source} has nothing named {name!r}.{hint}") from None
+    if inspect.isclass(found) or (callable(found) and not _is_dataset(found)):
+        try:
+            found = found()
+        except Exception as error:
+            raise Misuse(f"Calling {name}() failed: {_summary(error)}") from None
+    if not _is_dataset(found):
+        raise Misuse(f"{target} gives a {type(found).__name__}, which is not a dataset.")
+    return found
+
+
+def _is_dataset(value: Any) -> bool:
+    readable = hasattr(value, "__getitem__") or hasattr(value, "__iter__")
+    return readable and not isinstance(value, str | bytes | type)
+
+
+def _load(source: str) -> ModuleType:
+    if not source.endswith(".py"):
+        sys.path.insert(0, os.getcwd())
+        return importlib.import_module(source)
+    # Under its own name and beside its own imports, so that workers can unpickle its classes.
+    path = Path(source).resolve()
+    sys.path.insert(0, str(path.parent))
+    name = f"_{path.stem}_target" if path.stem in sys.modules else path.stem
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _summary(error: BaseException) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    ours = frame.filename == __file__ or "importlib" in frame.filename
+    place = "" if ours else f" ({frame.filename}, line {frame.lineno})"
+    return f"{type(error).__name__}: {error}{place}"

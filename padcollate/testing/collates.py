@@ -1,0 +1,96 @@
+"""`assert_collates`."""
+
+import copy
+import functools
+from collections.abc import Iterator
+from itertools import permutations
+from typing import Any
+
+from padcollate._options import whole
+from padcollate.loader import CollateSpec, as_collate
+from padcollate.testing.round_trip import Broken, check_results, check_tensors
+from padcollate.testing.search import find_failing, shrunk
+from padcollate.testing.strategies import index_lists, notable, scanned
+
+_PAIRED = 12
+
+
+def assert_collates(
+    dataset: Any,
+    collate: CollateSpec = None,
+    *,
+    batch_size: int = 8,
+    examples: int = 50,
+    round_trip: bool = True,
+    seed: int = 0,
+) -> None:
+    """Assert that any collate function can batch this dataset, and loses nothing in doing so.
+
+    >>> from padcollate import Pad
+    >>> assert_collates([[1, 2, 3], [4], []], Pad())
+
+    The dataset is read once to find its shortest, longest and odd samples. Those are tried alone
+    and in pairs, and then `examples` random batches. A failure names the fewest indices that
+    show it.
+    """
+    __tracebackhide__ = True
+    function, batch_size = as_collate(collate), whole("batch_size", batch_size)
+    report = scanned(dataset)
+    special = notable(report)
+    faulty = {index: problem for problem in reversed(report.problems) for index in problem.indices}
+    ordinary = next((index for index in range(len(dataset)) if index not in faulty), 0)
+    failures: dict[tuple[int, ...], Exception] = {}
+
+    # Remembered, so that a random dataset gives one answer for one batch.
+    @functools.cache
+    def tried(indices: tuple[int, ...]) -> bool:
+        try:
+            samples = [dataset[index] for index in indices]
+            originals = _copied(samples)
+            batch = function(samples)
+            originals = [sample for sample in originals if sample is not None]
+            if round_trip and originals:
+                check_results(originals, batch, function)
+                check_tensors(originals, batch, lambda few: function(_copied(few)))
+        except Exception as error:
+            failures[indices] = error
+        return indices in failures
+
+    def fails(indices: list[int]) -> bool:
+        return tried(tuple(indices))
+
+    failing = next(filter(fails, _planned(special, ordinary, len(dataset), batch_size)), None)
+    if failing is None:
+        failing = find_failing(
+            index_lists(len(dataset), special, batch_size), fails, examples, seed
+        )
+    if failing is None:
+        return
+    failing = shrunk(failing, fails)
+    error = failures[tuple(failing)]
+    cause = str(error) if isinstance(error, Broken) else f"{type(error).__name__}: {error}"
+    lines = [f"Collating dataset indices {failing} fails: {cause}"]
+    lines += [
+        f"Index {index} is odd. {faulty[index].message.splitlines()[0]}"
+        for index in failing
+        if index in faulty
+    ]
+    raise AssertionError("\n".join(lines)) from error
+
+
+def _planned(special: list[int], ordinary: int, total: int, batch_size: int) -> Iterator[list[int]]:
+    yield from ([index] for index in [*special, ordinary])
+    if batch_size > 1:
+        for index in special:
+            if index != ordinary:
+                yield from ([ordinary, index], [index, ordinary])
+        yield from map(list, permutations(special[:_PAIRED], 2))
+        yield list(range(min(total, batch_size)))
+
+
+def _copied(samples: list[Any]) -> list[Any]:
+    """Some collate functions change their input."""
+    try:
+        return copy.deepcopy(samples)
+    except Exception:  # such as a kept file handle, or a tensor with gradients
+        return list(samples)

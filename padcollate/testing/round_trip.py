@@ -1,0 +1,105 @@
+"""Check that a batch still holds its samples."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from padcollate.collate import Collate
+from padcollate.collate.walk import Branch, Leaf, walk
+from padcollate.fields.field import Field, Path, path_label
+from padcollate.rules import Rule
+from padcollate.testing.compare import (
+    UNBINDABLE,
+    as_array,
+    holds_padded,
+    leaves,
+    same_values,
+    unbind,
+)
+
+
+class Broken(AssertionError):
+    """A promise that does not hold, before the failing case has been shrunk."""
+
+
+def check_results(samples: list[Any], batch: Any, collate: Any) -> None:
+    """Each padded, ragged or packed field must unbind to the field of the same name."""
+    fields = [dict(leaves(sample, sample=True)) for sample in samples]
+    altered = _altered(collate, samples)
+    for path, result in leaves(batch):
+        named = path not in altered and all(path in found for found in fields)
+        if named and isinstance(result, UNBINDABLE):
+            check_unbinds(result, [found[path] for found in fields], path_label(path))
+
+
+def check_unbinds(result: Any, values: list[Any], label: str) -> None:
+    pieces = unbind(result)
+    if len(pieces) != len(values):
+        raise Broken(f"unbinding {label} gives {len(pieces)} samples, not {len(values)}")
+    for position, (piece, value) in enumerate(zip(pieces, values)):
+        wanted = as_array(value)
+        if wanted is None or not (piece.numel() or wanted.numel()):
+            continue
+        # A PackedSequence has time first, wherever the sample had it.
+        options = (
+            [wanted.movedim(a, 0) for a in range(wanted.ndim)]
+            if hasattr(result, "batch_sizes")
+            else [wanted]
+        )
+        if not any(same_values(piece.detach().cpu(), option) for option in options):
+            raise Broken(
+                f"unbinding {label} does not give back batch position {position}: it was "
+                f"{_brief(wanted)}, and is now {_brief(piece)}. If the values are meant to "
+                "change, pass round_trip=False"
+            )
+
+
+def check_tensors(samples: list[Any], batch: Any, collate: Callable[[list[Any]], Any]) -> None:
+    """A tensor that holds each sample unchanged when it is alone must do so among others too.
+
+    This finds casts and broadcasts in any collate function, however it names or orders its output.
+    """
+    tensors = {p: as_array(v) for p, v in leaves(batch) if isinstance(v, Tensor) and v.ndim > 1}
+    if len(samples) < 2 or not tensors:
+        return
+    alone = [dict(leaves(collate([sample]))) for sample in samples]
+    fields = [dict(leaves(sample, sample=True)) for sample in samples]
+    for source in fields[0]:
+        values = [value for found in fields if (value := as_array(found.get(source))) is not None]
+        for path, tensor in tensors.items():
+            if tensor is None or len(values) != len(samples) or len(tensor) != len(samples):
+                continue
+            if all(_is_alone(own.get(path), value) for own, value in zip(alone, values)):
+                for position, value in enumerate(values):
+                    if not any(holds_padded(row, value) for row in tensor):
+                        raise Broken(
+                            f"{path_label(source)} of batch position {position}, {_brief(value)}, "
+                            "was cast, broadcast or cut to match its neighbours"
+                        )
+
+
+def _is_alone(output: Any, value: Tensor) -> bool:
+    tensor = as_array(output) if isinstance(output, Tensor) else None
+    return tensor is not None and tensor.shape[:1] == (1,) and holds_padded(tensor[0], value)
+
+
+def _altered(collate: Any, samples: list[Any]) -> set[Path]:
+    """The fields whose rule was asked to change the values."""
+    collate = Collate(collate) if isinstance(collate, Rule) else collate
+    if not isinstance(collate, Collate):
+        return set()
+    nodes: list[Leaf | Branch] = [walk(Field((), samples), collate._routes, collate._default)]
+    paths = set()
+    while nodes:
+        node = nodes.pop()
+        if isinstance(node, Branch):
+            nodes += node.children
+        elif node.rule._alters():
+            paths.add(node.field.path)
+    return paths
+
+
+def _brief(tensor: Tensor) -> str:
+    first = ", ".join(f"{value:.6g}" for value in tensor.flatten()[:4].tolist())
+    return f"{list(tensor.shape)} starting [{first}]"

@@ -1,0 +1,127 @@
+"""Hypothesis strategies for variable-length data."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from hypothesis import strategies as st
+from hypothesis.strategies import SearchStrategy
+from torch import Tensor
+
+from padcollate._options import whole
+from padcollate.check import check_dataset
+from padcollate.check.report import Report
+from padcollate.check.scan import is_map_style
+from padcollate.fields import dtypes
+
+_SEEDS = st.integers(0, 2**16)
+_ODD_PER_PROBLEM = 3
+
+
+def arrays(
+    shape: Sequence[int | None] = (None,),
+    *,
+    dtype: torch.dtype = torch.float32,
+    min_length: int = 0,
+    max_length: int = 12,
+) -> SearchStrategy[Tensor]:
+    """Tensors of finite values. Each None in `shape` is drawn from the range of lengths."""
+    dtype = dtypes.parse(dtype)
+    lengths = st.integers(whole("min_length", min_length, least=0), max_length)
+    shapes = st.tuples(*[lengths if size is None else st.just(size) for size in shape])
+    return st.builds(filled, shapes, st.just(dtype), _SEEDS)
+
+
+def waveforms(
+    *, channels: int | None = None, min_length: int = 0, max_length: int = 4000
+) -> SearchStrategy[Tensor]:
+    """float32 `[time]` or `[channels, time]` clips between -1 and 1: loud, faint and silent."""
+    shape = (None,) if channels is None else (whole("channels", channels), None)
+    noise = arrays(shape, min_length=min_length, max_length=max_length)
+    return st.builds(lambda clip, gain: clip.tanh() * gain, noise, st.sampled_from([1, 1e-3, 0]))
+
+
+def orb_descriptors(*, max_count: int = 64) -> SearchStrategy[Tensor]:
+    """uint8 `[N, 32]`, where N is 0 for an image without keypoints."""
+    return arrays((None, 32), dtype=torch.uint8, max_length=max_count)
+
+
+def samples(template: Any) -> SearchStrategy[Any]:
+    """Samples built like `template`: nested dicts and tuples, with a strategy for each field."""
+    if isinstance(template, SearchStrategy):
+        return template
+    if isinstance(template, Mapping):
+        fields = samples(tuple(template.values()))
+        return fields.map(lambda values: dict(zip(template, values)))
+    if isinstance(template, tuple):
+        return st.tuples(*map(samples, template)).map(getattr(type(template), "_make", tuple))
+    return st.just(template)
+
+
+def batches(
+    template: Any = None, *, min_size: int = 1, max_size: int = 8
+) -> SearchStrategy[list[Any]]:
+    """Lists of `samples(template)`. Without one, each list has a nested structure of its own."""
+    templates = _templates() if template is None else st.just(template)
+    return templates.flatmap(lambda t: st.lists(samples(t), min_size=min_size, max_size=max_size))
+
+
+def dataset_batches(dataset: Any, *, max_size: int = 8) -> SearchStrategy[list[Any]]:
+    """Lists of a dataset's samples, which favour its shortest, longest and odd ones.
+
+    The dataset is read once to find those.
+    """
+    indices = index_lists(len(dataset), notable(scanned(dataset)), max_size)
+    return indices.map(lambda chosen: [dataset[index] for index in chosen])
+
+
+def filled(shape: Sequence[int], dtype: torch.dtype, seed: int) -> Tensor:
+    """Values come from a seed, so that Hypothesis spends its effort on shapes."""
+    generator = torch.Generator().manual_seed(seed)
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.randn(tuple(shape), generator=generator, dtype=dtype)
+    low, high = (0, 2) if dtype is torch.bool else (0, 256 if dtype is torch.uint8 else 100)
+    return torch.randint(low, high, tuple(shape), generator=generator).to(dtype)
+
+
+def scanned(dataset: Any) -> Report:
+    if not is_map_style(dataset) or not len(dataset):
+        raise TypeError(
+            "Batches are drawn by index, so the dataset needs __getitem__ and at least one sample. "
+            "For a stream, pass list(itertools.islice(stream, 10_000))."
+        )
+    return check_dataset(dataset, progress=False)
+
+
+def notable(report: Report) -> list[int]:
+    """Samples of each problem and odd form, then the shortest and longest on every axis."""
+    found = [i for problem in report.problems for i in problem.indices[:_ODD_PER_PROBLEM]]
+    for profile in report._profiles:
+        found += [int(group.indices()[0]) for group in list(profile.odd.values())[:20]]
+        for axis in profile.varying():
+            sizes = profile.shapes[:, axis]
+            found += profile.indices[[sizes.argmin(), sizes.argmax()]].tolist()
+    return list(dict.fromkeys(found))
+
+
+def index_lists(total: int, favoured: list[int], max_size: int) -> SearchStrategy[list[int]]:
+    index = st.integers(0, total - 1)
+    if favoured:
+        index |= st.sampled_from(favoured)
+    return st.lists(index, min_size=1, max_size=whole("max_size", max_size), unique=True)
+
+
+def _templates() -> SearchStrategy[Any]:
+    kinds = [arrays(dtype=dtype) for dtype in (torch.float32, torch.int64, torch.bool)]
+    kinds.append(arrays((2, 3)))
+    others = [st.integers(-9, 9), st.floats(-9, 9), st.text(max_size=4)]
+    leaves = st.sampled_from([*kinds, *others, st.lists(st.integers(0, 99), max_size=6)])
+    keys = st.sampled_from(["a", "b", "c", "d"])
+    return st.recursive(
+        leaves,
+        lambda inner: (
+            st.dictionaries(keys, inner, min_size=1)
+            | st.lists(inner, min_size=1, max_size=3).map(tuple)
+        ),
+        max_leaves=5,
+    )

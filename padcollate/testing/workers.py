@@ -1,0 +1,147 @@
+"""`assert_worker_safe`."""
+
+import multiprocessing
+import pickle
+import sys
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import combinations
+from typing import Any
+
+from padcollate._options import positive, whole
+from padcollate.check.scan import is_map_style
+from padcollate.loader import CollateSpec, as_collate
+from padcollate.testing.compare import alike
+from padcollate.testing.worker_runs import PASSES, Run, Runner
+
+# Fewer changes than this could match between two workers by luck.
+_EVIDENCE = 4
+_RANDOM_FIX = (
+    "Draw from the global torch, NumPy or random generator, which a DataLoader seeds for each "
+    "worker and epoch, or reseed yours in worker_init_fn from get_worker_info().seed."
+)
+
+
+def assert_worker_safe(
+    dataset: Any,
+    collate: CollateSpec = None,
+    *,
+    num_workers: int = 2,
+    timeout: float = 60.0,
+    start_methods: Sequence[str] | None = None,
+    worker_init_fn: Callable[[int], None] | None = None,
+) -> None:
+    """Assert that DataLoader workers give the data that the main process would.
+
+    The dataset and collate function must pickle, and give each batch within `timeout` seconds
+    under each of `start_methods` (fork and spawn by default). What is not random must equal a run
+    without workers. What is random must differ between workers and epochs. A stream must give each
+    item once.
+    """
+    __tracebackhide__ = True
+    function = as_collate(collate)
+    if start_methods is None:
+        start_methods = [
+            m for m in ("fork", "spawn") if m in multiprocessing.get_all_start_methods()
+        ]
+    spawns = any(method != "fork" for method in start_methods)
+    # The run without workers uses copies, and so leaves the user's objects as they are.
+    copies = _copy("dataset", dataset, spawns), _copy("collate function", function, spawns)
+    workers = whole("num_workers", num_workers, least=2)
+    runner = Runner(dataset, function, workers, positive("timeout", timeout), worker_init_fn)
+    alone = Runner(*copies, 0, 0, None)
+    baseline = alone.run(None)
+    for method in start_methods:
+        run = runner.run(method)
+        if is_map_style(dataset):
+            again = (
+                (lambda method=method: runner.run(method)) if method == start_methods[0] else None
+            )
+            _check_indexed(baseline, run, again, method)
+        else:
+            _check_stream(baseline, alone.run(None), run, method)
+
+
+def _copy(name: str, value: Any, spawns: bool) -> Any:
+    try:
+        data = pickle.dumps(value)
+        copied = pickle.loads(data)
+    except Exception as error:
+        raise AssertionError(
+            f"The {name} does not pickle, so workers cannot start on macOS or Windows: {error}. "
+            "Define classes and functions at the top level, and open files inside __getitem__."
+        ) from error
+    # Python can block for ever when it sends a large object to a worker that has died.
+    if spawns and b"__main__" in data and not hasattr(sys.modules["__main__"], "__file__"):
+        raise AssertionError(
+            f"The {name} is defined in a notebook or prompt, where a spawned worker cannot find "
+            'it. Move it to a module, or pass start_methods=["fork"].'
+        )
+    return copied
+
+
+def _check_indexed(baseline: Run, run: Run, again: Callable[[], Run] | None, method: str) -> None:
+    """Every worker has read the same batches, several times over."""
+    next_epoch = None
+    for name in run.traces[0]:
+        traces = [trace.get(name, []) for trace in run.traces.values()]
+        changes = list(map(_changes, traces))
+        if max(changes) >= _EVIDENCE:
+            if any(first == second for first, second in combinations(traces, 2)):
+                raise AssertionError(
+                    f"Randomness is duplicated between workers under {method}: {name} changes from "
+                    "read to read, but in the same way in every worker. "
+                    f"{run.culprits}{_RANDOM_FIX}"
+                )
+            next_epoch = next_epoch or (again and again())
+            if next_epoch and next_epoch.traces[0].get(name) == traces[0]:
+                raise AssertionError(
+                    f"Randomness is duplicated between epochs under {method}: {name} takes the "
+                    f"same values each time the workers start. {_RANDOM_FIX}"
+                )
+    if not run.fields.keys() == baseline.fields.keys():
+        raise AssertionError(f"Batches have other fields with workers ({method}) than without.")
+    for name, wanted in baseline.fields.items():
+        traces = [trace.get(name, []) for trace in (*run.traces.values(), baseline.traces[0])]
+        if not any(map(_changes, traces)) and not alike(wanted * len(run.traces), run.fields[name]):
+            raise AssertionError(
+                f"The data differs between 0 and {len(run.traces)} workers ({method}) in {name}, "
+                "although it is not random. Look for state that workers share or lose, such as an "
+                "open file, or a cast that default_collate makes only in a worker."
+            )
+
+
+def _changes(trace: list[bytes]) -> int:
+    """How often a batch differs from the same batch a pass earlier."""
+    return sum(a != b for a, b in zip(trace, trace[len(trace) // PASSES :]))
+
+
+def _check_stream(baseline: Run, repeat: Run, run: Run, method: str) -> None:
+    fix = "Split it with get_worker_info(), or wrap its source in BucketStream."
+    wanted = Counter(baseline.items[0])
+    got = Counter(item for items in run.items.values() for item in items)
+    if baseline.ended and run.ended:
+        if got.total() != wanted.total():
+            fault = "duplicated" if got.total() > wanted.total() else "lost"
+            raise AssertionError(
+                f"Stream items are {fault} between workers under {method}: {wanted.total():,} "
+                f"come without workers, and {got.total():,} with them. {fix}"
+            )
+        if wanted == Counter(repeat.items[0]) and got != wanted:
+            raise AssertionError(
+                f"Stream items are duplicated or changed between workers under {method}: "
+                f"{(wanted - got).total():,} of {wanted.total():,} never come. {fix}"
+            )
+        return
+    for first, second in combinations(run.items.values(), 2):
+        common = min(len(first), len(second))
+        if len(set(first[:common])) > 1 and first[:common] == second[:common]:
+            raise AssertionError(
+                f"Stream items are duplicated between workers under {method}: two workers give "
+                f"the same first {common:,}. {fix}"
+            )
+    if baseline.ended:
+        raise AssertionError(
+            f"Stream items are duplicated between workers under {method}: {wanted.total():,} "
+            f"come without workers, and over {got.total() - 1:,} with them. {fix}"
+        )
