@@ -33,8 +33,8 @@ def draw(profile: Profile, odd: list[int], batch_size: int) -> "Figure":
     _spread(spread, profile, lengths, np.isin(profile.indices, odd))
     wastes, plans = estimates.padding(profile, batch_size), estimates.plans(profile, batch_size)
     for axes, name, waste, plan in zip(panels, ("Random", "Bucketed"), wastes, plans):
-        _batches(axes, lengths, plan)
-        axes.set_title(f"{name} batches of {batch_size}: {waste:.1%} padding")
+        _batches(axes, lengths, plan, batch_size)
+        axes.set_title(f"{name}: {waste:.1%} padding")
     panels[-1].legend(loc="upper right")
     for axes in figure.axes:
         axes.set_ylim(0, max(1, lengths.max()) * 1.22)
@@ -60,7 +60,7 @@ def _spread(axes: Any, profile: Profile, lengths: Indices, odd: Any) -> None:
     axes.set(xlabel="dataset index", ylabel=which)
 
 
-def _batches(axes: Any, lengths: Indices, plan: Plan) -> None:
+def _batches(axes: Any, lengths: Indices, plan: Plan, batch_size: int) -> None:
     """A few batches from across the range, each sample a bar, under its batch's padding."""
     by_longest = np.argsort(-plan.reduce(np.maximum, lengths), kind="stable")
     picks = np.unique(np.linspace(0, plan.batches - 1, _BATCHES).round().astype(int))
@@ -70,7 +70,7 @@ def _batches(axes: Any, lengths: Indices, plan: Plan) -> None:
     real = [size for batch in batches for size in [*batch, *gap]]
     axes.stairs(padded, fill=True, color=_PADDING, label="padding")
     axes.stairs(real, fill=True, color=_DATA, label="data")
-    axes.set(xticks=[], xlabel=f"{len(batches)} of {plan.batches:,} batches")
+    axes.set(xticks=[], xlabel=f"{len(batches)} of {plan.batches:,} batches of {batch_size}")
 
 
 def _png(figure: "Figure") -> bytes:

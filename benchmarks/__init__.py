@@ -1,0 +1,1 @@
+"""Speed, padding and memory beside the peers. Run `python -m benchmarks`."""

@@ -1,0 +1,44 @@
+import argparse
+import importlib
+import logging
+import os
+import platform
+import warnings
+from importlib import metadata
+
+import torch
+
+from benchmarks.data import DATA
+
+SECTIONS = (
+    "collation",
+    "workers",
+    "audio",
+    "bucketing",
+    "packing",
+    "checking",
+    "growth",
+    "training",
+)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+    sections = parser.parse_args().sections or SECTIONS
+    if unknown := set(sections) - set(SECTIONS):
+        parser.error(f"no such section: {', '.join(sorted(unknown))}")
+    if not DATA.is_dir():
+        parser.error(f"{DATA} does not exist. Set PADCOLLATE_DATA: see docs/benchmarks.md")
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+    peers = ("torch", "torchaudio", "numpy", "speechbrain", "lhotse", "transformers")
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in peers)
+    print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {versions}")
+    for section in sections:
+        importlib.import_module(f"benchmarks.{section}").run()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,167 @@
+"""Padding against randomness, beside the other samplers, and the time to plan an epoch."""
+
+import os
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from lhotse import CutSet, MonoCut
+from lhotse.dataset import DynamicBucketingSampler
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+from speechbrain.dataio.sampler import DynamicBatchSampler
+from transformers.trainer_pt_utils import LengthGroupedSampler
+
+import padcollate as pc
+from benchmarks import data, report
+from benchmarks.measure import OURS, footprint, race
+
+SECONDS = 200
+CORPORA = ("LibriSpeech", "LJSpeech", "AMI")
+# lhotse's waste, repeat and batches with 100 buckets, as first measured. Its run here must be
+# beaten too.
+TARGETS = {
+    "LibriSpeech": (0.0098, 0.048, 1941),
+    "LJSpeech": (0.0089, 0.214, 479),
+    "AMI": (0.0269, 0.088, 1509),
+}
+
+Lengths = NDArray[np.int64]
+Epochs = Callable[[int], list[list[int]]]
+
+
+class Quality(NamedTuple):
+    waste: float
+    repeat: float
+    batches: int
+    over: int
+
+
+def quality(epochs: Epochs, lengths: Lengths, budget: int) -> Quality:
+    first, second = epochs(0), epochs(1)
+    assert sorted(index for batch in first for index in batch) == list(range(len(lengths)))
+    cells = np.array([len(batch) * lengths[batch].max() for batch in first])
+    later = np.empty(len(lengths), np.int64)
+    for number, batch in enumerate(second):
+        later[batch] = number
+    together = [np.unique(later[batch], return_counts=True)[1] for batch in first]
+    again = sum(int((counts * (counts - 1)).sum()) for counts in together)
+    repeat = again / sum(len(batch) * (len(batch) - 1) for batch in first)
+    return Quality(1 - lengths.sum() / cells.sum(), repeat, len(first), int((cells > budget).sum()))
+
+
+def _by_epoch(sampler: Any, read: Callable[[Any], list[int]] = list) -> Epochs:
+    def epoch(number: int) -> list[list[int]]:
+        sampler.set_epoch(number)
+        return [read(batch) for batch in sampler]
+
+    return epoch
+
+
+def _ours(lengths: Lengths, rate: int, pool: int) -> Epochs:
+    return _by_epoch(pc.BucketBatchSampler(lengths, budget=SECONDS * rate, pool_batches=pool))
+
+
+def _lhotse(lengths: Lengths, rate: int, buckets: int) -> Epochs:
+    cuts = CutSet.from_cuts(MonoCut(str(i), 0, n / rate, 0) for i, n in enumerate(lengths.tolist()))
+    sampler = DynamicBucketingSampler(cuts, max_duration=SECONDS, num_buckets=buckets, shuffle=True)
+    return _by_epoch(sampler, lambda batch: [int(cut.id) for cut in batch])
+
+
+def _speechbrain_sampler(lengths: list[int], rate: int, buckets: int) -> DynamicBatchSampler:
+    return DynamicBatchSampler(lengths, SECONDS * rate, buckets, lengths_list=lengths)
+
+
+def _speechbrain(lengths: Lengths, rate: int, buckets: int) -> Epochs:
+    return _by_epoch(_speechbrain_sampler(lengths.tolist(), rate, buckets))
+
+
+def _transformers(lengths: Lengths, rate: int, _: int) -> Epochs:
+    """It has no budget, so it gets the batch size that spends the budget on average."""
+    size = round(SECONDS * rate / lengths.mean())
+
+    def epoch(number: int) -> list[list[int]]:
+        generator = torch.Generator().manual_seed(number)
+        order = list(LengthGroupedSampler(size, lengths=lengths.tolist(), generator=generator))
+        return [order[start : start + size] for start in range(0, len(order), size)]
+
+    return epoch
+
+
+# Each sampler's settings to plot. The table shows the setting 100.
+SAMPLERS = {
+    OURS: (_ours, (10, 30, 100, 300)),
+    "lhotse": (_lhotse, (10, 30, 100, 300)),
+    "speechbrain": (_speechbrain, (10, 30, 100, 300)),
+    "transformers": (_transformers, (100,)),
+}
+
+
+def _qualities() -> None:
+    report.table(
+        f"Bucketing with a {SECONDS} s budget: waste / repeat / batches / over budget",
+        "Lengths",
+        *SAMPLERS,
+        "Target",
+    )
+    figure = Figure(figsize=(12, 3.8), layout="constrained")
+    for name, axes in zip(CORPORA, figure.subplots(1, len(CORPORA))):
+        lengths, rate = data.corpus(name)
+        shown = {}
+        for sampler, (make, settings) in SAMPLERS.items():
+            found = {s: quality(make(lengths, rate, s), lengths, SECONDS * rate) for s in settings}
+            shown[sampler] = found[100]
+            points = [(100 * q.repeat, 100 * q.waste) for q in found.values()]
+            axes.loglog(*zip(*points), "o-", label=sampler)
+        axes.set(title=name, xlabel="pairs that meet again (%)", ylabel="padding (%)")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter("{x:g}")
+        ours = shown[OURS]
+        met = not ours.over and all(
+            ours.waste <= waste and ours.repeat <= repeat and ours.batches < batches
+            for waste, repeat, batches in (TARGETS[name], shown["lhotse"][:3])
+        )
+        cells = [
+            f"{q.waste:.2%} / {q.repeat:.1%} / {q.batches:,} / {q.over}" for q in shown.values()
+        ]
+        report.row(name, *cells, report.verdict("lhotse's or better", met))
+    figure.axes[0].legend()
+    os.makedirs(data.ROOT / "build", exist_ok=True)
+    figure.savefig(data.ROOT / "build" / "waste-against-repeat.png", dpi=90)
+
+
+def planning(count: int) -> Callable[[], Any]:
+    lengths = data.many_lengths(count)
+    return lambda: deque(pc.BucketBatchSampler(lengths, budget=SECONDS * 16_000), maxlen=0)
+
+
+def _speed() -> None:
+    peers = ("speechbrain", "lhotse", "transformers")
+    report.speed_table(
+        "Building a sampler and listing an epoch (the limit is one stable argsort)", peers
+    )
+    lengths, rate = data.corpus("LibriSpeech")
+    listed = lengths.tolist()
+    lhotse = _lhotse(lengths, rate, 100)
+    contenders = {
+        OURS: lambda: list(pc.BucketBatchSampler(lengths, budget=SECONDS * rate)),
+        "speechbrain": lambda: list(_speechbrain_sampler(listed, rate, 100)),
+        "lhotse": lambda: lhotse(0),
+        "transformers": lambda: _transformers(lengths, rate, 0)(0),
+        report.LIMIT: lambda: np.argsort(lengths, kind="stable"),
+    }
+    times = race(contenders, rounds=5)
+    report.speed_row("LibriSpeech", times, peers, report.faster(times, "speechbrain", 20))
+    many = data.many_lengths(10**7)
+    times = race({OURS: planning(10**7), report.LIMIT: lambda: np.argsort(many, kind="stable")}, 3)
+    megabytes = footprint(planning, 10**7)[1]
+    met = times[OURS] <= 3 * times[report.LIMIT] and megabytes <= 1000
+    work = f"10 million lengths, in {megabytes:.0f} MB"
+    report.speed_row(work, times, peers, report.verdict("3x the limit, 1 GB", met))
+
+
+def run() -> None:
+    _qualities()
+    _speed()

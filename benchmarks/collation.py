@@ -1,0 +1,102 @@
+"""Collating in the main process."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from lhotse.dataset.collation import collate_matrices, collate_vectors
+from speechbrain.dataio.batch import PaddedBatch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import default_collate
+from transformers import DataCollatorWithPadding, PreTrainedTokenizerFast, SequenceFeatureExtractor
+
+import padcollate as pc
+from benchmarks import report
+from benchmarks.measure import OURS, race
+from benchmarks.report import LIMIT
+
+PEERS = ("torch", "speechbrain", "lhotse", "transformers")
+
+
+def by_hand(samples: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    tensors = [torch.tensor(s) for s in samples] if isinstance(samples[0], list) else samples
+    return pad_sequence(tensors, batch_first=True), torch.tensor([len(s) for s in samples])
+
+
+def token_collator() -> DataCollatorWithPadding:
+    from tokenizers import Tokenizer, models
+
+    words = Tokenizer(models.WordLevel({"[PAD]": 0}, unk_token="[PAD]"))
+    return DataCollatorWithPadding(
+        PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]")
+    )
+
+
+def _peers(samples: list[Any]) -> dict[str, Callable[[], Any]]:
+    def tensors() -> list[torch.Tensor]:
+        return [torch.tensor(s) for s in samples] if isinstance(samples[0], list) else samples
+
+    first = tensors()[0]
+    join = collate_vectors if first.ndim == 1 else collate_matrices
+    if first.is_floating_point():
+        extractor = SequenceFeatureExtractor(first[0].numel(), 16_000, 0.0)
+        extractor.model_input_names = ["input_values"]
+        arrays = [sample.clone().numpy() for sample in samples]
+
+        def transformers() -> Any:
+            return extractor.pad({"input_values": arrays}, return_tensors="pt")
+    else:
+        collator = token_collator()
+
+        def transformers() -> Any:
+            return collator([{"input_ids": sample} for sample in samples])
+
+    return {
+        "torch": lambda: by_hand(samples),
+        "speechbrain": lambda: PaddedBatch([{"x": tensor} for tensor in tensors()]),
+        "lhotse": lambda: (
+            join(tensors(), padding_value=0),
+            torch.tensor([len(s) for s in samples]),
+        ),
+        "transformers": transformers,
+    }
+
+
+def _padding(work: str, samples: list[Any], least: float | None) -> None:
+    collate = pc.Collate(pc.Pad(dim=0))
+    data, lengths = collate(samples)
+    assert all(map(torch.equal, (data, lengths), by_hand(samples)))
+    # Cloned from torch's own memory, so that it gains nothing from padcollate's allocation.
+    output = data.clone()
+    times = race({OURS: lambda: collate(samples), **_peers(samples), LIMIT: output.clone})
+    if least is None:
+        target = report.verdict("1.2x the limit", times[OURS] <= 1.2 * times[LIMIT])
+    else:
+        target = report.faster(times, "torch", least)
+    report.speed_row(work, times, PEERS, target)
+
+
+def _stacking(work: str, samples: list[Any]) -> None:
+    collate = pc.Collate("stack")
+    output = default_collate(samples)
+    assert all(map(torch.equal, collate(samples), output))
+    contenders = {OURS: lambda: collate(samples), "torch": lambda: default_collate(samples)}
+    times = race({**contenders, LIMIT: lambda: [part.clone() for part in output]})
+    report.speed_row(work, times, PEERS, report.faster(times, "torch", 0.8))
+
+
+def run() -> None:
+    random = np.random.default_rng(0)
+    report.speed_table("Collating in process", PEERS)
+    tokens = [torch.randint(30_000, (n,)) for n in random.integers(8, 257, 256)]
+    _padding("256 tensors of 8-256 tokens", tokens, 2)
+    _padding("The same as lists", [sample.tolist() for sample in tokens], 5)
+    waves = [torch.randn(n) for n in random.integers(32_000, 256_001, 32)]
+    _padding("32 waveforms of 32k-256k", waves, None)
+    _padding(
+        "32 of `[200-1600, 80]`", [torch.randn(n, 80) for n in random.integers(200, 1601, 32)], None
+    )
+    _stacking("Stack 32 `([3, 224, 224], int)`", [(torch.randn(3, 224, 224), i) for i in range(32)])
+    _stacking("Stack 64 `([3, 32, 32], int)`", [(torch.randn(3, 32, 32), i) for i in range(64)])
+    _stacking("Stack 256 `([16], int)`", [(torch.randn(16), i) for i in range(256)])
