@@ -38,11 +38,13 @@ class Framing:
         padded = torch.nn.functional.pad(padded, (0, max(0, self.n_fft - padded.shape[-1])))
         return padded.unfold(-1, self.n_fft, self.hop)
 
-    def blocks(self, clips: Sequence[Tensor], window: Tensor, size: int) -> Iterator[Tensor]:
+    def blocks(
+        self, clips: Sequence[Tensor], counts: Sequence[int], window: Tensor, size: int
+    ) -> Iterator[Tensor]:
         """The windowed frames of one-axis CPU clips, at most `size` at a time, in one buffer."""
         signal, starts = self._joined(clips)
         windows = signal.unfold(0, self.n_fft, self.hop if len(clips) == 1 else 1)
-        total = sum(self.count(len(clip)) for clip in clips)
+        total = sum(counts)
         size = -(-total // -(-total // size))
         buffer = signal.new_empty((size, self.n_fft))
         if len(clips) == 1:
@@ -50,10 +52,11 @@ class Framing:
                 part = windows[first : first + size]
                 yield torch.mul(part, window, out=buffer[: len(part)])
             return
-        counts = np.array([self.count(len(clip)) for clip in clips])
-        firsts = np.repeat(np.array(starts) - (counts.cumsum() - counts) * self.hop, counts)
+        before = accumulate(counts, initial=0)
+        firsts = np.repeat([start - n * self.hop for start, n in zip(starts, before)], counts)
         firsts += np.arange(0, total * self.hop, self.hop)
-        for chosen in torch.from_numpy(firsts).split(size):
+        for first in range(0, total, size):
+            chosen = torch.from_numpy(firsts[first : first + size])
             block = torch.index_select(windows, 0, chosen, out=buffer[: len(chosen)])
             yield block.mul_(window)
 

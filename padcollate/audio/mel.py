@@ -12,6 +12,7 @@ from padcollate._options import one_of, positive, whole
 from padcollate.audio.spectrogram import PadMode, Spectrogram
 
 _FLOOR = 1e-10
+_STRIP_BANDS = 16
 # Slaney's scale is linear up to 1 kHz, which is 15 mels, and gains 27 mels for each factor of 6.4.
 _KNEE_HZ, _KNEE_MELS, _LOG_STEP = 1000.0, 15.0, math.log(6.4) / 27
 
@@ -65,8 +66,11 @@ class MelSpectrogram(Spectrogram):
             raise ValueError(f"f_min={low} must be below f_max={high}.")
         corners = _corners(low, high, whole("n_mels", n_mels), mel_scale)
         bins = torch.linspace(0, nyquist, n_fft // 2 + 1, dtype=torch.float32, device="cpu")
-        self._filters = _triangles(corners, bins, equal_area=norm == "slaney") * self._gain
-        if empty := int((self._filters.amax(1) == 0).sum()):
+        filters = _triangles(corners, bins, equal_area=norm == "slaney") * self._gain
+        self._bands = len(filters)
+        # Each band covers few bins, so most of one large product would multiply zeros.
+        self._strips = [_trimmed(part) for part in filters.split(_STRIP_BANDS)]
+        if empty := int((filters.amax(1) == 0).sum()):
             warnings.warn(
                 f"{empty} of {n_mels} mel bands cover no frequency bin, and will always be silent. "
                 "Lower n_mels or f_max, or raise n_fft.",
@@ -81,7 +85,8 @@ class MelSpectrogram(Spectrogram):
         return self._rate
 
     def _features(self, frames: Tensor) -> Tensor:
-        return _product(self._filters, self._spectrum(frames).T)
+        power = self._spectrum(frames).T
+        return torch.cat([_product(weights, power[bins]) for weights, bins in self._strips])
 
 
 class LogMel(MelSpectrogram):
@@ -138,7 +143,7 @@ class MFCC(MelSpectrogram):
         super().__init__(sample_rate, **(melkwargs or {}))
         one_of("dct_type", dct_type, (2,))
         one_of("norm", norm, ("ortho", None))
-        bands = len(self._filters)
+        bands = self._bands
         if whole("n_mfcc", n_mfcc) > bands:
             raise ValueError(f"n_mfcc={n_mfcc} must not be above n_mels={bands}.")
         steps = torch.arange(bands, dtype=torch.float64, device="cpu")
@@ -153,6 +158,12 @@ class MFCC(MelSpectrogram):
     def _finish(self, features: Tensor, counts: Sequence[int]) -> Tensor:
         logs = (features + 1e-6).log_() if self._log_mels else _decibels(features, counts, 10, 80)
         return _product(self._basis, logs)
+
+
+def _trimmed(weights: Tensor) -> tuple[Tensor, slice]:
+    used = weights.any(0).nonzero()[:, 0].tolist() or [0]
+    bins = slice(used[0], used[-1] + 1)
+    return weights[:, bins].clone(memory_format=torch.contiguous_format), bins
 
 
 def _product(weights: Tensor, values: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -119,12 +120,10 @@ class Spectrogram(torch.nn.Module):
         spectrum: Tensor = (torch.fft.rfft if self._onesided else torch.fft.fft)(frames)
         if self._power is None:
             return spectrum
-        if self._power != 2:
-            return spectrum.abs() if self._power == 1 else spectrum.abs().pow(self._power)
-        # abs() takes a square root with great care, which squaring would only undo.
-        parts = torch.view_as_real(spectrum)
-        squares = parts.square() if parts.requires_grad else parts.square_()
-        return squares[..., 0] + squares[..., 1]
+        if spectrum.requires_grad or not spectrum.is_cpu or torch.compiler.is_compiling():
+            return spectrum.abs().pow(self._power)
+        # NumPy's complex abs is many times quicker than torch's.
+        return torch.from_numpy(np.abs(spectrum.numpy())).pow_(self._power)
 
     def _traced(self, clip: Tensor) -> Tensor:
         """The plain way, which autograd and every device can follow."""
@@ -139,9 +138,9 @@ class Spectrogram(torch.nn.Module):
         counts = [self._framing.count(clip.shape[0]) for clip in clips]
         size = max(1, _BLOCK_SAMPLES // self._framing.n_fft)
         for rows in _groups(counts, size):
-            blocks = self._framing.blocks([clips[row] for row in rows], self._window, size)
-            parts = [self._features(block) for block in blocks]
             sizes = [counts[row] for row in rows]
+            blocks = self._framing.blocks([clips[row] for row in rows], sizes, self._window, size)
+            parts = [self._features(block) for block in blocks]
             joined = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
             features = self._finish(joined, sizes).numpy()
             for row, (start, end) in zip(rows, pairwise(accumulate(sizes, initial=0))):

@@ -23,18 +23,21 @@ def in_worker() -> bool:
     return get_worker_info() is not None
 
 
+def is_ordinary(size: int) -> bool:
+    """Whether `allocate` would leave an output of this many bytes to torch."""
+    return size <= PIPE_BYTES or (size < _HUGE_BYTES and not in_worker())
+
+
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device = CPU) -> torch.Tensor:
     """An uninitialised, contiguous tensor with a storage of its own."""
     size = math.prod(shape) * dtype.itemsize
-    if size > PIPE_BYTES and device == CPU:
-        if in_worker():
-            return _over(_shared_storage(size), shape, dtype)
-        if size >= _HUGE_BYTES:
-            block = np.empty(size + _ALIGNMENT, np.uint8)
-            start = -block.ctypes.data % _ALIGNMENT
-            storage = torch.from_numpy(block[start : start + size]).untyped_storage()
-            return _over(storage, shape, dtype)
-    return torch.empty(shape, dtype=dtype, device=device)
+    if is_ordinary(size) or device != CPU:
+        return torch.empty(shape, dtype=dtype, device=device)
+    if in_worker():
+        return _over(_shared_storage(size), shape, dtype)
+    block = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % _ALIGNMENT
+    return _over(torch.from_numpy(block[start : start + size]).untyped_storage(), shape, dtype)
 
 
 def free_shared_bytes() -> int | None:

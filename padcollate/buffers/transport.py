@@ -7,6 +7,7 @@ the training loop waits for ever, so whatever could fail there is tried here fir
 import os
 import pickle
 import sys
+from types import SimpleNamespace
 from typing import Any, SupportsIndex
 
 import torch
@@ -102,15 +103,15 @@ def sendable(value: Any, depth: int = 4) -> Any:
     return value
 
 
+_NOWHERE = SimpleNamespace(write=lambda data: None)
+
+
 class _Rehearsal(pickle.Pickler):
     """Pickles into nothing, and does for each tensor only the part that can fail."""
 
     def __init__(self) -> None:
-        super().__init__(self, protocol=5, buffer_callback=lambda buffer: False)
+        super().__init__(_NOWHERE, protocol=5, buffer_callback=lambda buffer: False)
         self.descriptors = 0
-
-    def write(self, data: Any) -> None:
-        pass
 
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, Tensor):

@@ -17,7 +17,7 @@ from torch import Tensor
 # Bytes in an average sample: below the first, one masked write beats a NumPy call per sample,
 # and below the second, the extra copy of joining beats torch calls per sample.
 _TINY = 2 * 1024
-_SMALL = 48 * 1024
+SMALL_SAMPLE = 48 * 1024
 # An output this size stays in cache, where one fill is cheaper than a fill per sample.
 _CACHED = 1024 * 1024
 
@@ -58,7 +58,7 @@ def pad_tensors(
     """Pad tensors. `tracked` ones need gradients or live on another device."""
     if len(axes) == 1 and not tracked:
         (axis,) = axes
-        if out.nbytes <= _SMALL * len(tensors):
+        if out.nbytes <= SMALL_SAMPLE * len(tensors):
             pad_joined(out, torch.cat(tensors, axis), axis, lengths[0], fill, left)
             return
         if axis == 0 or out.shape[1 : axis + 1].numel() == 1:
@@ -68,16 +68,32 @@ def pad_tensors(
 
 
 def pad_joined(
-    out: Tensor, joined: Tensor, axis: int, lengths: Sequence[int], fill: Tensor, left: bool
+    out: Tensor,
+    joined: Tensor,
+    axis: int,
+    lengths: Sequence[int] | NDArray[np.int64],
+    fill: Tensor,
+    left: bool,
 ) -> None:
     """Pad samples that lie end to end along `axis` of a tensor of our own."""
     target, source = bits(out), bits(joined)
     if axis == 0 and source.nbytes <= _TINY * len(lengths):
-        steps = np.arange(target.shape[1])
+        narrow = np.min_scalar_type(target.shape[1])  # more comparisons to an instruction
+        steps = np.arange(target.shape[1], dtype=narrow)
         target[...] = bits(fill)
-        target[(steps[::-1] if left else steps) < np.array(lengths)[:, None]] = source
+        real = (steps[::-1].copy() if left else steps) < np.array(lengths, narrow)[:, None]
+        if target.ndim > 2 and target.size:
+            # As one item each, rows are copied whole.
+            row = np.dtype((np.void, target[0, 0].nbytes))
+            target = target.reshape(*real.shape, -1).view(row)[..., 0]
+            source = (
+                np.ascontiguousarray(source)
+                .reshape(-1, target.itemsize // source.itemsize)
+                .view(row)[:, 0]
+            )
+        target[real] = source
         return
-    lead = (slice(None),) * axis
+    lead, lengths = (slice(None),) * axis, np.asarray(lengths).tolist()
     ends = accumulate(lengths)
     pieces = [source[(*lead, slice(end - size, end))] for size, end in zip(lengths, ends)]
     _place(target, pieces, (axis,), (lengths,), bits(fill), left)
@@ -89,10 +105,12 @@ def _interleave(
     """Where each sample is one run of memory, the output is samples and margins in turn."""
     shape = list(out.shape[1:])
     width = shape[axis]
+    # cat is quickest when every piece is contiguous, so the margins are cut from one real block.
+    shape[axis] = width - min(lengths)
+    spare = fill.expand(shape).contiguous()
     pieces: list[Tensor] = []
     for tensor, size in zip(tensors, lengths):
-        shape[axis] = width - size
-        margin = fill.expand(shape)
+        margin = spare.narrow(axis, 0, width - size)
         pieces += (margin, tensor) if left else (tensor, margin)
     shape[axis] = width * len(tensors)
     torch.cat(pieces, axis, out=out.view(shape))

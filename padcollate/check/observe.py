@@ -49,8 +49,10 @@ class Observation(NamedTuple):
     error: tuple[str, str] | None = None
 
 
+_INTS = frozenset([int])
+_TEXT = Form(Kind.TEXT, "text")
 _PLAIN = {
-    Kind.TEXT: Form(Kind.TEXT, "text"),
+    Kind.TEXT: _TEXT,
     Kind.TEXT_LIST: Form(Kind.TEXT_LIST, "list of text"),
     Kind.EMPTY_LIST: Form(Kind.EMPTY_LIST, "empty list"),
     Kind.NONE: Form(Kind.NONE, "None"),
@@ -70,17 +72,22 @@ def failure(error: Exception, file: str | None = None) -> Observation:
 
 
 def _visit(value: Any, path: Path, found: list[Sighting], above: tuple[int, ...]) -> None:
-    kind = kind_of(value, root=not path)
-    if kind is Kind.NUMERIC:
+    if type(value) is str:
+        found.append((path, _TEXT, (), True))
+    elif type(value) is int:
+        rate = value if path and path[-1] in RATE_KEYS else None
+        found.append((path, _python_form(_INTS, 0, rate), (), True))
+    elif (kind := kind_of(value, root=not path)) is Kind.NUMERIC:
         found.append((path, *_numeric(value, bool(path) and path[-1] in RATE_KEYS)))
     elif kind in CONTAINERS:
         if id(value) in above or len(path) >= MAX_DEPTH:
             raise RecursionError(f"the sample contains itself, or is nested over {MAX_DEPTH} deep")
         children = children_of(value, kind)
         keys = frozenset([key for key, _ in children])
-        found.append((path, Form(kind, type(value).__name__, keys=keys), (), True))
+        found.append((path, _container_form(kind, type(value).__name__, keys), (), True))
+        above = (*above, id(value))
         for key, child in children:
-            _visit(child, (*path, key), found, (*above, id(value)))
+            _visit(child, (*path, key), found, above)
     elif is_scipy_sparse(value):
         form = Form(Kind.NUMERIC, SCIPY, value.dtype.name, value.ndim)
         found.append((path, form, value.shape, bool(np.isfinite(value.tocoo().data).all())))
@@ -121,6 +128,11 @@ def _numeric(value: Any, is_rate: bool) -> tuple[Form, tuple[int, ...], bool]:
 def _finite(tensor: torch.Tensor) -> bool:
     # A sum is several times quicker than isfinite, and is finite only if every term is.
     return tensor.is_meta or cmath.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
+
+
+@functools.lru_cache(maxsize=256)
+def _container_form(kind: Kind, name: str, keys: frozenset[Hashable]) -> Form:
+    return Form(kind, name, keys=keys)
 
 
 @functools.lru_cache(maxsize=256)

@@ -27,7 +27,7 @@ def _build(node: Leaf | Branch, outbound: bool) -> Any:
         return rebuild(node.field, node.kind, node.keys, parts)
     field, rule = node
     try:
-        result = rule.apply(rule._prepare(field))
+        result = rule._run(field)
         return sendable(result) if outbound else result
     except CollateError:
         raise

@@ -76,18 +76,17 @@ class Collate:
 
     def __call__(self, samples: Iterable[Any]) -> Any:
         given = _as_list(samples)
-        scope = Scope(given, None, self._max_bytes)
-        scope.suggest = lambda path, rule: self._with_rule(path, rule, given)
-        kept = [sample for sample in given if sample is not None]
-        if len(kept) < len(given):
+        field = Field((), given, Scope(given, None, self._max_bytes, self._with_rule))
+        if type(None) in field._types:
+            kept = [sample for sample in given if sample is not None]
             if not self._skip_none:
-                self._refuse_none(Field((), given, scope), kept)
-                kept = given
+                self._refuse_none(field, kept)
             elif kept:
-                scope.positions = [i for i, sample in enumerate(given) if sample is not None]
+                field._scope.positions = [i for i, s in enumerate(given) if s is not None]
+                field = Field((), kept, field._scope)
             else:
                 return None
-        return assemble(walk(Field((), kept, scope), self._routes, self._default))
+        return assemble(walk(field, self._routes, self._default))
 
     def to_config(self) -> dict[str, Any]:
         """A dict that strict JSON can hold, for `from_config`."""

@@ -23,6 +23,7 @@ from padcollate.fields.kinds import (
 from padcollate.rules import ArrayRule, Keep, Pad, Rule, Sparse, Stack
 from padcollate.rules.sparse import StackSparse, is_sparse
 
+_SCALARS = {int, float, bool}
 _KEEP, _PAD, _STACK = Keep(), Pad(), Stack()
 
 
@@ -75,8 +76,7 @@ def walk(
 
 def _common_kind(field: Field, *, indexed: bool) -> Kind:
     """`indexed` says that a rule names something inside the field."""
-    values, root = field._values, not field.path
-    types = set(map(type, values))
+    values, types, root = field._values, field._types, not field.path
     if len(types) == 1:
         kind = kind_of_type(type(values[0]))
         if kind is not None:
@@ -108,9 +108,11 @@ def _common_kind(field: Field, *, indexed: bool) -> Kind:
 def _choose(field: Field, kind: Kind, default: Rule | None) -> Rule:
     values = field._values
     if kind is Kind.NUMERIC:
-        if all(isinstance(value, np.ndarray) and value.dtype.kind in "US" for value in values):
+        if field._types <= _SCALARS:
+            return _STACK
+        if isinstance(values[0], np.ndarray) and all(map(_is_text_array, values)):
             return _KEEP
-        if not any(map(has_axes, values)):
+        if not has_axes(values[0]) and not any(map(has_axes, values)):
             return _STACK
         if default is None:
             default = _PAD if _has_one_axis(values) else _STACK
@@ -129,6 +131,10 @@ def _choose(field: Field, kind: Kind, default: Rule | None) -> Rule:
     named = max(values, key=lambda value: not isinstance(value, list) or bool(value))
     reason = f"there is no rule for values of type {type_name(named)}"
     raise field._fault(CollateError, reason, fixes=fixes)
+
+
+def _is_text_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "US"
 
 
 def _has_one_axis(values: Sequence[Any]) -> bool:

@@ -41,8 +41,7 @@ class ArrayField(Field):
         needs_cast: bool = False,
         needs_grad: bool = False,
     ) -> None:
-        super().__init__(field.path, field._values, field._scope)
-        self._verb = field._verb
+        vars(self).update(vars(field))
         self._code = code
         self._shapes = shapes
         # Per axis, then per sample.

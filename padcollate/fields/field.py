@@ -42,7 +42,7 @@ class Scope:
         samples: Sequence[Any],
         positions: Sequence[int] | None = None,
         max_bytes: int = DEFAULT_MAX_BYTES,
-        suggest: Callable[[Path, str], str] = lambda path, rule: rule,
+        suggest: Callable[[Path, str, Sequence[Any]], str] = lambda path, rule, samples: rule,
     ) -> None:
         self.samples = samples
         # Where each of a field's values stood in `samples`, before any None was left out.
@@ -68,6 +68,7 @@ class Field:
     def __init__(self, path: Path, values: Sequence[Any], _scope: Scope | None = None) -> None:
         self.path = path
         self._values = values
+        self._types = set(map(type, values))
         self._scope = _scope or Scope(values)
 
     @property
@@ -101,7 +102,8 @@ class Field:
         scan: bool = False,
     ) -> CollateError:
         """`fixes` maps a purpose to the code of the rule that serves it."""
-        offers = {why: self._scope.suggest(self.path, rule) for why, rule in (fixes or {}).items()}
+        suggest, samples = self._scope.suggest, self._scope.samples
+        offers = {why: suggest(self.path, rule, samples) for why, rule in (fixes or {}).items()}
         if scan:
             offers["To find every such sample:"] = "padcollate.check_dataset(dataset)"
         width = max(map(len, offers), default=0)

@@ -39,8 +39,7 @@ class Wanted:
 
 def gather(field: Field, wanted: Wanted) -> ArrayField:
     """Fields of one plain type take a short cut. Anything doubtful goes the long way."""
-    values = field._values
-    types = set(map(type, values))
+    types = field._types
     try:
         if types == {Tensor}:
             arrays = _from_tensors(field, wanted)

@@ -29,6 +29,8 @@ class Kind(Enum):
     NONE = "None"
     OTHER = "other"
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and slow
+
 
 CONTAINERS = (Kind.MAPPING, Kind.SEQUENCE, Kind.DATACLASS)
 

@@ -23,9 +23,9 @@ def describe(samples: Sequence[Any], position: int) -> str:
 def file_of(sample: Any) -> str | None:
     """The sample's `path` entry, if it has one."""
     # get() would do, but for mappings that make up an entry when asked for one.
-    if isinstance(sample, Mapping) and "path" in sample:
+    if isinstance(sample, (dict, Mapping)) and "path" in sample:
         path = sample["path"]
-        if isinstance(path, str | os.PathLike):
+        if isinstance(path, (str, os.PathLike)):
             return os.fsdecode(path)
     return None
 

@@ -44,6 +44,9 @@ class Rule(ABC):
     def __repr__(self) -> str:
         return code.call(type(self).__name__, self._options())
 
+    def _run(self, field: Field) -> Any:
+        return self.apply(self._prepare(field))
+
     def _prepare(self, field: Field) -> Field:
         return field
 

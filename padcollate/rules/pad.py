@@ -1,15 +1,20 @@
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 
 from padcollate._options import one_of, whole
+from padcollate.buffers import write
+from padcollate.buffers.allocate import allocate
 from padcollate.errors import CollateError, ShapeMismatchError
 from padcollate.fields.arrays import ArrayField
 from padcollate.fields.field import Field
 from padcollate.registry import register
 from padcollate.results import PaddedBatch
 from padcollate.results.base import with_layout
+from padcollate.results.filler import filler
+from padcollate.rules import shortcuts
 from padcollate.rules.base import ArrayRule, pad_value, suggested_dim
 
 
@@ -75,6 +80,33 @@ class Pad(ArrayRule):
         else:
             lengths = arrays._lengths(axes[0])
         return with_layout(PaddedBatch, axes, self.side)(data, lengths)
+
+    def _run(self, field: Field) -> Any:
+        padded = self._shortcut(field) if type(self).apply is Pad.apply else None
+        return super()._run(field) if padded is None else padded
+
+    def _shortcut(self, field: Field) -> PaddedBatch | torch.Tensor | None:
+        rank = getattr(field._values[0], "ndim", 0)
+        on_first_axis = self.dim in (0, -rank) or (self.dim is None and rank == 1)
+        if not on_first_axis or self.dtype is not None or self.shape is not None:
+            return None
+        if (found := shortcuts.join_small(field)) is None:
+            return None
+        joined, lengths = found
+        longest = int(lengths.max())
+        if longest > (self._limit(0) or longest):
+            return None
+        shape = (len(lengths), self._width(longest, 0), *joined.shape[1:])
+        if math.prod(shape) * joined.itemsize > field._scope.max_bytes:
+            return None
+        try:
+            fill, data = filler(self.value, joined.dtype), allocate(shape, joined.dtype)
+        except CollateError:
+            return None
+        write.pad_joined(data, joined, 0, lengths, fill, self.side == "left")
+        if not self.return_lengths:
+            return data
+        return with_layout(PaddedBatch, (0,), self.side)(data, torch.from_numpy(lengths))
 
     def _alters(self) -> bool:
         return bool(self.truncate)

@@ -1,9 +1,11 @@
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from padcollate.fields.field import Field
 from padcollate.registry import register
+from padcollate.rules import shortcuts
 from padcollate.rules.base import ArrayRule, padding_code, suggested_dim
 
 
@@ -28,6 +30,11 @@ class Stack(ArrayRule):
 
         arrays._require_equal((), fixes)
         return arrays._stack()
+
+    def _run(self, field: Field) -> Any:
+        plain = type(self) is Stack and self.dtype is None and self.shape is None
+        stacked = shortcuts.stack(field) if plain else None
+        return super()._run(field) if stacked is None else stacked
 
     def _dims(self) -> tuple[int, ...]:
         return (0,) if self.none == "empty" else self._marked()

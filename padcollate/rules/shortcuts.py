@@ -1,0 +1,80 @@
+"""The commonest fields, with most checks left to torch's own loop over the samples.
+
+Reading one attribute of every tensor costs half as much as joining small ones, and the general
+path reads five. `stack` and `cat` refuse mixed ranks, sizes, devices and layouts by themselves, so
+only the dtype is read here. Each function gives None on any doubt, and the general path then does
+the work or words the error.
+"""
+
+import array
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from padcollate.buffers.allocate import allocate, is_ordinary
+from padcollate.buffers.write import SMALL_SAMPLE
+from padcollate.errors import CollateError
+from padcollate.fields.field import Field
+
+_TENSORS, _INTS, _FLOATS = {Tensor}, {int}, {float}
+
+
+def stack(field: Field) -> Tensor | None:
+    values, types = field._values, field._types
+    if types in (_INTS, _FLOATS) and 8 * len(values) <= field._scope.max_bytes:
+        try:
+            numbers = array.array("q" if types == _INTS else "d", values)
+        except OverflowError:
+            return None
+        return torch.from_numpy(np.frombuffer(numbers, numbers.typecode))
+    if not _plain_tensors(field):
+        return None
+    first = values[0]
+    size = first.nbytes * len(values)
+    if size > field._scope.max_bytes:
+        return None
+    try:
+        if is_ordinary(size):
+            out = torch.stack(values)  # type: ignore[arg-type]
+        else:
+            out = allocate((len(values), *first.shape), first.dtype)
+            torch.stack(values, out=out)  # type: ignore[arg-type]
+    except (RuntimeError, CollateError):
+        return None
+    return None if out.requires_grad or not out.is_cpu else out
+
+
+def join_small(field: Field) -> tuple[Tensor, NDArray[np.int64]] | None:
+    """Small tensors end to end along their first axis, and their lengths."""
+    if not _plain_tensors(field):
+        return None
+    values = field._values
+    first = values[0]
+    step = first.shape[1:].numel()
+    if not first.ndim or not step:
+        return None
+    counts = np.fromiter(map(Tensor.numel, values), np.int64, len(values))
+    size = int(counts.sum()) * first.itemsize
+    if size > min(SMALL_SAMPLE * len(values), field._scope.max_bytes):
+        return None
+    try:
+        joined = torch.cat(values)  # type: ignore[arg-type]
+    except RuntimeError:
+        return None
+    if joined.requires_grad or not joined.is_cpu or joined.ndim != first.ndim:
+        return None
+    # cat passes over an empty one-axis tensor, whatever the rank of the others.
+    if first.ndim > 1 and not counts.all() and len({value.ndim for value in values}) > 1:
+        return None
+    return joined, counts if step == 1 else counts // step
+
+
+def _plain_tensors(field: Field) -> bool:
+    if field._types != _TENSORS:
+        return False
+    first = field._values[0]
+    if not first.is_cpu or first.layout is not torch.strided or first.is_nested:
+        return False
+    return not first.is_quantized and len({value.dtype for value in field._values}) == 1
