@@ -192,10 +192,9 @@ def _libsndfile(file: BinaryIO, route: headers.Route) -> Iterator[Any]:
         if sound is None or sound.frames >= _UNKNOWN_FRAMES:
             yield None
             return
-        if sound.format not in ("WAV", "WAVEX"):
-            for declared, present in _SHORTFALL.findall(sound.extra_info):
-                if int(present) + 1 < int(declared) < headers.PLACEHOLDER_SIZE:
-                    raise cut_short(f"its header promises {declared} bytes, and {present} follow")
+        for declared, present in _SHORTFALL.findall(sound.extra_info):
+            if int(present) + 1 < int(declared) < headers.PLACEHOLDER_SIZE:
+                raise cut_short(f"its header promises {declared} bytes, and {present} follow")
         try:
             yield sound
         except soundfile.LibsndfileError:

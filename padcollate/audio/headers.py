@@ -47,6 +47,8 @@ def route(file: BinaryIO, size: int) -> Route:
         return _ogg(file, head, size)
     if head[:7] == b"NIST_1A":
         return _sphere(head, size)
+    if head[:4] == b"caff":
+        return _caf(file, size)
     start = 0
     while head[:3] == b"ID3" and len(head) >= 10:
         start += 10 + sum(byte << 7 * (3 - i) for i, byte in enumerate(head[6:10]))
@@ -138,6 +140,19 @@ def _sphere(head: bytes, size: int) -> Route:
         declared *= int(found[1]) if found else 0
     if declared > size - 1024:
         raise cut_short(f"its header promises {declared:,} bytes of audio")
+    return "libsndfile"
+
+
+def _caf(file: BinaryIO, size: int) -> Route:
+    at = 8
+    while at + 12 <= size:
+        file.seek(at)
+        name, declared = struct.unpack(">4sq", file.read(12))
+        at += 12 + declared
+        if name == b"data" or declared < 0:
+            break
+    if at > size:
+        raise cut_short(f"its header promises {at:,} bytes")
     return "libsndfile"
 
 

@@ -12,7 +12,7 @@ from padcollate._options import one_of, positive, whole
 from padcollate.audio.spectrogram import PadMode, Spectrogram
 
 _FLOOR = 1e-10
-_STRIP_BANDS = 16
+_STRIP_BANDS = 20
 # Slaney's scale is linear up to 1 kHz, which is 15 mels, and gains 27 mels for each factor of 6.4.
 _KNEE_HZ, _KNEE_MELS, _LOG_STEP = 1000.0, 15.0, math.log(6.4) / 27
 

@@ -20,7 +20,9 @@ from padcollate.rules.code import literal
 PadMode = Literal["reflect", "constant", "replicate", "circular"]
 
 # Frames of this many samples in all, with their spectra, stay in a core's cache.
-_BLOCK_SAMPLES = 128 * 1024
+_BLOCK_SAMPLES = 192 * 1024
+# Short clips are framed together, up to this many blocks, to spread the cost of each call.
+_GROUP_BLOCKS = 3
 
 
 class Spectrogram(torch.nn.Module):
@@ -137,7 +139,7 @@ class Spectrogram(torch.nn.Module):
         """The fast way. Fills `[clips, bins, frames]` from one-axis clips, padding with silence."""
         counts = [self._framing.count(clip.shape[0]) for clip in clips]
         size = max(1, _BLOCK_SAMPLES // self._framing.n_fft)
-        for rows in _groups(counts, size):
+        for rows in _groups(counts, _GROUP_BLOCKS * size):
             sizes = [counts[row] for row in rows]
             blocks = self._framing.blocks([clips[row] for row in rows], sizes, self._window, size)
             parts = [self._features(block) for block in blocks]
@@ -156,7 +158,7 @@ def rows_of(clip: Tensor) -> Sequence[Tensor]:
 
 
 def _groups(counts: Sequence[int], size: int) -> Iterator[list[int]]:
-    """Runs of clips that fill a block together. A long clip makes a group by itself."""
+    """Runs of clips of at most `size` frames in all. A long clip makes a group by itself."""
     rows: list[int] = []
     total = 0
     for row, count in enumerate(counts):

@@ -16,6 +16,9 @@ PIPE_BYTES = 512 * 1024
 _HUGE_BYTES = 4 * 1024 * 1024
 _ALIGNMENT = 64
 
+# torch has no public way to allocate shared memory without copying into it.
+_new_shared = getattr(torch.UntypedStorage, "_new_shared", None)
+
 CPU = torch.device("cpu")
 
 
@@ -66,10 +69,8 @@ def _shared_storage(size: int) -> torch.UntypedStorage:
     if free is not None and size > free:
         raise _no_room(size, f"{free:,} are free")
     try:
-        # torch has no public way to allocate shared memory without copying into it.
-        new_shared = getattr(torch.UntypedStorage, "_new_shared", None)
         storage: torch.UntypedStorage = (
-            new_shared(size) if new_shared else torch.UntypedStorage(size).share_memory_()
+            _new_shared(size) if _new_shared else torch.UntypedStorage(size).share_memory_()
         )
     except RuntimeError as error:
         if "Too many open files" in str(error):

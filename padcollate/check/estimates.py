@@ -29,7 +29,7 @@ def plans(profile: Profile, batch_size: int) -> tuple[Plan, Plan]:
     total = len(lengths)
     offsets = np.append(np.arange(0, total, batch_size), total)
     cutter = BucketCutter(lengths, BucketLimits(None, batch_size))
-    return Plan(shuffled(random, total, offsets[:0]), offsets), cutter.cut(random, cutter.pools)
+    return Plan(shuffled(random, total), offsets), cutter.cut(random, cutter.pools)
 
 
 def padding(profile: Profile, batch_size: int) -> Padding:

@@ -77,14 +77,14 @@ def kind_of(value: Any, *, root: bool = False) -> Kind:
 
 
 def _leads_to_number(value: Any) -> bool:
-    """Looks at first items only: reading the list checks the rest."""
+    """Looks at first items only: reading the list checks the rest, and its depth."""
     for _ in range(MAX_DEPTH):
         if not isinstance(value, list):
             return isinstance(value, NUMBERS)
         if not value:
             return True
         value = value[0]
-    return False
+    return True
 
 
 def has_axes(value: Any) -> bool:

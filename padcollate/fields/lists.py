@@ -37,7 +37,8 @@ def flatten(value: Any, position: int = 0) -> tuple[tuple[int, ...], list[Any]]:
     shape = [len(value)]
     items = value if type(value) is list else list(value)
     while items and isinstance(items[0], list | tuple):
-        if len(shape) >= MAX_DEPTH or items[0] is value:
+        # Before any row is expanded, since a list that holds itself twice doubles at each level.
+        if len(shape) == 1 and _too_deep(value):
             raise Unreadable(position, f"contains itself or is nested over {MAX_DEPTH} deep")
         width = len(items[0])
         if any(not isinstance(row, list | tuple) or len(row) != width for row in items):
@@ -45,6 +46,14 @@ def flatten(value: Any, position: int = 0) -> tuple[tuple[int, ...], list[Any]]:
         shape.append(width)
         items = list(chain.from_iterable(items))
     return tuple(shape), items
+
+
+def _too_deep(value: Any) -> bool:
+    for _ in range(MAX_DEPTH + 1):
+        if not isinstance(value, list | tuple) or not value:
+            return False
+        value = value[0]
+    return True
 
 
 def read(rows: Sequence[list[Any]], wanted: torch.dtype | None, *, single: bool) -> torch.Tensor:

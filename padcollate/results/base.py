@@ -67,6 +67,11 @@ class Result:
         __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _refuse
         __truediv__ = __rtruediv__ = __matmul__ = __rmatmul__ = __pow__ = __array__ = _refuse
 
+        def __getitem__(self, index):
+            if type(index) is tuple:
+                self._refuse()
+            return tuple.__getitem__(self, index)
+
         def __getattr__(self, name):
             move = " To move it whole, use batch.to(device)." if name in ("cuda", "cpu") else ""
             raise AttributeError(f"No attribute {name!r}. {self._advice()}{move}")

@@ -64,7 +64,10 @@ class PackRows(ArrayRule):
         sizes = lengths.numpy()
         positions = np.arange(sizes.sum()) - np.repeat(sizes.cumsum() - sizes, sizes)
         cells = np.repeat(starts, sizes) + positions
-        data.flatten(0, 1)[torch.from_numpy(cells)] = arrays._join(0)
+        # A row at a time, because torch cannot scatter uint16, which token files often hold.
+        used = np.bincount(np.array(starts) // self.capacity, sizes).astype(np.int64).tolist()
+        for row, part in enumerate(arrays._join(0).split(used)):
+            data[row, : used[row]] = part
         ids = []
         for content in (np.repeat(segments, sizes), positions + self.position_start):
             out = arrays._allocate(grid, torch.int64, arrays._shapes).zero_()

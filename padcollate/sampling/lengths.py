@@ -76,7 +76,9 @@ def longest_first(lengths: Lengths) -> Indices:
     if lengths.dtype.kind == "i" and len(lengths):
         top = int(lengths.max())
         if top < 2**16:
-            return np.argsort((top - lengths).astype(np.uint16), kind="stable")  # a radix sort
+            return np.argsort(
+                np.subtract(top, lengths, dtype=np.uint16, casting="unsafe"), kind="stable"
+            )  # a radix sort
         shift = len(lengths).bit_length()
         if top.bit_length() + shift < 63:
             # Distinct keys let the unstable sort, which uses SIMD, stand in for the stable one.

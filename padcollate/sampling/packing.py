@@ -68,8 +68,9 @@ class RowCutter:
         self._sizes, self._room = _whole_units(lengths, limits.capacity)
         # Shuffling samples of equal length changes a row's members at no cost. Where lengths
         # seldom repeat, that changes too little, and two random halves are packed instead.
-        short = self._sizes[self._sizes <= self._room // 2]
-        seldom = len(short) < self._room and 2 * len(np.unique(short)) > len(short)
+        short = self._sizes <= self._room // 2
+        count = np.count_nonzero(short)
+        seldom = count < self._room + 2 and 2 * len(np.unique(self._sizes[short])) > count
         self.pools = 2 if seldom and lengths[~over].sum() > limits.capacity * limits.rows else 1
         self.steady = self.pools == 1
 
@@ -102,19 +103,21 @@ class RowCutter:
     fullness = work
 
 
-def _whole_units(lengths: Lengths, capacity: float) -> tuple[Indices, int]:
+def _whole_units(lengths: Lengths, capacity: float) -> tuple[Lengths, int]:
     """Fractions are rounded up on a fine grid, so that no sum can round to a false fit."""
     if lengths.dtype.kind == "i":
-        return lengths, int(capacity)
+        # The narrower they are, the more of them a shuffled read finds in cache.
+        narrow = lengths.max(initial=0) < 2**15
+        return lengths.astype(np.int16) if narrow else lengths, int(capacity)
     scale = 2.0 ** (40 - math.frexp(capacity)[1])
     room = int(capacity * scale)
     return np.minimum(np.ceil(lengths * scale), room).astype(np.int64), room
 
 
-def _best_fit(descending: Indices, capacity: int) -> Indices:
+def _best_fit(descending: Lengths, capacity: int) -> Indices:
     """The row of each item. Rows with equal space left are filled as one run."""
     if not len(descending):
-        return descending
+        return np.empty(0, np.int64)
     firsts = np.concatenate([[0], np.flatnonzero(descending[1:] != descending[:-1]) + 1])
     counts = np.diff(firsts, append=len(descending))
     spaces: list[int] = []  # sorted keys of `runs`

@@ -93,9 +93,9 @@ class Cutter(Protocol):
         """What each batch costs a model."""
 
 
-def shuffled(random: Random | None, total: int, without: Indices) -> Indices:
+def shuffled(random: Random | None, total: int, without: Indices | None = None) -> Indices:
     indices = np.arange(total, dtype=np.int64)
-    if len(without):
+    if without is not None and len(without):
         indices = np.delete(indices, without)
     if random is not None:
         random.shuffle(indices)

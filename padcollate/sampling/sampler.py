@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import math
+import sys
 import warnings
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from torch.utils.data import Sampler
 
 from padcollate._options import one_of, whole
 from padcollate.sampling.lengths import Indices
-from padcollate.sampling.plan import Cutter, Plan, Random, random_for
+from padcollate.sampling.plan import Cutter, Plan, Random, random_for, shuffled
 from padcollate.sampling.ranks import Place, Ranks
 from padcollate.sampling.resume import BatchIterator
 
@@ -102,6 +103,13 @@ class EpochSampler(Sampler[list[int]]):
         return self._total(place) // (1 if place.rank is None else place.world_size)
 
     def __iter__(self) -> BatchIterator:
+        rank, ranks = self._ranks.place()
+        dealer = type(sys._getframe(1).f_locals.get("self")).__name__
+        if rank is not None and ranks > 1 and dealer == "BatchSamplerShard":
+            raise ValueError(
+                "Accelerate is sharding a sampler that already shards itself, which would lose "
+                "most of the data. Build the sampler with shard=False."
+            )
         return BatchIterator(self)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -131,23 +139,17 @@ class EpochSampler(Sampler[list[int]]):
         if plan.batches % ranks:  # too few samples to deal out, and they are not ours to deal
             ranks = 1
         random = self._random(epoch, 0)
-        order = np.arange(plan.batches)
-        if ranks > 1 or self._largest_first:
-            work = self._cutter.work(plan)
-            longest = plan.reduce(np.maximum, self._cutter.lengths)
-            if random is not None or self._largest_first:
-                order = np.lexsort((-longest, -work))
-            else:
-                order = np.argsort(-work, kind="stable")
+        if ranks == 1 and not self._largest_first:
+            return plan, shuffled(random, plan.batches)
+        longest = plan.reduce(np.maximum, self._cutter.lengths)
+        order = np.lexsort((-longest, -self._cutter.work(plan)))
         # Every step waits for its slowest rank, so a step holds batches of about the same cost.
         steps = order.reshape(-1, ranks)
-        turns = np.arange(len(steps)) if random is None else random.permutation(len(steps))
+        turns = shuffled(random, len(steps))
         if self._largest_first and len(steps):
             # Attention's memory peaks at the longest sample, so its step comes second.
             front = list(dict.fromkeys([0, int(longest[order].argmax()) // ranks]))
             turns = np.concatenate([front, turns[~np.isin(turns, front)]])
-        if ranks == 1:
-            return plan, order[turns]
         # Rotated, so that no rank always has the costliest batch of its step.
         seats = (np.arange(ranks) + np.arange(len(steps))[:, None]) % ranks
         dealt = np.take_along_axis(steps[turns], seats, 1)

@@ -1,0 +1,167 @@
+"""The transforms by themselves. Nothing here needs torchaudio."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import padcollate as pc
+from padcollate import testing
+from padcollate.audio import MFCC, AudioError, LogMel, MelSpectrogram, SpecAugment, Spectrogram
+
+MEL = {"n_fft": 64, "n_mels": 8}
+TRANSFORMS = [
+    Spectrogram(n_fft=64),
+    Spectrogram(n_fft=63, power=None),
+    MelSpectrogram(8000, **MEL),
+    LogMel(8000, **MEL),
+    LogMel(8000, scale="db", top_db=30, **MEL),
+    MFCC(8000, n_mfcc=5, melkwargs=MEL),
+]
+
+
+@st.composite
+def framings(draw):
+    n_fft = draw(st.integers(1, 40))
+    return {
+        "n_fft": n_fft,
+        "win_length": draw(st.integers(1, n_fft)),
+        "hop_length": draw(st.integers(1, 50)),
+        "pad": draw(st.sampled_from([0, 3])),
+        "center": draw(st.booleans()),
+        "pad_mode": draw(st.sampled_from(["reflect", "constant", "replicate", "circular"])),
+    }
+
+
+@given(framings(), testing.batches(testing.waveforms(max_length=90)))
+def test_counts_are_exact_and_the_fast_way_equals_the_plain_one(options, clips):
+    transform = Spectrogram(**options)
+    batch = pc.audio.PadFeatures(transform)(clips)
+    sizes = torch.tensor([len(clip) for clip in clips])
+    assert batch.lengths.tolist() == transform.num_frames(sizes).tolist()
+    for clip, fast in zip(clips, batch.unbind()):
+        plain = transform(clip.clone().requires_grad_()).detach()
+        assert plain.shape[-1] == transform.num_frames(len(clip))
+        torch.testing.assert_close(fast, plain, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(transform(clip), plain, rtol=1e-4, atol=1e-4)
+
+
+def test_a_long_clip_equals_torch_stft():
+    clip = torch.randn(2, 200_000)
+    wanted = torch.stft(clip, 400, 160, window=torch.hann_window(400), return_complex=True)
+    torch.testing.assert_close(
+        Spectrogram(hop_length=160, power=None)(clip), wanted, rtol=0, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("center", [True, False])
+def test_a_clip_shorter_than_the_window_has_features_and_an_empty_one_has_no_frames(center):
+    transform = LogMel(16_000, n_fft=1024, n_mels=40, center=center)
+    for size in (220, 1):
+        features = transform(torch.randn(size))
+        assert features.shape == (40, 1)
+        assert features.isfinite().all()
+    assert transform(torch.zeros(0)).shape == (40, 0)
+    assert transform(np.zeros((2, 0))).shape == (2, 40, 0)
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS, ids=repr)
+def test_arrays_float64_and_int16_give_the_float32_result(transform):
+    pcm = torch.randint(-20_000, 20_000, (500,), dtype=torch.int16)
+    wanted = transform(pcm / 32768)
+    twin = pickle.loads(pickle.dumps(transform)).half()
+    for clip in (pcm, pcm.numpy(), pcm.numpy() / 32768, pcm.numpy().astype(">i2"), pcm.int() << 16):
+        assert torch.equal(twin(clip), wanted)
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS, ids=repr)
+def test_gradients_flow_and_rows_do_not_affect_each_other(transform):
+    clips = (torch.randn(2, 3, 300) * torch.tensor([1, 1e-3, 0.1])[:, None]).requires_grad_()
+    features = transform(clips)
+    torch.testing.assert_close(
+        features[1, 1], transform(clips[1, 1].detach()), rtol=1e-4, atol=1e-3
+    )
+    torch.testing.assert_close(features, transform(clips.detach()), rtol=1e-4, atol=1e-3)
+    features.abs().sum().backward()
+    assert clips.grad.isfinite().all()
+    assert clips.grad.any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("transform", TRANSFORMS, ids=repr)
+def test_a_gpu_gives_the_same_features(transform):
+    clip = torch.randn(500)
+    torch.testing.assert_close(transform(clip.cuda()).cpu(), transform(clip), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("clip", "words"),
+    [
+        (np.zeros((16_000, 2)), "axes .* look swapped"),
+        (np.zeros((16_000, 1)), "axes .* look swapped"),
+        (torch.zeros(99, dtype=torch.uint8), "scale of a uint8"),
+        ((torch.zeros(99), 8000), "unpack it"),
+        (pc.Pad()([[0.5]]), "PadFeatures"),
+    ],
+)
+def test_what_is_no_waveform_is_refused(clip, words):
+    with pytest.raises(AudioError, match=words):
+        TRANSFORMS[3](clip)
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: LogMel(), "sample_rate"),
+        (lambda: LogMel(8000, n_mels=8, top_db=80), 'scale="db"'),
+        (lambda: MelSpectrogram(8000, f_min=5000), "f_min"),
+        (lambda: Spectrogram(n_fft=64, win_length=65), "win_length"),
+        (lambda: MFCC(8000, melkwargs={"n_mels": 20}), "n_mfcc"),
+        (lambda: SpecAugment(1, 1, 1, 1, p=2), "at most 1"),
+    ],
+)
+def test_bad_options_are_refused(make, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        make()
+
+
+def test_bands_that_hear_nothing_get_a_warning():
+    with pytest.warns(UserWarning, match="mel bands cover no frequency bin"):
+        MelSpectrogram(16_000)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("zero", [False, True])
+def test_masks_stay_within_each_clips_own_frames(side, zero):
+    clips = [torch.rand(20, n) + 1 + n for n in (200, 10, 0)]
+    batch = pc.Pad(dim=-1, side=side, value=-7)(clips)
+    augment = SpecAugment(1, 100, 0, 5, p=0.5, zero_masking=zero)
+    widths = set()
+    for _ in range(100):
+        masked = augment(batch)
+        assert (masked.data.transpose(1, 2)[~batch.mask()] == -7).all()
+        short = masked.unbind()[1]
+        hidden = short != clips[1]
+        assert torch.equal(hidden.any(0), hidden.all(0))
+        torch.testing.assert_close(
+            short[hidden], (0 if zero else clips[1].mean()) * torch.ones(hidden.sum())
+        )
+        widths.add(int(hidden[0].sum()))
+    assert widths == {0, 1, 2, 3, 4}
+    assert torch.equal(batch.unbind()[1], clips[1])
+
+
+def test_frequency_masks_lengths_and_eval():
+    augment, features = SpecAugment(0, 0, 3, 8, zero_masking=True), torch.ones(16, 20, 6)
+    masked = augment(features, [4] * 16)
+    assert masked[..., 4:].all()
+    assert torch.equal(masked[..., 0], masked[..., 3])
+    assert len(masked[..., 0].unique(dim=0)) > 8
+    assert (
+        len(SpecAugment(2, 4, 3, 8, iid_masks=False, zero_masking=True)(features).unique(dim=0))
+        == 1
+    )
+    assert torch.equal(augment.eval()(features), features)

@@ -1,0 +1,56 @@
+"""Slow, obvious versions of what padcollate does, and a way to paste its suggestions."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+
+import padcollate as pc
+
+
+def padded(samples, axes, value=0, left=False, widths=None):
+    arrays = [
+        np.array(sample.tolist() if hasattr(sample, "tolist") else sample) for sample in samples
+    ]
+    arrays = [array.reshape(np.shape(sample)) for array, sample in zip(arrays, samples)]
+    widths = widths or {axis: max(array.shape[axis] for array in arrays) for axis in axes}
+    rows = []
+    for array in arrays:
+        margins = [(0, 0)] * array.ndim
+        for axis, width in widths.items():
+            gap = width - array.shape[axis]
+            margins[axis] = (gap, 0) if left else (0, gap)
+        rows.append(np.pad(array, margins, constant_values=value))
+    return np.stack(rows).tolist()
+
+
+def lists(tensors):
+    return [tensor.tolist() for tensor in tensors]
+
+
+def refusal(collate, samples, kind=pc.CollateError):
+    with pytest.raises(kind) as caught:
+        collate(samples)
+    return str(caught.value)
+
+
+def loading_error(loader, kind=pc.CollateError):
+    """The text of the error that ends an epoch."""
+    batches = iter(loader)
+    with pytest.raises(kind) as caught:
+        list(batches)
+    # Left to the garbage collector, each worker would take five seconds to go.
+    getattr(batches, "_shutdown_workers", list)()
+    return str(caught.value)
+
+
+def paste(code):
+    return eval(code, {name: getattr(pc, name) for name in pc.__all__} | {"torch": torch})
+
+
+def fixes(message):
+    """Every Collate that a message offers."""
+    found = [paste(code) for code in re.findall(r":  +(Collate\(.*\))$", message, re.MULTILINE)]
+    assert found, message
+    return found

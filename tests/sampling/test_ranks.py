@@ -1,0 +1,83 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import padcollate as pc
+from tests.processes import ROOT, torchrun
+
+MAKERS = {
+    "bucket": lambda lengths, **options: pc.BucketBatchSampler(lengths, budget=60, **options),
+    "packing": lambda lengths, **options: pc.PackingBatchSampler(lengths, 30, rows=2, **options),
+}
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+@given(st.lists(st.integers(0, 30), min_size=6, max_size=70), st.integers(2, 3), st.integers(0, 50))
+def test_ranks_take_equal_steps_and_share_out_every_sample_once(kind, lengths, ranks, epoch):
+    samplers = [MAKERS[kind](lengths, rank=rank, world_size=ranks) for rank in range(ranks)]
+    for sampler in samplers:
+        sampler.set_epoch(epoch)
+    shares = [list(sampler) for sampler in samplers]
+    assert (
+        {len(share) for share in shares}
+        == {len(sampler) for sampler in samplers}
+        == {len(shares[0])}
+    )
+    assert all(batch for share in shares for batch in share)
+    assert sorted(i for share in shares for batch in share for i in batch) == list(
+        range(len(lengths))
+    )
+
+
+def test_the_batches_of_a_step_cost_about_the_same():
+    lengths = np.random.default_rng(0).integers(1, 1000, 4000)
+    shares = [
+        pc.BucketBatchSampler(lengths, batch_size=8, rank=rank, world_size=4) for rank in range(4)
+    ]
+    costs = np.array([[len(batch) * lengths[batch].max() for batch in share] for share in shares])
+    assert costs.max(0).sum() < 1.02 * costs.mean(0).sum()
+    assert costs.sum(1).max() < 1.002 * costs.sum(1).min()
+
+
+@pytest.mark.parametrize(("lengths", "ranks"), [([5], 2), ([60] * 5, 2), ([1, 1], 3)])
+def test_too_few_samples_are_reported(lengths, ranks):
+    with pytest.raises(ValueError, match=f"too few samples for {ranks} ranks"):
+        MAKERS["bucket"](lengths, rank=0, world_size=ranks)
+
+
+def test_with_several_ranks_a_second_pass_repeats_and_warns():
+    sampler = MAKERS["bucket"](list(range(1, 31)) * 3, rank=0, world_size=2)
+    first = list(sampler)
+    with pytest.warns(UserWarning, match="set_epoch"):
+        assert list(sampler) == first
+    sampler.set_epoch(1)
+    assert list(sampler) != first
+
+
+def test_a_ddp_job_is_killed_and_resumes_to_the_same_weights(tmp_path):
+    script = ROOT / "tests" / "jobs" / "ddp.py"
+    killed = torchrun(script, tmp_path, "first", check=False)
+    assert killed.returncode != 0
+    assert not (tmp_path / "resumed.pt").exists()
+    assert torch.load(tmp_path / "checkpoint0.pt")["epoch"] == 1, killed.stderr
+    torchrun(script, tmp_path, "second")
+    start, unbroken, resumed = (
+        torch.load(tmp_path / f"{name}.pt") for name in ("start", "unbroken", "resumed")
+    )
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+    assert not torch.equal(start["weight"], unbroken["weight"])
+
+    ranks = [json.loads((tmp_path / f"facts{rank}.json").read_text()) for rank in range(2)]
+    assert "shard=True" in ranks[0]["refusal"]
+    assert "shard=False" in ranks[0]["refusal"]
+    for name, total in (("stream", 90), ("unbucketed", 91)):
+        assert sorted(i for rank in ranks for batch in rank[name] for i in batch) == list(
+            range(total)
+        )
+    assert len(ranks[0]["unbucketed"]) == len(ranks[1]["unbucketed"])
+    assert len(ranks[0]["stream"]) != len(ranks[1]["stream"])
+    assert ranks[0]["joined"] == ranks[1]["joined"]

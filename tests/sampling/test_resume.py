@@ -1,0 +1,116 @@
+import json
+
+import numpy as np
+import pytest
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import padcollate as pc
+
+LENGTHS = np.random.default_rng(0).integers(1, 30, 36).tolist()
+MAKERS = {
+    "bucket": lambda: pc.BucketBatchSampler(LENGTHS, budget=150, seed=2),
+    "packing": lambda: pc.PackingBatchSampler(LENGTHS, 60, rows=2, seed=2),
+    "rank": lambda: pc.BucketBatchSampler(LENGTHS, budget=80, rank=1, world_size=2),
+}
+
+
+def stateful(kind, workers, state=None, **options):
+    loader = StatefulDataLoader(
+        range(36), batch_sampler=MAKERS[kind](), num_workers=workers, collate_fn=list, **options
+    )
+    if state:
+        loader.load_state_dict(state)
+    return loader
+
+
+def run(loader, first, told):
+    """Yield each batch of the first three epochs, then a None when its epoch has ended."""
+    for epoch in range(first, 3):
+        if told:
+            loader.batch_sampler.set_epoch(epoch)
+        for batch in loader:
+            yield epoch, batch
+        yield epoch + 1, None
+
+
+@pytest.mark.parametrize(
+    ("kind", "told", "workers", "options"),
+    [
+        ("bucket", False, 0, {}),
+        ("bucket", True, 0, {}),
+        ("bucket", False, 2, {}),
+        ("bucket", True, 1, {"persistent_workers": True}),
+        ("bucket", False, 1, {"snapshot_every_n_steps": 3}),
+        ("packing", False, 1, {}),
+        ("rank", True, 1, {}),
+    ],
+)
+def test_a_restore_at_any_step_continues_like_the_unbroken_run(kind, told, workers, options):
+    loader = stateful(kind, workers, **options)
+    unbroken = [(event, loader.state_dict()) for event in run(loader, 0, told)]
+    events = [event for event, _ in unbroken]
+    assert len({str(batch) for _, batch in events}) > len(events) // 2
+    for step, ((epoch, _), state) in enumerate(unbroken[: 2 * len(loader) + 2]):
+        assert (
+            list(run(stateful(kind, workers, state, **options), epoch, told)) == events[step + 1 :]
+        ), step
+
+
+def test_two_resumes_in_one_epoch_with_four_workers():
+    wanted, got, state = list(stateful("bucket", 0)), [], None
+    for steps in (1, 2):
+        loader = stateful("bucket", 4, state)
+        batches = iter(loader)
+        got += [next(batches) for _ in range(steps)]
+        state = loader.state_dict()
+    assert got + list(stateful("bucket", 4, state)) == wanted
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_plain_loader_resumes_from_an_epoch_and_a_count(workers):
+    sampler = MAKERS["bucket"]()
+    loader = DataLoader(range(36), batch_sampler=sampler, num_workers=workers, collate_fn=list)
+    sampler.set_epoch(4)
+    whole = list(loader)
+    sampler.set_epoch(4, skip_batches=2)
+    assert [list(loader), list(loader)] == [whole[2:], whole]
+    with pytest.raises(ValueError, match="skip_batches=99"):
+        sampler.set_epoch(4, skip_batches=99)
+
+
+def test_the_state_is_small_strict_json():
+    batches = iter(
+        pc.BucketBatchSampler(
+            np.arange(50_000), budget=np.int64(10**6), boundaries=np.array([9, 50_000])
+        )
+    )
+    next(batches)
+    text = json.dumps(batches.state_dict(), allow_nan=False)
+    assert len(text) < 500
+    wanted = next(batches)
+    batches.load_state_dict(json.loads(text))
+    assert next(batches) == wanted
+
+
+@pytest.mark.parametrize(
+    ("lengths", "options", "words"),
+    [
+        (LENGTHS[::-1], {}, "lengths was '36:"),
+        (LENGTHS, {"budget": 99}, "budget was 150 and is now 99"),
+        (LENGTHS, {"seed": 3}, "seed was 2 and is now 3"),
+        (LENGTHS, {"rank": 0, "world_size": 2}, "world_size was 1 and is now 2"),
+    ],
+)
+def test_a_state_from_other_batches_is_refused_by_name(lengths, options, words):
+    other = pc.BucketBatchSampler(lengths, **{"budget": 150, "seed": 2, **options})
+    with pytest.raises(ValueError, match=words):
+        iter(other).load_state_dict(iter(MAKERS["bucket"]()).state_dict())
+
+
+@pytest.mark.parametrize(
+    ("state", "words"), [({"version": 2}, "upgrade"), ({}, "not a sampler's state")]
+)
+def test_a_foreign_state_is_refused(state, words):
+    with pytest.raises(ValueError, match=words):
+        iter(MAKERS["bucket"]()).load_state_dict(state)

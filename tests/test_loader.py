@@ -1,0 +1,93 @@
+import re
+
+import pytest
+import soundfile
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+import padcollate as pc
+from tests.oracles import loading_error
+
+ROWS = [[index] * (1 + index % 7) for index in range(50)]
+
+
+def order(loader):
+    return [batch.data[:, 0].tolist() for batch in loader]
+
+
+def test_it_is_a_real_dataloader_over_the_users_own_dataset():
+    loader = pc.make_loader(ROWS, batch_size=16, drop_last=True)
+    assert (type(loader), loader.dataset is ROWS) == (DataLoader, True)
+    assert order(loader) == [list(range(start, start + 16)) for start in (0, 16, 32)]
+
+
+@pytest.mark.parametrize("options", [{}, {"lengths": list(map(len, ROWS))}, {"shard": True}])
+def test_the_seed_alone_decides_the_order(options):
+    def epochs(seed, **workers):
+        loader = pc.make_loader(ROWS, batch_size=8, shuffle=True, seed=seed, **options, **workers)
+        return order(loader), order(loader)
+
+    first, second = epochs(1)
+    assert first != second
+    assert sorted(index for batch in first for index in batch) == list(range(50))
+    assert epochs(1, num_workers=2, persistent_workers=True) == (first, second) != epochs(2)
+
+
+def test_a_budget_holds():
+    loader = pc.make_loader(ROWS, "pad", lengths=map(len, ROWS), budget=20)
+    assert max(batch.data.numel() for batch in loader) <= 20
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("options", [{}, {"lengths": [1] * 50}])
+def test_errors_name_the_dataset_index_after_a_shuffle(workers, options):
+    rows = [[1, 2]] * 37 + [[1]] + [[1, 2]] * 12
+    message = loading_error(
+        pc.make_loader(rows, "stack", batch_size=10, shuffle=True, num_workers=workers, **options),
+        pc.ShapeMismatchError,
+    )
+    assert re.search(r"\(dataset index 37\) has \[1\]", message)
+
+
+def test_errors_name_the_file(tmp_path):
+    for number in range(4):
+        soundfile.write(tmp_path / f"{number}.wav", torch.zeros(90 if number == 2 else 99), 8000)
+    message = loading_error(
+        pc.make_loader(pc.audio.AudioFiles(tmp_path), "stack", batch_size=4), pc.ShapeMismatchError
+    )
+    assert re.search(r"dataset index 2, \S*2\.wav", message)
+
+
+class Counting(IterableDataset):
+    def __iter__(self):
+        return iter(ROWS)
+
+
+def test_iterable_datasets_and_streams_load():
+    assert order(pc.make_loader(Counting(), batch_size=25)) == [
+        list(range(25)),
+        list(range(25, 50)),
+    ]
+    assert sum(map(len, order(pc.make_loader(pc.BucketStream(ROWS, len, budget=20))))) == 50
+
+
+@pytest.mark.parametrize(
+    ("dataset", "options", "words"),
+    [
+        (ROWS, {}, "needs batch_size"),
+        (ROWS, {"budget": 9}, "pass lengths="),
+        (
+            ROWS,
+            {"batch_size": 2, "lengths": [1] * 50, "drop_last": True},
+            "drop_last has no meaning",
+        ),
+        (ROWS, {"batch_size": 2, "lengths": [1]}, "1 lengths for 50 samples"),
+        (ROWS, {"batch_size": 2, "collate_fn": list}, "second argument"),
+        (ROWS, {"batch_size": 2, "sampler": [0], "shuffle": True}, "one or the other"),
+        (Counting(), {"batch_size": 2, "shuffle": True}, "BucketStream"),
+        (Counting(), {}, "batch_size"),
+    ],
+)
+def test_contradictory_options_are_refused_with_the_reason(dataset, options, words):
+    with pytest.raises((ValueError, TypeError), match=words):
+        pc.make_loader(dataset, **options)

@@ -1,0 +1,63 @@
+import pickle
+
+import cv2
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import padcollate as pc
+from tests.photographs import OrbPairs, photograph
+
+ORB = pc.vision.OrbFeatures(n_features=200)
+
+
+def test_features_are_opencvs_strongest_first():
+    image = photograph("camera")
+    points, descriptors = cv2.ORB_create(nfeatures=200).detectAndCompute(image, None)
+    strength = {(p.pt, d.tobytes()): p.response for p, d in zip(points, descriptors)}
+    found = pickle.loads(pickle.dumps(ORB))(image)
+    responses = [
+        strength[tuple(place.tolist()), row.numpy().tobytes()]
+        for place, row in zip(found["keypoints"], found["descriptors"])
+    ]
+    assert responses == sorted(strength.values(), reverse=True)[:200]
+
+
+def test_colour_in_any_layout_gives_the_features_of_its_grey():
+    image = photograph("astronaut")
+    wanted = ORB(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY))
+    opaque = np.dstack([image, np.full(image.shape[:2], 255, np.uint8)])
+    for given in (image, opaque, image / 255, torch.tensor(image).permute(2, 0, 1)):
+        torch.testing.assert_close(ORB(given), wanted, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(200, 200), (1, 1), (0, 0, 3)])
+def test_an_image_without_keypoints_gives_empty_arrays(shape):
+    found = ORB(np.zeros(shape, np.uint8))
+    assert (found["descriptors"].shape, found["descriptors"].dtype) == ((0, 32), torch.uint8)
+    assert (found["keypoints"].shape, found["keypoints"].dtype) == ((0, 2), torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("image", "words"),
+    [(None, "imread"), (np.zeros((9, 9, 9)), "channels"), (np.full((99, 99), 200.0), "scale")],
+)
+def test_what_is_no_image_is_refused(image, words):
+    with pytest.raises(ValueError, match=words):
+        ORB(image)
+
+
+@pytest.mark.parametrize("rule", [pc.Pad(dim=0), pc.Ragged(), pc.Pad(dim=0, size=500)], ids=repr)
+def test_an_epoch_of_photograph_pairs_equals_the_unbatched_data(rule):
+    pairs, seen = OrbPairs(), 0
+    for batch in DataLoader(pairs, 4, num_workers=2, collate_fn=rule):
+        for position, label in enumerate(batch[2]):
+            *images, wanted = pairs[seen]
+            for side, image in enumerate(images):
+                for key, values in image.items():
+                    assert torch.equal(batch[side][key].unbind()[position], values)
+            assert label == wanted
+            seen += 1
+    assert seen == len(pairs)
+    assert len(pairs[len(pairs) - 1][0]["descriptors"]) == 0
