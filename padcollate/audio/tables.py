@@ -35,7 +35,7 @@ class NoHeader(Exception):
 
 
 def column_name(cell: str) -> str:
-    return " ".join(cell.replace("\ufeff", "").strip().strip('"').lower().split())
+    return "_".join(cell.replace("\ufeff", "").strip().strip('"').lower().split())
 
 
 def read(data: bytes, is_key: Callable[[str], bool]) -> tuple[Rows, str | None]:
@@ -135,8 +135,9 @@ def _tabbed(body: str, names: list[str], is_key: Callable[[str], bool]) -> Lines
 
     if '"' not in body:
         return raw()
-    if any(len(cells) < len(names) and "".join(cells).strip() for _, cells in raw()):
-        return _quoted(body, "\t")  # a quoted cell may hold a line break
+    width = len(names)
+    if any("".join(c if len(c) < width else c[width:]).strip() for _, c in raw()):
+        return _quoted(body, "\t")  # a quoted cell may hold a tab or a line break
     marked = [(n, c.strip()) for _, cells in raw() for n, c in zip(names, cells) if '"' in c]
     escaped = all(_QUOTED.fullmatch(cell) for _, cell in marked) and any(
         '""' in cell or is_key(name) for name, cell in marked

@@ -112,7 +112,7 @@ class Findings:
 
         advice = "Mend or leave out those samples."
         if is_channel_axis(profile, axis):
-            advice = "Give them the same channels in the dataset, as AudioFiles(mono=True) does."
+            advice = "Give them the same channels in the dataset. Padding would invent one."
         elif not profile.natural and "sparse" not in profile.form.type:
             rule = Pad(dim=suggested_dim(profile.varying(), profile.form.rank))
             advice = f"If that size is right, pad it:  {self._suggest(profile.path, rule)}"

@@ -58,7 +58,8 @@ def _headline(summary: Summary, problems: list[Problem]) -> str:
 def _table(summary: Summary) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
     for field in summary["fields"][:_FIELDS]:
-        name = "(sample)" if field["field"] is None else str(field["field"])
+        keys = field["field"] if isinstance(field["field"], list) else [field["field"]]
+        name = "(sample)" if keys == [None] else ".".join(map(str, keys))
         axes = [str(low) if low == high else f"{low}..{high}" for low, high in field["axes"]]
         waste = field["padding"]
         rows.append(

@@ -94,11 +94,16 @@ def _show(console: Console, folder: str) -> int:
 
 def _first_failure(clips: AudioFiles, collate: Callable[[list[Any]], Any] | None) -> str:
     some = Subset(clips, range(min(len(clips), 20 * _BATCH_SIZE)))
-    try:
-        for _ in DataLoader(some, _BATCH_SIZE, num_workers=_WORKERS, collate_fn=collate):
-            pass
-    except (RuntimeError, TypeError, KeyError, pc.CollateError) as error:
-        # A worker's error comes wrapped in its traceback.
-        name = type(error).__name__
-        return f"{name}: {str(error).rpartition(f'{name}: ')[2].strip()}"
-    return f"No failure: the first {len(some):,} clips have one length within each batch."
+    batches = iter(DataLoader(some, _BATCH_SIZE, num_workers=_WORKERS, collate_fn=collate))
+    failures = []
+    # To the end, because workers that are abandoned after an error take seconds to stop.
+    for _ in range(len(batches) + 1):
+        try:
+            next(batches, None)
+        except (RuntimeError, pc.CollateError) as error:
+            # A worker's error comes wrapped in its traceback.
+            name = type(error).__name__
+            failures.append(f"{name}: {str(error).rpartition(f'{name}: ')[2].strip()}")
+    if not failures:
+        return f"No failure: the first {len(some):,} clips have one length within each batch."
+    return failures[0]

@@ -104,8 +104,9 @@ class EpochSampler(Sampler[list[int]]):
 
     def __iter__(self) -> BatchIterator:
         rank, ranks = self._ranks.place()
-        dealer = type(sys._getframe(1).f_locals.get("self")).__name__
-        if rank is not None and ranks > 1 and dealer == "BatchSamplerShard":
+        # Accelerate's wrapper gives no other sign of itself.
+        dealt_again = sys._getframe(1).f_code.co_name in ("_iter_with_no_split", "_iter_with_split")
+        if rank is not None and ranks > 1 and dealt_again:
             raise ValueError(
                 "Accelerate is sharding a sampler that already shards itself, which would lose "
                 "most of the data. Build the sampler with shard=False."

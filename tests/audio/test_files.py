@@ -184,6 +184,12 @@ def test_common_voice_keeps_its_quotes_and_finds_its_clips(tmp_path):
     assert [item["sentence"] for item in AudioFiles(tmp_path / "train.tsv")] == sentences
 
 
+def test_a_spreadsheets_tsv_may_quote_tabs_and_line_breaks(manifest):
+    for text in ("a\tb", "a\nb"):
+        (item,) = AudioFiles(manifest(f'File Name\tSpoken Text\nb.wav\t"{text}"\n'))
+        assert item["spoken_text"] == text
+
+
 def test_nemo_offsets_cut_segments_and_other_keys_are_kept(manifest):
     rows = [
         {"audio_filepath": "b.wav", "offset": 0.05, "duration": 0.1, "sample_rate": 44_100, "n": 3},

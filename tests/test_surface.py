@@ -1,0 +1,122 @@
+"""What a release promises: its names, its signatures and the formats that users store."""
+
+import dataclasses
+import inspect
+import json
+import sys
+
+import pytest
+import torch
+
+import padcollate as pc
+from tests.oracles import lists, paste
+from tests.processes import ROOT, python
+
+STORED = ROOT / "tests" / "stored"
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = [p.replace(annotation=p.empty) for p in parameters if p.name not in ("self", "_scope")]
+    bare = [
+        p.replace(default=p.default.__name__) if inspect.isbuiltin(p.default) else p for p in bare
+    ]
+    return str(inspect.Signature(bare))
+
+
+def members(name, kind):
+    own = [cls for cls in kind.__mro__ if cls.__module__.startswith("padcollate")]
+    fields = [f.name for f in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    for member in sorted({*fields, *(key for cls in own for key in vars(cls) if key[0] != "_")}):
+        value = getattr(kind, member, None)
+        yield f"{name}.{member}{signature(value) if inspect.isroutine(value) else ''}"
+
+
+def surface():
+    for module in (pc, pc.audio, pc.vision, pc.testing):
+        for name in module.__all__:
+            value, full = getattr(module, name), f"{module.__name__}.{name}"
+            if inspect.isclass(value) and issubclass(value, Exception):
+                yield f"{full} < {value.__base__.__name__}"
+                continue
+            yield full + signature(value)
+            yield from members(full, value) if inspect.isclass(value) else ()
+    report, sampler = pc.check_dataset([]), pc.BucketBatchSampler([], batch_size=1)
+    for returned in (report, report.problems[0], iter(sampler), sampler.stats()):
+        yield from members(type(returned).__name__, type(returned))
+
+
+def test_the_public_names_and_signatures_are_those_on_record():
+    assert list(surface()) == (STORED / "surface.txt").read_text().splitlines()
+
+
+@pytest.mark.parametrize(
+    "case", json.loads((STORED / "sampler-states-v1.json").read_text()), ids=lambda c: c["sampler"]
+)
+def test_a_stored_sampler_state_continues_with_the_same_batches(case):
+    batches = iter(paste(case["sampler"]))
+    batches.load_state_dict(case["state"])
+    assert [next(batches) for _ in case["next"]] == case["next"]
+
+
+def test_a_stored_config_loads():
+    rules = {
+        0: pc.Pad(
+            dim=(-2, -1), value=float("-inf"), size=(8, 8), truncate="keep_end", dtype="float16"
+        ),
+        "target.boxes": pc.Ragged(shape=(None, 4), none="empty"),
+        ("a", 1): pc.Bucket([4, 8], side="left", return_lengths=False),
+        "ids": pc.PackRows(16, rows=2, position_start=2),
+        "rows": pc.Sparse(layout="coo"),
+        "steps": pc.PackSequence(),
+        "meta": pc.Keep(),
+    }
+    config = json.loads((STORED / "config-v1.json").read_text())
+    assert pc.Collate.from_config(config) == pc.Collate(
+        rules, default="auto", skip_none=True, max_bytes=4096
+    )
+
+
+def test_stored_batches_load():
+    batches = torch.load(STORED / "batches-v1.pt", weights_only=True)
+    assert [type(batch).__name__ for batch in batches] == [
+        "PaddedBatch",
+        "RaggedBatch",
+        "PackedRows",
+    ]
+    assert lists(batches[0].unbind()) == lists(batches[1].unbind()) == [[[1, 2, 3]], [[4]]]
+    assert lists(batches[2].unbind()) == [[1, 2, 3], [4]]
+
+
+def test_using_padcollate_loads_no_other_package_and_changes_nothing_in_torch():
+    code = """
+import sys, numpy.random, torch, torch.multiprocessing as mp
+from multiprocessing.reduction import ForkingPickler
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+def state():
+    packages = {name.partition(".")[0] for name in sys.modules} - sys.stdlib_module_names
+    tables = dict(ForkingPickler._extra_reducers), dict(default_collate_fn_map)
+    return packages - {"padcollate"}, tables, torch.get_num_threads(), mp.get_sharing_strategy()
+
+before = state()
+from padcollate import *
+Collate()([[1], [2, 3]])
+print(state() == before)
+"""
+    assert python("-c", code).stdout == "True\n"
+
+
+@pytest.mark.parametrize(
+    ("module", "use", "extra"),
+    [
+        ("cv2", lambda: pc.vision.OrbFeatures(), "vision"),
+        ("matplotlib.figure", lambda: pc.check_dataset([[1]]).plot(), "plot"),
+        ("hypothesis", lambda: __import__("padcollate.testing"), "testing"),
+    ],
+)
+def test_a_missing_extra_is_named(monkeypatch, module, use, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.delitem(sys.modules, "padcollate.testing", raising=False)
+    with pytest.raises(ImportError, match=rf"padcollate\[{extra}\]"):
+        use()
