@@ -37,7 +37,7 @@ def draw(profile: Profile, odd: list[int], batch_size: int) -> "Figure":
         axes.set_title(f"{name}: {waste:.1%} padding")
     panels[-1].legend(loc="upper right")
     for axes in figure.axes:
-        axes.set_ylim(0, max(1, lengths.max()) * 1.22)
+        axes.set_ylim(0, max(1, lengths.max()) * 1.3)
         axes.spines[["top", "right"]].set_visible(False)
     drawn: Figure = figure
     return drawn
@@ -53,7 +53,11 @@ def _spread(axes: Any, profile: Profile, lengths: Indices, odd: Any) -> None:
         axes.legend(loc="upper right")
         if len(places) <= _LABELLED:
             for place, size in zip(places, sizes):
-                where = {"xytext": (6, -14), "textcoords": "offset points"}
+                where = {
+                    "xytext": (8, -18),
+                    "textcoords": "offset points",
+                    "backgroundcolor": "white",
+                }
                 axes.annotate(f"index {place}", (place, size), color=_PROBLEM, **where)
     axes.set_title(f"Length of {printable(path_label(profile.path)):.50}", parse_math=False)
     which = " x ".join(f"axis {axis}" for axis in profile.length_axes())

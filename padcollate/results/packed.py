@@ -43,4 +43,7 @@ class PackedRows(Result, _Packed):  # type: ignore[misc]
 
     def unbind(self) -> list[Tensor]:
         """The samples, in their order."""
-        return list(self.data[self.segment_ids > 0].split(self.lengths.tolist()))
+        # Slices, because older torch cannot index uint16 with a mask.
+        used = (self.segment_ids > 0).sum(1).tolist()
+        joined = torch.cat([row[:count] for row, count in zip(self.data, used)])
+        return list(joined.split(self.lengths.tolist()))

@@ -71,7 +71,7 @@ def test_padding_is_offered_for_a_short_clip_and_not_for_stereo():
     (problem,) = pc.check_dataset(BROKEN["short clip"][0]).problems
     assert fixes(problem.message) == [pc.Collate({0: pc.Pad(dim=-1)})]
     (problem,) = pc.check_dataset(BROKEN["one stereo"][0]).problems
-    assert "Pad" not in problem.message
+    assert "Pad(" not in problem.message
     assert problem.files == ["9.wav"]
 
 

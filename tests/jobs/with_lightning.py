@@ -19,7 +19,7 @@ class Model(lightning.LightningModule):
     def train_dataloader(self):
         samples = toy.samples()
         sampler = pc.BucketBatchSampler(map(toy.length, samples), budget=60, shard=True)
-        sampler.set_epoch(self.current_epoch)
+        sampler.set_epoch(self.trainer.fit_loop.epoch_progress.current.processed)
         collate = pc.Pad(dim=0, side="left")
         return torch.utils.data.DataLoader(
             samples, batch_sampler=sampler, collate_fn=collate, num_workers=self.workers
