@@ -1,21 +1,31 @@
 """`make_loader`: a DataLoader with a collate function and a sampler that fit each other."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler
 
 from padcollate._options import whole
 from padcollate.collate import Collate
 from padcollate.rules import Rule
 from padcollate.sampling.bucket_sampler import BucketBatchSampler
 from padcollate.sampling.lengths import as_lengths
+from padcollate.sampling.plan import random_for, shuffled
 from padcollate.sampling.ranks import Ranks
 from padcollate.sampling.streams import Stream
 
 CollateSpec = Callable[[list[Any]], Any] | str | Mapping[Any, Any] | None
+
+_SAMPLER_OPTIONS = (
+    "pool_batches",
+    "multiple_of",
+    "boundaries",
+    "largest_first",
+    "oversized",
+    "rank",
+    "world_size",
+)
 
 
 def make_loader(
@@ -36,11 +46,14 @@ def make_loader(
     [tensor([1, 2]), tensor([1])]
 
     `collate` is a collate function, or whatever `Collate` takes. `seed` decides the order.
-    Other options go to the `DataLoader`.
+    Other options go to the `BucketBatchSampler` if it has them, and else to the `DataLoader`.
     """
     if "collate_fn" in loader_options:
         raise TypeError("Pass the collate function as make_loader's second argument.")
     options = {**loader_options, "collate_fn": as_collate(collate)}
+    bucketing = {key: options.pop(key) for key in _SAMPLER_OPTIONS if key in options}
+    if bucketing and lengths is None:
+        raise ValueError(f"{next(iter(bucketing))} is an option for bucketing: pass lengths too.")
     if isinstance(dataset, IterableDataset):
         chosen = {"lengths": lengths, "budget": budget, "shuffle": shuffle or None}
         chosen |= {"shard": shard or None}
@@ -87,7 +100,13 @@ def make_loader(
             options["sampler"] = _plain_sampler(dataset, shuffle, seed, shard)
         return DataLoader(dataset, batch_size=batch_size, **options)
     sampler = BucketBatchSampler(
-        lengths, budget=budget, batch_size=batch_size, shuffle=shuffle, seed=seed, shard=shard
+        lengths,
+        budget=budget,
+        batch_size=batch_size,
+        shuffle=shuffle,
+        seed=seed,
+        shard=shard,
+        **bucketing,
     )
     return DataLoader(dataset, batch_sampler=sampler, **options)
 
@@ -101,7 +120,24 @@ def _plain_sampler(dataset: Any, shuffle: bool, seed: int, shard: bool | None) -
     rank, ranks = Ranks(shard).place()
     if shard and ranks > 1:
         return DistributedSampler(dataset, ranks, rank, shuffle, seed, drop_last=True)
-    if not shuffle or not len(dataset):
-        return None
-    # Not the loader's generator, whose draws for worker seeds would change the order.
-    return RandomSampler(dataset, generator=torch.Generator().manual_seed(seed))
+    return _Shuffled(dataset, seed) if shuffle else None
+
+
+class _Shuffled(Sampler[int]):
+    """Each pass's order depends on its number alone, and not on how far the last was read."""
+
+    def __init__(self, dataset: Sized, seed: int) -> None:
+        self._dataset = dataset
+        self._seed = seed
+        self._epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = whole("epoch", epoch, least=0)
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __iter__(self) -> Iterator[int]:
+        order = shuffled(random_for(self._seed, self._epoch), len(self))
+        self._epoch += 1
+        yield from order.data

@@ -10,6 +10,7 @@ from padcollate.errors import CollateError
 from padcollate.results import PackedRows, PaddedBatch, RaggedBatch
 
 _INPUTS = ("input_ids", "inputs_embeds", "input_values", "input_features")
+_PER_TOKEN = ("attention_mask", "token_type_ids", "position_ids")
 _IGNORED = -100
 
 
@@ -46,6 +47,7 @@ def to_transformers(
         return inputs
 
     real = main.mask()
+    _check_aligned(batch, lead, causal)
     inputs["attention_mask"] = inputs.get("attention_mask", 1) * real.long()
     shifted = causal and main._side == "left" and lead in _INPUTS[:2]
     if shifted:
@@ -86,6 +88,21 @@ def _lead(batch: Any) -> str:
                 "line up. Give both one value per token and the same PackRows, or pad both."
             )
     return lead
+
+
+def _check_aligned(batch: Mapping[str, Any], lead: str, causal: bool) -> None:
+    main = batch[lead]
+    for key, value in batch.items():
+        if key in _PER_TOKEN or (key == "labels" and causal and lead in _INPUTS[:2]):
+            padded = isinstance(value, PaddedBatch)
+            other_side = padded and value._side != main._side
+            shape = getattr(value.data if padded else value, "shape", None)
+            if other_side or (key != "labels" and shape != main.mask().shape):
+                raise CollateError(
+                    f"The fields {lead!r} and {key!r} are padded differently, so their tokens do "
+                    "not line up. Give both the same rule. For an encoder-decoder model, whose "
+                    "labels stand apart, pass causal=False."
+                )
 
 
 def _firsts(ids: Tensor) -> Tensor:

@@ -49,6 +49,40 @@ def test_errors_name_the_dataset_index_after_a_shuffle(workers, options):
     assert re.search(r"\(dataset index 37\) has \[1\]", message)
 
 
+def test_the_samplers_options_reach_it():
+    options = {"budget": 8, "multiple_of": 4, "oversized": "skip"}
+    loader = pc.make_loader(
+        [*ROWS, [0] * 9], pc.Pad(multiple_of=4), lengths=[*map(len, ROWS), 9], **options
+    )
+    assert max(batch.data.numel() for batch in loader) == 8
+    assert loader.batch_sampler.skipped == [50]
+
+
+def test_a_peek_changes_the_order_alike_with_and_without_workers():
+    loaders = [pc.make_loader(ROWS, batch_size=25, shuffle=True, num_workers=n) for n in (0, 1)]
+    assert len({str(next(iter(loader))) for loader in loaders}) == 1
+    assert order(loaders[0]) == order(loaders[1])
+
+
+def sorts_in_place(samples):
+    samples.sort(key=len)
+    return pc.Stack()(samples)
+
+
+def test_a_reordered_batch_never_gets_a_wrong_index():
+    rows = [[1, 2], [3, 4], [5]]
+    assert "batch position 0 has [1]" in loading_error(
+        DataLoader(rows, 3, collate_fn=sorts_in_place)
+    )
+    copying = DataLoader(rows, 3, collate_fn=lambda samples: pc.Stack()(sorted(samples, key=len)))
+    assert "batch position 0 (dataset index 2)" in loading_error(copying)
+
+
+def test_a_batch_sampler_passed_as_a_sampler_is_refused():
+    with pytest.raises(ValueError, match="batch_sampler="):
+        list(DataLoader(torch.ones(9), sampler=pc.BucketBatchSampler([1] * 9, batch_size=3)))
+
+
 def test_errors_name_the_file(tmp_path):
     for number in range(4):
         soundfile.write(tmp_path / f"{number}.wav", torch.zeros(90 if number == 2 else 99), 8000)

@@ -60,6 +60,11 @@ class SpecAugment(torch.nn.Module):
             return type(features)(masked, features.lengths)
         if isinstance(features, np.ndarray):
             features = dtypes.as_tensor(features)
+        if not isinstance(features, Tensor):
+            raise AudioError(
+                f"SpecAugment takes features, not a {type(features).__name__}. "
+                'Pass one field of the batch, such as batch["audio"].'
+            )
         return self._masked(features, None if lengths is None else torch.as_tensor(lengths), False)
 
     def _masked(self, data: Tensor, lengths: Tensor | None, left: bool) -> Tensor:

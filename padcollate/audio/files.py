@@ -2,6 +2,7 @@
 
 import json
 import math
+import operator
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
@@ -19,6 +20,9 @@ from padcollate.audio.survey import common_rate, segment, survey, unreadable_lin
 from padcollate.audio.waveform import expected_rate
 from padcollate.errors import AudioError
 
+# Seconds. Manifests often round their durations.
+_DURATION_SLACK = 0.5
+
 
 class AudioFiles(Dataset[dict[str, Any]]):
     """The recordings in a folder, a list of paths, or a CSV, TSV or JSONL manifest.
@@ -32,6 +36,8 @@ class AudioFiles(Dataset[dict[str, Any]]):
         unreadable: "skip" leaves out such files with a warning, and lists them in `skipped`.
         progress: Show a bar when reading the headers takes long.
     """
+
+    _warned = False
 
     def __init__(
         self,
@@ -96,7 +102,7 @@ class AudioFiles(Dataset[dict[str, Any]]):
         return len(self._rows)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        listing, row = self._listing, int(self._rows[index])
+        listing, row = self._listing, int(self._rows[operator.index(index)])
         path = listing.paths[row]
         try:
             samples, rate = decode.read(
@@ -104,6 +110,12 @@ class AudioFiles(Dataset[dict[str, Any]]):
             )
         except Unreadable as cause:
             raise AudioError(f"Cannot read {listing.where(row)}: {cause}.") from None
+        if listing.durations:
+            listed, real = listing.durations[row], samples.shape[1] / rate
+            if abs(listed - real) > _DURATION_SLACK + real / 50:
+                self._misstated(
+                    f"{listing.where(row)} lasts {real:.2f} s, and is listed as {listed:g} s."
+                )
         audio = torch.from_numpy(samples[0] if self._mono else samples)
         item: dict[str, Any] = {"audio": audio, "sample_rate": rate, "path": path}
         if self._transform is not None:
@@ -119,6 +131,12 @@ class AudioFiles(Dataset[dict[str, Any]]):
                 item[listing.offset_column] = float(segment(listing, row)[0])
         return item
 
+    def _misstated(self, fact: str) -> None:
+        if not self._warned:
+            self._warned = True
+            advice = "Batch budgets rely on the durations. padcollate check lists all such rows."
+            warnings.warn(f"{fact} {advice}", stacklevel=3)
+
     def _file_at(self, index: int) -> str:
         return self._listing.paths[int(self._rows[index])]
 
@@ -132,3 +150,6 @@ class UncheckedFiles(AudioFiles):
         self._rate = 0
         self._mono = False
         self._transform = None
+
+    def _misstated(self, fact: str) -> None:
+        raise AudioError(f"{fact} Mend the duration, or the offset.")

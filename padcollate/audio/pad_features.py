@@ -98,7 +98,7 @@ class PadFeatures(Rule):
             if clip.shape[-1]:  # few transforms accept an empty clip
                 try:
                     # A copy, since the transform may work in place.
-                    features[position] = self.transform(clip.clone())
+                    features[position] = self._features(clip.clone())
                 except Exception as error:
                     reason = f"the transform raised {type(error).__name__}: {error}"
                     raise field.error(position, reason) from error
@@ -118,21 +118,26 @@ class PadFeatures(Rule):
         self._check_boundary(field, arrays._sizes[self.dim])
         batch = self._pad.apply(arrays)
         assert isinstance(batch, PaddedBatch)
-        if self.value is None and quiet is not None and quiet.numel() and quiet.is_floating_point():
+        if self.value is None and quiet is not None and quiet.numel() and not quiet.is_complex():
             # The median passes over edge frames, and log(0) would poison whatever reads it.
-            middle = quiet.median(self.dim, keepdim=True).values
+            middle = quiet.double().median(self.dim, keepdim=True).values
             silence = middle.nan_to_num(nan=0, posinf=0, neginf=0)
             for row, count in enumerate(batch.lengths.tolist()):
                 spare = batch.data[row].shape[self.dim] - count
                 batch.data[row].narrow(self.dim, count, spare).copy_(silence)
         return batch
 
+    def _features(self, clip: Tensor) -> Any:
+        found = self.transform(clip)
+        # Some of torchaudio's transforms return the lengths too.
+        return found[0] if isinstance(found, tuple) and isinstance(found[0], Tensor) else found
+
     def _of_silence(self, clips: list[Tensor]) -> Tensor:
         size = min((clip.shape[-1] for clip in clips if clip.shape[-1]), default=_PROBE_SAMPLES)
         # A random transform must give the same silence each time, and leave the generator alone.
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.default_generator.manual_seed(0)
-            return torch.as_tensor(self.transform(clips[0].new_zeros(*clips[0].shape[:-1], size)))
+            return torch.as_tensor(self._features(clips[0].new_zeros(*clips[0].shape[:-1], size)))
 
     @property
     def _pad(self) -> Pad:
@@ -173,8 +178,9 @@ def _waveforms(field: Field) -> list[Tensor]:
             clips.append(as_waveform(value))
         except CollateError as error:
             lines = field._naming([position])
+            fixes = {"If this field is not audio:": "Keep()"}
             raise field._fault(
-                AudioError, "a waveform is malformed", lines, advice=str(error)
+                AudioError, "a waveform is malformed", lines, fixes, str(error)
             ) from None
     channels = [clip.shape[:-1] for clip in clips]
     if len(set(channels)) > 1:

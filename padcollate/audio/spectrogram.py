@@ -31,7 +31,7 @@ class Spectrogram(torch.nn.Module):
     >>> Spectrogram(n_fft=256, hop_length=80)(torch.zeros(8000)).shape
     torch.Size([129, 101])
 
-    It takes tensors and arrays of floats, int16 or int32. A clip shorter than the window gives at
+    It takes tensors and arrays of floats or int16. A clip shorter than the window gives at
     least one frame, and an empty clip none. `power=None` gives the complex spectrum.
     """
 

@@ -11,11 +11,10 @@ from padcollate.fields import dtypes
 from padcollate.results.base import Result
 
 _MOST_CHANNELS = 8
-_FULL_SCALE = {torch.int16: 2.0**15, torch.int32: 2.0**31}
 
 
 def as_waveform(value: Any) -> Tensor:
-    """`value` as float32 `[..., time]`, with integer samples scaled to between -1 and 1."""
+    """`value` as float32 `[..., time]`, with int16 samples scaled to between -1 and 1."""
     return _scaled(value if isinstance(value, Tensor) else _as_tensor(value))
 
 
@@ -30,12 +29,12 @@ def _scaled(value: Tensor) -> Tensor:
         )
     if value.dtype is torch.float32:
         return value
-    if value.dtype in _FULL_SCALE:
-        return value.to(torch.float32) / _FULL_SCALE[value.dtype]
+    if value.dtype is torch.int16:
+        return value.to(torch.float32) / 2.0**15
     if not value.is_floating_point():
         raise AudioError(
             f"The scale of a {dtypes.name(value.dtype)} waveform is unknown. "
-            "Pass floats between -1 and 1, int16 or int32."
+            "Pass floats between -1 and 1, or int16."
         )
     return value.to(torch.float32)
 

@@ -44,6 +44,9 @@ class _Piped(Tensor):
         data = bytearray(flat.view(torch.uint8).numpy().data)
         return _from_bytes, (data, plain.dtype, tuple(plain.shape), self.requires_grad)
 
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+        return repr(self.detach())
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)
 

@@ -61,6 +61,8 @@ class Findings:
             yield self._exceptions(name, group.indices())
         for profile in profiles:
             yield from self._forms(profile)
+            if profile.swapped:
+                yield self._swapped(profile, *profile.swapped)
             for axis in profile.varying():
                 if axis not in profile.natural:
                     yield self._sizes(profile, axis)
@@ -107,9 +109,6 @@ class Findings:
         usual = profile.usual_size(axis)
         indices = profile.indices[profile.shapes[:, axis] != usual]
 
-        def fact(index: int) -> str:
-            return f"shape {profile.shapes[np.searchsorted(profile.indices, index)].tolist()}"
-
         advice = "Mend or leave out those samples."
         if is_channel_axis(profile, axis):
             advice = "Give them the same channels in the dataset. Padding would invent one."
@@ -117,7 +116,17 @@ class Findings:
             rule = Pad(dim=suggested_dim(profile.varying(), profile.form.rank))
             advice = f"If that size is right, pad it:  {self._suggest(profile.path, rule)}"
         fault = f"departs from the usual size {usual} on axis {axis}"
+        fact = _shape_of(profile.indices, profile.shapes)
         return self._problem("size", profile.path, indices, fault, fact, advice)
+
+    def _swapped(self, profile: Profile, indices: Indices, shapes: Indices) -> Problem:
+        fault = (
+            f"seems to have its axes swapped: the usual shape is like {profile.shapes[0].tolist()}"
+        )
+        advice = "Transpose them in the dataset."
+        return self._problem(
+            "size", profile.path, indices, fault, _shape_of(indices, shapes), advice
+        )
 
     def _problem(
         self,
@@ -142,6 +151,10 @@ class Findings:
         message = "\n".join(lines + ([f"  {advice}"] if advice else []))
         name = path_name(path) if path else None
         return Problem(kind, name, listed, message, files if any(files) else [])
+
+
+def _shape_of(indices: Indices, shapes: Indices) -> Callable[[int], str]:
+    return lambda index: f"shape {shapes[np.searchsorted(indices, index)].tolist()}"
 
 
 def _difference(form: Form, usual: Form) -> str:

@@ -25,6 +25,8 @@ def _rule(profile: Profile) -> Rule | None:
     form = profile.form
     if form.kind in (Kind.OTHER, Kind.NONE, Kind.EMPTY_LIST):
         return Keep()
+    if form.kind is Kind.TEXT_LIST and profile.has_empty_lists:
+        return Keep()  # or a batch of only empty lists would be taken for numbers
     if form.type == SCIPY:
         return Sparse(layout="csr" if form.rank == 1 or profile.usual_size(0) == 1 else "coo")
     if form.kind is not Kind.NUMERIC or "sparse" in form.type:
@@ -32,7 +34,7 @@ def _rule(profile: Profile) -> Rule | None:
     options: dict[str, Any] = {"dtype": form.dtype} if profile.mixes_numbers else {}
     # With its sizes pinned, a faulty sample is refused even in a batch of its own kind.
     faulty = set(profile.varying()) - set(profile.natural)
-    if faulty or (profile.has_empty_lists and form.rank > 1):
+    if faulty or profile.swapped or (profile.has_empty_lists and form.rank > 1):
         axes = range(form.rank)
         options["shape"] = [None if a in profile.natural else profile.usual_size(a) for a in axes]
     if profile.has_empty_lists and form.dtype != "int64":

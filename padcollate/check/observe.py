@@ -58,6 +58,7 @@ _PLAIN = {
     Kind.NONE: Form(Kind.NONE, "None"),
 }
 UNEVEN = Form(Kind.OTHER, "uneven list")
+_HUGE = Form(Kind.OTHER, "int over 64 bits")
 SCIPY = "SciPy sparse"
 
 
@@ -76,7 +77,11 @@ def _visit(value: Any, path: Path, found: list[Sighting], above: tuple[int, ...]
         found.append((path, _TEXT, (), True))
     elif type(value) is int:
         rate = value if path and path[-1] in RATE_KEYS else None
-        found.append((path, _python_form(_INTS, 0, rate), (), True))
+        form = _python_form(_INTS, 0, rate) if -(2**63) <= value < 2**63 else _HUGE
+        found.append((path, form, (), True))
+    elif path and type(value) is tuple and set(map(type, value)) <= {int, float}:
+        # As fields of their own, token ids would differ in their keys.
+        _visit(list(value), path, found, above)
     elif (kind := kind_of(value, root=not path)) is Kind.NUMERIC:
         found.append((path, *_numeric(value, bool(path) and path[-1] in RATE_KEYS)))
     elif kind in CONTAINERS:

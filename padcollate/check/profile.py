@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import permutations
 
 import numpy as np
 
@@ -28,6 +29,8 @@ class Profile:
     mixes_numbers: bool = False
     has_empty_lists: bool = False
     natural: tuple[int, ...] = ()
+    # The samples whose axes are in another order, and their shapes.
+    swapped: tuple[Indices, Indices] | None = None
 
     def usual_size(self, axis: int) -> int:
         sizes, counts = np.unique(self.shapes[:, axis], return_counts=True)
@@ -49,6 +52,7 @@ def profiles(ledger: Ledger) -> list[Profile]:
         if not path or (parent and path[-1] in (parent.form.keys or ())):
             found[path] = _profile(path, groups)
     for profile in found.values():
+        _set_swapped_aside(profile)
         profile.natural = tuple(a for a in profile.varying() if _is_natural(profile, a))
     for profile in found.values():
         if profile.form.dtype == "uint8" and profile.shapes.shape[1:] == (2,):
@@ -57,7 +61,7 @@ def profiles(ledger: Ledger) -> list[Profile]:
 
 
 def _is_rare(count: int, total: int) -> bool:
-    return count <= max(1, _RARE * total) and total - count >= 4
+    return count <= max(1, _RARE * total) and total - count >= 3
 
 
 def _profile(path: Path, groups: dict[Form, Group]) -> Profile:
@@ -98,6 +102,22 @@ def _profile(path: Path, groups: dict[Form, Group]) -> Profile:
     return Profile(
         path, usual, joined[order], np.concatenate(shapes)[order], odd, mixes, takes_empty
     )
+
+
+def _set_swapped_aside(profile: Profile) -> None:
+    """Such as [time, 2] among [2, time], where both axes would seem to vary."""
+    for axis, other in permutations(profile.varying(), 2):
+        size = profile.usual_size(axis)
+        here, there = (profile.shapes[:, [axis, other]] == size).T
+        # Portrait and landscape pictures swap two long axes beside their channels.
+        if (
+            (profile.form.rank == 2 or size <= 8)
+            and here.mean() >= 0.5 > there[here].mean()
+            and there[~here].all()
+        ):
+            profile.swapped = profile.indices[~here], profile.shapes[~here]
+            profile.indices, profile.shapes = profile.indices[here], profile.shapes[here]
+            return
 
 
 def is_channel_axis(profile: Profile, axis: int) -> bool:

@@ -35,7 +35,7 @@ def resolve(target: str) -> Any:
     except (Exception, SystemExit) as error:
         raise Misuse(f"Importing {source} failed: {_summary(error)}") from None
     try:
-        found = functools.reduce(getattr, name.split("."), module)
+        found: Any = functools.reduce(getattr, name.split("."), module)
     except AttributeError:
         nearest = difflib.get_close_matches(name, list(vars(module)), n=1)
         hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
@@ -47,6 +47,9 @@ def resolve(target: str) -> Any:
             raise Misuse(f"Calling {name}() failed: {_summary(error)}") from None
     if not _is_dataset(found):
         raise Misuse(f"{target} gives a {type(found).__name__}, which is not a dataset.")
+    parts = found.values() if isinstance(found, dict) else found if type(found) is tuple else ()
+    if any(hasattr(part, "__getitem__") and not isinstance(part, str) for part in parts):
+        raise Misuse(f"{target} gives a {type(found).__name__} of datasets. Name one of them.")
     return found
 
 

@@ -173,11 +173,10 @@ class ArrayField(Field):
         return self._split()
 
     def _lossy(self, positions: list[int]) -> CollateError:
-        sources = {dtypes.as_tensor(piece).dtype for piece in self._split()}
         target = dtypes.name(self._dtype)
         return self._fault(
             DtypeMismatchError,
             f"a cast to {target} would overflow or lose fractions",
             self._naming(positions, lambda _: f"has values that {target} cannot hold"),
-            {"To keep every value:": self._code(dtype=dtypes.common(sources))},
+            {"To keep every value:": self._code(dtype=dtypes.exact(self._split()))},
         )

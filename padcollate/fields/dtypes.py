@@ -50,6 +50,16 @@ def common(dtypes: Collection[torch.dtype]) -> torch.dtype:
     return torch.promote_types(wide, torch.float32) if mixed else wide
 
 
+def exact(arrays: Collection[Tensor | NDArray[Any]]) -> torch.dtype:
+    """`common`, but wide enough not to round these arrays' integers."""
+    tensors = list(map(as_tensor, arrays))
+    dtype = common({tensor.dtype for tensor in tensors})
+    integers = [t for t in tensors if not (t.is_floating_point() or t.is_complex() or t.is_meta)]
+    if dtype is torch.float32 and any((t.double().abs() > 2**24).any() for t in integers):
+        return torch.float64
+    return dtype
+
+
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor | None:
     """`tensor` as `dtype`, or None if that would overflow or lose a fraction."""
     if tensor.dtype is dtype:

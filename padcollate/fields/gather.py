@@ -152,7 +152,7 @@ def _from_anything(field: Field, wanted: Wanted) -> ArrayField:
             "the dtype differs between samples",
             "dtype",
             [dtype and dtypes.name(dtype) for dtype in found],
-            fixes={"To cast them all:": wanted.code(dtype=dtypes.common(distinct))},
+            fixes={"To cast them all:": wanted.code(dtype=dtypes.exact(present))},
         )
 
     if len(present) < len(pieces):

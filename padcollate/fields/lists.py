@@ -78,8 +78,9 @@ def read(rows: Sequence[list[Any]], wanted: torch.dtype | None, *, single: bool)
     try:
         exact = np.fromiter(chain.from_iterable(rows), dtype, sum(map(len, rows)))
     except OverflowError:
-        position, item = _first(rows, lambda item: _overflows(item, dtype))
-        wider = torch.float64 if dtype.kind in "iu" and abs(item) < 1e308 else None
+        position, _ = _first(rows, lambda item: _overflows(item, dtype))
+        unsigned = dtype.kind == "i" and all(0 <= n < 2**64 for n in chain.from_iterable(rows))
+        wider = torch.uint64 if unsigned else None
         raise TooLarge(position, f"holds a number too large for {dtype}", wider=wider) from None
     values = exact
     if dtype.kind in "fc":

@@ -7,6 +7,8 @@ from types import FrameType
 from typing import Any
 
 _FRAMES_SEARCHED = 100
+# A collate function that calls one of these may have reordered the fetcher's list in place.
+_REORDERING = frozenset(["sort", "shuffle", "reverse"])
 
 
 def describe(samples: Sequence[Any], position: int) -> str:
@@ -59,5 +61,8 @@ def _dataset_index(samples: Sequence[Any], position: int) -> Any:
             if len(matches) > 1 and len(samples) == len(fetched) and position in matches:
                 return indices[position]
             return indices[matches[0]] if len(matches) == 1 else None
+        ours = frame.f_globals.get("__name__", "").startswith("padcollate.")
+        if not ours and _REORDERING.intersection(frame.f_code.co_names):
+            return None
         frame = frame.f_back
     return None

@@ -86,7 +86,7 @@ class Pad(ArrayRule):
         return super()._run(field) if padded is None else padded
 
     def _shortcut(self, field: Field) -> PaddedBatch | torch.Tensor | None:
-        rank = getattr(field._values[0], "ndim", 0)
+        rank = getattr(field._values[0], "ndim", 1)
         on_first_axis = self.dim in (0, -rank) or (self.dim is None and rank == 1)
         if not on_first_axis or self.dtype is not None or self.shape is not None:
             return None

@@ -7,6 +7,9 @@ the work or words the error.
 """
 
 import array
+import struct
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +21,7 @@ from padcollate.buffers.write import SMALL_SAMPLE
 from padcollate.errors import CollateError
 from padcollate.fields.field import Field
 
-_TENSORS, _INTS, _FLOATS = {Tensor}, {int}, {float}
+_TENSORS, _LISTS, _INTS, _FLOATS = {Tensor}, {list}, {int}, {float}
 
 
 def stack(field: Field) -> Tensor | None:
@@ -47,7 +50,9 @@ def stack(field: Field) -> Tensor | None:
 
 
 def join_small(field: Field) -> tuple[Tensor, NDArray[np.int64]] | None:
-    """Small tensors end to end along their first axis, and their lengths."""
+    """Small tensors or lists of ints end to end along their first axis, and their lengths."""
+    if field._types == _LISTS:
+        return _join_ints(field._values)
     if not _plain_tensors(field):
         return None
     values = field._values
@@ -69,6 +74,18 @@ def join_small(field: Field) -> tuple[Tensor, NDArray[np.int64]] | None:
     if first.ndim > 1 and not counts.all() and len({value.ndim for value in values}) > 1:
         return None
     return joined, counts if step == 1 else counts // step
+
+
+def _join_ints(rows: Sequence[list[Any]]) -> tuple[Tensor, NDArray[np.int64]] | None:
+    if not rows[0] or type(rows[0][0]) is not int:
+        return None
+    try:
+        # struct reads Python ints faster than array, NumPy or torch, and refuses floats.
+        joined = bytearray().join([struct.pack(f"{len(row)}q", *row) for row in rows])
+    except (struct.error, TypeError):
+        return None
+    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+    return torch.frombuffer(joined, dtype=torch.int64), lengths
 
 
 def _plain_tensors(field: Field) -> bool:

@@ -8,7 +8,7 @@ import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import Sampler
+from torch.utils.data import BatchSampler, Sampler
 
 from padcollate._options import one_of, whole
 from padcollate.sampling.lengths import Indices
@@ -104,8 +104,13 @@ class EpochSampler(Sampler[list[int]]):
 
     def __iter__(self) -> BatchIterator:
         rank, ranks = self._ranks.place()
-        # Accelerate's wrapper gives no other sign of itself.
-        dealt_again = sys._getframe(1).f_code.co_name in ("_iter_with_no_split", "_iter_with_split")
+        # The wrappers that would silently spoil the batches give no other sign of themselves.
+        caller = sys._getframe(1).f_code
+        if caller is BatchSampler.__iter__.__code__:
+            raise ValueError(
+                "This sampler yields batches: pass it as batch_sampler=, not sampler=."
+            )
+        dealt_again = caller.co_name in ("_iter_with_no_split", "_iter_with_split")
         if rank is not None and ranks > 1 and dealt_again:
             raise ValueError(
                 "Accelerate is sharding a sampler that already shards itself, which would lose "

@@ -1,11 +1,13 @@
 """Read one worker's share of a stream's source."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
 from torch.utils.data import get_worker_info
+from torch.utils.data._utils import worker as torch_worker
 
 from padcollate.sampling.plan import Random
 from padcollate.sampling.ranks import Ranks
@@ -48,9 +50,21 @@ class Source:
     def rank(self) -> int:
         return self._ranks.place().rank or 0
 
-    def read(self, random: Random) -> Iterator[Any]:
+    @contextlib.contextmanager
+    def unsplit(self) -> Iterator[None]:
+        """While the source is read, let it see no worker, unless it is meant to split itself.
+
+        Otherwise a dataset that splits itself from inside some wrapper would be split twice.
+        """
         info = get_worker_info()
-        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        if self._shard is not False:
+            torch_worker._worker_info = None
+        try:
+            yield
+        finally:
+            torch_worker._worker_info = info
+
+    def read(self, random: Random, worker: int, workers: int) -> Iterator[Any]:
         self._check(workers)
         rank, ranks = self._ranks.place()
         if self._shard is False or rank is None:
@@ -81,8 +95,8 @@ class Source:
             self._spent = True
         if workers > 1 and self._shard is None and asks_for_worker(self._reader or self._source):
             raise ValueError(
-                "The source calls get_worker_info(), so it may split itself between workers, and "
-                f"splitting it again would lose samples. Say which holds:\n{_ADVICE}"
+                "The source calls get_worker_info(), so it may split itself between workers. "
+                f"Say which holds:\n{_ADVICE}"
             )
 
 

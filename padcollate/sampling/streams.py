@@ -56,15 +56,16 @@ class Stream(IterableDataset[list[Any]]):
             raise CollateError(StreamBatch.BATCHED_AGAIN)
         del caller
         info = get_worker_info()
-        worker = info.id if info else 0
+        worker, workers = (info.id, info.num_workers) if info else (0, 1)
         random = random_for(self._seed, self._next_epoch(worker), self._source.rank(), worker)
-        samples = self._source.read(random)
+        samples = self._source.read(random, worker, workers)
         buffer: list[Any] = []
         lengths: list[float] = []
         ended = False
         while not ended:
             held = len(buffer)
-            buffer += islice(samples, self._buffer_size - held)
+            with self._source.unsplit():
+                buffer += islice(samples, self._buffer_size - held)
             ended = len(buffer) < self._buffer_size
             lengths += [self._length_fn(sample) for sample in buffer[held:]]
             name = _namer(buffer)

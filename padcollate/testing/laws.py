@@ -116,8 +116,15 @@ class _Laws:
         if self._round_trip and isinstance(output, UNBINDABLE):
             check_unbinds(output, values, "its output")
         mixed = len({getattr(value, "dtype", None) for value in values}) > 1
-        for position, value in enumerate(values):
-            alone = _apply(self._rule, [value])
+        singles = [_apply(self._rule, [value]) for value in values]
+        rowwise = all(isinstance(one, Tensor) and one.shape[:1] == (1,) for one in singles)
+        if (
+            rowwise
+            and isinstance(output, Tensor)
+            and output.shape[:1] not in ((1,), (len(values),))
+        ):
+            raise Broken(f"it gives a row for each sample alone, but {len(output)} for this batch")
+        for position, alone in enumerate(singles):
             if alone is _REFUSED:
                 continue
             if _structure(alone, mixed) != _structure(output, mixed):

@@ -58,25 +58,37 @@ def check_unbinds(result: Any, values: list[Any], label: str) -> None:
 def check_tensors(samples: list[Any], batch: Any, collate: Callable[[list[Any]], Any]) -> None:
     """A tensor that holds each sample unchanged when it is alone must do so among others too.
 
-    This finds casts and broadcasts in any collate function, however it names or orders its output.
+    This finds casts, broadcasts and lost samples in any collate function, however it names its
+    output. It may reorder the samples, if it moves all their fields together.
     """
-    tensors = {p: as_array(v) for p, v in leaves(batch) if isinstance(v, Tensor) and v.ndim > 1}
+    tensors = {p: v.detach().cpu().to_dense() for p, v in leaves(batch) if _has_rows(v)}
     if len(samples) < 2 or not tensors:
         return
     alone = [dict(leaves(collate([sample]))) for sample in samples]
     fields = [dict(leaves(sample, sample=True)) for sample in samples]
+    # The rows that each sample may be in, by the fields seen so far.
+    places = [set(range(len(samples))) for _ in samples]
     for source in fields[0]:
         values = [value for found in fields if (value := as_array(found.get(source))) is not None]
+        # Equal numbers could match some output, such as a row number, by chance.
+        if len(values) < len(samples) or len({v.item() for v in values if not v.ndim}) == 1:
+            continue
         for path, tensor in tensors.items():
-            if tensor is None or len(values) != len(samples) or len(tensor) != len(samples):
+            if not all(_is_alone(own.get(path), value) for own, value in zip(alone, values)):
                 continue
-            if all(_is_alone(own.get(path), value) for own, value in zip(alone, values)):
-                for position, value in enumerate(values):
-                    if not any(holds_padded(row, value) for row in tensor):
-                        raise Broken(
-                            f"{path_label(source)} of batch position {position}, {_brief(value)}, "
-                            "was cast, broadcast or cut to match its neighbours"
-                        )
+            if len(tensor) < len(samples):
+                raise Broken(f"{len(samples)} samples went in, and {len(tensor)} came out")
+            for position, value in enumerate(values):
+                rows = {row for row in range(len(tensor)) if holds_padded(tensor[row], value)}
+                places[position] &= rows
+                if not places[position]:
+                    fault = "is not in its sample's row" if rows else "was cast, broadcast or cut"
+                    where = f"{path_label(source)} of batch position {position}"
+                    raise Broken(f"{where}, {_brief(value)}, {fault}")
+
+
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 0 and not value.is_nested
 
 
 def _is_alone(output: Any, value: Tensor) -> bool:

@@ -108,6 +108,12 @@ def test_torchaudios_transforms_work_in_pad_features_and_pad_with_their_silence(
     assert (batch.data[1, :, 5:] == -100).all()
 
 
+def test_transforms_that_give_tuples_or_integers():
+    clips, speed = [torch.rand(2200), torch.rand(1100)], transforms.Speed(16_000, 1.1)
+    assert torch.equal(audio.PadFeatures(speed)(clips).unbind()[1], speed(clips[1])[0])
+    assert audio.PadFeatures(transforms.MuLawEncoding())(clips).data[1, -1] == 128
+
+
 def test_kaldi_features_have_their_frames_first():
     clips = [torch.randn(1, 4000), torch.randn(1, 900)]
     with pytest.raises(ValueError, match="Set dim to their frame axis"):

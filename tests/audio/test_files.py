@@ -1,5 +1,6 @@
 import json
 import pickle
+import re
 import sys
 
 import numpy as np
@@ -9,6 +10,7 @@ import soundfile
 import padcollate as pc
 from padcollate import _progress
 from padcollate.audio import AudioError, AudioFiles, LogMel
+from padcollate.cli import main
 
 
 def write(path, frames=800, rate=8000, channels=1):
@@ -188,6 +190,15 @@ def test_a_spreadsheets_tsv_may_quote_tabs_and_line_breaks(manifest):
     for text in ("a\tb", "a\nb"):
         (item,) = AudioFiles(manifest(f'File Name\tSpoken Text\nb.wav\t"{text}"\n'))
         assert item["spoken_text"] == text
+
+
+def test_a_wrong_duration_is_a_warning_and_a_problem_for_the_command(manifest, capsys):
+    path = manifest("path,duration\nsub/a.wav,0.1\nb.wav,200\n")
+    fact = r"b\.wav \(line 3 of the manifest\) lasts 0.20 s, and is listed as 200 s"
+    with pytest.warns(UserWarning, match=fact):
+        list(AudioFiles(path))
+    assert main(["check", str(path)]) == 1
+    assert re.search(fact, capsys.readouterr().out)
 
 
 def test_nemo_offsets_cut_segments_and_other_keys_are_kept(manifest):

@@ -73,7 +73,13 @@ def test_arrays_float64_and_int16_give_the_float32_result(transform):
     pcm = torch.randint(-20_000, 20_000, (500,), dtype=torch.int16)
     wanted = transform(pcm / 32768)
     twin = pickle.loads(pickle.dumps(transform)).half()
-    for clip in (pcm, pcm.numpy(), pcm.numpy() / 32768, pcm.numpy().astype(">i2"), pcm.int() << 16):
+    for clip in (
+        pcm,
+        pcm.numpy(),
+        pcm.numpy() / 32768,
+        pcm.numpy().astype(">i2"),
+        pcm.double() / 32768,
+    ):
         assert torch.equal(twin(clip), wanted)
 
 
@@ -103,6 +109,7 @@ def test_a_gpu_gives_the_same_features(transform):
         (np.zeros((16_000, 2)), "axes .* look swapped"),
         (np.zeros((16_000, 1)), "axes .* look swapped"),
         (torch.zeros(99, dtype=torch.uint8), "scale of a uint8"),
+        (torch.tensor([101, 2023], dtype=torch.int32), "scale of a int32"),
         ((torch.zeros(99), 8000), "unpack it"),
         (pc.Pad()([[0.5]]), "PadFeatures"),
     ],

@@ -110,6 +110,19 @@ BROKEN = {
         "sample_rate",
         [17],
     ),
+    "transposed": (
+        [torch.zeros(80, 99 + i) if i % 10 else torch.zeros(99 + i, 80) for i in range(100)],
+        "size",
+        None,
+        list(range(0, 100, 10)),
+    ),
+    "channels last": (
+        [torch.zeros((3, 64, 64) if i % 4 else (64, 64, 3)) for i in range(100)],
+        "size",
+        None,
+        list(range(0, 100, 4)),
+    ),
+    "one in four": ([torch.zeros(80, n) for n in (501, 501, 498, 501)], "size", None, [2]),
     "exception": (Raising(), "exception", None, [4, 61]),
     "contains itself": (spoiled(tokens, {18: endless()}), "exception", None, [18]),
 }
@@ -131,6 +144,9 @@ CLEAN = {
         {"tags": {i}, "spans": [[1]] + [[1, 2]] * (i % 9), "x": np.float32(i)} for i in range(100)
     ],
     "sparse": [(row, torch.ones(3).to_sparse()) for row in scipy.sparse.identity(9, format="csr")],
+    "token tuples": [{"ids": tuple(range(i % 9)), "size": (4, 3)} for i in range(50)],
+    "hashes": [{"id": 2**63 + i} for i in range(9)],
+    "square tables": [torch.zeros(n, n) for n in range(9, 40)],
     "numbers": list(range(10)),
     "one sample": [clip(0)],
 }

@@ -57,7 +57,9 @@ def test_real_recordings_and_photographs_raise_no_alarm(data):
     assert_clean_and_fitted([pairs[1]] * 50 + [pairs[9]])
 
 
-@pytest.mark.parametrize("name", ["one stereo", "a third stereo", "short clip", "other mel count"])
+@pytest.mark.parametrize(
+    "name", ["one stereo", "a third stereo", "short clip", "other mel count", "transposed"]
+)
 def test_the_offered_collate_never_pads_a_problem_away(name):
     dataset, _, _, indices = BROKEN[name]
     collate = pc.check_dataset(dataset).collate()
@@ -73,6 +75,10 @@ def test_padding_is_offered_for_a_short_clip_and_not_for_stereo():
     (problem,) = pc.check_dataset(BROKEN["one stereo"][0]).problems
     assert "Pad(" not in problem.message
     assert problem.files == ["9.wav"]
+
+
+def test_lists_of_words_stay_lists_in_a_batch_of_only_empty_ones():
+    assert pc.check_dataset(CLEAN["boxes"]).collate()(CLEAN["boxes"][:1])["names"] == [[]]
 
 
 def test_the_figures_match_real_batches():

@@ -21,6 +21,7 @@ class Clips:
 
 clean = [[1], [2, 3]]
 number = 3
+splits = clean, clean
 
 def make():
     return Clips()
@@ -86,6 +87,7 @@ def test_audio_gets_its_rates_channels_and_unreadable_files(capsys, tmp_path):
         (["check", "mine.py"], "mine.py:name"),
         (["check", "mine:maek"], "Did you mean 'make'"),
         (["check", "mine:number"], "not a dataset"),
+        (["check", "mine:splits"], "Name one of them"),
         (["check", "mine:failing"], "OSError: no disk"),
         (["check", "broken.py:x"], "No module named 'not_installed'"),
         (["check", "absent:x"], "No module named 'absent'"),

@@ -55,6 +55,15 @@ def test_every_suggested_fix_works_when_pasted(collate, samples):
         assert fix(samples) is not None
 
 
+@pytest.mark.parametrize(
+    "values", [[2**63 + 1, 2**63 + 2], [-1, 2**63 + 1], [torch.tensor([2**24 + 1]), ONES(1)]]
+)
+def test_no_suggested_fix_rounds_an_integer(values):
+    for fix in fixes(refusal(pc.Collate("stack"), in_dict(*values))):
+        got = fix(in_dict(*values))["x"]
+        assert [v.item() if torch.is_tensor(v) else v for v in got] == list(map(int, values))
+
+
 @pytest.mark.parametrize("position", [0, 3])
 @pytest.mark.parametrize("rule", [pc.Stack(), pc.Pad(dim=0), pc.Ragged()])
 @pytest.mark.parametrize(

@@ -66,6 +66,14 @@ def test_python_lists_are_exact(rows):
     assert lists(pc.Pad()(rows).unbind()) == rows
 
 
+@given(
+    st.lists(st.lists(st.integers(-9, 9) | st.booleans() | st.just(0.5), max_size=3), min_size=1)
+)
+def test_the_shortcut_for_lists_equals_the_general_path(rows):
+    general = pc.Pad().apply(pc.Field((), rows))
+    torch.testing.assert_close(tuple(pc.Pad()(rows)), tuple(general), rtol=0, atol=0)
+
+
 @given(fields(), st.sampled_from([pc.Pad, pc.Bucket]), st.sampled_from([None, 4]))
 def test_the_shortcut_equals_the_general_path(field, kind, multiple_of):
     axes, tensors = field

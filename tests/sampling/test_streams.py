@@ -2,6 +2,7 @@ import csv
 import itertools
 import tracemalloc
 
+import datasets
 import numpy as np
 import pytest
 import scipy.sparse
@@ -112,6 +113,19 @@ def test_a_source_that_splits_itself_needs_shard_false():
     assert ids(load(pc.BucketStream(SplitsItself(), len, budget=99, shard=False), 2)) == list(
         range(300)
     )
+
+
+def wrapped():
+    yield from TABLE
+
+
+TABLE = datasets.Dataset.from_dict({"x": list(rows())}).to_iterable_dataset(num_shards=4)
+
+
+@pytest.mark.parametrize(("source", "shard"), [(wrapped, None), (TABLE, True), (TABLE, False)])
+def test_a_streaming_table_is_never_split_twice(source, shard):
+    stream = pc.BucketStream(source, lambda row: len(row["x"]), budget=99, shard=shard)
+    assert sorted(row["x"][0] for batch in load(stream, 2) for row in batch) == list(range(300))
 
 
 @pytest.mark.parametrize(

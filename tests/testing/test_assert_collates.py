@@ -55,6 +55,18 @@ def test_pad_sequences_silent_broadcast_and_cast_are_caught():
     )
 
 
+def test_lost_samples_and_labels_left_behind_by_a_sort_are_caught():
+    def sorts_only_the_clips(samples):
+        return by_hand(samples)[0], torch.tensor([label for _, label in samples])
+
+    dataset = [(torch.randn(5 + index % 9), index) for index in range(30)]
+    assert len(failing_indices(dataset, lambda samples: by_hand(samples[:2]))) == 3
+    assert len(failing_indices(dataset, sorts_only_the_clips)) == 2
+    testing.assert_collates(
+        dataset, lambda samples: (by_hand(samples)[0], torch.tensor(by_hand(samples)[1]))
+    )
+
+
 def test_a_result_that_does_not_unbind_to_its_samples_is_caught():
     def loses_the_end(samples):
         data, lengths = pc.Pad()(samples)

@@ -70,6 +70,10 @@ def casts_to_the_first(values):
     return pad_sequence(values, batch_first=True)
 
 
+def keeps_two(values):
+    return pc.Pad(return_lengths=False)(values[:2])
+
+
 def is_random(values):
     return torch.rand(len(values))
 
@@ -90,6 +94,7 @@ class RefusesAll(pc.Rule):
         (drops_empty_samples, "gives 1 samples, not 2"),
         (crashes_on_empty, "crashes with RuntimeError"),
         (casts_to_the_first, "depends on its neighbours"),
+        (keeps_two, "but 2 for this batch"),
         (is_random, "another result"),
         (lambda values: values, "does not pickle"),
         (RefusesAll(), "refused every batch"),
