@@ -17,12 +17,13 @@ def decode(file: BinaryIO, until: float | None = None) -> tuple[NDArray[np.float
     """`[channels, frames]` and the rate. Decoding stops once `until` seconds are there."""
     import av
 
+    # A playlist with an audio file's name must not make FFmpeg open anything else.
+    options: dict[str, Any] = {"options": {"protocol_whitelist": "none"}}
+    if int(av.__version__.partition(".")[0]) < 19:
+        options["metadata_errors"] = "ignore"  # or a tag that is not UTF-8 would fail the file
     file.seek(0)
     try:
-        # A playlist with an audio file's name must not make FFmpeg open anything else.
-        container = av.open(
-            file, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore"
-        )
+        container = av.open(file, "r", **options)
     except (av.FFmpegError, EOFError, OSError) as error:
         raise not_audio(file, getattr(error, "strerror", None) or str(error)) from None
     with container:

@@ -44,7 +44,7 @@ class _Piped(Tensor):
         data = bytearray(flat.view(torch.uint8).numpy().data)
         return _from_bytes, (data, plain.dtype, tuple(plain.shape), self.requires_grad)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.detach())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:

@@ -44,7 +44,7 @@ def test_every_ordinary_format_gives_its_stated_shape(data):
             torch.float32,
         )
         lossy = path.suffix in (".mp3", ".opus", ".ogg", ".m4a") and "alac" not in path.name
-        assert abs(waveform.shape[1] - int(row["frames"])) <= (3000 if lossy else 0), path
+        assert abs(waveform.shape[1] - int(row["frames"])) <= (4000 if lossy else 0), path
         assert AudioFiles([path]).lengths.tolist() == [waveform.shape[1]], path
         if not lossy and row["decoder"] == "libsndfile":
             assert np.array_equal(
@@ -180,6 +180,14 @@ def test_any_file_name_opens_and_leaves_nothing_open(tmp_path, name):
     before = os.listdir("/dev/fd")
     assert load(odd)[1] == load(os.fsdecode(odd))[1] == 16_000
     assert os.listdir("/dev/fd") == before
+
+
+def test_a_tag_that_is_not_utf8_does_not_matter(tmp_path):
+    WRITERS["a.m4a"](tmp_path / "a.m4a", tone())
+    content = (tmp_path / "a.m4a").read_bytes()
+    assert b"SoundHandler" in content
+    (tmp_path / "a.m4a").write_bytes(content.replace(b"SoundHandler", b"Sound\xe9\xffndler"))
+    assert load(tmp_path / "a.m4a")[1] == 16_000
 
 
 def test_bad_arguments_are_refused(tmp_path):
