@@ -3,12 +3,14 @@ import importlib
 import logging
 import os
 import platform
+import subprocess
+import sys
 import warnings
 from importlib import metadata
 
 import torch
 
-from benchmarks.data import DATA
+from benchmarks.data import DATA, ROOT
 
 SECTIONS = (
     "collation",
@@ -30,14 +32,21 @@ def main() -> None:
         parser.error(f"no such section: {', '.join(sorted(unknown))}")
     if not DATA.is_dir():
         parser.error(f"{DATA} does not exist. Set PADCOLLATE_DATA: see docs/benchmarks.md")
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    torch.set_num_threads(1)
     peers = ("torch", "torchaudio", "numpy", "speechbrain", "lhotse", "transformers")
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in peers)
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {versions}")
+    sys.stdout.flush()
     for section in sections:
-        importlib.import_module(f"benchmarks.{section}").run()
+        # Each in its own process, so that none inherits another's imports and heap.
+        code = f"from benchmarks.__main__ import run; run({section!r})"
+        subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
+def run(section: str) -> None:
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+    importlib.import_module(f"benchmarks.{section}").run()
 
 
 if __name__ == "__main__":

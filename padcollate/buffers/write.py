@@ -22,6 +22,15 @@ SMALL_SAMPLE = 48 * 1024
 _CACHED = 1024 * 1024
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+_LENT = (
+    torch.float32,
+    torch.float64,
+    torch.float16,
+    torch.int64,
+    torch.int32,
+    torch.int16,
+    torch.uint8,
+)
 
 Lengths = Sequence[Sequence[int]]  # per padded axis, then per sample
 
@@ -56,15 +65,15 @@ def pad_tensors(
     tracked: bool,
 ) -> None:
     """Pad tensors. `tracked` ones need gradients or live on another device."""
-    if len(axes) == 1 and not tracked:
-        (axis,) = axes
-        if out.nbytes <= SMALL_SAMPLE * len(tensors):
-            pad_joined(out, torch.cat(tensors, axis), axis, lengths[0], fill, left)
-            return
-        if axis == 0 or out.shape[1 : axis + 1].numel() == 1:
-            _interleave(out, tensors, axis, lengths[0], fill, left)
-            return
-    _place(out, tensors, axes, lengths, fill.to(out.device), left)
+    small = out.nbytes <= SMALL_SAMPLE * len(tensors)
+    if small and len(axes) == 1 and not tracked:
+        pad_joined(out, torch.cat(tensors, axes[0]), axes[0], lengths[0], fill, left)
+    elif not small and not tracked and out.dtype in _LENT:
+        # DLPack lends NumPy the memory, whose memcpy is quicker than torch's copy.
+        arrays = [np.from_dlpack(tensor.resolve_neg()) for tensor in tensors]
+        pad_arrays(out, arrays, axes, lengths, fill, left)
+    else:
+        _place(out, tensors, axes, lengths, fill.to(out.device), left)
 
 
 def pad_joined(
@@ -99,30 +108,16 @@ def pad_joined(
     _place(target, pieces, (axis,), (lengths,), bits(fill), left)
 
 
-def _interleave(
-    out: Tensor, tensors: list[Tensor], axis: int, lengths: Sequence[int], fill: Tensor, left: bool
-) -> None:
-    """Where each sample is one run of memory, the output is samples and margins in turn."""
-    shape = list(out.shape[1:])
-    width = shape[axis]
-    # cat is quickest when every piece is contiguous, so the margins are cut from one real block.
-    shape[axis] = width - min(lengths)
-    spare = fill.expand(shape).contiguous()
-    pieces: list[Tensor] = []
-    for tensor, size in zip(tensors, lengths):
-        margin = spare.narrow(axis, 0, width - size)
-        pieces += (margin, tensor) if left else (tensor, margin)
-    shape[axis] = width * len(tensors)
-    torch.cat(pieces, axis, out=out.view(shape))
-
-
 def _place(
     out: Any, samples: Sequence[Any], axes: Sequence[int], lengths: Lengths, fill: Any, left: bool
 ) -> None:
     """Copy sample by sample. The same indexing serves tensors and arrays."""
+    margins = out
+    if isinstance(out, np.ndarray) and not any(fill.tobytes()):
+        margins, fill = out[..., None].view(np.uint8), 0  # bytes are filled by memset
     prefilled = out.nbytes <= _CACHED
     if prefilled:
-        out[...] = fill
+        margins[...] = fill
     index: list[Any] = [slice(None)] * out.ndim
     shape = out.shape
     for row, (sample, sizes) in enumerate(zip(samples, zip(*lengths))):
@@ -132,6 +127,6 @@ def _place(
             gap = shape[axis + 1] - size
             if gap and not prefilled:
                 where[axis + 1] = slice(gap) if left else slice(size, None)
-                out[tuple(where)] = fill
+                margins[tuple(where)] = fill
             where[axis + 1] = slice(gap, None) if left else slice(size)
         out[tuple(where)] = sample

@@ -33,6 +33,7 @@ AWKWARD = {
     "bool": lambda a: torch.tensor(a) > 2,
     "complex": lambda a: torch.tensor(a) * 1j,
     "conjugated": lambda a: (torch.tensor(a) * 1j).conj(),
+    "negated view": lambda a: (torch.tensor(a) * 1j).conj().imag,
     "expanded": lambda a: torch.tensor(a)[:1].expand(a.shape),
     "parameter": lambda a: torch.nn.Parameter(torch.tensor(a), requires_grad=False),
 }
@@ -41,12 +42,16 @@ AWKWARD = {
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("rule", RULES, ids=repr)
 @pytest.mark.parametrize("form", AWKWARD)
-@pytest.mark.parametrize("count", [1, 3])
-def test_awkward_arrays_keep_their_values(rule, form, count):
+@pytest.mark.parametrize(("count", "width"), [(1, 2), (3, 2), (2, 17_000)])
+def test_awkward_arrays_keep_their_values(rule, form, count, width):
     samples = [
-        AWKWARD[form](np.arange(6, dtype=np.float32).reshape(3, 2) + i) for i in range(count)
+        AWKWARD[form](np.arange(3 * width, dtype=np.float32).reshape(3, -1) + i)
+        for i in range(count)
     ]
-    wanted = [(s.resolve_conj() if isinstance(s, torch.Tensor) else s).tolist() for s in samples]
+    wanted = [
+        (s.resolve_conj().resolve_neg() if isinstance(s, torch.Tensor) else s).tolist()
+        for s in samples
+    ]
     batch = rule(samples)
     assert lists(batch.unbind()) == wanted
     assert type(batch if isinstance(batch, torch.Tensor) else batch[0]) is torch.Tensor
@@ -70,8 +75,9 @@ def test_the_output_never_aliases_a_lone_input(rule, wrap):
 
 
 @pytest.mark.parametrize("rule", RULES, ids=repr)
-def test_inputs_stay_resizable(rule):
-    sample = torch.ones(3, 2)
+@pytest.mark.parametrize("width", [2, 40_000])
+def test_inputs_stay_resizable(rule, width):
+    sample = torch.ones(3, width)
     rule([sample, sample])
     assert sample.untyped_storage().resizable()
 

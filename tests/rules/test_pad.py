@@ -50,13 +50,14 @@ def test_padding_equals_the_naive_way_and_unbinds_to_its_input(field, form, side
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("pattern", [(None,), (None, 3), (1, None), (2, None)])
-def test_every_size_of_sample_equals_pad_sequence(longest, side, form, pattern):
+@pytest.mark.parametrize("value", [0.0, -1.5])
+def test_every_size_of_sample_equals_pad_sequence(longest, side, form, pattern, value):
     axis = pattern.index(None)
     sizes = (longest // 2, longest, 0, longest - 1)
     tensors = [torch.randn([n if size is None else size for size in pattern]) for n in sizes]
-    batch = pc.Pad(dim=axis, side=side, value=-1.5)([FORMS[form](t) for t in tensors])
+    batch = pc.Pad(dim=axis, side=side, value=value)([FORMS[form](t) for t in tensors])
     turn = (lambda t, a: t.flip(a)) if side == "left" else (lambda t, a: t)
-    wanted = pad_sequence([turn(t.movedim(axis, 0), 0) for t in tensors], True, -1.5)
+    wanted = pad_sequence([turn(t.movedim(axis, 0), 0) for t in tensors], True, value)
     assert torch.equal(batch.data, turn(wanted, 1).movedim(1, axis + 1))
     assert batch.data.is_contiguous()
 
