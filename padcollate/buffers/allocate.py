@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,6 +16,8 @@ PIPE_BYTES = 512 * 1024
 # From here NumPy asks Linux for huge pages, which fault in several times faster than torch's.
 _HUGE_BYTES = 4 * 1024 * 1024
 _ALIGNMENT = 64
+_SCRATCH_BYTES = 2 * 1024 * 1024
+_local = threading.local()
 
 # torch has no public way to allocate shared memory without copying into it.
 _new_shared = getattr(torch.UntypedStorage, "_new_shared", None)
@@ -41,6 +44,19 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device = CP
     block = np.empty(size + _ALIGNMENT, np.uint8)
     start = -block.ctypes.data % _ALIGNMENT
     return _over(torch.from_numpy(block[start : start + size]).untyped_storage(), shape, dtype)
+
+
+def scratch(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """A tensor for passing use, whose memory this thread's next call takes over.
+
+    Fresh memory can cost more in page faults than a small batch costs in all else.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if size > _SCRATCH_BYTES:
+        return torch.empty(shape, dtype=dtype, device=CPU)
+    if not hasattr(_local, "storage"):
+        _local.storage = torch.UntypedStorage(_SCRATCH_BYTES, device=CPU)
+    return _over(_local.storage, shape, dtype)
 
 
 def free_shared_bytes() -> int | None:

@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from padcollate.buffers.allocate import allocate, is_ordinary
+from padcollate.buffers.allocate import allocate, is_ordinary, scratch
 from padcollate.buffers.write import SMALL_SAMPLE
 from padcollate.errors import CollateError
 from padcollate.fields.field import Field
@@ -50,28 +50,26 @@ def stack(field: Field) -> Tensor | None:
 
 
 def join_small(field: Field) -> tuple[Tensor, NDArray[np.int64]] | None:
-    """Small tensors or lists of ints end to end along their first axis, and their lengths."""
+    """Small tensors or int lists end to end on axis 0, for passing use, and their lengths."""
     if field._types == _LISTS:
         return _join_ints(field._values)
     if not _plain_tensors(field):
         return None
     values = field._values
     first = values[0]
-    step = first.shape[1:].numel()
-    if not first.ndim or not step:
+    if not first.ndim or not first.numel():
         return None
     counts = np.fromiter(map(Tensor.numel, values), np.int64, len(values))
-    size = int(counts.sum()) * first.itemsize
-    if size > min(SMALL_SAMPLE * len(values), field._scope.max_bytes):
-        return None
-    try:
-        joined = torch.cat(values)  # type: ignore[arg-type]
-    except RuntimeError:
-        return None
-    if joined.requires_grad or not joined.is_cpu or joined.ndim != first.ndim:
+    total, step = int(counts.sum()), first.shape[1:].numel()
+    if total * first.itemsize > min(SMALL_SAMPLE * len(values), field._scope.max_bytes):
         return None
     # cat passes over an empty one-axis tensor, whatever the rank of the others.
     if first.ndim > 1 and not counts.all() and len({value.ndim for value in values}) > 1:
+        return None
+    joined = scratch((total // step, *first.shape[1:]), first.dtype)
+    try:
+        torch.cat(values, out=joined)  # type: ignore[arg-type]
+    except RuntimeError:  # also for a tensor that needs gradients
         return None
     return joined, counts if step == 1 else counts // step
 

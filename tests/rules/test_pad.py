@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -96,6 +98,15 @@ def test_the_shortcut_equals_the_general_path(field, kind, multiple_of):
 )
 def test_sizes_and_truncation(wrap, options, data, lengths):
     assert lists(pc.Pad(**options)([wrap([1, 2, 3]), wrap([4])])) == [data, lengths]
+
+
+def test_batches_from_several_threads_do_not_share_memory():
+    batches = [[torch.full((n,), number) for n in range(1, 200)] for number in range(200)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(pc.Pad(), batches))
+    assert [result.data[result.mask()].unique().tolist() for result in results] == [
+        [n] for n in range(200)
+    ]
 
 
 def test_a_long_sample_is_never_cut_unasked():
