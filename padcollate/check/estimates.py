@@ -32,14 +32,14 @@ def plans(profile: Profile, batch_size: int) -> tuple[Plan, Plan]:
     return Plan(shuffled(random, total), offsets), cutter.cut(random, cutter.pools)
 
 
-def padding(profile: Profile, batch_size: int) -> Padding:
+def padding(profile: Profile, planned: tuple[Plan, Plan]) -> Padding:
     def waste(plan: Plan) -> float:
         cells = plan.sizes.astype(np.float64)
         for axis in profile.length_axes():
             cells *= plan.reduce(np.maximum, profile.shapes[:, axis])
         return float(1 - lengths_of(profile).sum() / cells.sum()) if cells.any() else 0.0
 
-    return Padding(*map(waste, plans(profile, batch_size)))
+    return Padding(*map(waste, planned))
 
 
 def largest_bytes(profile: Profile, batch_size: int) -> int:

@@ -31,7 +31,8 @@ def draw(profile: Profile, odd: list[int], batch_size: int) -> "Figure":
     spread, *panels = figure.subplots(1, 3)
     lengths = estimates.lengths_of(profile)
     _spread(spread, profile, lengths, np.isin(profile.indices, odd))
-    wastes, plans = estimates.padding(profile, batch_size), estimates.plans(profile, batch_size)
+    plans = estimates.plans(profile, batch_size)
+    wastes = estimates.padding(profile, plans)
     for axes, name, waste, plan in zip(panels, ("Random", "Bucketed"), wastes, plans):
         _batches(axes, lengths, plan, batch_size)
         axes.set_title(f"{name}: {waste:.1%} padding")

@@ -1,5 +1,6 @@
 """`Report`: what `check_dataset` found."""
 
+import functools
 from collections import Counter
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,7 @@ from padcollate.check.plot import draw
 from padcollate.check.profile import Profile, profiles
 from padcollate.collate import Collate
 from padcollate.errors import CollateError
-from padcollate.fields.field import path_name
+from padcollate.fields.field import Path, path_name
 from padcollate.fields.kinds import CONTAINERS
 from padcollate.sampling.lengths import Indices
 
@@ -99,8 +100,14 @@ class Report:
             "free_shared_bytes": free_shared_bytes(),
         }
 
+    @functools.cached_property
+    def _padding(self) -> dict[Path, estimates.Padding]:
+        """Kept, because it plans whole epochs and a notebook renders a report twice."""
+        varying = [profile for profile in self._leaves if profile.natural]
+        return {p.path: estimates.padding(p, estimates.plans(p, self._batch_size)) for p in varying}
+
     def _describe(self, profile: Profile) -> dict[str, Any]:
-        waste = estimates.padding(profile, self._batch_size) if profile.natural else None
+        waste = self._padding.get(profile.path)
         return {
             "field": _json_name(path_name(profile.path)) if profile.path else None,
             "type": profile.form.type,

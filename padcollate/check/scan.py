@@ -11,12 +11,16 @@ from padcollate._progress import track
 from padcollate.check.ledger import Ledger
 from padcollate.check.observe import Observation, failure, observe
 from padcollate.fields.kinds import StreamBatch
-from padcollate.sampling.sources import asks_for_worker
+from padcollate.sampling.sources import asks_for_worker, is_iterable
 from padcollate.sampling.streams import Stream
 
 _CHUNK = 64
 # An iterator that fails this many times in a row is taken never to recover.
 _HOPELESS = 100
+
+
+def is_dataset(value: Any) -> bool:
+    return is_iterable(value) and not isinstance(value, str | bytes | os.PathLike | type)
 
 
 def is_map_style(dataset: Any) -> bool:
@@ -25,8 +29,7 @@ def is_map_style(dataset: Any) -> bool:
 
 
 def scan(dataset: Any, workers: int, limit: int | None, progress: bool) -> Ledger:
-    iterable = isinstance(dataset, Iterable) or hasattr(dataset, "__getitem__")
-    if isinstance(dataset, str | bytes | os.PathLike | type) or not iterable:
+    if not is_dataset(dataset):
         raise TypeError(
             f"A dataset has __getitem__ and __len__, or __iter__, and this is {dataset!r:.80}. "
             "For a folder or manifest of audio, pass padcollate.audio.AudioFiles(path)."

@@ -4,7 +4,6 @@ import difflib
 import functools
 import importlib
 import importlib.util
-import inspect
 import os
 import sys
 import traceback
@@ -12,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from padcollate.check.scan import is_dataset
 from padcollate.cli.usage import Misuse
 
 
@@ -40,22 +40,17 @@ def resolve(target: str) -> Any:
         nearest = difflib.get_close_matches(name, list(vars(module)), n=1)
         hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
         raise Misuse(f"{source} has nothing named {name!r}.{hint}") from None
-    if inspect.isclass(found) or (callable(found) and not _is_dataset(found)):
+    if callable(found) and not is_dataset(found):
         try:
             found = found()
         except Exception as error:
             raise Misuse(f"Calling {name}() failed: {_summary(error)}") from None
-    if not _is_dataset(found):
+    if not is_dataset(found):
         raise Misuse(f"{target} gives a {type(found).__name__}, which is not a dataset.")
     parts = found.values() if isinstance(found, dict) else found if type(found) is tuple else ()
     if any(hasattr(part, "__getitem__") and not isinstance(part, str) for part in parts):
         raise Misuse(f"{target} gives a {type(found).__name__} of datasets. Name one of them.")
     return found
-
-
-def _is_dataset(value: Any) -> bool:
-    readable = hasattr(value, "__getitem__") or hasattr(value, "__iter__")
-    return readable and not isinstance(value, str | bytes | type)
 
 
 def _load(source: str) -> ModuleType:

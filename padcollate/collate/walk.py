@@ -112,7 +112,7 @@ def _choose(field: Field, kind: Kind, default: Rule | None) -> Rule:
             return _STACK
         if isinstance(values[0], np.ndarray) and all(map(_is_text_array, values)):
             return _KEEP
-        if not has_axes(values[0]) and not any(map(has_axes, values)):
+        if not any(map(has_axes, values)):
             return _STACK
         if default is None:
             default = _PAD if _has_one_axis(values) else _STACK

@@ -1,6 +1,6 @@
 """Read Python numbers, and lists of them, into one flat tensor."""
 
-import array
+import struct
 from collections.abc import Callable, Sequence, Set
 from itertools import chain
 from typing import Any
@@ -56,20 +56,26 @@ def _too_deep(value: Any) -> bool:
     return True
 
 
+def read_integers(rows: Sequence[list[Any]]) -> torch.Tensor | None:
+    """All the rows' numbers, end to end, if they are ints that int64 holds."""
+    if not {type(row[0]) for row in rows if row} <= {int}:
+        return None
+    try:
+        # struct reads Python ints faster than array, NumPy or torch, and refuses floats.
+        joined = bytearray().join([struct.pack(f"{len(row)}q", *row) for row in rows])
+    except (struct.error, TypeError):
+        return None
+    return torch.from_numpy(np.frombuffer(joined, np.int64))
+
+
 def read(rows: Sequence[list[Any]], wanted: torch.dtype | None, *, single: bool) -> torch.Tensor:
     """All the rows' numbers, end to end, in the dtype they call for together.
 
     Floats become float32 if `single`, else float64. With a `wanted` dtype they stay float64, so
     that the caller's cast is the only rounding.
     """
-    if {type(row[0]) for row in rows if row} <= {int}:
-        integers = array.array("q")
-        try:
-            for row in rows:
-                integers.fromlist(row)
-            return torch.from_numpy(np.frombuffer(integers, np.int64))
-        except (TypeError, OverflowError):
-            pass
+    if (integers := read_integers(rows)) is not None:
+        return integers
     types = set(map(type, chain.from_iterable(rows)))
     if not all(map(_is_number, types)):
         position, item = _first(rows, lambda item: not _is_number(type(item)))

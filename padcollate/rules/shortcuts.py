@@ -7,9 +7,6 @@ the work or words the error.
 """
 
 import array
-import struct
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +16,7 @@ from torch import Tensor
 from padcollate.buffers.allocate import allocate, is_ordinary, scratch
 from padcollate.buffers.write import SMALL_SAMPLE
 from padcollate.errors import CollateError
+from padcollate.fields import lists
 from padcollate.fields.field import Field
 
 _TENSORS, _LISTS, _INTS, _FLOATS = {Tensor}, {list}, {int}, {float}
@@ -51,11 +49,12 @@ def stack(field: Field) -> Tensor | None:
 
 def join_small(field: Field) -> tuple[Tensor, NDArray[np.int64]] | None:
     """Small tensors or int lists end to end on axis 0, for passing use, and their lengths."""
+    values = field._values
     if field._types == _LISTS:
-        return _join_ints(field._values)
+        ints = lists.read_integers(values) if any(values) else None
+        return None if ints is None else (ints, np.fromiter(map(len, values), np.int64))
     if not _plain_tensors(field):
         return None
-    values = field._values
     first = values[0]
     if not first.ndim or not first.numel():
         return None
@@ -72,18 +71,6 @@ def join_small(field: Field) -> tuple[Tensor, NDArray[np.int64]] | None:
     except RuntimeError:  # also for a tensor that needs gradients
         return None
     return joined, counts if step == 1 else counts // step
-
-
-def _join_ints(rows: Sequence[list[Any]]) -> tuple[Tensor, NDArray[np.int64]] | None:
-    if not rows[0] or type(rows[0][0]) is not int:
-        return None
-    try:
-        # struct reads Python ints faster than array, NumPy or torch, and refuses floats.
-        joined = bytearray().join([struct.pack(f"{len(row)}q", *row) for row in rows])
-    except (struct.error, TypeError):
-        return None
-    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-    return torch.frombuffer(joined, dtype=torch.int64), lengths
 
 
 def _plain_tensors(field: Field) -> bool:

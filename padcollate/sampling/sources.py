@@ -29,7 +29,7 @@ class Source:
                 "The source is a single path. Pass a list of files and a function that yields one "
                 "file's samples: source=[path], reader=read."
             )
-        iterable = isinstance(source, Iterable) or hasattr(source, "__getitem__")
+        iterable = is_iterable(source)
         if not iterable and (reader is not None or not callable(source)):
             raise TypeError(
                 "The source must be an iterable, a function that returns one, or a list of files "
@@ -98,6 +98,11 @@ class Source:
                 "The source calls get_worker_info(), so it may split itself between workers. "
                 f"Say which holds:\n{_ADVICE}"
             )
+
+
+def is_iterable(source: Any) -> bool:
+    """Whether `iter` would take it, as it does anything with `__getitem__`."""
+    return isinstance(source, Iterable) or hasattr(source, "__getitem__")
 
 
 def asks_for_worker(source: Any) -> bool:

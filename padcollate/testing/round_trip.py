@@ -8,7 +8,6 @@ from torch import Tensor
 from padcollate.collate import Collate
 from padcollate.collate.walk import Branch, Leaf, walk
 from padcollate.fields.field import Field, Path, path_label
-from padcollate.rules import Rule
 from padcollate.testing.compare import (
     UNBINDABLE,
     as_array,
@@ -98,7 +97,6 @@ def _is_alone(output: Any, value: Tensor) -> bool:
 
 def _altered(collate: Any, samples: list[Any]) -> set[Path]:
     """The fields whose rule was asked to change the values."""
-    collate = Collate(collate) if isinstance(collate, Rule) else collate
     if not isinstance(collate, Collate):
         return set()
     nodes: list[Leaf | Branch] = [walk(Field((), samples), collate._routes, collate._default)]
