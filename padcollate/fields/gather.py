@@ -236,9 +236,15 @@ def _empty_shape(field: Field, present: list[Any], wanted: Wanted) -> list[int]:
             "every sample is None, so nothing tells their dtype and shape",
             advice="Give them to the rule, as in shape=(None, 32), dtype=torch.uint8.",
         )
-    for dim in wanted.dims:
-        if -len(shape) <= dim < len(shape):
-            shape[dim] = 0
+    # With no axis that may vary, an empty list still has length 0.
+    for dim in wanted.dims or (0,):
+        if not isinstance(dim, int) or not -len(shape) <= dim < len(shape):
+            raise field._fault(
+                ShapeMismatchError,
+                f"a sample is empty, and dim={dim!r} names no axis of {shape} to be empty on",
+                advice="Return an array of the full rank, such as torch.zeros(0, 4).",
+            )
+        shape[dim] = 0
     return shape
 
 
