@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import re
 import sys
 
 import pytest
@@ -46,8 +47,54 @@ def surface():
         yield from members(type(returned).__name__, type(returned))
 
 
-def test_the_public_names_and_signatures_are_those_on_record():
-    assert list(surface()) == (STORED / "surface.txt").read_text().splitlines()
+def parsed(line):
+    """A line's name, and its parameters or else what follows the name."""
+    name, rest = re.fullmatch(r"([\w.]+)(.*)", line).groups()
+    if not rest.startswith("("):
+        return name, rest
+    return name, inspect.signature(eval(f"lambda {rest[1:-1]}: None", {"torch": torch}))
+
+
+def still_accepts(now, then):
+    """Whether every call that `then` took means the same to `now`."""
+    if isinstance(now, str) or isinstance(then, str):
+        return now == then
+    old, new = then.parameters, now.parameters
+    by_place = [[p for p in ps.values() if p.kind < p.KEYWORD_ONLY] for ps in (old, new)]
+    added = [p for name, p in new.items() if name not in old]
+    return (
+        all(new.get(name) == p for name, p in old.items())
+        and by_place[1][: len(by_place[0])] == by_place[0]
+        and all(p.default is not p.empty for p in added)
+    )
+
+
+def removals(now, then):
+    found = dict(map(parsed, now))
+    pairs = [(line, *parsed(line)) for line in then]
+    return [line for line, name, old in pairs if not still_accepts(found.get(name, "gone"), old)]
+
+
+@pytest.mark.parametrize("record", sorted(STORED.glob("surface*.txt")), ids=lambda path: path.name)
+def test_no_recorded_name_or_argument_is_removed(record):
+    assert removals(surface(), record.read_text().splitlines()) == []
+
+
+@pytest.mark.parametrize(
+    ("now", "removed"),
+    [
+        (["f(a, b=1, *, c=2)", "g"], False),
+        (["f(a, b=1, d=0, *, e=0, c=2)"], False),
+        ([], True),
+        (["f(a, *, c=2)"], True),
+        (["f(a, b=3, *, c=2)"], True),
+        (["f(a, d=0, b=1, *, c=2)"], True),
+        (["f(a, *, b=1, c=2)"], True),
+        (["f(a, b=1, *, c=2, d)"], True),
+    ],
+)
+def test_the_surface_check_allows_additions_and_nothing_else(now, removed):
+    assert bool(removals(now, ["f(a, b=1, *, c=2)"])) == removed
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,51 @@
+"""What 0.1.0 gave and stored, recorded at commit 24406b1."""
+
+import json
+import pickle
+
+import pytest
+import soundfile
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import padcollate as pc
+from tests.processes import ROOT, python
+from tests.release import objects, settings
+
+STORED = ROOT / "tests" / "stored"
+EPOCHS = json.loads((STORED / "epochs-0.1.0.json").read_text())
+PICKLES = pickle.loads((STORED / "pickles-0.1.0.pkl").read_bytes())
+CHECKPOINTS = pickle.loads((STORED / "stream-checkpoints-0.1.0.pkl").read_bytes())
+
+
+@pytest.mark.parametrize("make", sorted({case["make"] for case in EPOCHS}))
+def test_released_arguments_give_the_released_batches(make):
+    cases = [case for case in EPOCHS if case["make"] == make]
+    assert [case for case in cases if settings.digest(case) != case["digest"]] == []
+
+
+@pytest.mark.parametrize("saved", CHECKPOINTS, ids=lambda c: f"{c['stream']}-{c['workers']}")
+def test_a_released_stream_checkpoint_resumes_with_the_same_batches(saved):
+    make = getattr(pc, saved["stream"])
+    stream = make(range(120), objects.LENGTHS.__getitem__, **saved["options"])
+    loader = StatefulDataLoader(
+        stream, batch_size=None, num_workers=saved["workers"], collate_fn=list
+    )
+    loader.load_state_dict(saved["state"])
+    assert list(loader) == saved["rest"]
+
+
+@pytest.mark.parametrize("name", PICKLES)
+def test_a_released_pickle_loads_and_behaves_as_it_did(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    soundfile.write("clip.wav", [0.0] * 80, 8000)
+    use = objects.OBJECTS[name][1] if name in objects.OBJECTS else objects.rows
+    loaded = pickle.loads(PICKLES[name]["pickle"])
+    again = pickle.loads(pickle.dumps(loaded))
+    assert json.dumps(use(loaded)) == json.dumps(use(again)) == PICKLES[name]["gives"]
+
+
+@pytest.mark.parametrize("name", ["batch pickled in a worker", "BucketStream", "report"])
+def test_a_released_pickle_loads_before_padcollate_is_imported(name, tmp_path):
+    (tmp_path / "saved").write_bytes(PICKLES[name]["pickle"])
+    code = "import pickle; print(type(pickle.load(open('saved', 'rb'))).__module__)"
+    assert python("-c", code, cwd=tmp_path).stdout.startswith("padcollate.")
