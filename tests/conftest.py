@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from padcollate.buffers.allocate import poisoned
 from tests.processes import ROOT
 
 settings.register_profile(
@@ -29,6 +30,13 @@ def data():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def poison():
+    """Fresh pages hold zeros, which would pass for padding."""
+    with poisoned(0xA5):
+        yield
 
 
 def pytest_runtest_setup(item):

@@ -1,9 +1,10 @@
 """Allocate an output where its reader can use it without another copy."""
 
+import contextlib
 import math
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ _HUGE_BYTES = 4 * 1024 * 1024
 _ALIGNMENT = 64
 _SCRATCH_BYTES = 2 * 1024 * 1024
 _local = threading.local()
+_poison: int | None = None
 
 # torch has no public way to allocate shared memory without copying into it.
 _new_shared = getattr(torch.UntypedStorage, "_new_shared", None)
@@ -34,8 +36,26 @@ def is_ordinary(size: int) -> bool:
     return size <= PIPE_BYTES or (size < _HUGE_BYTES and not in_worker())
 
 
+@contextlib.contextmanager
+def poisoned(byte: int) -> Iterator[None]:
+    """For tests: fill each allocation with this byte, so that unwritten memory shows."""
+    global _poison
+    before, _poison = _poison, byte
+    try:
+        yield
+    finally:
+        _poison = before
+
+
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device = CPU) -> torch.Tensor:
     """An uninitialised, contiguous tensor with a storage of its own."""
+    out = _empty(shape, dtype, device)
+    if _poison is not None:
+        out.untyped_storage().fill_(_poison)
+    return out
+
+
+def _empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     size = math.prod(shape) * dtype.itemsize
     if is_ordinary(size) or device != CPU:
         return torch.empty(shape, dtype=dtype, device=device)

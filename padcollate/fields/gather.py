@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padcollate.buffers.allocate import CPU, in_worker
+from padcollate.buffers.allocate import CPU, allocate, in_worker
 from padcollate.errors import (
     CollateError,
     DtypeMismatchError,
@@ -156,7 +156,7 @@ def _from_anything(field: Field, wanted: Wanted) -> ArrayField:
         )
 
     if len(present) < len(pieces):
-        empty = torch.empty(_empty_shape(field, present, wanted), dtype=dtype, device=device)
+        empty = allocate(_empty_shape(field, present, wanted), dtype, device)
         pieces = [empty if piece is None else piece for piece in pieces]
     return ArrayField(
         field,
