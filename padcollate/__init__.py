@@ -1,12 +1,14 @@
 """Batch variable-length data for PyTorch.
 
-Names load on first use, so that the command line can answer without importing torch.
+Most names load on first use.
 """
 
 import importlib
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
-from padcollate._after_torch import import_after_torch
+from padcollate import _old_modules
 from padcollate.errors import (
     CollateError,
     DtypeMismatchError,
@@ -21,8 +23,8 @@ if TYPE_CHECKING:
     from padcollate.check import check_dataset
     from padcollate.collate import Collate
     from padcollate.fields.field import Field
-    from padcollate.loader import make_loader
-    from padcollate.model_inputs import to_transformers
+    from padcollate.integrations.transformers import to_transformers
+    from padcollate.loading import BucketStream, PackingStream, SparseRows, make_loader
     from padcollate.registry import available, register
     from padcollate.results import PackedRows, PaddedBatch, RaggedBatch
     from padcollate.rules import (
@@ -39,10 +41,7 @@ if TYPE_CHECKING:
     )
     from padcollate.sampling import (
         BucketBatchSampler,
-        BucketStream,
         PackingBatchSampler,
-        PackingStream,
-        SparseRows,
         bucket_boundaries,
         pack_lengths,
     )
@@ -92,8 +91,8 @@ _HOMES = (
     "registry",
     "collate",
     "sampling",
-    "loader",
-    "model_inputs",
+    "loading",
+    "integrations.transformers",
     "check",
 )
 
@@ -113,4 +112,16 @@ def __dir__() -> list[str]:
     return sorted([*__all__, *_SUBMODULES, "__version__"])
 
 
-import_after_torch("padcollate.results")
+def _is_the_command() -> bool:
+    """Whether this process is `padcollate ...` or `python -m padcollate ...`."""
+    program = getattr(sys, "argv", None) or [""]
+    if program[0] == "-m":  # as it is until Python has found the module
+        return sys.orig_argv[-len(program)].removeprefix("-m") == __name__
+    return os.path.basename(program[0]).removesuffix(".exe") == __name__
+
+
+_old_modules.add_aliases()
+# This declares the result types to `torch.load`, and imports torch to do so. The command leaves it
+# until it has work to do, so that its help comes at once.
+if not _is_the_command():
+    importlib.import_module(f"{__name__}.results")

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 
-def whole(name: str, value: Any, *, least: int | None = 1) -> int:
+def check_int(name: str, value: Any, *, least: int | None = 1) -> int:
     """Return `value` as a Python int that is at least `least`."""
     try:
         number = None if isinstance(value, bool) else operator.index(value)
@@ -18,13 +18,13 @@ def whole(name: str, value: Any, *, least: int | None = 1) -> int:
     return number
 
 
-def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in choices:
         listed = ", ".join(map(repr, choices))
         raise ValueError(f"{name} must be one of {listed}, not {value!r}.")
 
 
-def positive(name: str, value: Any, *, or_zero: bool = False) -> float:
+def check_positive(name: str, value: Any, *, or_zero: bool = False) -> float:
     """Return `value` as a finite Python number above zero: an int if it is whole."""
     if getattr(value, "ndim", None) == 0:
         value = value.item()

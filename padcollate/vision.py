@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from padcollate._extras import require
-from padcollate._options import whole
+from padcollate._options import check_int
 
 __all__ = ["OrbFeatures"]
 
@@ -31,7 +31,7 @@ class OrbFeatures:
     n_features: int = 500
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "n_features", whole("n_features", self.n_features))
+        object.__setattr__(self, "n_features", check_int("n_features", self.n_features))
         _opencv()
 
     def __call__(self, image: Any) -> dict[str, torch.Tensor]:

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from padcollate.buffers.allocate import poisoned
+from padcollate.memory.allocate import poisoned
 from tests.processes import ROOT
 
 settings.register_profile(

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padcollate._options import positive, whole
+from padcollate._options import check_int, check_positive
 from padcollate.errors import AudioError
 from padcollate.fields import dtypes
 from padcollate.results import PaddedBatch
@@ -38,11 +38,11 @@ class SpecAugment(torch.nn.Module):
         zero_masking: bool = False,
     ) -> None:
         super().__init__()
-        self._time_masks = whole("n_time_masks", n_time_masks, least=0)
-        self._time_width = whole("time_mask_param", time_mask_param, least=0)
-        self._freq_masks = whole("n_freq_masks", n_freq_masks, least=0)
-        self._freq_width = whole("freq_mask_param", freq_mask_param, least=0)
-        self._share = positive("p", p, or_zero=True)
+        self._time_masks = check_int("n_time_masks", n_time_masks, least=0)
+        self._time_width = check_int("time_mask_param", time_mask_param, least=0)
+        self._freq_masks = check_int("n_freq_masks", n_freq_masks, least=0)
+        self._freq_width = check_int("freq_mask_param", freq_mask_param, least=0)
+        self._share = check_positive("p", p, or_zero=True)
         if self._share > 1:
             raise ValueError(f"p is a share of the clip, so at most 1, not {p}.")
         self._independent = bool(iid_masks)

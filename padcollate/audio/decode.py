@@ -13,7 +13,7 @@ import soxr
 import torch
 from numpy.typing import NDArray
 
-from padcollate._options import positive, whole
+from padcollate._options import check_int, check_positive
 from padcollate.audio import ffmpeg, headers
 from padcollate.audio.headers import Pcm16, Unreadable, cut_short
 from padcollate.errors import AudioError
@@ -48,10 +48,10 @@ def load(
     format, not the name.
     """
     if sample_rate is not None:
-        sample_rate = whole("sample_rate", sample_rate)
-    offset = positive("offset", offset, or_zero=True)
+        sample_rate = check_int("sample_rate", sample_rate)
+    offset = check_positive("offset", offset, or_zero=True)
     if duration is not None:
-        duration = positive("duration", duration, or_zero=True)
+        duration = check_positive("duration", duration, or_zero=True)
     try:
         samples, rate = read(path, sample_rate, mono, offset, duration)
     except Unreadable as cause:

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from padcollate._options import one_of, whole
+from padcollate._options import check_choice, check_int
 from padcollate.audio import decode
 from padcollate.audio.headers import Unreadable
 from padcollate.audio.listing import Listing
@@ -49,10 +49,10 @@ class AudioFiles(Dataset[dict[str, Any]]):
         unreadable: Literal["error", "skip"] = "error",
         progress: bool = True,
     ) -> None:
-        one_of("unreadable", unreadable, ("error", "skip"))
-        one_of("mono", mono, (False, True))
+        check_choice("unreadable", unreadable, ("error", "skip"))
+        check_choice("mono", mono, (False, True))
         if sample_rate is not None:
-            sample_rate = whole("sample_rate", sample_rate)
+            sample_rate = check_int("sample_rate", sample_rate)
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function of a waveform, not {transform!r}.")
         self._listing = listing = Listing(source)
@@ -152,4 +152,4 @@ class UncheckedFiles(AudioFiles):
         self._transform = None
 
     def _misstated(self, fact: str) -> None:
-        raise AudioError(f"{fact} Mend the duration, or the offset.")
+        raise AudioError(f"{fact} Fix the duration, or the offset.")

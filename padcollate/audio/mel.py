@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from padcollate._options import one_of, positive, whole
+from padcollate._options import check_choice, check_int, check_positive
 from padcollate.audio.spectrogram import PadMode, Spectrogram
 
 _FLOOR = 1e-10
@@ -50,21 +50,21 @@ class MelSpectrogram(Spectrogram):
             hop_length=hop_length,
             pad=pad,
             window_fn=window_fn,
-            power=positive("power", power),
+            power=check_positive("power", power),
             normalized=normalized,
             wkwargs=wkwargs,
             center=center,
             pad_mode=pad_mode,
         )
-        one_of("norm", norm, (None, "slaney"))
-        one_of("mel_scale", mel_scale, ("htk", "slaney"))
-        self._rate = whole("sample_rate", sample_rate)
+        check_choice("norm", norm, (None, "slaney"))
+        check_choice("mel_scale", mel_scale, ("htk", "slaney"))
+        self._rate = check_int("sample_rate", sample_rate)
         nyquist = self._rate // 2
-        low = positive("f_min", f_min, or_zero=True)
-        high = nyquist if f_max is None else positive("f_max", f_max)
+        low = check_positive("f_min", f_min, or_zero=True)
+        high = nyquist if f_max is None else check_positive("f_max", f_max)
         if low >= high:
             raise ValueError(f"f_min={low} must be below f_max={high}.")
-        corners = _corners(low, high, whole("n_mels", n_mels), mel_scale)
+        corners = _corners(low, high, check_int("n_mels", n_mels), mel_scale)
         bins = torch.linspace(0, nyquist, n_fft // 2 + 1, dtype=torch.float32, device="cpu")
         filters = _triangles(corners, bins, equal_area=norm == "slaney") * self._gain
         self._bands = len(filters)
@@ -108,10 +108,10 @@ class LogMel(MelSpectrogram):
         **options: Any,
     ) -> None:
         super().__init__(sample_rate, **options)
-        one_of("scale", scale, ("ln", "db"))
+        check_choice("scale", scale, ("ln", "db"))
         if top_db is not None and scale != "db":
             raise ValueError('top_db is in decibels, so it needs scale="db".')
-        self._top_db = None if top_db is None else positive("top_db", top_db, or_zero=True)
+        self._top_db = None if top_db is None else check_positive("top_db", top_db, or_zero=True)
         self._per_decade = 20 / (self._power or 1) if scale == "db" else None
         self._show(scale=(scale, "ln"), top_db=(top_db, None))
 
@@ -141,10 +141,10 @@ class MFCC(MelSpectrogram):
         melkwargs: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(sample_rate, **(melkwargs or {}))
-        one_of("dct_type", dct_type, (2,))
-        one_of("norm", norm, ("ortho", None))
+        check_choice("dct_type", dct_type, (2,))
+        check_choice("norm", norm, ("ortho", None))
         bands = self._bands
-        if whole("n_mfcc", n_mfcc) > bands:
+        if check_int("n_mfcc", n_mfcc) > bands:
             raise ValueError(f"n_mfcc={n_mfcc} must not be above n_mels={bands}.")
         steps = torch.arange(bands, dtype=torch.float64, device="cpu")
         basis = torch.cos(steps[:n_mfcc, None] * (steps + 0.5) * (math.pi / bands))

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from padcollate._options import whole
+from padcollate._options import check_int
 from padcollate.audio.spectrogram import Spectrogram, rows_of
 from padcollate.audio.waveform import as_waveform, expected_rate
 from padcollate.errors import AudioError, CollateError, ShapeMismatchError
 from padcollate.fields.field import Field
-from padcollate.fields.kinds import RATE_KEYS
 from padcollate.registry import register
 from padcollate.results import PaddedBatch
 from padcollate.rules import Bucket, Pad, Rule
 from padcollate.rules.base import pad_value
+from padcollate.structure.kinds import RATE_KEYS
 
 _PROBE_SAMPLES = 16_000
 
@@ -52,7 +52,7 @@ class PadFeatures(Rule):
                 f"transform must be a function of a waveform, such as LogMel(16000), not "
                 f"{self.transform!r}."
             )
-        self._set("dim", whole("dim", self.dim, least=None))
+        self._set("dim", check_int("dim", self.dim, least=None))
         if self.value is not None:
             self._set("value", pad_value(self.value))
         options: dict[str, Any] = {"dim": self.dim, "multiple_of": self.multiple_of}

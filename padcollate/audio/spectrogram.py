@@ -11,11 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from padcollate._options import one_of, positive, whole
+from padcollate._code import literal
+from padcollate._options import check_choice, check_int, check_positive
 from padcollate.audio.framing import PAD_MODES, Framing
 from padcollate.audio.waveform import as_waveform
-from padcollate.buffers.allocate import CPU, allocate
-from padcollate.rules.code import literal
+from padcollate.memory.allocate import CPU, allocate
 
 PadMode = Literal["reflect", "constant", "replicate", "circular"]
 
@@ -51,17 +51,17 @@ class Spectrogram(torch.nn.Module):
         onesided: bool = True,
     ) -> None:
         super().__init__()
-        n_fft = whole("n_fft", n_fft)
-        width = n_fft if win_length is None else whole("win_length", win_length)
+        n_fft = check_int("n_fft", n_fft)
+        width = n_fft if win_length is None else check_int("win_length", win_length)
         if width > n_fft:
             raise ValueError(f"win_length={width} must not be above n_fft={n_fft}.")
-        hop = max(1, width // 2) if hop_length is None else whole("hop_length", hop_length)
-        one_of("pad_mode", pad_mode, PAD_MODES)
-        one_of("normalized", normalized, (False, True, "window", "frame_length"))
-        one_of("center", center, (True, False))
+        hop = max(1, width // 2) if hop_length is None else check_int("hop_length", hop_length)
+        check_choice("pad_mode", pad_mode, PAD_MODES)
+        check_choice("normalized", normalized, (False, True, "window", "frame_length"))
+        check_choice("center", center, (True, False))
         edge = n_fft // 2 if center else 0
-        self._framing = Framing(n_fft, hop, whole("pad", pad, least=0), edge, pad_mode)
-        self._power = None if power is None else positive("power", power)
+        self._framing = Framing(n_fft, hop, check_int("pad", pad, least=0), edge, pad_mode)
+        self._power = None if power is None else check_positive("power", power)
         self._onesided = bool(onesided)
         # Not buffers: model.half() would round them.
         window = torch.as_tensor(window_fn(width, **(wkwargs or {}))).to(CPU, torch.float32)
@@ -82,7 +82,7 @@ class Spectrogram(torch.nn.Module):
             framing = self._framing
             spare = samples + 2 * (framing.pad + framing.edge) - framing.n_fft
             return (1 + spare * (spare > 0) // framing.hop) * (samples > 0)
-        return self._framing.count(whole("The number of samples", samples, least=0))
+        return self._framing.count(check_int("The number of samples", samples, least=0))
 
     def forward(self, waveform: Tensor | NDArray[Any]) -> Tensor:
         clip = as_waveform(waveform)

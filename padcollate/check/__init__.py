@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from padcollate._options import whole
+from padcollate._options import check_int
 from padcollate.check.report import Report
 from padcollate.check.scan import scan
 
@@ -28,7 +28,7 @@ def check_dataset(
     """
     if isinstance(dataset, DataLoader):
         dataset = dataset.dataset
-    batch_size = whole("batch_size", batch_size)
-    workers = whole("num_workers", num_workers, least=0)
-    limit = None if limit is None else whole("limit", limit)
+    batch_size = check_int("batch_size", batch_size)
+    workers = check_int("num_workers", num_workers, least=0)
+    limit = None if limit is None else check_int("limit", limit)
     return Report(scan(dataset, workers, limit, progress), batch_size)

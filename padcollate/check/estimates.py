@@ -6,7 +6,7 @@ import numpy as np
 
 from padcollate.check.profile import Profile
 from padcollate.fields import dtypes
-from padcollate.sampling.bucketing import BucketCutter, BucketLimits
+from padcollate.sampling.bucketing import BucketLimits, BucketPlanner
 from padcollate.sampling.lengths import Indices
 from padcollate.sampling.plan import Plan, random_for, shuffled
 
@@ -28,8 +28,8 @@ def plans(profile: Profile, batch_size: int) -> tuple[Plan, Plan]:
     lengths, random = lengths_of(profile), random_for(0)
     total = len(lengths)
     offsets = np.append(np.arange(0, total, batch_size), total)
-    cutter = BucketCutter(lengths, BucketLimits(None, batch_size))
-    return Plan(shuffled(random, total), offsets), cutter.cut(random, cutter.pools)
+    planner = BucketPlanner(lengths, BucketLimits(None, batch_size))
+    return Plan(shuffled(random, total), offsets), planner.plan(random, planner.pools)
 
 
 def padding(profile: Profile, planned: tuple[Plan, Plan]) -> Padding:
@@ -44,7 +44,11 @@ def padding(profile: Profile, planned: tuple[Plan, Plan]) -> Padding:
 
 def largest_bytes(profile: Profile, batch_size: int) -> int:
     """This field's part of a batch that holds its largest samples."""
-    if profile.form.dtype is None or "sparse" in profile.form.type:
+    if profile.signature.dtype is None or "sparse" in profile.signature.type:
         return 0
     cells = int(profile.shapes.max(0).prod())
-    return cells * dtypes.parse(profile.form.dtype).itemsize * min(batch_size, len(profile.shapes))
+    return (
+        cells
+        * dtypes.parse(profile.signature.dtype).itemsize
+        * min(batch_size, len(profile.shapes))
+    )

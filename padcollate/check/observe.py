@@ -11,7 +11,8 @@ import torch
 
 from padcollate.fields import dtypes, lists
 from padcollate.fields.field import Path
-from padcollate.fields.kinds import (
+from padcollate.fields.origin import file_of
+from padcollate.structure.kinds import (
     CONTAINERS,
     MAX_DEPTH,
     RATE_KEYS,
@@ -20,10 +21,9 @@ from padcollate.fields.kinds import (
     is_scipy_sparse,
     kind_of,
 )
-from padcollate.fields.origin import file_of
 
 
-class Form(NamedTuple):
+class ValueSignature(NamedTuple):
     """All about a value that should be the same in every sample."""
 
     kind: Kind
@@ -38,32 +38,34 @@ class Form(NamedTuple):
     python: bool = False
 
 
-# A field's path, form and shape, and whether its values are finite.
-Sighting = tuple[Path, Form, tuple[int, ...], bool]
+Form = ValueSignature  # its name in pickles from 0.1.0
+
+# A field's path, signature and shape, and whether its values are finite.
+FieldObservation = tuple[Path, ValueSignature, tuple[int, ...], bool]
 
 
 class Observation(NamedTuple):
-    fields: list[Sighting]
+    fields: list[FieldObservation]
     file: str | None = None
     # The exception's type and text, if the sample could not be read.
     error: tuple[str, str] | None = None
 
 
 _INTS = frozenset([int])
-_TEXT = Form(Kind.TEXT, "text")
+_TEXT = ValueSignature(Kind.TEXT, "text")
 _PLAIN = {
     Kind.TEXT: _TEXT,
-    Kind.TEXT_LIST: Form(Kind.TEXT_LIST, "list of text"),
-    Kind.EMPTY_LIST: Form(Kind.EMPTY_LIST, "empty list"),
-    Kind.NONE: Form(Kind.NONE, "None"),
+    Kind.TEXT_LIST: ValueSignature(Kind.TEXT_LIST, "list of text"),
+    Kind.EMPTY_LIST: ValueSignature(Kind.EMPTY_LIST, "empty list"),
+    Kind.NONE: ValueSignature(Kind.NONE, "None"),
 }
-UNEVEN = Form(Kind.OTHER, "uneven list")
-_HUGE = Form(Kind.OTHER, "int over 64 bits")
+UNEVEN = ValueSignature(Kind.OTHER, "uneven list")
+_HUGE = ValueSignature(Kind.OTHER, "int over 64 bits")
 SCIPY = "SciPy sparse"
 
 
 def observe(sample: Any) -> Observation:
-    found: list[Sighting] = []
+    found: list[FieldObservation] = []
     _visit(sample, (), found, ())
     return Observation(found, file_of(sample))
 
@@ -72,13 +74,13 @@ def failure(error: Exception, file: str | None = None) -> Observation:
     return Observation([], file, (type(error).__name__, str(error)[:500]))
 
 
-def _visit(value: Any, path: Path, found: list[Sighting], above: tuple[int, ...]) -> None:
+def _visit(value: Any, path: Path, found: list[FieldObservation], above: tuple[int, ...]) -> None:
     if type(value) is str:
         found.append((path, _TEXT, (), True))
     elif type(value) is int:
         rate = value if path and path[-1] in RATE_KEYS else None
-        form = _python_form(_INTS, 0, rate) if -(2**63) <= value < 2**63 else _HUGE
-        found.append((path, form, (), True))
+        signature = _python_signature(_INTS, 0, rate) if -(2**63) <= value < 2**63 else _HUGE
+        found.append((path, signature, (), True))
     elif path and type(value) is tuple and set(map(type, value)) <= {int, float}:
         # As fields of their own, token ids would differ in their keys.
         _visit(list(value), path, found, above)
@@ -89,45 +91,51 @@ def _visit(value: Any, path: Path, found: list[Sighting], above: tuple[int, ...]
             raise RecursionError(f"the sample contains itself, or is nested over {MAX_DEPTH} deep")
         children = children_of(value, kind)
         keys = frozenset([key for key, _ in children])
-        found.append((path, _container_form(kind, type(value).__name__, keys), (), True))
+        found.append((path, _container_signature(kind, type(value).__name__, keys), (), True))
         above = (*above, id(value))
         for key, child in children:
             _visit(child, (*path, key), found, above)
     elif is_scipy_sparse(value):
-        form = Form(Kind.NUMERIC, SCIPY, value.dtype.name, value.ndim)
-        found.append((path, form, value.shape, bool(np.isfinite(value.tocoo().data).all())))
+        signature = ValueSignature(Kind.NUMERIC, SCIPY, value.dtype.name, value.ndim)
+        found.append((path, signature, value.shape, bool(np.isfinite(value.tocoo().data).all())))
     else:
-        found.append((path, _PLAIN.get(kind) or Form(kind, type(value).__name__), (), True))
+        found.append(
+            (path, _PLAIN.get(kind) or ValueSignature(kind, type(value).__name__), (), True)
+        )
 
 
-def _numeric(value: Any, is_rate: bool) -> tuple[Form, tuple[int, ...], bool]:
+def _numeric(value: Any, is_rate: bool) -> tuple[ValueSignature, tuple[int, ...], bool]:
     if isinstance(value, torch.Tensor):
         if value.is_nested or value.is_quantized:
-            return Form(Kind.OTHER, "nested or quantized tensor"), (), True
-        form = _tensor_form(value.dtype, value.ndim, value.device, value.layout)
+            return ValueSignature(Kind.OTHER, "nested or quantized tensor"), (), True
+        signature = _tensor_signature(value.dtype, value.ndim, value.device, value.layout)
         inexact = value.is_floating_point() or value.is_complex()
         if inexact and value.layout is not torch.strided:
-            return form, tuple(value.shape), _finite(value.to_sparse().coalesce().values())
-        return form, tuple(value.shape), not inexact or _finite(value)
+            return signature, tuple(value.shape), _finite(value.to_sparse().coalesce().values())
+        return signature, tuple(value.shape), not inexact or _finite(value)
     if isinstance(value, np.ndarray | np.generic):
         if dtypes.from_numpy(value.dtype) is None:
             text = value.dtype.kind in "US"
             return (
-                _PLAIN[Kind.TEXT_LIST] if text else Form(Kind.OTHER, "array of objects"),
+                _PLAIN[Kind.TEXT_LIST] if text else ValueSignature(Kind.OTHER, "array of objects"),
                 (),
                 True,
             )
         if not (is_rate and isinstance(value, np.integer)):
-            form = _array_form(value.dtype, value.ndim)
-            return form, value.shape, value.dtype.kind not in "fc" or bool(np.isfinite(value).all())
+            signature = _array_signature(value.dtype, value.ndim)
+            return (
+                signature,
+                value.shape,
+                value.dtype.kind not in "fc" or bool(np.isfinite(value).all()),
+            )
     try:
         shape, items = lists.flatten(value)
     except lists.Unreadable:
         return UNEVEN, (), True
     rate = int(value) if is_rate and isinstance(value, numbers.Integral) else None
-    form = _python_form(frozenset(map(type, items)), len(shape), rate)
-    exact = form.dtype in ("int64", "bool", None)
-    return form, shape if form.dtype else (), exact or all(map(cmath.isfinite, items))
+    signature = _python_signature(frozenset(map(type, items)), len(shape), rate)
+    exact = signature.dtype in ("int64", "bool", None)
+    return signature, shape if signature.dtype else (), exact or all(map(cmath.isfinite, items))
 
 
 def _finite(tensor: torch.Tensor) -> bool:
@@ -136,24 +144,28 @@ def _finite(tensor: torch.Tensor) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _container_form(kind: Kind, name: str, keys: frozenset[Hashable]) -> Form:
-    return Form(kind, name, keys=keys)
+def _container_signature(kind: Kind, name: str, keys: frozenset[Hashable]) -> ValueSignature:
+    return ValueSignature(kind, name, keys=keys)
 
 
 @functools.lru_cache(maxsize=256)
-def _tensor_form(dtype: torch.dtype, rank: int, device: torch.device, layout: torch.layout) -> Form:
+def _tensor_signature(
+    dtype: torch.dtype, rank: int, device: torch.device, layout: torch.layout
+) -> ValueSignature:
     name = "sparse tensor" if layout is not torch.strided else "tensor" if rank else "number"
-    return Form(Kind.NUMERIC, name, dtypes.name(dtype), rank, str(device))
+    return ValueSignature(Kind.NUMERIC, name, dtypes.name(dtype), rank, str(device))
 
 
 @functools.lru_cache(maxsize=256)
-def _array_form(dtype: np.dtype[Any], rank: int) -> Form:
-    return Form(Kind.NUMERIC, "ndarray" if rank else "number", dtype.name, rank)
+def _array_signature(dtype: np.dtype[Any], rank: int) -> ValueSignature:
+    return ValueSignature(Kind.NUMERIC, "ndarray" if rank else "number", dtype.name, rank)
 
 
 @functools.lru_cache(maxsize=256)
-def _python_form(types: frozenset[type], rank: int, rate: int | None) -> Form:
+def _python_signature(types: frozenset[type], rank: int, rate: int | None) -> ValueSignature:
     dtype = lists.dtype_for(types, single=rank > 0)
     if dtype is None:
         return UNEVEN
-    return Form(Kind.NUMERIC, "list" if rank else "number", dtype, rank, rate=rate, python=True)
+    return ValueSignature(
+        Kind.NUMERIC, "list" if rank else "number", dtype, rank, rate=rate, python=True
+    )

@@ -117,7 +117,7 @@ def _memory(summary: Summary) -> str:
 
 
 def _lead_in(summary: Summary) -> str:
-    return "Collate with:" if summary["ok"] else "Once that is mended, collate with:"
+    return "Collate with:" if summary["ok"] else "Once that is fixed, collate with:"
 
 
 def _size(count: float) -> str:

@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from padcollate.buffers.allocate import free_shared_bytes
 from padcollate.check import estimates, render
 from padcollate.check.findings import Findings
 from padcollate.check.fitting import fit
-from padcollate.check.ledger import Ledger
 from padcollate.check.plot import draw
 from padcollate.check.profile import Profile, profiles
+from padcollate.check.record import ScanRecord
 from padcollate.collate import Collate
 from padcollate.errors import CollateError
 from padcollate.fields.field import Path, path_name
-from padcollate.fields.kinds import CONTAINERS
+from padcollate.memory.allocate import free_shared_bytes
 from padcollate.sampling.lengths import Indices
+from padcollate.structure.kinds import CONTAINERS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -27,13 +27,19 @@ if TYPE_CHECKING:
 class Report:
     """Print it, show it in a notebook, or read `ok` and `problems`."""
 
-    def __init__(self, ledger: Ledger, batch_size: int) -> None:
-        self._ledger = ledger
+    def __init__(self, record: ScanRecord, batch_size: int) -> None:
+        self._record = record
         self._batch_size = batch_size
-        self._profiles = profiles(ledger)
-        self._leaves = [p for p in self._profiles if p.form.kind not in CONTAINERS]
-        findings = Findings(ledger, lambda path, rule: repr(fit(self._profiles, {path: rule})))
+        self._profiles = profiles(record)
+        self._leaves = [p for p in self._profiles if p.signature.kind not in CONTAINERS]
+        findings = Findings(record, lambda path, rule: repr(fit(self._profiles, {path: rule})))
         self.problems = list(findings.problems(self._profiles))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_ledger" in state:  # pickled by 0.1.0
+            Report.__init__(self, state["_ledger"], state["_batch_size"])
+        else:
+            vars(self).update(state)
 
     @property
     def ok(self) -> bool:
@@ -53,7 +59,7 @@ class Report:
         `field`, that is the largest field that varies.
         """
         profile = self._array_field(field)
-        lengths = np.zeros(self._ledger.count, np.int64)
+        lengths = np.zeros(self._record.count, np.int64)
         lengths[profile.indices] = estimates.lengths_of(profile)
         return lengths
 
@@ -71,7 +77,7 @@ class Report:
             "problems": [
                 {**vars(problem), "field": _json_name(problem.field)} for problem in self.problems
             ],
-            "errors": [{"index": i, "message": text} for i, text in self._ledger.messages.items()],
+            "errors": [{"index": i, "message": text} for i, text in self._record.messages.items()],
         }
 
     def __repr__(self) -> str:
@@ -91,7 +97,7 @@ class Report:
     def _summary(self) -> dict[str, Any]:
         return {
             "ok": self.ok,
-            "samples": self._ledger.count,
+            "samples": self._record.count,
             "fields": [self._describe(profile) for profile in self._leaves],
             "audio": self._audio(),
             "collate": repr(self.collate()),
@@ -103,47 +109,49 @@ class Report:
     @functools.cached_property
     def _padding(self) -> dict[Path, estimates.Padding]:
         """Kept, because it plans whole epochs and a notebook renders a report twice."""
-        varying = [profile for profile in self._leaves if profile.natural]
+        varying = [profile for profile in self._leaves if profile.variable_axes]
         return {p.path: estimates.padding(p, estimates.plans(p, self._batch_size)) for p in varying}
 
     def _describe(self, profile: Profile) -> dict[str, Any]:
         waste = self._padding.get(profile.path)
         return {
             "field": _json_name(path_name(profile.path)) if profile.path else None,
-            "type": profile.form.type,
-            "dtype": profile.form.dtype,
+            "type": profile.signature.type,
+            "dtype": profile.signature.dtype,
             "axes": [[int(sizes.min()), int(sizes.max())] for sizes in profile.shapes.T],
-            "varying_axes": list(profile.natural),
+            "varying_axes": list(profile.variable_axes),
             "padding": waste and waste._asdict(),
         }
 
     def _audio(self) -> dict[str, Any] | None:
         """How many samples have each rate and each number of channels."""
         rates, channels = Counter[int](), Counter[int]()
-        rated = next((p for p in self._leaves if p.form.rate), None)
+        rated = next((p for p in self._leaves if p.signature.rate), None)
         if rated is None:
             return None
-        for form, group in self._ledger.fields[rated.path].items():
-            rates[form.rate or 0] += group.count
-        for form, group in self._ledger.fields.get((*rated.path[:-1], "audio"), {}).items():
+        for signature, group in self._record.fields[rated.path].items():
+            rates[signature.rate or 0] += group.count
+        for signature, group in self._record.fields.get((*rated.path[:-1], "audio"), {}).items():
             # Three axes, or a long first one, mean that a transform has made features of it.
-            if form.rank == 2 and group.shapes()[:, 0].max() <= 32:
+            if signature.rank == 2 and group.shapes()[:, 0].max() <= 32:
                 channels.update(group.shapes()[:, 0].tolist())
-            elif form.rank == 1:
+            elif signature.rank == 1:
                 channels[1] += group.count
         return {
             "sample_rates": {str(rate): count for rate, count in rates.most_common()},
             "channels": {str(number): count for number, count in channels.most_common()},
-            "unreadable": sum(group.count for group in self._ledger.failed.values()),
+            "unreadable": sum(group.count for group in self._record.failed.values()),
         }
 
     def _bytes(self, profile: Profile) -> int:
         return estimates.largest_bytes(profile, self._batch_size)
 
     def _array_field(self, field: Hashable) -> Profile:
-        arrays = [profile for profile in self._leaves if profile.form.rank]
+        arrays = [profile for profile in self._leaves if profile.signature.rank]
         if field is None and arrays:
-            return max(arrays, key=lambda p: (bool(p.natural), bool(p.varying()), self._bytes(p)))
+            return max(
+                arrays, key=lambda p: (bool(p.variable_axes), bool(p.varying()), self._bytes(p))
+            )
         for profile in arrays:
             if field in (path_name(profile.path), profile.path, ".".join(map(str, profile.path))):
                 return profile

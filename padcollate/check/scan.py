@@ -8,11 +8,11 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from padcollate._progress import track
-from padcollate.check.ledger import Ledger
 from padcollate.check.observe import Observation, failure, observe
-from padcollate.fields.kinds import StreamBatch
-from padcollate.sampling.sources import asks_for_worker, is_iterable
-from padcollate.sampling.streams import Stream
+from padcollate.check.record import ScanRecord
+from padcollate.loading.sources import asks_for_worker, is_iterable
+from padcollate.loading.streams import Stream
+from padcollate.structure.kinds import StreamBatch
 
 _CHUNK = 64
 # An iterator that fails this many times in a row is taken never to recover.
@@ -28,7 +28,7 @@ def is_map_style(dataset: Any) -> bool:
     return indexed and not isinstance(dataset, IterableDataset)
 
 
-def scan(dataset: Any, workers: int, limit: int | None, progress: bool) -> Ledger:
+def scan(dataset: Any, workers: int, limit: int | None, progress: bool) -> ScanRecord:
     if not is_dataset(dataset):
         raise TypeError(
             f"A dataset has __getitem__ and __len__, or __iter__, and this is {dataset!r:.80}. "
@@ -47,10 +47,10 @@ def scan(dataset: Any, workers: int, limit: int | None, progress: bool) -> Ledge
     else:
         # Each worker would read the whole of a stream that does not split itself.
         observations = _streamed(dataset)
-    ledger = Ledger(indexed=is_map_style(dataset))
+    record = ScanRecord(indexed=is_map_style(dataset))
     for observation in track(islice(observations, limit), "Reading samples", total, show=progress):
-        ledger.add(observation)
-    return ledger
+        record.add(observation)
+    return record
 
 
 class _Chunks:

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from padcollate.buffers.allocate import in_worker
-from padcollate.buffers.transport import rehearse, sendable
 from padcollate.collate.containers import rebuild
 from padcollate.collate.walk import Branch, Leaf
 from padcollate.errors import CollateError
 from padcollate.fields.field import KEEP
-from padcollate.fields.kinds import children_of, type_name
+from padcollate.memory.allocate import in_worker
+from padcollate.memory.transport import rehearse, sendable
+from padcollate.structure.kinds import children_of, type_name
 
 
 def assemble(tree: Leaf | Branch) -> Any:

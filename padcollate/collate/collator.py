@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
-from padcollate._options import one_of, whole
+from padcollate._code import literal
+from padcollate._options import check_choice, check_int
 from padcollate.collate import config
 from padcollate.collate.assemble import assemble
 from padcollate.collate.names import Route
@@ -13,10 +14,9 @@ from padcollate.collate.specs import RuleSpec, build, resolve
 from padcollate.collate.walk import walk
 from padcollate.errors import CollateError, StructureMismatchError
 from padcollate.fields.field import DEFAULT_MAX_BYTES, Field, Path, Scope, path_name
-from padcollate.fields.kinds import TEXTS, Kind, StreamBatch, has_axes, kind_of
 from padcollate.registry import AUTO
 from padcollate.rules import ArrayRule, Rule, Stack
-from padcollate.rules.code import literal
+from padcollate.structure.kinds import TEXTS, Kind, StreamBatch, has_axes, kind_of
 
 
 class Collate:
@@ -67,12 +67,12 @@ class Collate:
             if default is not None:
                 raise TypeError("A single rule is already the default. Give one or the other.")
             default = rules
-        one_of("skip_none", skip_none, (False, True))
+        check_choice("skip_none", skip_none, (False, True))
         chosen = None if default is None or default == AUTO else resolve(default)
         object.__setattr__(self, "_routes", routes)
         object.__setattr__(self, "_default", chosen)
         object.__setattr__(self, "_skip_none", bool(skip_none))
-        object.__setattr__(self, "_max_bytes", whole("max_bytes", max_bytes))
+        object.__setattr__(self, "_max_bytes", check_int("max_bytes", max_bytes))
 
     def __call__(self, samples: Iterable[Any]) -> Any:
         given = _as_list(samples)

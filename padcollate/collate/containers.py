@@ -7,7 +7,7 @@ from typing import Any
 
 from padcollate.errors import CollateError, StructureMismatchError
 from padcollate.fields.field import KEEP, Field
-from padcollate.fields.kinds import Kind, keys_of
+from padcollate.structure.kinds import Kind, keys_of
 
 
 def columns(field: Field, kind: Kind) -> tuple[Sequence[Hashable], list[Sequence[Any]]]:

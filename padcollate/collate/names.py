@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from padcollate.errors import CollateError
 from padcollate.fields.field import Path, path_name
-from padcollate.fields.kinds import CONTAINERS, MAX_DEPTH, Kind, children_of, kind_of
 from padcollate.rules import Rule
+from padcollate.structure.kinds import CONTAINERS, MAX_DEPTH, Kind, children_of, kind_of
 
 _LISTED = 40
 

@@ -10,7 +10,9 @@ from padcollate.collate import containers, names
 from padcollate.collate.names import Route
 from padcollate.errors import CollateError, StructureMismatchError
 from padcollate.fields.field import KEEP, Field, path_label
-from padcollate.fields.kinds import (
+from padcollate.rules import ArrayRule, Keep, Pad, Rule, Sparse, Stack
+from padcollate.rules.sparse import StackSparse, is_sparse
+from padcollate.structure.kinds import (
     CONTAINERS,
     MAX_DEPTH,
     Kind,
@@ -20,8 +22,6 @@ from padcollate.fields.kinds import (
     kind_of_type,
     type_name,
 )
-from padcollate.rules import ArrayRule, Keep, Pad, Rule, Sparse, Stack
-from padcollate.rules.sparse import StackSparse, is_sparse
 
 _SCALARS = {int, float, bool}
 _KEEP, _PAD, _STACK = Keep(), Pad(), Stack()

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padcollate.buffers import write
-from padcollate.buffers.allocate import CPU
 from padcollate.errors import CollateError, DtypeMismatchError, ShapeMismatchError
 from padcollate.fields import dtypes
 from padcollate.fields.field import Field
+from padcollate.memory import write
+from padcollate.memory.allocate import CPU
 from padcollate.results.filler import filler, holds
 
 Shape = tuple[int, ...]

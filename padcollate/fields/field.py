@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from padcollate.buffers.allocate import CPU, allocate
 from padcollate.errors import CollateError
 from padcollate.fields.origin import describe
+from padcollate.memory.allocate import CPU, allocate
 
 Path = tuple[Hashable, ...]
 

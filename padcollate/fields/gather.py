@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padcollate.buffers.allocate import CPU, allocate, in_worker
 from padcollate.errors import (
     CollateError,
     DtypeMismatchError,
@@ -18,7 +17,8 @@ from padcollate.errors import (
 from padcollate.fields import dtypes, lists
 from padcollate.fields.arrays import ArrayField, Shape
 from padcollate.fields.field import KEEP, Field
-from padcollate.fields.kinds import Kind, is_scipy_sparse, kind_of_type, type_name
+from padcollate.memory.allocate import CPU, allocate, in_worker
+from padcollate.structure.kinds import Kind, is_scipy_sparse, kind_of_type, type_name
 
 _PYTHON_NUMBERS = {int, float, bool, complex}
 _SPARSE = {"To batch sparse values:": 'Sparse(layout="coo")'}
@@ -258,7 +258,7 @@ def _require_shape(field: Field, shapes: Sequence[Shape], pattern: tuple[int | N
             ShapeMismatchError,
             f"the rule asks for shape={pattern}",
             field._naming(odd, lambda i: f"has {list(shapes[i])}"),
-            advice="Mend those samples, or put None in shape for each axis that may vary.",
+            advice="Fix those samples, or put None in shape for each axis that may vary.",
             scan=True,
         )
 

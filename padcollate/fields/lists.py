@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from padcollate.fields import dtypes
-from padcollate.fields.kinds import MAX_DEPTH, NUMBERS
+from padcollate.structure.kinds import MAX_DEPTH, NUMBERS
 
 _INTEGERS = (int, np.integer, np.bool_)
 _COMPLEX = (complex, np.complexfloating)

@@ -1,7 +1,4 @@
-"""What rules return: named tuples that hold only tensors.
-
-Nothing here may import another padcollate module that imports torch (see `_after_torch`).
-"""
+"""What rules return: named tuples that hold only tensors."""
 
 from typing import Any
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar
 import torch
 from torch.utils import _pytree
 
-from padcollate._options import one_of
+from padcollate._options import check_choice
 
 FORMAT_VERSION = 1
 
@@ -85,7 +85,7 @@ def with_layout(kind: type[R], axes: tuple[int, ...], side: str) -> type[R]:
     """The subclass of `kind` whose instances know these sample axes and this side."""
     key = (kind.__name__, axes, side)
     if key not in _layouts:
-        one_of("side", side, ("right", "left"))
+        check_choice("side", side, ("right", "left"))
         root = _layouts[kind.__name__, (0,), "right"]
         members = {"__slots__": (), "__module__": root.__module__, "_axes": axes, "_side": side}
         type(root.__name__, (root,), members)

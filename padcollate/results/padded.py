@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from padcollate._options import one_of
+from padcollate._options import check_choice
 from padcollate.errors import CollateError
 from padcollate.results.base import Result, running_total, sample_axes, with_layout
 from padcollate.results.filler import filler
@@ -125,7 +125,7 @@ class RaggedBatch(Result, _Ragged):  # type: ignore[misc]
 
     def to_padded(self, value: complex = 0, *, side: str = "right") -> PaddedBatch:
         """The samples padded to the longest."""
-        one_of("side", side, ("right", "left"))
+        check_choice("side", side, ("right", "left"))
         (axis,) = self._axes
         samples = self.unbind()
         shape = list(self.values.shape)

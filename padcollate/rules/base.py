@@ -10,14 +10,14 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 import torch
 
-from padcollate._options import one_of, whole
+from padcollate import _code as code
+from padcollate._options import check_choice, check_int
 from padcollate.errors import ShapeMismatchError
 from padcollate.fields import dtypes
 from padcollate.fields.arrays import ArrayField
 from padcollate.fields.field import Field
 from padcollate.fields.gather import Wanted, gather
 from padcollate.results.base import sample_axes
-from padcollate.rules import code
 
 
 class Rule(ABC):
@@ -102,7 +102,7 @@ class ArrayRule(Rule):
     none: Literal["error", "empty"] = "error"
 
     def __post_init__(self) -> None:
-        one_of("none", self.none, ("error", "empty"))
+        check_choice("none", self.none, ("error", "empty"))
         if self.dtype is not None:
             self._set("dtype", dtypes.parse(self.dtype))
         if self.shape is not None:
@@ -110,7 +110,7 @@ class ArrayRule(Rule):
                 raise ValueError(f"shape must be a tuple such as (None, 32), not {self.shape!r}.")
             name = "Each size in shape (use None where it varies)"
             self._set(
-                "shape", tuple(s if s is None else whole(name, s, least=0) for s in self.shape)
+                "shape", tuple(s if s is None else check_int(name, s, least=0) for s in self.shape)
             )
 
     def _prepare(self, field: Field) -> ArrayField:
@@ -162,7 +162,7 @@ class JoiningRule(ArrayRule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set("dim", whole("dim", self.dim, least=None))
+        self._set("dim", check_int("dim", self.dim, least=None))
         marked = self._marked()
         if self.dim == 0 and len(marked) == 1:
             self._set("dim", marked[0])

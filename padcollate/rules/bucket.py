@@ -3,7 +3,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from padcollate._options import whole
+from padcollate._options import check_int
 from padcollate.registry import register
 from padcollate.rules.pad import Pad
 
@@ -28,7 +28,7 @@ class Bucket(Pad):
     def __post_init__(self) -> None:
         if self.boundaries is not None:
             given = self.boundaries if isinstance(self.boundaries, Iterable) else ()
-            steps = sorted({whole("Each boundary", step) for step in given})
+            steps = sorted({check_int("Each boundary", step) for step in given})
             if not steps:
                 raise ValueError(f"boundaries must list some lengths, not {self.boundaries!r}.")
             self._set("boundaries", tuple(steps))

@@ -2,8 +2,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from padcollate import _code as code
 from padcollate.fields.field import Field
-from padcollate.rules import code
 from padcollate.rules.base import Rule
 
 

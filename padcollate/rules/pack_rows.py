@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from padcollate._options import whole
+from padcollate._options import check_int
 from padcollate.errors import ShapeMismatchError
 from padcollate.fields.arrays import ArrayField
 from padcollate.fields.field import Field, path_label
@@ -35,9 +35,9 @@ class PackRows(ArrayRule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set("capacity", whole("capacity", self.capacity))
-        self._set("rows", None if self.rows is None else whole("rows", self.rows))
-        self._set("position_start", whole("position_start", self.position_start, least=0))
+        self._set("capacity", check_int("capacity", self.capacity))
+        self._set("rows", None if self.rows is None else check_int("rows", self.rows))
+        self._set("position_start", check_int("position_start", self.position_start, least=0))
         self._set("value", pad_value(self.value))
         if self._marked() not in ((), (0,)):
             raise ValueError("PackRows joins samples on their first axis, so only it may be None.")

@@ -4,12 +4,12 @@ from typing import Any, Literal
 
 import torch
 
-from padcollate._options import one_of, whole
-from padcollate.buffers import write
-from padcollate.buffers.allocate import allocate
+from padcollate._options import check_choice, check_int
 from padcollate.errors import CollateError, ShapeMismatchError
 from padcollate.fields.arrays import ArrayField
 from padcollate.fields.field import Field
+from padcollate.memory import write
+from padcollate.memory.allocate import allocate
 from padcollate.registry import register
 from padcollate.results import PaddedBatch
 from padcollate.results.base import with_layout
@@ -44,9 +44,9 @@ class Pad(ArrayRule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        one_of("side", self.side, ("right", "left"))
-        one_of("truncate", self.truncate, (False, "keep_start", "keep_end"))
-        one_of("return_lengths", self.return_lengths, (True, False))
+        check_choice("side", self.side, ("right", "left"))
+        check_choice("truncate", self.truncate, (False, "keep_start", "keep_end"))
+        check_choice("return_lengths", self.return_lengths, (True, False))
         self._set("value", pad_value(self.value))
         self._set("dim", _numbers("dim", self.dim, None))
         count = len(self._dims())
@@ -163,8 +163,8 @@ class Pad(ArrayRule):
 
 def _numbers(name: str, given: Any, least: int | None) -> int | tuple[int, ...] | None:
     if isinstance(given, tuple | list) and given:
-        return tuple(whole(name, item, least=least) for item in given)
-    return None if given is None else whole(name, given, least=least)
+        return tuple(check_int(name, item, least=least) for item in given)
+    return None if given is None else check_int(name, given, least=least)
 
 
 def _nth(option: int | tuple[int, ...] | None, place: int) -> int | None:

@@ -13,11 +13,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from padcollate.buffers.allocate import allocate, is_ordinary, scratch
-from padcollate.buffers.write import SMALL_SAMPLE
 from padcollate.errors import CollateError
 from padcollate.fields import lists
 from padcollate.fields.field import Field
+from padcollate.memory.allocate import allocate, is_ordinary, scratch
+from padcollate.memory.write import SMALL_SAMPLE
 
 _TENSORS, _LISTS, _INTS, _FLOATS = {Tensor}, {list}, {int}, {float}
 

@@ -5,14 +5,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padcollate._options import one_of
+from padcollate._options import check_choice
 from padcollate.errors import CollateError, ShapeMismatchError, StructureMismatchError
 from padcollate.fields import dtypes
 from padcollate.fields.field import KEEP, Field
 from padcollate.fields.gather import Wanted, gather
-from padcollate.fields.kinds import is_scipy_sparse, type_name
 from padcollate.registry import register
 from padcollate.rules.base import Rule
+from padcollate.structure.kinds import is_scipy_sparse, type_name
 
 
 @register("sparse")
@@ -33,7 +33,7 @@ class Sparse(Rule):
     dtype: torch.dtype | None = None
 
     def __post_init__(self) -> None:
-        one_of("layout", self.layout, ("csr", "coo", "dense"))
+        check_choice("layout", self.layout, ("csr", "coo", "dense"))
         if self.dtype is not None:
             self._set("dtype", dtypes.parse(self.dtype))
 

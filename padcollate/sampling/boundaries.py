@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from padcollate._options import whole
+from padcollate._options import check_int
 from padcollate.sampling.lengths import Indices, Lengths, as_lengths
 
 
@@ -17,7 +17,7 @@ def bucket_boundaries(lengths: Iterable[float], count: int) -> list[Any]:
 
     The result is the exact optimum. Its last entry is the longest length.
     """
-    checked, count = as_lengths(lengths), whole("count", count)
+    checked, count = as_lengths(lengths), check_int("count", count)
     # A boundary is above zero. This moves every choice's total by the same amount.
     least = 1 if checked.dtype.kind == "i" else checked[checked > 0].min()
     values, weights = np.unique(np.maximum(checked, least), return_counts=True)

@@ -1,10 +1,11 @@
 import dataclasses
 from collections.abc import Iterable
 
-from padcollate.sampling.bucketing import DEFAULT_POOL_BATCHES, BucketCutter, BucketLimits
+from padcollate.sampling.bucketing import DEFAULT_POOL_BATCHES, BucketLimits, BucketPlanner
 from padcollate.sampling.lengths import Oversized, as_lengths
 from padcollate.sampling.ranks import Ranks
 from padcollate.sampling.sampler import EpochSampler
+from padcollate.sampling.schedule import Schedule
 
 
 class BucketBatchSampler(EpochSampler):
@@ -47,11 +48,12 @@ class BucketBatchSampler(EpochSampler):
         world_size: int | None = None,
     ) -> None:
         limits = BucketLimits(budget, batch_size, pool_batches, multiple_of, boundaries, oversized)
-        super().__init__(
-            BucketCutter(as_lengths(lengths), limits),
+        schedule = Schedule(
+            BucketPlanner(as_lengths(lengths), limits),
             Ranks(shard, rank, world_size),
             dataclasses.asdict(limits),
             shuffle=shuffle,
             seed=seed,
             largest_first=largest_first,
         )
+        super().__init__(schedule)

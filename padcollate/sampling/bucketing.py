@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from padcollate._options import one_of, positive, whole
+from padcollate._options import check_choice, check_int, check_positive
 from padcollate.sampling.lengths import (
     OVERSIZED,
     Indices,
@@ -36,22 +36,22 @@ class BucketLimits:
         if self.budget is None and self.batch_size is None:
             raise ValueError("Give budget (a cap on count x longest), batch_size, or both.")
         if self.budget is not None:
-            self.budget = positive("budget", self.budget)
+            self.budget = check_positive("budget", self.budget)
         if self.batch_size is not None:
-            self.batch_size = whole("batch_size", self.batch_size)
+            self.batch_size = check_int("batch_size", self.batch_size)
         if self.multiple_of is not None:
-            self.multiple_of = whole("multiple_of", self.multiple_of)
+            self.multiple_of = check_int("multiple_of", self.multiple_of)
         if self.boundaries is not None:
             given = self.boundaries if isinstance(self.boundaries, Iterable) else ()
-            steps = sorted({positive("Each boundary", step) for step in given})
+            steps = sorted({check_positive("Each boundary", step) for step in given})
             if not steps:
                 raise ValueError(f"boundaries must list some lengths, not {self.boundaries!r}.")
             self.boundaries = steps
-        self.pool_batches = whole("pool_batches", self.pool_batches)
-        one_of("oversized", self.oversized, OVERSIZED)
+        self.pool_batches = check_int("pool_batches", self.pool_batches)
+        check_choice("oversized", self.oversized, OVERSIZED)
 
 
-class BucketCutter:
+class BucketPlanner:
     def __init__(self, lengths: Lengths, limits: BucketLimits, name: Namer = by_index) -> None:
         self.lengths = lengths
         self._limits = limits
@@ -67,7 +67,6 @@ class BucketCutter:
         self._aside = set_aside(lengths, over, " or ".join(caps), limits.oversized, name)
         self.skipped = self._aside if limits.oversized == "skip" else self._aside[:0]
         self._room = _room(widths, limits)
-        self.steady = limits.budget is None
         room = self._room[~over] if len(self._aside) else self._room
         if not len(room) or len(room) <= room.min():
             self.pools = 1
@@ -75,10 +74,14 @@ class BucketCutter:
             # A sample takes up 1/room of a batch. One pool would give the same batches each time.
             self.pools = max(2, round(float((1 / room).sum()) / limits.pool_batches))
 
-    def cut(self, random: Random | None, pools: int) -> Plan:
+    @property
+    def fixed_batch_count(self) -> bool:
+        return self._limits.budget is None
+
+    def plan(self, random: Random | None, pools: int) -> Plan:
         indices = shuffled(random, len(self.lengths), self._aside)
         # With no budget, pools of whole batches leave a single short batch in the pass.
-        unit = (self.steady and self._limits.batch_size) or 1
+        unit = (self.fixed_batch_count and self._limits.batch_size) or 1
         units = -(-len(indices) // unit)
         edges = [min(units * pool // pools * unit, len(indices)) for pool in range(pools + 1)]
         sizes = []
@@ -96,7 +99,7 @@ class BucketCutter:
         plan = Plan.of_sizes(indices, sizes)
         return plan.with_singles(self._aside) if self._limits.oversized == "alone" else plan
 
-    def enough(self, count: int) -> int:
+    def feasible_batch_count(self, count: int) -> int:
         return count  # cutting one sorted pool gives the fewest batches possible
 
     def cells(self, plan: Plan) -> Lengths:
@@ -108,6 +111,9 @@ class BucketCutter:
     def fullness(self, plan: Plan) -> Lengths:
         share: Lengths = plan.sizes / self._room[plan.indices[plan.offsets[:-1]]]
         return share
+
+
+BucketCutter = BucketPlanner  # its name in pickles from 0.1.0
 
 
 def _padded(lengths: Lengths, limits: BucketLimits) -> Lengths:

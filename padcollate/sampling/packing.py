@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from padcollate._options import one_of, positive, whole
+from padcollate._options import check_choice, check_int, check_positive
 from padcollate.rules import PackRows
 from padcollate.sampling.lengths import (
     OVERSIZED,
@@ -30,7 +30,7 @@ def pack_lengths(lengths: Iterable[float], capacity: float) -> Indices:
     >>> pack_lengths([3, 5, 2, 4], 7).tolist()
     [1, 0, 0, 1]
     """
-    checked, capacity = as_lengths(lengths), positive("capacity", capacity)
+    checked, capacity = as_lengths(lengths), check_positive("capacity", capacity)
     if len(checked) and checked.max() > capacity:
         raise ValueError(
             f"With length {checked.max()}, sample {checked.argmax()} does not fit the capacity of "
@@ -50,15 +50,15 @@ class PackingLimits:
     oversized: Oversized
 
     def __post_init__(self) -> None:
-        self.capacity = positive("capacity", self.capacity)
-        self.rows = whole("rows", self.rows)
-        one_of("oversized", self.oversized, OVERSIZED)
+        self.capacity = check_positive("capacity", self.capacity)
+        self.rows = check_int("rows", self.rows)
+        check_choice("oversized", self.oversized, OVERSIZED)
 
     def rule(self, options: dict[str, Any]) -> PackRows:
-        return PackRows(whole("capacity", self.capacity), **{"rows": self.rows, **options})
+        return PackRows(check_int("capacity", self.capacity), **{"rows": self.rows, **options})
 
 
-class RowCutter:
+class PackingPlanner:
     def __init__(self, lengths: Lengths, limits: PackingLimits, name: Namer = by_index) -> None:
         self.lengths = lengths
         self._limits = limits
@@ -72,9 +72,12 @@ class RowCutter:
         count = np.count_nonzero(short)
         seldom = count < self._room + 2 and 2 * len(np.unique(self._sizes[short])) > count
         self.pools = 2 if seldom and lengths[~over].sum() > limits.capacity * limits.rows else 1
-        self.steady = self.pools == 1
 
-    def cut(self, random: Random | None, pools: int) -> Plan:
+    @property
+    def fixed_batch_count(self) -> bool:
+        return self.pools == 1
+
+    def plan(self, random: Random | None, pools: int) -> Plan:
         members, sizes = [], []
         for pool in np.array_split(shuffled(random, len(self.lengths), self._aside), pools):
             lengths = self._sizes[pool]
@@ -90,8 +93,8 @@ class RowCutter:
             plan = Plan(plan.indices, np.append(starts, len(plan.indices)))
         return plan.with_singles(self._aside) if self._limits.oversized == "alone" else plan
 
-    def enough(self, count: int) -> int:
-        return max(count, self.cut(None, 1).batches)  # best fit is not always the best
+    def feasible_batch_count(self, count: int) -> int:
+        return max(count, self.plan(None, 1).batches)  # best fit is not always the best
 
     def cells(self, plan: Plan) -> Lengths:
         cells: Lengths = np.maximum(self.work(plan), self._limits.capacity * self._limits.rows)
@@ -101,6 +104,9 @@ class RowCutter:
         return plan.reduce(np.add, self.lengths)
 
     fullness = work
+
+
+RowCutter = PackingPlanner  # its name in pickles from 0.1.0
 
 
 def _whole_units(lengths: Lengths, capacity: float) -> tuple[Lengths, int]:

@@ -4,9 +4,10 @@ from typing import Any
 
 from padcollate.rules import PackRows
 from padcollate.sampling.lengths import Oversized, as_lengths
-from padcollate.sampling.packing import PackingLimits, RowCutter
+from padcollate.sampling.packing import PackingLimits, PackingPlanner
 from padcollate.sampling.ranks import Ranks
 from padcollate.sampling.sampler import EpochSampler
+from padcollate.sampling.schedule import Schedule
 
 
 class PackingBatchSampler(EpochSampler):
@@ -33,13 +34,14 @@ class PackingBatchSampler(EpochSampler):
         world_size: int | None = None,
     ) -> None:
         self._packing = limits = PackingLimits(capacity, rows, oversized)
-        super().__init__(
-            RowCutter(as_lengths(lengths), limits),
+        schedule = Schedule(
+            PackingPlanner(as_lengths(lengths), limits),
             Ranks(shard, rank, world_size),
             dataclasses.asdict(limits),
             shuffle=shuffle,
             seed=seed,
         )
+        super().__init__(schedule)
 
     def rule(self, **options: Any) -> PackRows:
         """The `PackRows` that lays these batches out."""

@@ -1,4 +1,4 @@
-"""A plan is one pass's batches, held in two arrays. A cutter makes plans."""
+"""A plan is one pass's batches, held in two arrays. A planner makes plans."""
 
 from __future__ import annotations
 
@@ -70,20 +70,22 @@ class Plan(NamedTuple):
         return plan
 
 
-class Cutter(Protocol):
+class BatchPlanner(Protocol):
     """Groups one array of lengths into batches."""
 
     lengths: Lengths
     skipped: Indices
     # How many random parts to group separately, so that members change between passes.
     pools: int
-    # Whether every shuffle gives the same number of batches.
-    steady: bool
 
-    def cut(self, random: Random | None, pools: int) -> Plan:
+    @property
+    def fixed_batch_count(self) -> bool:
+        """Whether every shuffle gives the same number of batches."""
+
+    def plan(self, random: Random | None, pools: int) -> Plan:
         """With one pool the number of batches does not depend on `random`."""
 
-    def enough(self, count: int) -> int:
+    def feasible_batch_count(self, count: int) -> int:
         """`count`, raised if need be to what a plan of one pool takes."""
 
     def cells(self, plan: Plan) -> NDArray[Any]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from padcollate._options import one_of, whole
+from padcollate._options import check_choice, check_int
 
 SAMPLER_ADVICE = (
     "  shard=True   each rank takes its own batches (torchrun, Lightning)\n"
@@ -30,7 +30,7 @@ class Ranks:
         world_size: int | None = None,
         advice: str = SAMPLER_ADVICE,
     ) -> None:
-        one_of("shard", shard, (None, True, False))
+        check_choice("shard", shard, (None, True, False))
         self._shard = shard
         self._advice = advice
         self._given: Place | None = None
@@ -40,7 +40,7 @@ class Ranks:
         if rank is not None:
             if shard is False:
                 raise ValueError("shard=False contradicts rank and world_size. Give one or other.")
-            rank, world_size = whole("rank", rank, least=0), whole("world_size", world_size)
+            rank, world_size = check_int("rank", rank, least=0), check_int("world_size", world_size)
             if rank >= world_size:
                 raise ValueError(f"rank must be from 0 to {world_size - 1}, not {rank}.")
             self._given = Place(rank, world_size)

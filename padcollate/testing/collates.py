@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import permutations
 from typing import Any
 
-from padcollate._options import whole
-from padcollate.loader import CollateSpec, as_collate
+from padcollate._options import check_int
+from padcollate.loading.loader import CollateSpec, as_collate
 from padcollate.testing.round_trip import Broken, check_results, check_tensors
 from padcollate.testing.search import find_failing, shrunk
 from padcollate.testing.strategies import index_lists, notable, scanned
@@ -34,7 +34,7 @@ def assert_collates(
     show it.
     """
     __tracebackhide__ = True
-    function, batch_size = as_collate(collate), whole("batch_size", batch_size)
+    function, batch_size = as_collate(collate), check_int("batch_size", batch_size)
     report = scanned(dataset)
     special = notable(report)
     faulty = {index: problem for problem in reversed(report.problems) for index in problem.indices}

@@ -13,7 +13,8 @@ from torch.nn.utils.rnn import PackedSequence, unpack_sequence
 
 from padcollate.fields import dtypes
 from padcollate.fields.field import Path
-from padcollate.fields.kinds import (
+from padcollate.results import PackedRows, PaddedBatch, RaggedBatch
+from padcollate.structure.kinds import (
     CONTAINERS,
     MAX_DEPTH,
     Kind,
@@ -21,7 +22,6 @@ from padcollate.fields.kinds import (
     is_scipy_sparse,
     kind_of,
 )
-from padcollate.results import PackedRows, PaddedBatch, RaggedBatch
 
 UNBINDABLE = (PaddedBatch, RaggedBatch, PackedRows, PackedSequence)
 
@@ -29,7 +29,11 @@ UNBINDABLE = (PaddedBatch, RaggedBatch, PackedRows, PackedSequence)
 def leaves(value: Any, path: Path = (), *, sample: bool = False) -> Iterator[tuple[Path, Any]]:
     """The fields of a sample or batch. A padded, ragged or packed result is one field."""
     kind = kind_of(value, root=sample and not path)
-    if not sample and isinstance(value, list) and kind is Kind.OTHER:
+    if (
+        not sample
+        and isinstance(value, list)
+        and (kind is Kind.OTHER or Tensor in map(type, value))
+    ):
         kind = Kind.SEQUENCE
     if kind not in CONTAINERS or isinstance(value, UNBINDABLE) or len(path) >= MAX_DEPTH:
         yield path, value

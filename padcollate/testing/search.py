@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, Phase, find, settings
 from hypothesis.errors import NoSuchExample
 from hypothesis.strategies import SearchStrategy
 
-from padcollate._options import whole
+from padcollate._options import check_int
 
 T = TypeVar("T")
 
@@ -17,7 +17,7 @@ def find_failing(
     strategy: SearchStrategy[list[T]], fails: Callable[[list[T]], bool], examples: int, seed: int
 ) -> list[T] | None:
     options = settings(
-        max_examples=whole("examples", examples),
+        max_examples=check_int("examples", examples),
         database=None,
         deadline=None,
         phases=(Phase.generate, Phase.shrink),

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.strategies import SearchStrategy
 from torch import Tensor
 
-from padcollate._options import whole
+from padcollate._options import check_int
 from padcollate.check import check_dataset
 from padcollate.check.report import Report
 from padcollate.check.scan import is_map_style
@@ -27,7 +27,7 @@ def arrays(
 ) -> SearchStrategy[Tensor]:
     """Tensors of finite values. Each None in `shape` is drawn from the range of lengths."""
     dtype = dtypes.parse(dtype)
-    lengths = st.integers(whole("min_length", min_length, least=0), max_length)
+    lengths = st.integers(check_int("min_length", min_length, least=0), max_length)
     shapes = st.tuples(*[lengths if size is None else st.just(size) for size in shape])
     return st.builds(filled, shapes, st.just(dtype), _SEEDS)
 
@@ -36,7 +36,7 @@ def waveforms(
     *, channels: int | None = None, min_length: int = 0, max_length: int = 4000
 ) -> SearchStrategy[Tensor]:
     """float32 `[time]` or `[channels, time]` clips between -1 and 1: loud, faint and silent."""
-    shape = (None,) if channels is None else (whole("channels", channels), None)
+    shape = (None,) if channels is None else (check_int("channels", channels), None)
     noise = arrays(shape, min_length=min_length, max_length=max_length)
     return st.builds(lambda clip, gain: clip.tanh() * gain, noise, st.sampled_from([1, 1e-3, 0]))
 
@@ -94,7 +94,7 @@ def scanned(dataset: Any) -> Report:
 
 
 def notable(report: Report) -> list[int]:
-    """Samples of each problem and odd form, then the shortest and longest on every axis."""
+    """Samples of each problem and odd signature, then the shortest and longest on every axis."""
     found = [i for problem in report.problems for i in problem.indices[:_ODD_PER_PROBLEM]]
     for profile in report._profiles:
         found += [int(group.indices()[0]) for group in list(profile.odd.values())[:20]]
@@ -108,7 +108,7 @@ def index_lists(total: int, favoured: list[int], max_size: int) -> SearchStrateg
     index = st.integers(0, total - 1)
     if favoured:
         index |= st.sampled_from(favoured)
-    return st.lists(index, min_size=1, max_size=whole("max_size", max_size), unique=True)
+    return st.lists(index, min_size=1, max_size=check_int("max_size", max_size), unique=True)
 
 
 def _templates() -> SearchStrategy[Any]:

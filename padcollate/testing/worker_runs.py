@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from padcollate.check.scan import is_map_style
 from padcollate.fields.field import path_label
-from padcollate.sampling.streams import Stream
+from padcollate.loading.streams import Stream
 from padcollate.testing.compare import digest, leaves
 
 PASSES = 4

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from itertools import combinations
 from typing import Any
 
-from padcollate._options import positive, whole
+from padcollate._options import check_int, check_positive
 from padcollate.check.scan import is_map_style
-from padcollate.loader import CollateSpec, as_collate
+from padcollate.loading.loader import CollateSpec, as_collate
 from padcollate.testing.compare import alike
 from padcollate.testing.worker_runs import PASSES, Run, Runner
 
@@ -47,8 +47,8 @@ def assert_worker_safe(
     spawns = any(method != "fork" for method in start_methods)
     # The run without workers uses copies, and so leaves the user's objects as they are.
     copies = _copy("dataset", dataset, spawns), _copy("collate function", function, spawns)
-    workers = whole("num_workers", num_workers, least=2)
-    runner = Runner(dataset, function, workers, positive("timeout", timeout), worker_init_fn)
+    workers = check_int("num_workers", num_workers, least=2)
+    runner = Runner(dataset, function, workers, check_positive("timeout", timeout), worker_init_fn)
     alone = Runner(*copies, 0, 0, None)
     baseline = alone.run(None)
     for method in start_methods:

@@ -1,5 +1,7 @@
 import json
 import sys
+import sysconfig
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -113,8 +115,11 @@ def test_list_shows_every_rule(capsys):
 
 
 @pytest.mark.parametrize(("flag", "words"), [("--help", "demo"), ("--version", pc.__version__)])
-def test_help_and_version_answer_without_torch(flag, words):
-    done = python("-X", "importtime", "-m", "padcollate", flag)
+@pytest.mark.parametrize(
+    "command", [["-m", "padcollate"], [Path(sysconfig.get_path("scripts"), "padcollate")]], ids=len
+)
+def test_help_and_version_answer_without_torch(command, flag, words):
+    done = python("-X", "importtime", *command, flag)
     assert words in done.stdout
     assert "padcollate.cli" in done.stderr
     assert " torch" not in done.stderr

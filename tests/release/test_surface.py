@@ -167,3 +167,22 @@ def test_a_missing_extra_is_named(monkeypatch, module, use, extra):
     monkeypatch.delitem(sys.modules, "padcollate.testing", raising=False)
     with pytest.raises(ImportError, match=rf"padcollate\[{extra}\]"):
         use()
+
+
+HOOK = """
+import sys
+class Hook:
+    def find_spec(self, name, path, target=None):
+        if name == "torch":
+            print("fired")
+sys.meta_path.insert(0, Hook())
+"""
+
+
+def test_another_librarys_import_hook_on_torch_fires():
+    assert "fired" in python("-c", f"{HOOK}import padcollate, torch").stdout
+
+
+def test_importing_padcollate_installs_no_import_hook():
+    code = "import sys, padcollate; print([type(finder).__module__ for finder in sys.meta_path])"
+    assert "padcollate" not in python("-c", code).stdout

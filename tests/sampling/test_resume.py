@@ -13,6 +13,7 @@ MAKERS = {
     "packing": lambda: pc.PackingBatchSampler(LENGTHS, 60, rows=2, seed=2),
     "rank": lambda: pc.BucketBatchSampler(LENGTHS, budget=80, rank=1, world_size=2),
 }
+STATE = iter(MAKERS["bucket"]()).state_dict()
 
 
 def stateful(kind, workers, state=None, **options):
@@ -109,7 +110,17 @@ def test_a_state_from_other_batches_is_refused_by_name(lengths, options, words):
 
 
 @pytest.mark.parametrize(
-    ("state", "words"), [({"version": 2}, "upgrade"), ({}, "not a sampler's state")]
+    ("state", "words"),
+    [
+        ({"version": 2}, "upgrade"),
+        ({}, "not a sampler's state"),
+        ([1], "not a sampler's state"),
+        ({**STATE, "version": np.ones(2)}, "not a sampler's state"),
+        ({**STATE, "settings": None}, "settings must be a dict"),
+        ({**STATE, "settings": {"seed": np.ones(2)}}, "seed was"),
+        ({**STATE, "settings": dict.fromkeys(range(10**5), 1)}, "other batches: .{,999}$"),
+        ({**STATE, "epoch": "1"}, "epoch must be a whole number"),
+    ],
 )
 def test_a_foreign_state_is_refused(state, words):
     with pytest.raises(ValueError, match=words):

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 import padcollate as pc
-from padcollate.buffers import allocate
+from padcollate.memory import allocate
 from tests.oracles import lists, loading_error
 
 

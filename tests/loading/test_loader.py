@@ -78,6 +78,12 @@ def test_a_reordered_batch_never_gets_a_wrong_index():
     assert "batch position 0 (dataset index 2)" in loading_error(copying)
 
 
+def test_a_batch_sampler_needs_no_batch_size():
+    assert order(pc.make_loader(ROWS, batch_sampler=[[3, 1], [2]])) == [[3, 1], [2]]
+    with pytest.raises(ValueError, match="one or the other"):
+        pc.make_loader(ROWS, batch_sampler=[[0]], shuffle=True)
+
+
 def test_a_batch_sampler_passed_as_a_sampler_is_refused():
     with pytest.raises(ValueError, match="batch_sampler="):
         list(DataLoader(torch.ones(9), sampler=pc.BucketBatchSampler([1] * 9, batch_size=3)))

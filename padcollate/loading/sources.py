@@ -6,9 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from torch.utils.data import get_worker_info
-from torch.utils.data._utils import worker as torch_worker
-
+from padcollate._torch_compat import hidden_worker
 from padcollate.sampling.plan import Random
 from padcollate.sampling.ranks import Ranks
 
@@ -50,19 +48,12 @@ class Source:
     def rank(self) -> int:
         return self._ranks.place().rank or 0
 
-    @contextlib.contextmanager
-    def unsplit(self) -> Iterator[None]:
-        """While the source is read, let it see no worker, unless it is meant to split itself.
+    def unsplit(self) -> contextlib.AbstractContextManager[None]:
+        """Within this, `get_worker_info()` returns None, unless the source is to split itself.
 
         Otherwise a dataset that splits itself from inside some wrapper would be split twice.
         """
-        info = get_worker_info()
-        if self._shard is not False:
-            torch_worker._worker_info = None
-        try:
-            yield
-        finally:
-            torch_worker._worker_info = info
+        return contextlib.nullcontext() if self._shard is False else hidden_worker()
 
     def read(self, random: Random, worker: int, workers: int) -> Iterator[Any]:
         self._check(workers)

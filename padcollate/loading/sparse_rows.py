@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from padcollate.fields.kinds import is_scipy_sparse
+from padcollate.structure.kinds import is_scipy_sparse
 
 
 class SparseRows(Dataset[Any]):

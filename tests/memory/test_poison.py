@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import padcollate as pc
 from padcollate import testing
-from padcollate.buffers.allocate import allocate, poisoned
+from padcollate.memory.allocate import allocate, poisoned
 from padcollate.testing.compare import digest
 
 

@@ -5,18 +5,18 @@ import array
 import numpy as np
 
 from padcollate._strings import Strings
-from padcollate.check.observe import Form, Observation
+from padcollate.check.observe import Observation, ValueSignature
 from padcollate.fields.field import Path
-from padcollate.fields.kinds import Kind
 from padcollate.sampling.lengths import Indices
+from padcollate.structure.kinds import Kind
 
-# Samples keyed by an id would otherwise add a field and a form each.
+# Samples keyed by an id would otherwise add a field and a signature each.
 _MOST = 1000
-_OVERFLOW = Form(Kind.MAPPING, "dict", keys=frozenset(["..."]))
+_OVERFLOW = ValueSignature(Kind.MAPPING, "dict", keys=frozenset(["..."]))
 
 
 class Group:
-    """The samples in which a field has one form."""
+    """The samples in which a field has one signature."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -43,11 +43,11 @@ class Group:
         return np.frombuffer(self._shapes, np.int64).reshape(self.count, -1)
 
 
-class Ledger:
+class ScanRecord:
     def __init__(self, *, indexed: bool) -> None:
         self.indexed = indexed
         self.count = 0
-        self.fields: dict[Path, dict[Form, Group]] = {}
+        self.fields: dict[Path, dict[ValueSignature, Group]] = {}
         self.nonfinite: dict[Path, Group] = {}
         # By exception type.
         self.failed: dict[str, Group] = {}
@@ -64,16 +64,19 @@ class Ledger:
             group.add(index, ())
             if group.count <= _MOST:
                 self.messages[index] = message
-        for path, form, shape, finite in observation.fields:
+        for path, signature, shape, finite in observation.fields:
             groups = self.fields.get(path)
             if groups is None:
                 if len(self.fields) >= _MOST and index:
                     continue
                 groups = self.fields[path] = {}
-            found = groups.get(form)
+            found = groups.get(signature)
             if found is None:
-                crowded = len(groups) >= _MOST and form.keys is not None
-                found = groups.setdefault(_OVERFLOW if crowded else form, Group())
+                crowded = len(groups) >= _MOST and signature.keys is not None
+                found = groups.setdefault(_OVERFLOW if crowded else signature, Group())
             found.add(index, shape)
             if not finite:
                 self.nonfinite.setdefault(path, Group()).add(index, ())
+
+
+Ledger = ScanRecord  # its name in pickles from 0.1.0

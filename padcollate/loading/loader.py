@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler
 
-from padcollate._options import whole
+from padcollate._options import check_int
 from padcollate.collate import Collate
+from padcollate.loading.streams import Stream
 from padcollate.rules import Rule
 from padcollate.sampling.bucket_sampler import BucketBatchSampler
 from padcollate.sampling.lengths import as_lengths
 from padcollate.sampling.plan import random_for, shuffled
 from padcollate.sampling.ranks import Ranks
-from padcollate.sampling.streams import Stream
 
 CollateSpec = Callable[[list[Any]], Any] | str | Mapping[Any, Any] | None
 
@@ -69,7 +69,10 @@ def make_loader(
                 )
         return DataLoader(dataset, batch_size=batch_size, **options)
 
-    if batch_size is None and budget is None:
+    if options.get("batch_sampler") is not None and batch_size is None and budget is None:
+        if lengths is None and not shuffle and not shard:
+            return DataLoader(dataset, **options)
+    elif batch_size is None and budget is None:
         raise ValueError("make_loader needs batch_size, or budget with lengths.")
     if lengths is None and budget is not None:
         known = "dataset.lengths" if hasattr(type(dataset), "lengths") else "[one per sample]"
@@ -116,7 +119,7 @@ def as_collate(collate: CollateSpec) -> Callable[[list[Any]], Any]:
 
 
 def _plain_sampler(dataset: Any, shuffle: bool, seed: int, shard: bool | None) -> Any:
-    seed = whole("seed", seed, least=0)
+    seed = check_int("seed", seed, least=0)
     rank, ranks = Ranks(shard).place()
     if shard and ranks > 1:
         return DistributedSampler(dataset, ranks, rank, shuffle, seed, drop_last=True)
@@ -132,7 +135,7 @@ class _Shuffled(Sampler[int]):
         self._epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch = whole("epoch", epoch, least=0)
+        self._epoch = check_int("epoch", epoch, least=0)
 
     def __len__(self) -> int:
         return len(self._dataset)

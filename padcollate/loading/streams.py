@@ -1,7 +1,6 @@
 """Bucket and pack data that does not fit in memory."""
 
 import contextlib
-import sys
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
@@ -10,15 +9,16 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from padcollate._options import whole
+from padcollate import _frames
+from padcollate._options import check_int
 from padcollate.errors import CollateError
-from padcollate.fields.kinds import StreamBatch
+from padcollate.loading.sources import Source
 from padcollate.rules import PackRows
-from padcollate.sampling.bucketing import BucketCutter, BucketLimits
+from padcollate.sampling.bucketing import BucketLimits, BucketPlanner
 from padcollate.sampling.lengths import Lengths, Namer, Oversized, as_lengths
-from padcollate.sampling.packing import PackingLimits, RowCutter
+from padcollate.sampling.packing import PackingLimits, PackingPlanner
 from padcollate.sampling.plan import random_for
-from padcollate.sampling.sources import Source
+from padcollate.structure.kinds import StreamBatch
 
 Samples = Iterable[Any] | Callable[[], Iterable[Any]]
 
@@ -34,27 +34,23 @@ class Stream(IterableDataset[list[Any]]):
             raise TypeError(f"length_fn must be a function of one sample, not {length_fn!r}.")
         self._source = source
         self._length_fn = length_fn
-        self._buffer_size = whole("buffer_size", buffer_size)
-        self._seed = whole("seed", seed, least=0)
+        self._buffer_size = check_int("buffer_size", buffer_size)
+        self._seed = check_int("seed", seed, least=0)
         # Each worker's count of passes, then the chosen epoch. Workers hold copies of the stream,
         # so only shared memory carries these from one epoch to the next.
         self._epochs = torch.tensor([0] * _WORKER_SLOTS + [-1], device="cpu")
         self._share()
 
     @abstractmethod
-    def _cutter(self, lengths: Lengths, name: Namer) -> BucketCutter | RowCutter: ...
+    def _planner(self, lengths: Lengths, name: Namer) -> BucketPlanner | PackingPlanner: ...
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the shuffle. Until this is called, each pass has a new one."""
-        self._epochs[_CHOSEN] = whole("epoch", epoch, least=0)
+        self._epochs[_CHOSEN] = check_int("epoch", epoch, least=0)
 
     def __iter__(self) -> Iterator[list[Any]]:
-        caller = sys._getframe(1)
-        if caller.f_code.co_name == "fetch" and getattr(
-            caller.f_locals.get("self"), "auto_collation", False
-        ):
+        if _frames.read_by_batching_loader():
             raise CollateError(StreamBatch.BATCHED_AGAIN)
-        del caller
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
         random = random_for(self._seed, self._next_epoch(worker), self._source.rank(), worker)
@@ -69,10 +65,10 @@ class Stream(IterableDataset[list[Any]]):
             ended = len(buffer) < self._buffer_size
             lengths += [self._length_fn(sample) for sample in buffer[held:]]
             name = _namer(buffer)
-            cutter = self._cutter(as_lengths(lengths, name), name)
-            plan = cutter.cut(random, cutter.pools)
+            planner = self._planner(as_lengths(lengths, name), name)
+            plan = planner.plan(random, planner.pools)
             # The emptiest batch waits for more samples.
-            waits = int(cutter.fullness(plan).argmin()) if plan.batches > 1 and not ended else None
+            waits = int(planner.fullness(plan).argmin()) if plan.batches > 1 and not ended else None
             for number in random.permutation(plan.batches).tolist():
                 if number != waits:
                     yield StreamBatch(buffer[i] for i in plan.batch(number))
@@ -134,8 +130,8 @@ class BucketStream(Stream):
         )
         super().__init__(Source(source, reader, shard), length_fn, buffer_size, seed)
 
-    def _cutter(self, lengths: Lengths, name: Namer) -> BucketCutter:
-        return BucketCutter(lengths, self._limits, name)
+    def _planner(self, lengths: Lengths, name: Namer) -> BucketPlanner:
+        return BucketPlanner(lengths, self._limits, name)
 
 
 class PackingStream(Stream):
@@ -167,5 +163,5 @@ class PackingStream(Stream):
         """The `PackRows` that lays these batches out."""
         return self._limits.rule(options)
 
-    def _cutter(self, lengths: Lengths, name: Namer) -> RowCutter:
-        return RowCutter(lengths, self._limits, name)
+    def _planner(self, lengths: Lengths, name: Namer) -> PackingPlanner:
+        return PackingPlanner(lengths, self._limits, name)

@@ -13,8 +13,8 @@ from typing import Any, SupportsIndex
 import torch
 from torch import Tensor
 
-from padcollate.buffers.allocate import PIPE_BYTES, allocate, out_of_descriptors
 from padcollate.errors import CollateError
+from padcollate.memory.allocate import PIPE_BYTES, allocate, out_of_descriptors
 from padcollate.results.base import Result
 
 _TORCH_SAVE_PROTOCOL = 2

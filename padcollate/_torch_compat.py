@@ -1,0 +1,60 @@
+"""Every use of a private torch name. Each has a public fallback, or a test that pins it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils import _pytree
+from torch.utils.data import get_worker_info
+from torch.utils.data._utils import collate, fetch, worker
+
+# The frames from which a DataLoader calls its collate function.
+MAP_FETCH = fetch._MapDatasetFetcher.fetch.__code__
+ITERABLE_FETCH = fetch._IterableDatasetFetcher.fetch.__code__
+
+# As a subclass's `__torch_function__`, this makes operations on it return plain tensors.
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+# torch documents this table, but only under its private path.
+COLLATE_FUNCTIONS: dict[Any, Callable[..., Any]] = collate.default_collate_fn_map
+
+_new_shared = getattr(torch.UntypedStorage, "_new_shared", None)
+
+
+def is_torchs_own(function: Callable[..., Any]) -> bool:
+    """Whether an entry of `COLLATE_FUNCTIONS` is one that torch put there."""
+    return getattr(function, "__globals__", None) is vars(collate)
+
+
+def shared_storage(size: int) -> torch.UntypedStorage:
+    """The public way copies the storage into shared memory, and the private one does not."""
+    storage: torch.UntypedStorage = (
+        _new_shared(size) if _new_shared else torch.UntypedStorage(size).share_memory_()
+    )
+    return storage
+
+
+def as_subclass(cls: type[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+    """`Tensor.as_subclass`, but the result is a leaf of the autograd graph."""
+    return torch.Tensor._make_subclass(cls, tensor, tensor.requires_grad)
+
+
+def register_named_tuple(cls: Any, name: str) -> None:
+    """Declare `cls` to pytrees, under the name by which `torch.export.save` stores it."""
+    _pytree._register_namedtuple(cls, serialized_type_name=name)
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+@contextlib.contextmanager
+def hidden_worker() -> Iterator[None]:
+    """Make `get_worker_info()` return None."""
+    info = get_worker_info()
+    worker._worker_info = None
+    try:
+        yield
+    finally:
+        worker._worker_info = info

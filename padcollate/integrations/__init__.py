@@ -1,0 +1,1 @@
+"""Batches in the form that other libraries take. None of those libraries is imported."""
