@@ -14,6 +14,7 @@ from benchmarks.data import DATA, ROOT
 
 SECTIONS = (
     "collation",
+    "nested",
     "workers",
     "audio",
     "bucketing",
@@ -21,6 +22,7 @@ SECTIONS = (
     "checking",
     "growth",
     "training",
+    "revision",
 )
 
 

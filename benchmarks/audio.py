@@ -5,7 +5,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import soundfile
 import torch
 import torchaudio
@@ -17,10 +16,9 @@ import padcollate as pc
 from benchmarks import data, report
 from benchmarks.measure import OURS, race
 from benchmarks.report import LIMIT
+from benchmarks.samples import DIGITS, SPEECH, digits, speech
 
 PEERS = ("torchaudio",)
-DIGITS = {"sample_rate": 8000, "n_fft": 256, "hop_length": 80, "n_mels": 40}
-SPEECH = {"sample_rate": 16_000, "n_fft": 400, "hop_length": 160, "n_mels": 80}
 
 
 class HandWritten:
@@ -99,16 +97,10 @@ def _epoch(work: str, *, persistent: bool) -> None:
 
 
 def run() -> None:
-    random = np.random.default_rng(0)
     report.speed_table("Audio", PEERS)
-    digits = [pc.audio.load(path)[0][0] for path in random.permutation(data.fsdd())[:320]]
-    _in_process(
-        "LogMel, 32 FSDD clips", [digits[i : i + 32] for i in range(0, 320, 32)], DIGITS, 2.5
-    )
-    speech = torch.cat([pc.audio.load(p)[0][0] for p in sorted(data.DATA.glob("speech/*.flac"))])
-    lengths = random.choice(data.corpus("LibriSpeech")[0], 32)
-    _in_process(
-        "LogMel, 32 LibriSpeech-length clips", [[speech[:n].clone() for n in lengths]], SPEECH, 1.7
-    )
+    clips = digits()
+    batches = [clips[start : start + 32] for start in range(0, len(clips), 32)]
+    _in_process("LogMel, 32 FSDD clips", batches, DIGITS, 2.5)
+    _in_process("LogMel, 32 LibriSpeech-length clips", [speech()], SPEECH, 1.7)
     _epoch("FSDD files to batches, 2 persistent workers", persistent=True)
     _epoch("The same, starting the workers each epoch", persistent=False)

@@ -3,27 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 import padcollate as pc
 from benchmarks import data, report
-from benchmarks.audio import DIGITS
 from benchmarks.measure import OURS, footprint, race
-
-
-class _Small:
-    def __init__(self, count: int) -> None:
-        self.count = count
-
-    def __len__(self) -> int:
-        return self.count
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        return {"tokens": torch.ones(5 + index % 40), "label": index % 7, "id": str(index)}
+from benchmarks.samples import DIGITS, Small
 
 
 def scanning(count: int) -> Callable[[], Any]:
-    check, dataset = pc.check_dataset, _Small(count)
+    check, dataset = pc.check_dataset, Small(count)
     return lambda: repr(check(dataset, progress=False))
 
 

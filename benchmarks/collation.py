@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from lhotse.dataset.collation import collate_matrices, collate_vectors
 from speechbrain.dataio.batch import PaddedBatch
@@ -15,6 +14,7 @@ import padcollate as pc
 from benchmarks import report
 from benchmarks.measure import OURS, race
 from benchmarks.report import LIMIT
+from benchmarks.samples import to_pad, to_stack
 
 PEERS = ("torch", "speechbrain", "lhotse", "transformers")
 
@@ -77,8 +77,7 @@ def _padding(work: str, samples: list[Any], least: float | None) -> None:
     report.speed_row(work, times, PEERS, target)
 
 
-def _stacking(work: str, samples: list[Any]) -> None:
-    collate = pc.Collate("stack")
+def _stacking(work: str, samples: list[Any], collate: Callable[[list[Any]], Any]) -> None:
     output = default_collate(samples)
     assert all(map(torch.equal, collate(samples), output))
     contenders = {OURS: lambda: collate(samples), "torch": lambda: default_collate(samples)}
@@ -87,16 +86,10 @@ def _stacking(work: str, samples: list[Any]) -> None:
 
 
 def run() -> None:
-    random = np.random.default_rng(0)
     report.speed_table("Collating in process", PEERS)
-    tokens = [torch.randint(30_000, (n,)) for n in random.integers(8, 257, 256)]
-    _padding("256 tensors of 8-256 tokens", tokens, 2)
-    _padding("The same as lists", [sample.tolist() for sample in tokens], 5)
-    waves = [torch.randn(n) for n in random.integers(32_000, 256_001, 32)]
-    _padding("32 waveforms of 32k-256k", waves, None)
-    _padding(
-        "32 of `[200-1600, 80]`", [torch.randn(n, 80) for n in random.integers(200, 1601, 32)], None
-    )
-    _stacking("Stack 32 `([3, 224, 224], int)`", [(torch.randn(3, 224, 224), i) for i in range(32)])
-    _stacking("Stack 64 `([3, 32, 32], int)`", [(torch.randn(3, 32, 32), i) for i in range(64)])
-    _stacking("Stack 256 `([16], int)`", [(torch.randn(16), i) for i in range(256)])
+    for (work, batch), least in zip(to_pad().items(), (2, 5, None, None)):
+        _padding(work, batch, least)
+    for work, batch in to_stack().items():
+        _stacking(work, batch, pc.Collate("stack"))
+    for work, batch in to_stack().items():
+        _stacking(work.replace("Stack", "`default_collate`,"), batch, pc.default_collate)

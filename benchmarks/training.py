@@ -12,8 +12,9 @@ from torch.utils.data import DataLoader
 
 import padcollate as pc
 from benchmarks import data, report
-from benchmarks.audio import DIGITS, HandWritten
+from benchmarks.audio import HandWritten
 from benchmarks.measure import OURS
+from benchmarks.samples import DIGITS
 
 _EPOCHS = 25
 _SEEDS = (0, 1, 2)

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from speechbrain.dataio.batch import PaddedBatch
 from torch.utils.data import DataLoader, default_collate
@@ -14,6 +13,7 @@ from benchmarks import report
 from benchmarks.collation import by_hand
 from benchmarks.measure import OURS, race
 from benchmarks.report import LIMIT
+from benchmarks.samples import dicts_to_pad, pairs_to_stack
 
 PEERS = ("torch", "speechbrain")
 _BATCH = 32
@@ -41,28 +41,10 @@ def _compare(
 
 
 def run() -> None:
-    random = np.random.default_rng(0)
     report.speed_table("Through one worker, per batch", PEERS)
     padding = {OURS: pc.Collate(pc.Pad(dim=0)), "torch": _dicts_by_hand, "speechbrain": PaddedBatch}
-    tokens = [
-        {
-            "input_ids": torch.randint(30_000, (n,)),
-            "labels": torch.randint(30_000, (n,)),
-            "label": 1,
-        }
-        for n in random.integers(8, 257, 320)
-    ]
-    _compare("32 dicts: two token fields, a label", tokens, 200, padding, 3)
-    orb = [
-        {
-            "descriptors": torch.randint(256, (n, 32), dtype=torch.uint8),
-            "keypoints": torch.rand(n, 2),
-            "label": 1,
-        }
-        for n in random.integers(50, 501, 320)
-    ]
-    _compare("32 dicts: ORB descriptors, keypoints, a label", orb, 200, padding, 1.7)
+    for (work, samples), least in zip(dicts_to_pad().items(), (3, 1.7)):
+        _compare(work, samples, 200, padding, least)
     stacking = {OURS: pc.Collate("stack"), "torch": default_collate}
-    for shape, batches in (([3, 224, 224], 20), ([3, 32, 32], 200), ([16], 200)):
-        samples = [(torch.randn(shape), label) for label in range(64)]
-        _compare(f"Stack 32 `({shape}, int)`", samples, batches, stacking, 1)
+    for work, (samples, batches) in pairs_to_stack().items():
+        _compare(work, samples, batches, stacking, 1)

@@ -21,12 +21,12 @@ if TYPE_CHECKING:
     from padcollate import testing as testing
     from padcollate import vision as vision
     from padcollate.check import check_dataset
-    from padcollate.collate import Collate
+    from padcollate.collate import Collate, Each, Maybe, default_collate
     from padcollate.fields.field import Field
     from padcollate.integrations.transformers import to_transformers
     from padcollate.loading import BucketStream, PackingStream, SparseRows, make_loader
     from padcollate.registry import available, register
-    from padcollate.results import PackedRows, PaddedBatch, RaggedBatch
+    from padcollate.results import ListBatch, MaybeBatch, PackedRows, PaddedBatch, RaggedBatch
     from padcollate.rules import (
         ArrayRule,
         Bucket,
@@ -56,8 +56,12 @@ __all__ = [
     "Collate",
     "CollateError",
     "DtypeMismatchError",
+    "Each",
     "Field",
     "Keep",
+    "ListBatch",
+    "Maybe",
+    "MaybeBatch",
     "PackRows",
     "PackSequence",
     "PackedRows",
@@ -76,6 +80,7 @@ __all__ = [
     "available",
     "bucket_boundaries",
     "check_dataset",
+    "default_collate",
     "make_loader",
     "pack_lengths",
     "register",
@@ -83,7 +88,7 @@ __all__ = [
 ]
 
 _SUBMODULES = ("audio", "testing", "vision")
-# Where the other names live. Importing the first also registers the built-in rules.
+# Where the other names live.
 _HOMES = (
     "rules",
     "fields.field",
@@ -114,7 +119,7 @@ def __dir__() -> list[str]:
 
 def _is_the_command() -> bool:
     """Whether this process is `padcollate ...` or `python -m padcollate ...`."""
-    program = getattr(sys, "argv", None) or [""]
+    program: list[str] = getattr(sys, "argv", None) or [""]
     if program[0] == "-m":  # as it is until Python has found the module
         return sys.orig_argv[-len(program)].removeprefix("-m") == __name__
     return os.path.basename(program[0]).removesuffix(".exe") == __name__

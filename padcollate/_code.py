@@ -2,7 +2,10 @@
 
 import json
 import math
+from enum import Enum
 from typing import Any
+
+_WIDEST = 1200
 
 
 def literal(value: Any) -> str:
@@ -17,13 +20,23 @@ def literal(value: Any) -> str:
         return f"[{', '.join(map(literal, value))}]"
     if kind is dict:
         return "{" + ", ".join(f"{literal(k)}: {literal(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, Enum):
+        return f"{kind.__name__}.{value.name}"
     return repr(value)
 
 
-def call(name: str, options: dict[str, Any]) -> str:
-    return f"{name}({', '.join(f'{key}={literal(value)}' for key, value in options.items())})"
+def call_code(name: str, options: dict[str, Any], *arguments: str) -> str:
+    """`arguments` are code already, and come first."""
+    keywords = [f"{key}={literal(value)}" for key, value in options.items()]
+    return f"{name}({', '.join([*arguments, *keywords])})"
 
 
-def by_name(name: str, options: dict[str, Any]) -> str:
-    """A plug-in by its registry name, which needs no import where the code is pasted."""
-    return literal((name, options) if options else name)
+def is_pasteable(text: str) -> bool:
+    """False if it is too long to read, or has a part, such as a lambda, that is not Python."""
+    if len(text) > _WIDEST:
+        return False
+    try:
+        compile(text, "<fix>", "eval")
+    except (SyntaxError, ValueError):
+        return False
+    return True

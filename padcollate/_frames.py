@@ -32,7 +32,7 @@ def current_fetch() -> Fetch | None:
     for frame in _callers():
         if frame.f_code is _torch_compat.MAP_FETCH:
             names = frame.f_locals
-            indices, samples = names.get("possibly_batched_index"), names.get("data")
+            indices, samples = names["possibly_batched_index"], names.get("data")
             fetcher = names["self"]
             if not fetcher.auto_collation or not isinstance(samples, list):
                 return None

@@ -8,6 +8,7 @@ from importlib import metadata
 from typing import Any, TypeVar
 
 from padcollate.errors import CollateError
+from padcollate.structure.kinds import inherits
 
 ENTRY_POINT_GROUP = "padcollate.rules"
 # Not a rule but `Collate()`'s own choice between two.
@@ -16,8 +17,20 @@ AUTO = "auto"
 T = TypeVar("T", bound=Callable[..., Any])
 
 _rules: dict[str, Callable[..., Any]] = {}
-# Built-in rules whose modules load on first use.
-_DEFERRED = {"audio_features": "padcollate.audio.pad_features"}
+# Built-in rules register themselves, and their modules load on first use.
+_BUILT_IN = {
+    **dict.fromkeys(
+        ["bucket", "keep", "pack_rows", "pack_sequence", "pad", "ragged", "sparse", "stack"],
+        "padcollate.rules",
+    ),
+    "audio_features": "padcollate.audio.pad_features",
+    "each": "padcollate.collate.each",
+    "maybe": "padcollate.collate.maybe",
+}
+# Users could take these names before padcollate did, so their rules win. With the prefix, a name
+# always means the built-in rule.
+_YIELDING = ("each", "maybe")
+_PREFIX = "padcollate."
 
 
 def register(name: str, *, replace: bool = False) -> Callable[[T], T]:
@@ -29,20 +42,20 @@ def register(name: str, *, replace: bool = False) -> Callable[[T], T]:
         raise TypeError('register needs a name: write @register("name").')
 
     def add(rule: T) -> T:
-        if not callable(rule) or (inspect.isclass(rule) and not hasattr(rule, "_prepare")):
+        is_other_class = inspect.isclass(rule) and not inherits(rule, "padcollate", "Rule")
+        if not callable(rule) or is_other_class:
             raise TypeError(f"Only a Rule subclass or a function can be a rule, not {rule!r}.")
-        holder = _rules.get(name, rule)
-        built_in = _DEFERRED.get(name) or (holder.__module__ if holder is not rule else "")
-        if name == AUTO or (built_in.startswith("padcollate.") and built_in != rule.__module__):
+        ours = name in _BUILT_IN and str(rule.__module__).startswith(_BUILT_IN[name])
+        if name == AUTO or (name in _BUILT_IN and name not in _YIELDING and not ours):
             raise CollateError(f"The rule name {name!r} is taken by padcollate. Choose another.")
-        if holder is not rule and not replace:
+        key = _PREFIX + name if ours and name in _YIELDING else name
+        holder = _rules.get(key, rule)
+        if holder is not rule and not replace and not ours:
             raise CollateError(
                 f"The rule name {name!r} is taken by {holder!r}. "
                 "Choose another, or pass replace=True."
             )
-        _rules[name] = rule
-        if inspect.isclass(rule):
-            rule._registered_as = name  # type: ignore[attr-defined]
+        _rules[key] = rule
         return rule
 
     return add
@@ -51,28 +64,38 @@ def register(name: str, *, replace: bool = False) -> Callable[[T], T]:
 def available() -> list[str]:
     """The names of all rules, sorted. No plug-in is imported to list it."""
     offered = metadata.entry_points(group=ENTRY_POINT_GROUP).names
-    return sorted({*_rules, *_DEFERRED, *offered})
+    return sorted({*_rules, *_BUILT_IN, *offered} - {_PREFIX + name for name in _YIELDING})
 
 
 def lookup(name: str) -> Callable[..., Any]:
-    if name not in _rules and name in _DEFERRED:
-        importlib.import_module(_DEFERRED[name])
+    if name in _YIELDING and not _is_taken(name):
+        name = _PREFIX + name
+    if name not in _rules and name.removeprefix(_PREFIX) in _BUILT_IN:
+        importlib.import_module(_BUILT_IN[name.removeprefix(_PREFIX)])
     if name not in _rules:
         _load_entry_point(name)
     return _rules[name]
 
 
-def name_of(function: Callable[..., Any]) -> str | None:
-    return next((name for name, rule in _rules.items() if rule is function), None)
+def name_of(maker: Callable[..., Any]) -> str | None:
+    name = next((name for name, rule in _rules.items() if rule is maker), None)
+    short = name and name.removeprefix(_PREFIX)
+    return short if short in _YIELDING and not _is_taken(short) else name
+
+
+def _is_taken(name: str) -> bool:
+    return name in _rules or bool(metadata.entry_points(group=ENTRY_POINT_GROUP, name=name))
 
 
 def _load_entry_point(name: str) -> None:
     points = {p.value: p for p in metadata.entry_points(group=ENTRY_POINT_GROUP, name=name)}
     if not points:
         names = available()
-        nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
+        nearest = difflib.get_close_matches(name[:80].lower(), names, n=1, cutoff=0.5)
         hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-        raise CollateError(f"No rule is named {name!r}.{hint} The rules are: {', '.join(names)}.")
+        raise CollateError(
+            f"No rule is named {name!r:.80}.{hint} The rules are: {', '.join(names)}."
+        )
     if len(points) > 1:
         raise CollateError(
             f"The rule name {name!r} is offered by {' and '.join(sorted(points))}. "

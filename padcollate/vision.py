@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from padcollate._extras import require
 from padcollate._options import check_int
+from padcollate.structure.kinds import is_image
 
 __all__ = ["OrbFeatures"]
 
@@ -25,7 +26,7 @@ class OrbFeatures:
 
     Keypoints are (x, y), strongest first, and N is at most `n_features`. The image is grey
     `[H, W]` or has 1, 3 (RGB) or 4 (RGBA) channels, last or first. It is uint8, uint16, bool, or
-    float between 0 and 1.
+    float between 0 and 1. uint16 is read as 8, 10, 12, 14 or 16 bits: the fewest that hold it.
     """
 
     n_features: int = 500
@@ -60,8 +61,8 @@ def _opencv() -> Any:
 def _grey(image: Any) -> NDArray[np.uint8]:
     if image is None:
         raise ValueError("The image is None. cv2.imread returns None for a file it cannot read.")
-    if getattr(image, "mode", None) in ("P", "LA", "CMYK"):
-        image = image.convert("RGB")  # a Pillow image whose numbers are not brightness
+    if is_image(image) and not _is_brightness(image.mode):
+        image = image.convert("LA" if image.mode == "La" else "RGB").convert("RGB")
     if isinstance(image, torch.Tensor):
         image = image.detach().to("cpu", copy=True)
     pixels = np.asarray(image)
@@ -84,11 +85,18 @@ def _grey(image: Any) -> NDArray[np.uint8]:
     return grey
 
 
+def _is_brightness(mode: str) -> bool:
+    """Whether a Pillow image's numbers are grey or RGB levels."""
+    return mode in ("1", "L", "RGB", "RGBA", "I", "F") or mode.startswith("I;")
+
+
 def _eight_bit(pixels: NDArray[Any]) -> NDArray[np.uint8]:
     if pixels.dtype == np.uint8:
         return pixels
     if pixels.dtype.name == "uint16":
-        return np.asarray(pixels >> 8, np.uint8)
+        # Cameras and scanners store 10, 12 or 14 bits in 16, and ORB needs contrast.
+        used = int(pixels.max(initial=0)).bit_length()
+        return np.asarray(pixels >> max(0, used + used % 2 - 8), np.uint8)
     if pixels.dtype.kind in "bf" and ((pixels >= 0) & (pixels <= 1)).all():
         eight_bit: NDArray[np.uint8] = np.rint(pixels * 255.0).astype(np.uint8)
         return eight_bit

@@ -12,8 +12,8 @@ from tests.oracles import paste, refusal
 
 @pytest.fixture(autouse=True)
 def own_registry(monkeypatch):
-    pc.available()
-    pc.audio.PadFeatures  # noqa: B018
+    for name in pc.available():
+        registry.lookup(name)
     monkeypatch.setattr(registry, "_rules", dict(registry._rules))
 
 

@@ -54,9 +54,9 @@ class SpecAugment(torch.nn.Module):
 
     def forward(self, features: Any, lengths: Any = None) -> Any:
         if isinstance(features, PaddedBatch):
-            if features._axes != (features.data.ndim - 2,):
+            if features.axes != (features.data.ndim - 2,):
                 raise AudioError("SpecAugment needs [..., bins, frames] padded on the last axis.")
-            masked = self._masked(features.data, features.lengths, features._side == "left")
+            masked = self._masked(features.data, features.lengths, features.side == "left")
             return type(features)(masked, features.lengths)
         if isinstance(features, np.ndarray):
             features = dtypes.as_tensor(features)

@@ -14,10 +14,10 @@ import torch
 from numpy.typing import NDArray
 
 from padcollate._options import check_int, check_positive
+from padcollate._text import printable
 from padcollate.audio import ffmpeg, headers
 from padcollate.audio.headers import Pcm16, Unreadable, cut_short
 from padcollate.errors import AudioError
-from padcollate.fields.origin import printable
 
 Samples = NDArray[np.float32]  # [channels, frames]
 FilePath = str | bytes | os.PathLike[Any]

@@ -137,8 +137,10 @@ class AudioFiles(Dataset[dict[str, Any]]):
             advice = "Batch budgets rely on the durations. padcollate check lists all such rows."
             warnings.warn(f"{fact} {advice}", stacklevel=3)
 
-    def _file_at(self, index: int) -> str:
-        return self._listing.paths[int(self._rows[index])]
+
+def file_at(files: AudioFiles, index: int) -> str:
+    """The path of an item, without reading it."""
+    return files._listing.paths[int(files._rows[index])]
 
 
 class UncheckedFiles(AudioFiles):

@@ -10,9 +10,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from padcollate._strings import Strings
+from padcollate._text import printable
 from padcollate.audio import tables
 from padcollate.errors import AudioError
-from padcollate.fields.origin import printable
 
 _ENDINGS = (
     ".3gp .aac .ac3 .aif .aifc .aiff .amr .ape .au .caf .flac .m4a .m4b .mka .mp2 .mp3 .mp4 .nist "

@@ -9,14 +9,21 @@ import torch
 from torch import Tensor
 
 from padcollate._options import check_int
-from padcollate.audio.spectrogram import Spectrogram, rows_of
+from padcollate.audio.spectrogram import (
+    Spectrogram,
+    frame_counts,
+    is_batchable,
+    silence_of,
+    write_features,
+)
 from padcollate.audio.waveform import as_waveform, expected_rate
 from padcollate.errors import AudioError, CollateError, ShapeMismatchError
 from padcollate.fields.field import Field
+from padcollate.fields.padding import check_number
 from padcollate.registry import register
 from padcollate.results import PaddedBatch
 from padcollate.rules import Bucket, Pad, Rule
-from padcollate.rules.base import pad_value
+from padcollate.rules.pad import width_of
 from padcollate.structure.kinds import RATE_KEYS
 
 _PROBE_SAMPLES = 16_000
@@ -54,7 +61,7 @@ class PadFeatures(Rule):
             )
         self._set("dim", check_int("dim", self.dim, least=None))
         if self.value is not None:
-            self._set("value", pad_value(self.value))
+            self._set("value", check_number("value", self.value))
         options: dict[str, Any] = {"dim": self.dim, "multiple_of": self.multiple_of}
         options["value"] = self.value or 0
         padding = Pad(**options) if self.boundaries is None else Bucket(self.boundaries, **options)
@@ -62,34 +69,29 @@ class PadFeatures(Rule):
         self._set("_padding", padding)
 
     def apply(self, field: Field) -> PaddedBatch:
-        field._verb = self._verb
         self._check_rates(field)
         clips = _waveforms(field)
         transform = self.transform
-        if (
-            isinstance(transform, Spectrogram)
-            and type(transform).forward is Spectrogram.forward
-            and not (transform._forward_hooks or transform._forward_pre_hooks)
-            and self.dim == -1
-            and all(clip.is_cpu and not clip.requires_grad for clip in clips)
-        ):
+        on_cpu = all(clip.is_cpu and not clip.requires_grad for clip in clips)
+        if on_cpu and self.dim == -1 and is_batchable(transform):
             return self._all_at_once(field, clips, transform)
         return self._one_by_one(field, clips)
 
     def _alters(self) -> bool:
         return True
 
+    def _empty_value(self, example: Any) -> Any:
+        return torch.zeros(*getattr(example, "shape", (0,))[:-1], 0, device="cpu")
+
     def _all_at_once(
         self, field: Field, clips: list[Tensor], transform: Spectrogram
     ) -> PaddedBatch:
-        counts = [transform._framing.count(clip.shape[-1]) for clip in clips]
+        counts = frame_counts(transform, clips)
         self._check_boundary(field, counts)
-        silence = transform._silence
-        shape = (len(clips), *clips[0].shape[:-1], len(silence), self._pad._width(max(counts), 0))
-        out = field._allocate(shape, silence.dtype, [clip.shape for clip in clips])
-        if out.numel():
-            rows = clips if clips[0].ndim == 1 else [r for clip in clips for r in rows_of(clip)]
-            transform._write(rows, out.numpy().reshape(-1, *shape[-2:]), self.value)
+        silence = silence_of(transform)
+        shape = (len(clips), *clips[0].shape[:-1], len(silence), width_of(self._pad, max(counts)))
+        out = field.allocate(shape, silence.dtype)
+        write_features(transform, clips, out, self.value)
         return PaddedBatch(out, torch.tensor(counts, device="cpu"), dim=-1)
 
     def _one_by_one(self, field: Field, clips: list[Tensor]) -> PaddedBatch:
@@ -109,13 +111,14 @@ class PadFeatures(Rule):
                 quiet.narrow(self.dim, 0, 0) if -quiet.ndim <= self.dim < quiet.ndim else quiet
             )
             features = [nothing if found is None else found for found in features]
-        arrays = self._pad._prepare(Field(field.path, features, field._scope))
-        rank = len(arrays._sizes)
-        if not -rank <= self.dim < rank or set(arrays._varying()) - {self.dim % rank}:
-            shapes = " and ".join(map(str, sorted({tuple(s) for s in arrays._shapes})[:2]))
+        arrays = field.with_values(features).as_arrays(self._pad)
+        rank = arrays.ndim
+        if not -rank <= self.dim < rank or set(arrays.varying_axes()) - {self.dim % rank}:
+            shapes = " and ".join(map(str, sorted(set(arrays.shapes))[:2]))
             reason = f"the transform gives shapes such as {shapes}, and dim={self.dim}"
-            raise field._fault(ShapeMismatchError, reason, advice="Set dim to their frame axis.")
-        self._check_boundary(field, arrays._sizes[self.dim])
+            advice = "Set dim to their frame axis."
+            raise field.error((), reason, kind=ShapeMismatchError, advice=advice)
+        self._check_boundary(field, arrays.lengths(self.dim))
         batch = self._pad.apply(arrays)
         assert isinstance(batch, PaddedBatch)
         if self.value is None and quiet is not None and quiet.numel() and not quiet.is_complex():
@@ -145,7 +148,7 @@ class PadFeatures(Rule):
         return padding
 
     def _check_boundary(self, field: Field, counts: Sequence[int]) -> None:
-        limit = self._pad._limit(0)
+        limit = self.boundaries[-1] if self.boundaries else None
         if limit is not None and max(counts) > limit:
             long = [position for position, count in enumerate(counts) if count > limit]
             raise field.error(
@@ -154,18 +157,16 @@ class PadFeatures(Rule):
 
     def _check_rates(self, field: Field) -> None:
         """Compare the nearest `sample_rate` field with the transform's."""
-        wanted, fields = expected_rate(self.transform), field._scope.fields
-        parents = [field.path[:end] for end in reversed(range(len(field.path)))]
-        names = [(*parent, key) for parent in parents for key in RATE_KEYS]
-        rates = next((fields[name] for name in names if name in fields), None)
+        wanted, rates = expected_rate(self.transform), field.nearest(*RATE_KEYS)
         if wanted is None or rates is None:
             return
-        odd = [position for position, rate in enumerate(rates) if rate != wanted]
+        odd = [i for i, rate in enumerate(rates) if rate is not None and rate != wanted]
         if odd:
-            raise field._fault(
-                AudioError,
+            raise field.error(
+                odd,
                 f"the transform is for {wanted} Hz",
-                field._naming(odd, lambda position: f"is at {rates[position]} Hz"),
+                kind=AudioError,
+                detail=lambda position: f"is at {rates[position]} Hz",
                 advice=f"Resample with AudioFiles(..., sample_rate={wanted}), or build the "
                 "transform for the audio's rate.",
             )
@@ -173,23 +174,24 @@ class PadFeatures(Rule):
 
 def _waveforms(field: Field) -> list[Tensor]:
     clips = []
-    for position, value in enumerate(field._values):
+    for position, value in enumerate(field.values):
         try:
             clips.append(as_waveform(value))
         except CollateError as error:
-            lines = field._naming([position])
-            fixes = {"If this field is not audio:": "Keep()"}
-            raise field._fault(
-                AudioError, "a waveform is malformed", lines, fixes, str(error)
+            raise field.error(
+                position,
+                "a waveform is malformed",
+                kind=AudioError,
+                advice=str(error),
+                fixes={"If this field is not audio": "keep"},
             ) from None
     channels = [clip.shape[:-1] for clip in clips]
     if len(set(channels)) > 1:
-        raise field._mismatch(
-            ShapeMismatchError,
-            "the number of channels differs between samples",
-            "shape",
+        field.require_same(
+            "number of channels",
             channels,
-            [str(list(clip.shape)) for clip in clips],
+            kind=ShapeMismatchError,
+            shown=[str(list(clip.shape)) for clip in clips],
             advice="Mix them down, as AudioFiles(..., mono=True) does.",
         )
     return clips

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 import numpy as np
 import torch
@@ -13,9 +13,11 @@ from torch import Tensor
 
 from padcollate._code import literal
 from padcollate._options import check_choice, check_int, check_positive
+from padcollate._torch_compat import has_forward_hooks
 from padcollate.audio.framing import PAD_MODES, Framing
 from padcollate.audio.waveform import as_waveform
 from padcollate.memory.allocate import CPU, allocate
+from padcollate.memory.views import numpy_view
 
 PadMode = Literal["reflect", "constant", "replicate", "circular"]
 
@@ -92,8 +94,7 @@ class Spectrogram(torch.nn.Module):
             return self._traced(clip)
         shape = (*clip.shape[:-1], len(self._silence), self._framing.count(clip.shape[-1]))
         out = allocate(shape, self._silence.dtype, clip.device)
-        if out.numel():
-            self._write(rows_of(clip), out.numpy().reshape(-1, *shape[-2:]))
+        write_features(self, [clip], out, None)
         return out
 
     def extra_repr(self) -> str:
@@ -152,7 +153,31 @@ class Spectrogram(torch.nn.Module):
             out[row, :, count:] = silence
 
 
-def rows_of(clip: Tensor) -> Sequence[Tensor]:
+def is_batchable(transform: Any) -> TypeGuard[Spectrogram]:
+    """Whether `write_features` gives what calling the transform on each clip would."""
+    is_ours = isinstance(transform, Spectrogram) and type(transform).forward is Spectrogram.forward
+    return is_ours and not has_forward_hooks(transform)
+
+
+def frame_counts(transform: Spectrogram, clips: Sequence[Tensor]) -> list[int]:
+    return [transform._framing.count(clip.shape[-1]) for clip in clips]
+
+
+def silence_of(transform: Spectrogram) -> Tensor:
+    """`[bins, 1]`."""
+    return transform._silence
+
+
+def write_features(
+    transform: Spectrogram, clips: Sequence[Tensor], out: Tensor, fill: float | None
+) -> None:
+    """Fill `[clips, ..., bins, frames]`, padding with `fill`, or with silence if that is None."""
+    if out.numel():
+        rows = clips if clips[0].ndim == 1 else [row for clip in clips for row in _rows_of(clip)]
+        transform._write(rows, numpy_view(out).reshape(-1, *out.shape[-2:]), fill)
+
+
+def _rows_of(clip: Tensor) -> Sequence[Tensor]:
     """Each channel by itself."""
     return (clip,) if clip.ndim == 1 else clip.flatten(0, -2).unbind()
 

@@ -1,189 +1,229 @@
 """Turn what departs from each field's profile into problems."""
 
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from padcollate.check.observe import ValueSignature
-from padcollate.check.profile import Profile, is_channel_axis
+from padcollate._text import listed, printable
+from padcollate.check import shared_lengths
+from padcollate.check.fitting import Fitter, exact_dtype, is_rounded
+from padcollate.check.problems import Problem, make_problem, subject_of
+from padcollate.check.profile import Profile, Role, is_channel_axis
 from padcollate.check.record import ScanRecord
-from padcollate.fields.field import Path, path_label, path_name
-from padcollate.fields.origin import printable
-from padcollate.rules import Pad, Rule
-from padcollate.rules.base import suggested_dim
+from padcollate.check.signature import OF_OBJECTS, UNEVEN, Mark, ValueSignature
+from padcollate.collate import Each
+from padcollate.collate.remedies import fixed_size
+from padcollate.fields.arrays import suggested_dim
+from padcollate.rules import Pad
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.kinds import Kind
+from padcollate.structure.paths import Path
 
-_NAMED = 3
 _ADVICE = {
-    "none": 'Fix those samples, or read None as empty with a rule\'s none="empty".',
+    "none": "Fix those samples.",
     "type": "Return one type from the dataset.",
-    "keys": "Give every sample the same keys. An empty array can stand for nothing.",
+    "keys": "Give every sample the same keys.",
     "rank": "Give every sample the same axes, even those of size 1.",
     "dtype": "Convert them in the dataset, or give the rule a dtype.",
     "device": "Keep samples on the CPU, and move the batch.",
     "sample_rate": "Resample them, as AudioFiles(..., sample_rate=...) does.",
 }
+_MOST_OPTIONAL = 8
 
-# Gives the code of the report's Collate with one field's rule replaced.
-Suggest = Callable[[Path, Rule], str]
-
-
-@dataclass(frozen=True)
-class Problem:
-    """One fault, and every sample that has it.
-
-    `kind` is "exception", "none", "type", "keys", "rank", "dtype", "device", "size", "nonfinite",
-    "sample_rate" or "empty". `field` is the field's name as `Collate` takes it, or None for the
-    whole sample. `files` holds the samples' `path` entries, if they have any.
-    """
-
-    kind: str
-    field: Hashable
-    indices: list[int]
-    message: str
-    files: list[str]
-
-    def __repr__(self) -> str:
-        return f"<{self.kind} problem: {self.message.splitlines()[0]}>"
+Members = list[tuple[ValueSignature, Indices]]
 
 
 class Findings:
-    def __init__(self, record: ScanRecord, suggest: Suggest) -> None:
+    def __init__(
+        self, record: ScanRecord, profiles: Mapping[Path, Profile], fitter: Fitter
+    ) -> None:
         self._record = record
-        self._suggest = suggest
+        self._profiles = profiles
+        self._fitter = fitter
 
-    def problems(self, profiles: list[Profile]) -> Iterator[Problem]:
-        if not self._record.count:
+    def problems(self, *, tried: bool) -> Iterator[Problem]:
+        """Where the samples were `tried` with a collate function, it alone judges their forms."""
+        record = self._record
+        if not record.count:
             yield Problem("empty", None, [], "The dataset has no samples.", [])
-        for name, group in self._record.failed.items():
+        for name, group in record.failed.items():
             yield self._exceptions(name, group.indices())
-        for profile in profiles:
-            yield from self._signatures(profile)
-            if profile.swapped:
-                yield self._swapped(profile, *profile.swapped)
-            for axis in profile.varying():
-                if axis not in profile.variable_axes:
-                    yield self._sizes(profile, axis)
-            if profile.path in self._record.nonfinite:
-                indices = self._record.nonfinite[profile.path].indices()
-                yield self._problem("nonfinite", profile.path, indices, "holds NaN or infinity")
+        for refusal, group in record.refused.values():
+            fault, detail = f"fails: {printable(refusal.cause)}", self._describe(refusal.path)
+            yield make_problem(
+                record, "refused", refusal.path, group.indices(), fault, detail, refusal.fixes
+            )
+        for profile in self._profiles.values():
+            if profile.role is Role.RARE and not tried:
+                continue
+            for kind, members in _by_difference(profile).items():
+                if kind == "sample_rate" or not tried:
+                    yield self._differences(profile, kind, members)
+            if not tried and (profile.role is Role.USUAL or _is_array(profile.signature)):
+                yield from self._sizes(profile)
+            yield from self._numbers(profile, tried)
+        usual = [] if tried else [p for p in self._profiles.values() if p.role is Role.USUAL]
+        yield from map(self._length, shared_lengths.departures(record, usual))
 
     def _exceptions(self, name: str, indices: Indices) -> Problem:
         record = self._record
         last = not record.indexed and indices[-1] == record.count - 1
-        return self._problem(
+        return make_problem(
+            record,
             "exception",
             (),
             indices,
             f"raises {name}",
             lambda index: printable(" ".join(record.messages[index].split())),
-            "The stream ended there, so any later sample is unread." if last else None,
+            ["The stream ended there, so any later sample is unread."] if last else [],
         )
 
-    def _signatures(self, profile: Profile) -> Iterator[Problem]:
-        by_kind: dict[str, list[tuple[ValueSignature, Indices]]] = {}
-        for signature, group in profile.odd.items():
-            by_kind.setdefault(_difference(signature, profile.signature), []).append(
-                (signature, group.indices())
-            )
-        for kind, members in by_kind.items():
-            yield self._signature(profile, kind, members)
+    def _describe(self, path: Path) -> Callable[[int], str]:
+        def detail(index: int) -> str:
+            for signature, group in self._record.fields.get(path, {}).items():
+                for shape in group.shapes()[group.indices() == index].tolist():
+                    if signature.dtype:
+                        return f"{signature.dtype} of shape {shape}"
+                    return "" if signature.keys else printable(signature.type)
+            return ""
 
-    def _signature(
-        self, profile: Profile, kind: str, members: list[tuple[ValueSignature, Indices]]
-    ) -> Problem:
-        def fact(index: int) -> str:
+        return detail
+
+    def _differences(self, profile: Profile, kind: str, members: Members) -> Problem:
+        def detail(index: int) -> str:
             signature = next(signature for signature, indices in members if index in indices)
             return _trait(kind, signature, profile.signature)
 
-        indices = np.sort(np.concatenate([indices for _, indices in members]))
-        advice = _ADVICE[kind]
+        indices = np.concatenate([indices for _, indices in members])
+        advice = [_ADVICE[kind], *self._offers(profile, kind, members)]
         if kind == "none":
-            if not profile.path:
-                advice = "Fix those samples, or leave them out with Collate(skip_none=True)."
-            return self._problem(kind, profile.path, indices, "is None", None, advice)
+            return make_problem(self._record, kind, profile.path, indices, "is None", None, advice)
         fault = f"differs in {kind.replace('_', ' ')}"
         if kind != "keys":
             fault += f" from the usual {_trait(kind, profile.signature, profile.signature)}"
-        return self._problem(kind, profile.path, indices, fault, fact, advice)
+        return make_problem(self._record, kind, profile.path, indices, fault, detail, advice)
 
-    def _sizes(self, profile: Profile, axis: int) -> Problem:
-        usual = profile.usual_size(axis)
-        indices = profile.indices[profile.shapes[:, axis] != usual]
+    def _offers(self, profile: Profile, kind: str, members: Members) -> Iterator[str]:
+        path, fitter, usual = profile.path, self._fitter, profile.signature
+        if profile.role is not Role.USUAL:
+            return
+        if kind == "none" and not path:
+            yield "To leave them out, give the Collate skip_none=True."
+        elif kind == "none":
+            yield fitter.offer("If it is optional", {path: fitter.maybe(path)})
+        elif kind == "keys" and usual.kind is Kind.SEQUENCE:
+            yield fitter.offer("If it is a list of items", {path: Each()})
+        elif kind == "keys":
+            keys = {
+                k for other, _ in members for k in (other.keys or set()) ^ (usual.keys or set())
+            }
+            paths = [p for p in ((*path, key) for key in keys) if p in self._profiles]
+            if len(paths) == len(keys) <= _MOST_OPTIONAL:
+                changes = {p: fitter.maybe(p) for p in sorted(paths, key=repr)}
+                yield fitter.offer("If they are optional", changes)
+        elif {other for other, _ in members} <= {UNEVEN, OF_OBJECTS} and (
+            each := fitter.each(path)
+        ):
+            yield fitter.offer("If it is a list of items", {path: each})
 
-        advice = "Fix or leave out those samples."
+    def _sizes(self, profile: Profile) -> Iterator[Problem]:
+        record, path = self._record, profile.path
+        if profile.swapped:
+            usual = profile.shapes[0].tolist()
+            fault = f"seems to have its axes swapped: the usual shape is like {usual}"
+            detail, advice = _shape_of(*profile.swapped), ["Transpose them in the dataset."]
+            yield make_problem(record, "size", path, profile.swapped[0], fault, detail, advice)
+        for axis in profile.varying():
+            if axis not in profile.variable_axes:
+                size = profile.usual_size(axis)
+                odd = profile.shapes[:, axis] != size
+                fault = f"departs from the usual size {size} on axis {axis}"
+                detail = _shape_of(profile.indices[odd], profile.shapes[odd])
+                advice = list(self._size_advice(profile, axis))
+                yield make_problem(
+                    record, "size", path, profile.indices[odd], fault, detail, advice
+                )
+
+    def _size_advice(self, profile: Profile, axis: int) -> Iterator[str]:
+        is_dense = "sparse" not in profile.signature.type
         if is_channel_axis(profile, axis):
-            advice = "Give them the same channels in the dataset. Padding would invent one."
-        elif not profile.variable_axes and "sparse" not in profile.signature.type:
-            rule = Pad(dim=suggested_dim(profile.varying(), profile.signature.rank))
-            advice = f"If that size is right, pad it:  {self._suggest(profile.path, rule)}"
-        fault = f"departs from the usual size {usual} on axis {axis}"
-        fact = _shape_of(profile.indices, profile.shapes)
-        return self._problem("size", profile.path, indices, fault, fact, advice)
+            yield "Give them the same channels in the dataset. Padding would invent one."
+        elif profile.variable_axes or not is_dense or profile.role is not Role.USUAL:
+            yield "Fix or leave out those samples."
+        else:
+            varying = profile.varying()
+            dim = suggested_dim(varying, profile.signature.rank)
+            options = {"dtype": exact_dtype(profile)} if profile.mixes_numbers else {}
+            padding = Pad(dim=dim, **options)  # type: ignore[arg-type]
+            yield self._fitter.offer("If that size is right, pad it", {profile.path: padding})
+            sizes, counts = np.unique(profile.shapes[:, varying], axis=0, return_counts=True)
+            tally = Counter(dict(zip(map(tuple, sizes.tolist()), counts.tolist())))
+            if fixed := fixed_size(dim, tally, options):
+                yield self._fitter.offer(fixed[0], {profile.path: fixed[1]})
+                if profile.signature.rank > 1 and "float" in str(profile.signature.dtype):
+                    yield 'For decibels or logarithms, add value="min" to the Pad.'
 
-    def _swapped(self, profile: Profile, indices: Indices, shapes: Indices) -> Problem:
-        fault = (
-            f"seems to have its axes swapped: the usual shape is like {profile.shapes[0].tolist()}"
-        )
-        advice = "Transpose them in the dataset."
-        return self._problem(
-            "size", profile.path, indices, fault, _shape_of(indices, shapes), advice
+    def _numbers(self, profile: Profile, tried: bool) -> Iterator[Problem]:
+        record, path = self._record, profile.path
+        if group := record.marked.get((path, Mark.NONFINITE)):
+            yield make_problem(record, "nonfinite", path, group.indices(), "holds NaN or infinity")
+        group = record.marked.get((path, Mark.ROUNDED))
+        if group and (tried or (profile.role is Role.USUAL and is_rounded(profile))):
+            fault = "holds Python floats that float32 would round by more than 0.5"
+            advice = [f"Give its rule dtype=torch.{exact_dtype(profile)}."]
+            yield make_problem(record, "rounding", path, group.indices(), fault, None, advice)
+
+    def _length(self, departure: shared_lengths.Departure) -> Problem:
+        own, partner, indices = departure
+        return make_problem(
+            self._record,
+            "length",
+            own.path,
+            indices,
+            f"is not as long as {subject_of(partner.path)}, as it is in the others",
+            lambda index: f"length {own.sizes[index]}, against {partner.sizes[index]}",
+            ["Fix or leave out those samples. Padding would hide that they do not line up."],
         )
 
-    def _problem(
-        self,
-        kind: str,
-        path: Path,
-        indices: Indices,
-        fault: str,
-        fact: Callable[[int], str] | None = None,
-        advice: str | None = None,
-    ) -> Problem:
-        listed: list[int] = indices.tolist()
-        files = [self._record.files[index] for index in listed]
-        subject = printable(path_label(path)) if path else "the sample"
-        subject = "reading" if kind == "exception" else subject
-        lines = [f"In {len(listed):,} of {self._record.count:,} samples, {subject} {fault}."]
-        for index, file in zip(listed[:_NAMED], files):
-            detail = fact(index) if fact else ""
-            source = f" ({printable(file)})" if file and printable(file) not in detail else ""
-            lines.append(f"  index {index}{source}" + (f": {detail}" if detail else ""))
-        if len(listed) > _NAMED:
-            lines[-1] = f"{lines[-1].rstrip('.')}; and {len(listed) - _NAMED:,} more"
-        message = "\n".join(lines + ([f"  {advice}"] if advice else []))
-        name = path_name(path) if path else None
-        return Problem(kind, name, listed, message, files if any(files) else [])
+
+def _is_array(signature: ValueSignature) -> bool:
+    return signature.kind is Kind.NUMERIC and not signature.python
+
+
+def _by_difference(profile: Profile) -> dict[str, Members]:
+    """Inside a value that is kept whole, only arrays are expected to agree."""
+    found: dict[str, Members] = {}
+    for other, group in profile.odd.items():
+        if profile.role is not Role.INNER or (_is_array(other) and _is_array(profile.signature)):
+            kind = _difference(other, profile.signature)
+            found.setdefault(kind, []).append((other, group.indices()))
+    return found
 
 
 def _shape_of(indices: Indices, shapes: Indices) -> Callable[[int], str]:
     return lambda index: f"shape {shapes[np.searchsorted(indices, index)].tolist()}"
 
 
-def _difference(signature: ValueSignature, usual: ValueSignature) -> str:
-    if signature.kind is Kind.NONE:
+def _difference(other: ValueSignature, usual: ValueSignature) -> str:
+    if other.kind is Kind.NONE:
         return "none"
-    numbers = signature.kind is usual.kind is Kind.NUMERIC
-    if numbers and signature.rank != usual.rank:
+    if other.kind is usual.kind is Kind.NUMERIC and other.rank != usual.rank:
         return "rank"
-    if signature.type != usual.type:
+    if (other.type, other.kind) != (usual.type, usual.kind):
         return "type"
     for kind in ("keys", "dtype", "device"):
-        if getattr(signature, kind) != getattr(usual, kind):
+        if getattr(other, kind) != getattr(usual, kind):
             return kind
-    return "sample_rate" if signature.rate != usual.rate else "type"
+    return "sample_rate" if other.rate != usual.rate else "type"
 
 
-def _trait(kind: str, signature: ValueSignature, usual: ValueSignature) -> str:
+def _trait(kind: str, other: ValueSignature, usual: ValueSignature) -> str:
     if kind == "keys":
-        own, others = signature.keys or frozenset(), usual.keys or frozenset()
+        own, others = other.keys or frozenset(), usual.keys or frozenset()
         parts = {"also has": own - others, "lacks": others - own}
-        return " and ".join(
-            f"{verb} {', '.join(sorted(map(repr, keys))[:5])}"
-            for verb, keys in parts.items()
-            if keys
-        )
+        shown = {verb: listed(sorted(keys, key=repr), 5) for verb, keys in parts.items() if keys}
+        return " and ".join(f"{verb} {keys}" for verb, keys in shown.items())
     if kind == "rank":
-        return f"{signature.rank} {'axis' if signature.rank == 1 else 'axes'}"
-    return f"{signature.rate} Hz" if kind == "sample_rate" else str(getattr(signature, kind))
+        return f"{other.rank} {'axis' if other.rank == 1 else 'axes'}"
+    return f"{other.rate} Hz" if kind == "sample_rate" else printable(str(getattr(other, kind)))

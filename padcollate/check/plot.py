@@ -1,18 +1,19 @@
 """Draw one field's lengths, and the padding that batching them makes."""
 
 import functools
+import importlib.util
 import io
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from padcollate._extras import require
+from padcollate._text import printable
 from padcollate.check import estimates
 from padcollate.check.profile import Profile
-from padcollate.fields.field import path_label
-from padcollate.fields.origin import printable
 from padcollate.sampling.lengths import Indices
 from padcollate.sampling.plan import Plan
+from padcollate.structure.paths import path_label
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -23,11 +24,15 @@ _BATCHES = 10
 _LABELLED = 5
 
 
+def is_available() -> bool:
+    return importlib.util.find_spec("matplotlib") is not None
+
+
 def draw(profile: Profile, odd: list[int], batch_size: int) -> "Figure":
     module = require("matplotlib.figure", extra="plot", purpose="Report.plot()")
     # Not pyplot's, which would pick a window system and keep the figure for ever.
     figure: Any = module.Figure(figsize=(12, 3.6), layout="constrained")
-    figure._repr_png_ = functools.partial(_png, figure)
+    figure._repr_png_ = functools.partial(png, figure)
     spread, *panels = figure.subplots(1, 3)
     lengths = estimates.lengths_of(profile)
     _spread(spread, profile, lengths, np.isin(profile.indices, odd))
@@ -37,8 +42,9 @@ def draw(profile: Profile, odd: list[int], batch_size: int) -> "Figure":
         _batches(axes, lengths, plan, batch_size)
         axes.set_title(f"{name}: {waste:.1%} padding")
     panels[-1].legend(loc="upper right")
-    for axes in figure.axes:
+    for axes in panels:
         axes.set_ylim(0, max(1, lengths.max()) * 1.3)
+    for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
     drawn: Figure = figure
     return drawn
@@ -47,6 +53,12 @@ def draw(profile: Profile, odd: list[int], batch_size: int) -> "Figure":
 def _spread(axes: Any, profile: Profile, lengths: Indices, odd: Any) -> None:
     step = max(1, len(lengths) // _POINTS)
     axes.plot(profile.indices[::step], lengths[::step], ".", color=_DATA, markersize=3)
+    # Not from zero, where a clip that is a few frames short would lie on the line of the others.
+    low, high = lengths.min(), lengths.max()
+    margin = max(1, high - low) * 0.3
+    axes.set_ylim(max(low - margin, -margin / 6), high + margin)
+    axes.yaxis.get_major_locator().set_params(integer=True)
+    axes.ticklabel_format(useOffset=False, style="plain")
     if odd.any():
         places, sizes = profile.indices[odd][:_POINTS], lengths[odd][:_POINTS]
         label = f"{odd.sum():,} with a problem"
@@ -55,11 +67,11 @@ def _spread(axes: Any, profile: Profile, lengths: Indices, odd: Any) -> None:
         if len(places) <= _LABELLED:
             for place, size in zip(places, sizes):
                 where = {
-                    "xytext": (8, -18),
+                    "xytext": (8, 8),
                     "textcoords": "offset points",
                     "backgroundcolor": "white",
                 }
-                axes.annotate(f"index {place}", (place, size), color=_PROBLEM, **where)
+                axes.annotate(f"index {place}: {size}", (place, size), color=_PROBLEM, **where)
     axes.set_title(f"Length of {printable(path_label(profile.path)):.50}", parse_math=False)
     which = " x ".join(f"axis {axis}" for axis in profile.length_axes())
     axes.set(xlabel="dataset index", ylabel=which)
@@ -78,7 +90,7 @@ def _batches(axes: Any, lengths: Indices, plan: Plan, batch_size: int) -> None:
     axes.set(xticks=[], xlabel=f"{len(batches)} of {plan.batches:,} batches of {batch_size}")
 
 
-def _png(figure: "Figure") -> bytes:
+def png(figure: "Figure") -> bytes:
     """Lets a notebook show the figure although pyplot was never imported."""
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=90)

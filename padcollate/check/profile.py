@@ -1,21 +1,30 @@
 """Work out what each field is meant to be: its usual signature and its variable axes."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
 from itertools import permutations
 
 import numpy as np
 
-from padcollate.check.observe import UNEVEN, ValueSignature
+from padcollate.check.observe import ITEM
 from padcollate.check.record import Group, ScanRecord
-from padcollate.fields.field import Path
+from padcollate.check.signature import OF_OBJECTS, UNEVEN, Mark, ValueSignature, python_signature
 from padcollate.sampling.lengths import Indices
-from padcollate.structure.kinds import Kind
+from padcollate.structure.kinds import CONTAINERS, Kind
+from padcollate.structure.paths import Path
 
 # What at most this share of samples has is taken for a mistake.
 _RARE = 0.05
 _CHANNELS = ({1, 2, 6, 8}, {1, 3, 4})
 _LONG_AXIS = 16
+
+
+class Role(Enum):
+    USUAL = "in the usual structure"
+    RARE = "under a key that the usual samples lack"
+    INNER = "inside a list or an object that the report's Collate keeps whole"
 
 
 @dataclass
@@ -32,6 +41,28 @@ class Profile:
     # The samples whose axes are in another order, and their shapes.
     swapped: tuple[Indices, Indices] | None = None
 
+    role: Role = Role.USUAL
+    # How many values have each mark.
+    marked: dict[Mark, int] = field(default_factory=dict)
+
+    def count(self, *, without_none: bool = False) -> int:
+        """How many values were seen, of any signature."""
+        odd = (g.count for s, g in self.odd.items() if not (without_none and s.kind is Kind.NONE))
+        usual = 0 if self.signature.kind is Kind.NONE else len(self.indices)
+        return usual + sum(odd) + (len(self.swapped[0]) if self.swapped else 0)
+
+    def has_none(self) -> bool:
+        return any(other.kind is Kind.NONE for other in self.odd)
+
+    def has_one_type(self) -> bool:
+        """Whether the containers differ at most in being None, or in having a named key."""
+        usual = self.signature
+        alike = (usual.kind is not Kind.SEQUENCE, usual.module)
+        return all(s.kind is Kind.NONE or (True, s.module) == alike for s in self.odd)
+
+    def has_only_lists(self) -> bool:
+        return all(_is_list(s) or s.kind is Kind.NONE for s in (self.signature, *self.odd))
+
     def usual_size(self, axis: int) -> int:
         sizes, counts = np.unique(self.shapes[:, axis], return_counts=True)
         return int(sizes[counts.argmax()])
@@ -44,24 +75,69 @@ class Profile:
         return list(self.variable_axes) or self.varying() or [self.signature.rank - 1]
 
 
-def profiles(record: ScanRecord) -> list[Profile]:
-    """The fields of the usual structure, containers included, parents first."""
+def profiles(record: ScanRecord) -> dict[Path, Profile]:
+    """Every field that was seen, containers included, parents first."""
     found: dict[Path, Profile] = {}
+    rows: dict[Path, dict[ValueSignature, Group]] = {}
+    siblings: dict[Path, list[Profile]] = {}
     for path, groups in record.fields.items():
         parent = found.get(path[:-1])
-        if not path or (parent and path[-1] in (parent.signature.keys or ())):
-            found[path] = _profile(path, groups)
-    for profile in found.values():
+        if path and parent is None:
+            continue
+        if parent and path[-1] is ITEM:
+            groups = _with_rows(groups, rows[parent.path])
+        found[path] = profile = _profile(path, groups)
+        rows[path] = groups
+        profile.role = _role(path, parent) if parent else Role.USUAL
+        profile.marked = {m: g.count for m in Mark if (g := record.marked.get((path, m)))}
+        if parent and path[-1] is ITEM:
+            profile.marked = {**parent.marked, **profile.marked}
         _set_swapped_aside(profile)
         profile.variable_axes = tuple(a for a in profile.varying() if _is_variable(profile, a))
+        siblings.setdefault(path[:-1], []).append(profile)
     for profile in found.values():
         if profile.signature.dtype == "uint8" and profile.shapes.shape[1:] == (2,):
-            _allow_for_orb(profile, [p for p in found.values() if p.path[:-1] == profile.path[:-1]])
-    return list(found.values())
+            _allow_for_orb(profile, siblings[profile.path[:-1]])
+    return found
 
 
-def _is_rare(count: int, total: int) -> bool:
+def is_rare(count: int, total: int) -> bool:
     return count <= max(1, _RARE * total) and total - count >= 3
+
+
+def _role(path: Path, parent: Profile) -> Role:
+    if path[-1] is ITEM or (parent.signature.kept_whole and parent.path):
+        return Role.RARE if parent.role is Role.RARE else Role.INNER
+    is_usual = path[-1] in (parent.signature.keys or ())
+    return parent.role if is_usual or parent.role is Role.INNER else Role.RARE
+
+
+def _is_list(signature: ValueSignature) -> bool:
+    is_rectangle = signature.python and signature.rank > 0
+    return is_rectangle or signature in (UNEVEN, OF_OBJECTS) or signature.kind is Kind.EMPTY_LIST
+
+
+def _with_rows(
+    items: Mapping[ValueSignature, Group], lists: Mapping[ValueSignature, Group]
+) -> dict[ValueSignature, Group]:
+    """A list that happens to be a rectangle was recorded whole. Its rows are items too."""
+    merged = dict(items)
+    for signature, group in lists.items():
+        if signature.python and signature.rank and group.shapes()[:, 0].any():
+            counts, row = (
+                group.shapes()[:, 0],
+                python_signature(signature.dtype, signature.rank - 1),
+            )
+            indices, shapes = (
+                group.indices().repeat(counts),
+                group.shapes()[:, 1:].repeat(counts, 0),
+            )
+            if row in merged:
+                indices = np.concatenate([merged[row].indices(), indices])
+                shapes = np.concatenate([merged[row].shapes(), shapes])
+            order = np.argsort(indices, kind="stable")
+            merged[row] = Group.of(indices[order], shapes[order])
+    return merged
 
 
 def _profile(path: Path, groups: dict[ValueSignature, Group]) -> Profile:
@@ -73,7 +149,7 @@ def _profile(path: Path, groups: dict[ValueSignature, Group]) -> Profile:
     for signature, group in groups.items():
         key = signature._replace(python=False)
         # JSON writes 1.0 as 1, so ints among floats mean nothing. A rare float among ints does.
-        if floats[signature] and not _is_rare(floats[signature], floats[signature] + group.count):
+        if floats[signature] and not is_rare(floats[signature], floats[signature] + group.count):
             key = key._replace(dtype="float32" if signature.rank else "float64")
         same.setdefault(key, []).append(signature)
 
@@ -86,7 +162,8 @@ def _profile(path: Path, groups: dict[ValueSignature, Group]) -> Profile:
     shapes = [groups[signature].shapes() for signature in members]
     odd = {signature: group for signature, group in groups.items() if signature not in members}
     empty = next((signature for signature in odd if signature.kind is Kind.EMPTY_LIST), None)
-    takes_empty = empty is not None and (usual.rank > 0 or "list" in usual.type)
+    is_list = "list" in usual.type and usual.kind not in CONTAINERS
+    takes_empty = empty is not None and (usual.rank > 0 or is_list)
     if empty is not None and takes_empty:
         indices.append(odd.pop(empty).indices())
         shapes.append(np.repeat(shapes[0][:1], len(indices[-1]), 0))
@@ -137,7 +214,7 @@ def _is_variable(profile: Profile, axis: int) -> bool:
     tokens = profile.signature.rank == 1 and profile.signature.dtype in ("int32", "int64")
     if tokens and len(sizes) >= 5 and counts.argmax() == len(sizes) - 1:
         return True  # most were cut at a maximum length
-    if _is_rare(others, total) or (len(sizes) <= 3 and others <= 2 * _RARE * total):
+    if is_rare(others, total) or (len(sizes) <= 3 and others <= 2 * _RARE * total):
         return False
     # Two sizes beside an axis that takes many are two settings, such as 64 and 80 mel bands.
     return len(sizes) > 2 or all(len(np.unique(column)) <= 10 for column in profile.shapes.T)

@@ -1,14 +1,17 @@
 """What a scan remembers: a few numbers for each field of each sample."""
 
 import array
+import re
+from typing import Any
 
 import numpy as np
 
 from padcollate._strings import Strings
-from padcollate.check.observe import Observation, ValueSignature
-from padcollate.fields.field import Path
+from padcollate.check.observe import Observation, Refusal
+from padcollate.check.signature import Mark, ValueSignature
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.kinds import Kind
+from padcollate.structure.paths import Path
 
 # Samples keyed by an id would otherwise add a field and a signature each.
 _MOST = 1000
@@ -16,12 +19,20 @@ _OVERFLOW = ValueSignature(Kind.MAPPING, "dict", keys=frozenset(["..."]))
 
 
 class Group:
-    """The samples in which a field has one signature."""
+    """The samples in which a field has one signature. For items, a sample comes once for each."""
 
     def __init__(self) -> None:
         self.count = 0
         self._runs = array.array("q")  # the start and end of each run of indices
         self._shapes = array.array("q")
+
+    @classmethod
+    def of(cls, indices: Indices, shapes: Indices) -> "Group":
+        group = cls()
+        group.count = len(indices)
+        group._runs.frombytes(np.stack([indices, indices + 1], 1).tobytes())
+        group._shapes.frombytes(shapes.tobytes())
+        return group
 
     def add(self, index: int, shape: tuple[int, ...]) -> None:
         runs = self._runs
@@ -48,10 +59,15 @@ class ScanRecord:
         self.indexed = indexed
         self.count = 0
         self.fields: dict[Path, dict[ValueSignature, Group]] = {}
-        self.nonfinite: dict[Path, Group] = {}
+        # Whether there were more fields than are kept.
+        self.overflowed = False
+        self.marked: dict[tuple[Path, Mark], Group] = {}
+        # For lists that are not arrays, each "shape" is the number of items.
+        self.counts: dict[Path, Group] = {}
         # By exception type.
         self.failed: dict[str, Group] = {}
         self.messages: dict[int, str] = {}
+        self.refused: dict[tuple[Path, str], tuple[Refusal, Group]] = {}
         self.files = Strings()
 
     def add(self, observation: Observation) -> None:
@@ -64,10 +80,14 @@ class ScanRecord:
             group.add(index, ())
             if group.count <= _MOST:
                 self.messages[index] = message
-        for path, signature, shape, finite in observation.fields:
+        if observation.refusal:
+            key = cause_of(observation.refusal) if len(self.refused) < _MOST else ((), "")
+            self.refused.setdefault(key, (observation.refusal, Group()))[1].add(index, ())
+        for path, signature, shape, marks in observation.fields:
             groups = self.fields.get(path)
             if groups is None:
                 if len(self.fields) >= _MOST and index:
+                    self.overflowed = True
                     continue
                 groups = self.fields[path] = {}
             found = groups.get(signature)
@@ -75,8 +95,23 @@ class ScanRecord:
                 crowded = len(groups) >= _MOST and signature.keys is not None
                 found = groups.setdefault(_OVERFLOW if crowded else signature, Group())
             found.add(index, shape)
-            if not finite:
-                self.nonfinite.setdefault(path, Group()).add(index, ())
+            for mark in Mark if marks else ():
+                if marks & mark:
+                    self.marked.setdefault((path, mark), Group()).add(index, ())
+        for path, count in observation.counts:
+            if path in self.fields:
+                self.counts.setdefault(path, Group()).add(index, (count,))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        ScanRecord.__init__(self, indexed=state["indexed"])
+        nonfinite = state.pop("nonfinite", {})  # as 0.1.0 pickled it
+        self.marked = {(path, Mark.NONFINITE): group for path, group in nonfinite.items()}
+        vars(self).update(state)
 
 
 Ledger = ScanRecord  # its name in pickles from 0.1.0
+
+
+def cause_of(refusal: Refusal) -> tuple[Path, str]:
+    """The same for refusals that differ only in their numbers."""
+    return refusal.path, re.sub(r"\d[\d,]*", "", refusal.cause)

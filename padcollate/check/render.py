@@ -1,16 +1,18 @@
 """Lay a report out on one screen, as text or HTML. Nothing from the data is read as markup."""
 
+import base64
 from html import escape
 from typing import Any
 
-from padcollate.check.findings import Problem
-from padcollate.fields.origin import printable
+from padcollate._text import printable, shortened
+from padcollate.check.problems import Problem
 
 Summary = dict[str, Any]
 
 _FIELDS = 8
 _PROBLEM_LINES = 16
 _WIDEST = 240
+_LONGEST_CODE = 1200
 _COLUMNS = ("field", "type", "dtype", "shape", "padding: random, bucketed")
 
 
@@ -26,11 +28,12 @@ def lines(summary: Summary, problems: list[Problem]) -> list[tuple[str, str]]:
     for message in _messages(problems):
         out += [(line, "" if number else "red") for number, line in enumerate(message)]
     if summary["fields"]:
-        out += [(_memory(summary), ""), (f"{_lead_in(summary)}  {summary['collate']}", "bold")]
+        out.append((_memory(summary), ""))
+        out += [(f"{lead}  {code}", "bold") for lead, code in _collates(summary)]
     return out
 
 
-def html(summary: Summary, problems: list[Problem]) -> str:
+def html(summary: Summary, problems: list[Problem], picture: bytes | None) -> str:
     def tag(name: str, text: str, style: str = "") -> str:
         return f'<{name} style="text-align:left;{style}">{escape(text)}</{name}>'
 
@@ -45,8 +48,12 @@ def html(summary: Summary, problems: list[Problem]) -> str:
     box = f"white-space:pre-wrap;border-left:3px solid {colour};padding-left:8px"
     parts += [tag("pre", "\n".join(message), box) for message in _messages(problems)]
     if summary["fields"]:
-        parts += [tag("p", _memory(summary)), tag("p", _lead_in(summary))]
-        parts.append(tag("pre", summary["collate"], "white-space:pre-wrap"))
+        parts.append(tag("p", _memory(summary)))
+        for lead, code in _collates(summary):
+            parts += [tag("p", lead), tag("pre", code, "white-space:pre-wrap")]
+    if picture is not None:
+        source = f"data:image/png;base64,{base64.b64encode(picture).decode()}"
+        parts.append(f'<img src="{source}" alt="Lengths and padding" style="max-width:100%">')
     return f"<div>{''.join(parts)}</div>"
 
 
@@ -64,8 +71,8 @@ def _table(summary: Summary) -> list[tuple[str, ...]]:
         waste = field["padding"]
         rows.append(
             (
-                _shortened(printable(name), 40),
-                _shortened(printable(field["type"]), 30),
+                shortened(printable(name), 40),
+                shortened(printable(field["type"]), 30),
                 field["dtype"] or "",
                 f"[{', '.join(axes)}]" if axes else "",
                 f"{waste['random']:.1%}, {waste['bucketed']:.1%}" if waste else "",
@@ -84,7 +91,7 @@ def _field_notes(summary: Summary) -> list[str]:
         channels = [f"{count:,} with {number}" for number, count in audio["channels"].items()]
         text = f"Rates: {', '.join(rates)}. "
         text += f"Channels: {', '.join(channels)}. " if channels else ""
-        notes.append(_shortened(f"{text}Unreadable: {audio['unreadable']:,}.", _WIDEST))
+        notes.append(shortened(f"{text}Unreadable: {audio['unreadable']:,}.", _WIDEST))
     return notes
 
 
@@ -93,15 +100,13 @@ def _messages(problems: list[Problem]) -> list[list[str]]:
     messages = [problem.message.split("\n") for problem in problems]
     if sum(map(len, messages)) > _PROBLEM_LINES:
         messages = [
-            [*lines[:2], *(line for line in lines[2:] if not line.startswith("  index"))]
-            for lines in messages[: _PROBLEM_LINES // 3]
+            [*lines[:2], *[line for line in lines[2:] if not line.startswith("  index")][:2]]
+            for lines in messages[: _PROBLEM_LINES // 4]
         ]
     if len(messages) < len(problems):
         hidden = len(problems) - len(messages)
         messages.append([f"And {hidden:,} more, in report.problems or with --json."])
-    return [
-        [line if "Collate(" in line else _shortened(line, _WIDEST) for line in m] for m in messages
-    ]
+    return [[line if ":  " in line else shortened(line, _WIDEST) for line in m] for m in messages]
 
 
 def _memory(summary: Summary) -> str:
@@ -116,8 +121,15 @@ def _memory(summary: Summary) -> str:
     return text
 
 
-def _lead_in(summary: Summary) -> str:
-    return "Collate with:" if summary["ok"] else "Once that is fixed, collate with:"
+def _collates(summary: Summary) -> list[tuple[str, str]]:
+    lead = "Collate with:" if summary["ok"] else "Once that is fixed, collate with:"
+    found = [
+        (lead, summary["collate"], "report.collate()"),
+        ("To batch what is kept too:", summary["nested_collate"], "report.collate(nested=True)"),
+    ]
+    return [
+        (text, code if len(code) <= _LONGEST_CODE else call) for text, code, call in found if code
+    ]
 
 
 def _size(count: float) -> str:
@@ -126,7 +138,3 @@ def _size(count: float) -> str:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} TB"
-
-
-def _shortened(text: str, width: int) -> str:
-    return text if len(text) <= width else f"{text[: width // 2]}...{text[3 - width // 2 :]}"

@@ -2,23 +2,22 @@
 
 import functools
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from padcollate.check import estimates, render
+from padcollate._text import listed
+from padcollate.check import estimates, plot, render
 from padcollate.check.findings import Findings
-from padcollate.check.fitting import fit
-from padcollate.check.plot import draw
-from padcollate.check.profile import Profile, profiles
+from padcollate.check.fitting import Fitter
+from padcollate.check.profile import Profile, Role, profiles
 from padcollate.check.record import ScanRecord
-from padcollate.collate import Collate
 from padcollate.errors import CollateError
-from padcollate.fields.field import Path, path_name
 from padcollate.memory.allocate import free_shared_bytes
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.kinds import CONTAINERS
+from padcollate.structure.paths import Path, path_name
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -27,13 +26,19 @@ if TYPE_CHECKING:
 class Report:
     """Print it, show it in a notebook, or read `ok` and `problems`."""
 
-    def __init__(self, record: ScanRecord, batch_size: int) -> None:
+    def __init__(
+        self, record: ScanRecord, batch_size: int, tried: Callable[[list[Any]], Any] | None = None
+    ) -> None:
         self._record = record
         self._batch_size = batch_size
-        self._profiles = profiles(record)
-        self._leaves = [p for p in self._profiles if p.signature.kind not in CONTAINERS]
-        findings = Findings(record, lambda path, rule: repr(fit(self._profiles, {path: rule})))
-        self.problems = list(findings.problems(self._profiles))
+        self._tried = tried
+        found = profiles(record)
+        self._profiles = list(found.values())
+        self._leaves = [p for p in self._profiles if p.role is Role.USUAL and _is_leaf(p)]
+        self._fitter = Fitter(found, overflowed=record.overflowed)
+        self.problems = list(
+            Findings(record, found, self._fitter).problems(tried=tried is not None)
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_ledger" in state:  # pickled by 0.1.0
@@ -45,12 +50,13 @@ class Report:
     def ok(self) -> bool:
         return not self.problems
 
-    def collate(self) -> Collate:
+    def collate(self, *, nested: bool = False) -> Any:
         """A `Collate` that pads what varies by nature, and refuses the samples of a wrong size.
 
-        Its repr is code to paste.
+        Its repr is code to paste. Lists of arrays or objects are kept as they are, unless `nested`
+        asks for `Each`. If the check was given a collate function, this is that function.
         """
-        return fit(self._profiles, {})
+        return self._fitter.collate(nested=nested) if self._tried is None else self._tried
 
     def lengths(self, field: Hashable = None) -> Indices:
         """Each sample's length in `field`, for a batch sampler. It is 0 where a sample has none.
@@ -68,7 +74,7 @@ class Report:
         profile = self._array_field(field)
         name = path_name(profile.path) if profile.path else None
         odd = [i for p in self.problems if p.field in (name, None) for i in p.indices]
-        return draw(profile, odd, self._batch_size)
+        return plot.draw(profile, odd, self._batch_size)
 
     def to_dict(self) -> dict[str, Any]:
         """Everything in the report, as values that JSON can hold."""
@@ -84,7 +90,9 @@ class Report:
         return "\n".join(text for text, _ in self._lines())
 
     def _repr_html_(self) -> str:
-        return render.html(self._summary(), self.problems)
+        varies = any(profile.varying() for profile in self._leaves)
+        picture = plot.png(self.plot()) if varies and plot.is_available() else None
+        return render.html(self._summary(), self.problems, picture)
 
     def __rich__(self) -> Any:
         from rich.text import Text
@@ -95,12 +103,14 @@ class Report:
         return render.lines(self._summary(), self.problems)
 
     def _summary(self) -> dict[str, Any]:
+        code, nested = (_code(self.collate(nested=nested)) for nested in (False, True))
         return {
             "ok": self.ok,
             "samples": self._record.count,
             "fields": [self._describe(profile) for profile in self._leaves],
             "audio": self._audio(),
-            "collate": repr(self.collate()),
+            "collate": code,
+            "nested_collate": None if nested == code else nested,
             "batch_size": self._batch_size,
             "largest_batch_bytes": sum(map(self._bytes, self._leaves)),
             "free_shared_bytes": free_shared_bytes(),
@@ -155,10 +165,30 @@ class Report:
         for profile in arrays:
             if field in (path_name(profile.path), profile.path, ".".join(map(str, profile.path))):
                 return profile
-        names = ", ".join(repr(path_name(profile.path)) for profile in arrays)
+        names = listed((path_name(profile.path) for profile in arrays), 20)
         if not arrays:
             raise CollateError("No field of these samples is an array, so there are no lengths.")
         raise CollateError(f"No array field is named {field!r}. The array fields are: {names}.")
+
+
+def notable_samples(report: Report, each: int) -> list[int]:
+    """`each` samples of every problem, one of every odd signature, and every axis's extremes."""
+    found = [index for problem in report.problems for index in problem.indices[:each]]
+    for profile in report._profiles:
+        found += [int(group.indices()[0]) for group in list(profile.odd.values())[:20]]
+        for axis in profile.varying():
+            sizes = profile.shapes[:, axis]
+            found += profile.indices[[sizes.argmin(), sizes.argmax()]].tolist()
+    return list(dict.fromkeys(found))
+
+
+def _is_leaf(profile: Profile) -> bool:
+    is_kept = profile.signature.kept_whole and bool(profile.path)
+    return is_kept or profile.signature.kind not in CONTAINERS
+
+
+def _code(collate: Any) -> str:
+    return getattr(collate, "__name__", None) or repr(collate)
 
 
 def _json_name(name: Hashable) -> Any:

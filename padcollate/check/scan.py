@@ -1,19 +1,25 @@
 """Read every sample once, in this process or in workers."""
 
 import os
-from collections.abc import Iterable, Iterator, Sized
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sized
 from itertools import chain, islice, zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from padcollate._progress import track
 from padcollate.check.observe import Observation, failure, observe
 from padcollate.check.record import ScanRecord
+from padcollate.check.refusals import Trial
 from padcollate.loading.sources import asks_for_worker, is_iterable
 from padcollate.loading.streams import Stream
 from padcollate.structure.kinds import StreamBatch
 
+Observe = Callable[[Any], Observation]
+
+# A stream's usual samples are found among this many, which are held in memory.
+_HEAD = 256
 _CHUNK = 64
 # An iterator that fails this many times in a row is taken never to recover.
 _HOPELESS = 100
@@ -28,17 +34,45 @@ def is_map_style(dataset: Any) -> bool:
     return indexed and not isinstance(dataset, IterableDataset)
 
 
-def scan(dataset: Any, workers: int, limit: int | None, progress: bool) -> ScanRecord:
+def scan_with(
+    collate: Callable[[list[Any]], Any],
+    dataset: Any,
+    workers: int,
+    limit: int | None,
+    progress: bool,
+) -> tuple[ScanRecord, Callable[[list[Any]], Any]]:
+    """Try each sample with `collate` too. Gives it back with any shapes that it would ask for."""
+    trial = Trial(collate)
+    if is_map_style(_checked(dataset)):
+        trial.choose_usual(scan(dataset, workers, limit, progress), dataset.__getitem__)
+        record = scan(dataset, workers, limit, progress, trial)
+    else:
+        samples = islice(_read_stream(dataset), limit)
+        head = list(islice(samples, _HEAD))
+        trial.choose_usual(
+            _recorded(_observed(head, observe), False, None, False), head.__getitem__
+        )
+        record = _recorded(_observed(chain(head, samples), trial), False, limit, progress)
+    return record, trial.completed()
+
+
+def _checked(dataset: Any) -> Any:
     if not is_dataset(dataset):
         raise TypeError(
             f"A dataset has __getitem__ and __len__, or __iter__, and this is {dataset!r:.80}. "
             "For a folder or manifest of audio, pass padcollate.audio.AudioFiles(path)."
         )
+    return dataset
+
+
+def scan(
+    dataset: Any, workers: int, limit: int | None, progress: bool, observe: Observe = observe
+) -> ScanRecord:
     total = limit
     observations: Iterable[Observation]
-    if is_map_style(dataset):
+    if is_map_style(_checked(dataset)):
         total = min(len(dataset), limit or len(dataset))
-        chunks = _Chunks(dataset, total)
+        chunks = _Chunks(dataset, total, observe)
         observations = (
             chain.from_iterable(_loader(chunks, workers)) if workers else chunks.read(0, total)
         )
@@ -46,15 +80,22 @@ def scan(dataset: Any, workers: int, limit: int | None, progress: bool) -> ScanR
         observations = _in_turn(_loader(_Shares(dataset), workers))
     else:
         # Each worker would read the whole of a stream that does not split itself.
-        observations = _streamed(dataset)
-    record = ScanRecord(indexed=is_map_style(dataset))
-    for observation in track(islice(observations, limit), "Reading samples", total, show=progress):
+        observations = _observed(_read_stream(dataset), observe)
+    return _recorded(islice(observations, limit), is_map_style(dataset), total, progress)
+
+
+def _recorded(
+    observations: Iterable[Observation], indexed: bool, total: int | None, progress: bool
+) -> ScanRecord:
+    record = ScanRecord(indexed=indexed)
+    for observation in track(observations, "Reading samples", total, show=progress):
         record.add(observation)
     return record
 
 
 class _Chunks:
-    def __init__(self, dataset: Any, total: int) -> None:
+    def __init__(self, dataset: Any, total: int, observe: Observe) -> None:
+        self._observe = observe
         self._dataset = dataset
         self._total = total
         self._size = max(1, min(_CHUNK, total // _CHUNK))
@@ -66,12 +107,11 @@ class _Chunks:
         return list(self.read(number * self._size, min((number + 1) * self._size, self._total)))
 
     def read(self, start: int, end: int) -> Iterator[Observation]:
-        file = getattr(type(self._dataset), "_file_at", None)
         for index in range(start, end):
             try:
-                observation = observe(self._dataset[index])
+                observation = self._observe(self._dataset[index])
             except Exception as error:
-                observation = failure(error, file(self._dataset, index) if file else None)
+                observation = failure(error, _file_at(self._dataset, index))
             yield observation
 
 
@@ -80,7 +120,7 @@ class _Shares(IterableDataset[tuple[int, list[Observation]]]):
         self._dataset = dataset
 
     def __iter__(self) -> Iterator[tuple[int, list[Observation]]]:
-        info, observations = get_worker_info(), _streamed(self._dataset)
+        info, observations = get_worker_info(), _observed(_read_stream(self._dataset), observe)
         assert info is not None
         # A stream may look for its own attributes there.
         object.__setattr__(info, "dataset", self._dataset)
@@ -98,24 +138,41 @@ def _in_turn(chunks: Iterable[tuple[int, list[Observation]]]) -> Iterator[Observ
         waiting[worker] = chunk
 
 
-def _streamed(dataset: Any) -> Iterator[Observation]:
+def _file_at(dataset: Any, index: int) -> str | None:
+    files = sys.modules.get("padcollate.audio.files")  # if it was never imported, this is not one
+    is_audio = files is not None and isinstance(dataset, files.AudioFiles)
+    return files.file_at(dataset, index) if files and is_audio else None
+
+
+class _Failed(NamedTuple):
+    error: Exception
+
+
+def _read_stream(dataset: Any) -> Iterator[Any]:
+    """Its samples, with a `_Failed` wherever reading one raised."""
     try:
         items = iter(dataset)
     except Exception as error:
-        yield failure(error)
+        yield _Failed(error)
         return
     failures = 0
     while failures < _HOPELESS:
         try:
-            item = next(items)
-            found = [observe(sample) for sample in (item if type(item) is StreamBatch else [item])]
-            failures = 0
+            item, failures = next(items), 0
         except StopIteration:
             return
         except Exception as error:
-            found = [failure(error)]
-            failures += 1
-        yield from found
+            item, failures = _Failed(error), failures + 1
+        yield from item if type(item) is StreamBatch else [item]
+
+
+def _observed(samples: Iterable[Any], observe: Observe) -> Iterator[Observation]:
+    for sample in samples:
+        try:
+            observation = failure(sample.error) if type(sample) is _Failed else observe(sample)
+        except Exception as error:
+            observation = failure(error)
+        yield observation
 
 
 def _loader(dataset: Any, workers: int) -> DataLoader[Any]:

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
-from padcollate._code import literal
+from padcollate._code import call_code, is_pasteable
 from padcollate._options import check_choice, check_int
-from padcollate.collate import config
+from padcollate.collate import config, fitting
+from padcollate.collate.advice import CodeAdvisor, Recorder
 from padcollate.collate.assemble import assemble
-from padcollate.collate.names import Route
-from padcollate.collate.specs import RuleSpec, build, resolve
-from padcollate.collate.walk import walk
+from padcollate.collate.nesting import NestingRule, is_optional, knows_structure
+from padcollate.collate.ruleset import Rules, RuleSet
+from padcollate.collate.scope import Advisor, RuleScope
+from padcollate.collate.specs import RuleSpec, build
+from padcollate.collate.walk import Branch, Leaf, leaves_of, walk
 from padcollate.errors import CollateError, StructureMismatchError
-from padcollate.fields.field import DEFAULT_MAX_BYTES, Field, Path, Scope, path_name
+from padcollate.fields.column import Column
+from padcollate.fields.scope import DEFAULT_MAX_BYTES, Remedy
 from padcollate.registry import AUTO
-from padcollate.rules import ArrayRule, Rule, Stack
-from padcollate.structure.kinds import TEXTS, Kind, StreamBatch, has_axes, kind_of
+from padcollate.rules import ArrayRule, PackRows
+from padcollate.structure.kinds import CONTAINERS, TEXTS, Kind, StreamBatch, kind_of
 
 
 class Collate:
@@ -36,16 +42,16 @@ class Collate:
         max_bytes: The largest output allowed for one field.
     """
 
-    __slots__ = ("_default", "_max_bytes", "_routes", "_skip_none")
+    __slots__ = ("_advisor", "_max_bytes", "_rules", "_skip_none")
 
-    _routes: tuple[Route, ...]
-    _default: Rule | None
+    _advisor: CodeAdvisor
+    _rules: RuleSet
     _skip_none: bool
     _max_bytes: int
 
     def __init__(
         self,
-        rules: RuleSpec | Mapping[Any, RuleSpec] | None = None,
+        rules: Rules = None,
         *,
         default: RuleSpec | None = None,
         skip_none: bool = False,
@@ -59,52 +65,33 @@ class Collate:
                     'rule, as in Collate(Pad(dim=-1)), or with its name: Collate("pad", dim=-1).'
                 )
             rules = build(rules, options)
-        routes: tuple[Route, ...] = ()
-        if isinstance(rules, Mapping):
-            routes = tuple(Route.start(name, resolve(rule)) for name, rule in rules.items())
-            default = Stack() if default is None else default
-        elif rules is not None:
-            if default is not None:
-                raise TypeError("A single rule is already the default. Give one or the other.")
-            default = rules
+        object.__setattr__(self, "_rules", RuleSet.of(rules, default))
         check_choice("skip_none", skip_none, (False, True))
-        chosen = None if default is None or default == AUTO else resolve(default)
-        object.__setattr__(self, "_routes", routes)
-        object.__setattr__(self, "_default", chosen)
         object.__setattr__(self, "_skip_none", bool(skip_none))
         object.__setattr__(self, "_max_bytes", check_int("max_bytes", max_bytes))
+        code = functools.partial(collate_code, skip_none=self._skip_none, max_bytes=self._max_bytes)
+        object.__setattr__(self, "_advisor", CodeAdvisor(code))
 
     def __call__(self, samples: Iterable[Any]) -> Any:
-        given = _as_list(samples)
-        field = Field((), given, Scope(given, None, self._max_bytes, self._with_rule))
-        if type(None) in field._types:
-            kept = [sample for sample in given if sample is not None]
-            if not self._skip_none:
-                self._refuse_none(field, kept)
-            elif kept:
-                field._scope.positions = [i for i, s in enumerate(given) if s is not None]
-                field = Field((), kept, field._scope)
-            else:
-                return None
-        return assemble(walk(field, self._routes, self._default))
+        tree = walk_samples(self, samples)
+        return None if tree is None else assemble(tree)
 
     def to_config(self) -> dict[str, Any]:
         """A dict that strict JSON can hold, for `from_config`."""
-        return config.dump(self._rules(), self._default, self._skip_none, self._max_bytes)
+        return config.dump(self._rules, self._skip_none, self._max_bytes)
 
     @classmethod
     def from_config(cls, saved: Mapping[str, Any], /) -> Collate:
         return cls(**config.load(saved))
 
     def __repr__(self) -> str:
-        named = {name: rule._code() for name, rule in self._rules().items()}
-        return self._code(named, self._default_code(), self._skip_none)
+        return collate_code(self._rules, self._skip_none, self._max_bytes)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Collate) and self._arguments() == other._arguments()
 
     def __hash__(self) -> int:
-        return hash((frozenset(self._rules()), self._skip_none, self._max_bytes))
+        return hash((frozenset(self._rules.named()), self._skip_none, self._max_bytes))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (self._arguments(),)
@@ -115,65 +102,97 @@ class Collate:
     def __delattr__(self, name: str) -> NoReturn:
         raise AttributeError("A Collate is immutable. Make a new one.")
 
-    def _rules(self) -> dict[Hashable, Rule]:
-        return {route.name: route.rule for route in self._routes}
-
-    def _arguments(self) -> dict[str, Any]:
+    def _arguments(self, rules: RuleSet | None = None) -> dict[str, Any]:
+        rules = rules or self._rules
         return {
-            "rules": self._rules(),
-            "default": self._default or AUTO,
+            "rules": rules.named(),
+            "default": rules.default or AUTO,
             "skip_none": self._skip_none,
             "max_bytes": self._max_bytes,
         }
-
-    def _refuse_none(self, field: Field, others: Sequence[Any]) -> None:
-        """Bare arrays that are None may go on to a rule that reads them as empty."""
-        rule = self._rules().get((), None if self._routes else self._default)
-        bare = all(kind_of(s, root=True) in (Kind.NUMERIC, Kind.EMPTY_LIST) for s in others)
-        if bare and isinstance(rule, ArrayRule) and rule.none == "empty":
-            return
-        named = {name: rule._code() for name, rule in self._rules().items()}
-        raise field._fault(
-            StructureMismatchError,
-            "a sample is None",
-            field._naming([i for i, sample in enumerate(field._values) if sample is None]),
-            advice=f"To leave such samples out:  {self._code(named, self._default_code(), True)}",
-            scan=True,
-        )
-
-    def _default_code(self) -> str:
-        return self._default._code() if self._default else literal(AUTO)
-
-    def _with_rule(self, path: Path, rule: str, samples: Sequence[Any]) -> str:
-        """Code for this Collate with `rule` for the field at `path`."""
-        sample = next((sample for sample in samples if sample is not None), None)
-        if not path and kind_of(sample, root=True) is Kind.NUMERIC and has_axes(sample):
-            return self._code({}, rule, self._skip_none)
-        named = {
-            route.name: route.rule._code()
-            for route in self._routes
-            if route.resolve(sample)[: len(path)] != path
-        }
-        return self._code({**named, path_name(path): rule}, self._default_code(), self._skip_none)
-
-    def _code(self, named: Mapping[Hashable, str], default: str, skip_none: bool) -> str:
-        if named:
-            entries = ", ".join(f"{literal(name)}: {rule}" for name, rule in named.items())
-            parts = [f"{{{entries}}}"] + ([] if default == "Stack()" else [f"default={default}"])
-        else:
-            parts = [] if default == literal(AUTO) else [default]
-        if skip_none:
-            parts.append("skip_none=True")
-        if self._max_bytes != DEFAULT_MAX_BYTES:
-            parts.append(f"max_bytes={self._max_bytes}")
-        return f"Collate({', '.join(parts)})"
 
 
 def _unpickle(arguments: dict[str, Any]) -> Collate:
     return Collate(**arguments)
 
 
-def _as_list(samples: Any) -> list[Any]:
+def collate_code(
+    rules: RuleSet, skip_none: bool = False, max_bytes: int = DEFAULT_MAX_BYTES
+) -> str:
+    options: dict[str, Any] = {"skip_none": True} if skip_none else {}
+    if max_bytes != DEFAULT_MAX_BYTES:
+        options["max_bytes"] = max_bytes
+    return call_code("Collate", options, *rules.arguments())
+
+
+def walk_samples(
+    collate: Collate, samples: Iterable[Any], advisor: Advisor | None = None
+) -> Leaf | Branch | None:
+    """The fields of a batch and their rules, or None if every sample is skipped."""
+    given, rules = as_batch(samples), collate._rules
+    scope = RuleScope(given, collate._max_bytes, rules, advisor or collate._advisor)
+    column = Column((), given, scope)
+    if type(None) in column.types:
+        kept = [sample for sample in given if sample is not None]
+        if collate._skip_none:
+            if not kept:
+                return None
+            scope.positions = [i for i, sample in enumerate(given) if sample is not None]
+            column = Column((), kept, scope)
+        elif not _takes_none(rules, kept):
+            raise none_sample(column, collate_code(rules, True, collate._max_bytes))
+    return walk(column, scope, rules.routes)
+
+
+def dry_run(collate: Collate, samples: list[Any], advisor: Advisor) -> None:
+    """Collate samples that no sampler chose, for their errors alone."""
+    tree = walk_samples(collate, samples, advisor)
+    for leaf in leaves_of(tree) if tree else ():
+        if isinstance(leaf.rule, PackRows):  # whether a batch fits its rows is the sampler's care
+            leaf.rule = dataclasses.replace(leaf.rule, rows=None)
+    if tree:
+        assemble(tree)
+
+
+def spelled_out(collate: Collate, samples: list[Any]) -> Collate:
+    """`collate`, with each `Each` and `Maybe` given the shapes and dtypes of these samples."""
+    tree = walk_samples(collate, samples, Recorder())
+    changes = {
+        leaf.column.path: fitting.spelled_out(leaf.rule, leaf.column.values, not leaf.column.path)
+        for leaf in (leaves_of(tree) if tree else ())
+        if isinstance(leaf.rule, NestingRule) and not knows_structure(leaf.rule)
+    }
+    if not changes:
+        return collate
+    return Collate(**collate._arguments(collate._rules.replaced(changes, samples)))
+
+
+def _takes_none(rules: RuleSet, others: list[Any]) -> bool:
+    """Bare values that are None may go on to a rule that has a use for them."""
+    named = rules.named().get(())
+    rule = named or (None if rules.routes else rules.default)
+    kinds = {kind_of(sample, root=True) for sample in others}
+    if is_optional(rule):
+        return named is not None or kinds.isdisjoint(CONTAINERS)
+    empties = isinstance(rule, ArrayRule) and rule.none == "empty"
+    return empties and kinds <= {Kind.NUMERIC, Kind.EMPTY_LIST}
+
+
+def none_sample(column: Column, skipping: str) -> CollateError:
+    """`skipping` is the code of a `Collate` that leaves such samples out."""
+    nones = [position for position, sample in enumerate(column.values) if sample is None]
+    return column.make_error(
+        StructureMismatchError,
+        "a sample is None",
+        column.describe_samples(nones),
+        Remedy.SCAN,
+        advice=f"To leave such samples out:  {skipping}"
+        if is_pasteable(skipping)
+        else "To leave such samples out, give the Collate skip_none=True.",
+    )
+
+
+def as_batch(samples: Any) -> list[Any]:
     if type(samples) is not list:
         if isinstance(samples, (Mapping, *TEXTS)) or not isinstance(samples, Iterable):
             raise CollateError(

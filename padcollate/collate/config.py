@@ -1,7 +1,8 @@
 """A `Collate` as strict JSON.
 
 Values that JSON lacks are objects with one key: {"tuple": [...]}, {"float": "-inf"},
-{"complex": [re, im]}, {"dtype": "float32"} and {"dict": [[key, value], ...]}.
+{"complex": [re, im]}, {"dtype": "float32"}, {"dict": [[key, value], ...]} and, for a rule inside
+another, {"rule": {"rule": name, "options": {...}}}.
 """
 
 import math
@@ -10,20 +11,23 @@ from typing import Any
 
 import torch
 
+from padcollate._options import check_choice, check_int
+from padcollate._text import listed, shortened
+from padcollate.collate.ruleset import RuleSet
 from padcollate.collate.specs import build
 from padcollate.errors import CollateError
 from padcollate.fields import dtypes
 from padcollate.registry import AUTO
 from padcollate.rules import Rule
+from padcollate.rules.base import name_of, options_of
 
 FORMAT_VERSION = 1
 
 _KEYS = {"version", "fields", "default", "skip_none", "max_bytes"}
 
 
-def dump(
-    rules: Mapping[Hashable, Rule], default: Rule | None, skip_none: bool, max_bytes: int
-) -> dict[str, Any]:
+def dump(ruleset: RuleSet, skip_none: bool, max_bytes: int) -> dict[str, Any]:
+    rules, default = ruleset.named(), ruleset.default
     return {
         "version": FORMAT_VERSION,
         "fields": [_dump_rule(rule, f"field {name!r}", field=name) for name, rule in rules.items()],
@@ -40,47 +44,75 @@ def load(config: Any) -> dict[str, Any]:
             f"A config is the dict that to_config() returns, not a {type(config).__name__}. "
             "Parse JSON text with json.loads first."
         )
-    if config.get("version") != FORMAT_VERSION:
+    version = config.get("version")
+    if not isinstance(version, int | float) or version != FORMAT_VERSION:
         raise CollateError(
-            f"The config has version {config.get('version')!r}, and this padcollate reads version "
+            f"The config has version {version!r:.40}, and this padcollate reads version "
             f"{FORMAT_VERSION}. If a newer padcollate wrote it, upgrade."
         )
+    place = "its keys"
     try:
         _only(config, _KEYS)
         arguments = {key: config[key] for key in ("skip_none", "max_bytes") if key in config}
-        fields = config.get("fields", [])
-        arguments["rules"] = {_decode(entry["field"]): _load_rule(entry) for entry in fields}
-        arguments["default"] = _load_rule(config.get("default", {"rule": "stack"}))
-    except (KeyError, TypeError, AttributeError) as error:
+        check_choice("skip_none", arguments.get("skip_none", False), (False, True))
+        check_int("max_bytes", arguments.get("max_bytes", 1))
+        place, rules = "fields", {}
+        for number, entry in enumerate(config.get("fields", [])):
+            place = f"fields[{number}]"
+            name = _decode(entry["field"])
+            if name in rules:
+                raise ValueError(f"the field {name!r} has a rule already")
+            rules[name] = _load_rule(entry)
+        place = "default"
+        default = _load_rule(config.get("default", {"rule": "stack"}))
+    except CollateError:
+        raise
+    except (
+        KeyError,
+        TypeError,
+        AttributeError,
+        ValueError,
+        ArithmeticError,
+        RecursionError,
+    ) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise CollateError(
-            f"The config is malformed ({error!r}). Compare it with the output of to_config()."
+            f"The config is malformed in {place}: {shortened(cause, 300)}. Compare it with the "
+            "output of to_config()."
         ) from error
-    return arguments
+    return {**arguments, "rules": rules, "default": default}
 
 
 def _only(entry: Mapping[str, Any], keys: set[str]) -> None:
-    if unknown := sorted(set(entry) - keys):
+    if not isinstance(entry, Mapping):
+        raise TypeError(f"it has a {type(entry).__name__} where a dict should be")
+    if unknown := listed(key for key in entry if key not in keys):
         raise CollateError(f"The config has unknown keys {unknown}. Expected: {sorted(keys)}.")
 
 
 def _dump_rule(rule: Rule, label: str, **extra: Hashable) -> dict[str, Any]:
-    name, options = rule._name(), rule._options()
     try:
-        if name is None:
-            raise ValueError("it is not registered; decorate it with @padcollate.register(name)")
-        entry = {key: _encode(value) for key, value in extra.items()}
-        entry |= {"rule": name, "options": {key: _encode(value) for key, value in options.items()}}
-        rebuilt = _load_rule(entry)
-        if type(rebuilt) is not type(rule) or repr(vars(rebuilt)) != repr(vars(rule)):
-            raise ValueError("its options do not rebuild it; make it a dataclass")
+        return {**{key: _encode(value) for key, value in extra.items()}, **_entry(rule)}
     except (ValueError, TypeError) as error:
         raise CollateError(f"Cannot write a config for {label}, {rule!r}: {error}") from None
+
+
+def _entry(rule: Rule) -> dict[str, Any]:
+    name = name_of(rule)
+    if name is None:
+        raise ValueError("it is not registered; decorate it with @padcollate.register(name)")
+    entry = {"rule": name, "options": {k: _encode(v) for k, v in options_of(rule).items()}}
+    rebuilt = _load_rule(entry)
+    if type(rebuilt) is not type(rule) or repr(vars(rebuilt)) != repr(vars(rule)):
+        raise ValueError("its options do not rebuild it; make it a dataclass")
     return entry
 
 
 def _load_rule(entry: Mapping[str, Any]) -> Rule | str:
     _only(entry, {"field", "rule", "options"})
-    if entry["rule"] == AUTO:
+    if not isinstance(entry["rule"], str):
+        raise TypeError(f"a rule's name is a string, not a {type(entry['rule']).__name__}")
+    if entry["rule"] == AUTO and "field" not in entry:
         return AUTO
     return build(entry["rule"], {k: _decode(v) for k, v in entry.get("options", {}).items()})
 
@@ -101,6 +133,8 @@ def _encode(value: Any) -> Any:
         return {"dict": _encode([list(pair) for pair in value.items()])}
     if kind is torch.dtype:
         return {"dtype": dtypes.name(value)}
+    if isinstance(value, Rule):
+        return {"rule": _entry(value)}
     raise ValueError(f"JSON cannot hold a {kind.__name__}; pickle the Collate instead")
 
 
@@ -112,6 +146,8 @@ def _decode(value: Any) -> Any:
     if len(value) != 1:
         raise TypeError(f"{value} is not a tagged value")
     ((tag, content),) = value.items()
+    if tag == "rule":
+        return _load_rule(content)
     makers: dict[str, Any] = {
         "tuple": tuple,
         "float": float,
@@ -119,4 +155,6 @@ def _decode(value: Any) -> Any:
         "dict": dict,
         "dtype": dtypes.parse,
     }
+    if tag not in makers:
+        raise ValueError(f"{tag!r} is not a tag for a value")
     return makers[tag](_decode(content))

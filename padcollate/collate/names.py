@@ -1,15 +1,19 @@
 """Match the names in a dict of rules to the fields of a sample."""
 
 import difflib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
+from padcollate._text import listed, shortened
 from padcollate.errors import CollateError
-from padcollate.fields.field import Path, path_name
 from padcollate.rules import Rule
-from padcollate.structure.kinds import CONTAINERS, MAX_DEPTH, Kind, children_of, kind_of
+from padcollate.structure.kinds import Kind, kind_of
+from padcollate.structure.paths import Path, path_name, plain_key
+from padcollate.structure.walk import children, in_sample, leaves
 
-_LISTED = 40
+_LISTED = 20
+_SEARCHED = 1000
 
 
 class Route(NamedTuple):
@@ -25,66 +29,82 @@ class Route(NamedTuple):
         is_path = isinstance(name, tuple | str) and name != ""
         return cls(name, name if is_path else (name,), rule)  # type: ignore[arg-type]
 
-    def resolve(self, value: Any) -> Path:
-        """The path that this route takes through one sample, as far as it goes."""
+    def literal_path(self) -> Path:
+        """What is left to match, read with no sample to go by: every dot parts two keys."""
+        return tuple(self.rest.split(".")) if isinstance(self.rest, str) else self.rest
+
+    def resolve(self, samples: Sequence[Any]) -> Path:
+        """The path of this route's field, by the first sample that has it."""
+        best: tuple[Path, Route] = ((), self)
+        for sample in samples:
+            path, route = self._follow(sample)
+            if route.rest == ():
+                return path
+            best = max(best, (path, route), key=lambda pair: len(pair[0]))
+        return (*best[0], *best[1].literal_path())
+
+    def _follow(self, value: Any) -> tuple[Path, "Route"]:
         route = self
-        path: list[Hashable] = []
-        while route.rest != ():
-            kind = kind_of(value)
-            kind = Kind.SEQUENCE if not path and isinstance(value, list) else kind
-            children = dict(children_of(value, kind)) if kind in CONTAINERS else {}
-            if (found := step(route, list(children), kind)) is None:
+        path: Path = ()
+        while route.rest != () and (in_sample(path, value) or (not path and type(value) is list)):
+            items = dict(children(value))
+            found = step(route, items, isinstance(value, list | tuple))
+            if found is None:
                 break
             key, route = found
-            path.append(key)
-            value = children[key]
-        return tuple(path)
+            path, value = (*path, key), items[key]
+        return path, route
 
 
-def step(route: Route, keys: Sequence[Hashable], kind: Kind) -> tuple[Hashable, Route] | None:
+def step(route: Route, keys: Collection[Hashable], indexed: bool) -> tuple[Hashable, Route] | None:
     """The child that `route` leads to, and the route from there. A literal key with a dot wins."""
     name, rest, rule = route
-    choices: list[tuple[Hashable, Path | str]]
-    if isinstance(rest, tuple):
-        choices = [(rest[0], rest[1:])]
-    elif rest in keys:
+    if isinstance(rest, str) and rest in keys:
         return rest, Route(name, (), rule)
-    else:
-        cuts = [i for i in reversed(range(len(rest) - 1)) if rest[i] == "."]
-        parts: list[tuple[str, Path | str]] = [(rest, ())]
-        parts += [(rest[:i], rest[i + 1 :]) for i in cuts]
-        choices = [*parts, *((int(k), r) for k, r in parts if k.removeprefix("-").isdecimal())]
+    choices = list(_splits(rest))
     for key, remainder in choices:
         if key in keys:
             return key, Route(name, remainder, rule)
-        if kind is Kind.SEQUENCE and type(key) is int and -len(keys) <= key < len(keys):
-            return keys[key], Route(name, remainder, rule)
+        if indexed and type(key) is int and -len(keys) <= key < len(keys):
+            return list(keys)[key], Route(name, remainder, rule)
+    spelled = {plain_key(key): key for key in keys if not isinstance(key, str | int)}
+    for key, remainder in choices:
+        if key in spelled:
+            return spelled[key], Route(name, remainder, rule)
     return None
 
 
-def unmatched(name: Hashable, sample: Any) -> CollateError:
-    names = []
-    for path in _leaf_paths(sample, ()):
-        names.append(path_name(path))
-        if len(names) == _LISTED:
-            break
-    if names == [()]:
-        return CollateError(
-            f"No field is named {name!r}: each sample is a single value. "
-            "Pass the rule by itself, as in Collate(Pad())."
-        )
-    nearest = difflib.get_close_matches(str(name), [n for n in names if isinstance(n, str)], n=1)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    more = ", ..." if len(names) == _LISTED else ""
-    return CollateError(
-        f"No field is named {name!r}.{hint} The fields are: {', '.join(map(repr, names))}{more}."
-    )
-
-
-def _leaf_paths(value: Any, path: Path) -> Iterator[Path]:
-    kind = kind_of(value, root=not path)
-    if kind not in CONTAINERS or len(path) >= MAX_DEPTH or not children_of(value, kind):
-        yield path
+def _splits(rest: Path | str) -> Iterator[tuple[Hashable, Path | str]]:
+    if isinstance(rest, tuple):
+        yield rest[0], rest[1:]
         return
-    for key, child in children_of(value, kind):
-        yield from _leaf_paths(child, (*path, key))
+    cuts = [i for i in reversed(range(len(rest) - 1)) if rest[i] == "."]
+    parts: list[tuple[str, Path | str]] = [(rest, ())]
+    parts += [(rest[:i], rest[i + 1 :]) for i in cuts]
+    yield from parts
+    yield from ((int(key), more) for key, more in parts if key.removeprefix("-").isdecimal())
+
+
+def name_for(path: Path, samples: Sequence[Any], rule: Rule) -> Hashable:
+    """The shortest Python literal that leads to the field at `path`."""
+    keys = tuple(map(plain_key, path))
+    short = path_name(keys)
+    return short if Route.start(short, rule).resolve(samples) == path else keys
+
+
+def unmatched(name: Hashable, sample: Any, noun: str) -> CollateError:
+    shown = shortened(repr(name), 120)
+    names = [path_name(path) for path, _ in islice(leaves(sample), _SEARCHED)]
+    if names == [()]:
+        listy = kind_of(sample) is Kind.OTHER and isinstance(sample, list)
+        example = "Each(Pad())" if noun == "item" or listy else "Collate(Pad())"
+        return CollateError(
+            f"No field is named {shown}: each {noun} is a single value. "
+            f"Pass the rule by itself, as in {example}."
+        )
+    texts = [found[:200] for found in names if isinstance(found, str)]
+    nearest = difflib.get_close_matches(str(name)[:200], texts, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return CollateError(
+        f"No field is named {shown}.{hint} The fields are: {listed(names, _LISTED) or '(none)'}."
+    )

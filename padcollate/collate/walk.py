@@ -1,82 +1,159 @@
 """Walk all samples together, and choose a rule for each field."""
 
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from padcollate.collate import containers, names
+from padcollate.collate import columns, names
 from padcollate.collate.names import Route
+from padcollate.collate.nesting import NestingRule, is_optional, takes_by_default
+from padcollate.collate.scope import RuleScope
 from padcollate.errors import CollateError, StructureMismatchError
-from padcollate.fields.field import KEEP, Field, path_label
+from padcollate.fields.column import Column
+from padcollate.fields.convert import has_none
+from padcollate.fields.scope import Remedy
 from padcollate.rules import ArrayRule, Keep, Pad, Rule, Sparse, Stack
-from padcollate.rules.sparse import StackSparse, is_sparse
+from padcollate.rules.sparse import StackSparse
+from padcollate.structure.containers import Container, Keys, container_of
 from padcollate.structure.kinds import (
     CONTAINERS,
     MAX_DEPTH,
     Kind,
     has_axes,
+    is_array_like,
     is_scipy_sparse,
+    is_sparse,
     kind_of,
     kind_of_type,
     type_name,
 )
+from padcollate.structure.paths import path_label
 
 _SCALARS = {int, float, bool}
 _KEEP, _PAD, _STACK = Keep(), Pad(), Stack()
 
 
-class Leaf(NamedTuple):
-    field: Field
+@dataclass(slots=True)
+class Leaf:
+    column: Column
     rule: Rule
 
 
-class Branch(NamedTuple):
-    field: Field
-    kind: Kind
-    keys: Sequence[Hashable]
+@dataclass(slots=True)
+class Branch:
+    column: Column
+    container: Container
+    keys: Keys
     children: list["Leaf | Branch"]
 
 
-def walk(
-    field: Field, routes: Sequence[Route], default: Rule | None, above: tuple[Field, ...] = ()
-) -> Leaf | Branch:
-    """The tree of fields under `field`. A `default` of None pads one-axis arrays."""
-    field._scope.fields[field.path] = field._values
+def walk(column: Column, scope: RuleScope, routes: Sequence[Route]) -> Leaf | Branch:
+    """The tree of fields under `column`. `routes` are the named rules that lead into it."""
+    path, default = column.path, scope.rules.default
+    scope.values[path] = column.values
     if routes and any(route.rest == () for route in routes):
         if len(routes) > 1:
             raise CollateError(
                 f"The rules for {routes[0].name!r} and {routes[1].name!r} both apply to "
-                f"{path_label(field.path)}. A named field is handed whole to its rule, so keep one."
+                f"{path_label(path)}. A named field is handed whole to its rule, so keep one."
             )
-        return Leaf(field, _for_layout(routes[0].rule, field))
-    kind = _common_kind(field, indexed=bool(routes))
+        return leaf(column, scope, routes[0].rule)
+    root = scope.is_root(path)
+    if not routes and default is not None and _takes_whole(default, column, root):
+        return leaf(column, scope, default)
+    kind = _common_kind(column, root, indexed=bool(routes))
     if kind not in CONTAINERS:
+        if routes and kind is Kind.NONE:
+            raise has_none(column)
         if routes:
-            raise names.unmatched(routes[0].name, (above[0] if above else field)._values[0])
-        return Leaf(field, _choose(field, kind, default))
-    if len(above) >= MAX_DEPTH:
-        raise _too_deep((*above, field))
+            raise _unmatched(routes[0], scope)
+        return leaf(column, scope, _choose(column, kind, default))
+    container = container_of(column.values[0])
+    if len(path) - len(scope.base) >= MAX_DEPTH:
+        raise too_deep(column)
 
-    keys, columns = containers.columns(field, kind)
-    onward: dict[Hashable, list[Route]] = {}
-    above = (*above, field)
-    for route in routes:
-        found = names.step(route, keys, kind)
-        if found is None:
-            raise names.unmatched(route.name, above[0]._values[0])
-        onward.setdefault(found[0], []).append(found[1])
+    optional = _optional_keys(column, container, routes) if routes else None
+    if optional:
+        keys, values = columns.split_optional(column, container, optional)
+    else:
+        keys, values = columns.split(column, container)
+    onward = _onward(routes, dict.fromkeys(keys), kind, scope) if routes else {}
     children = [
-        walk(Field((*field.path, key), column, field._scope), onward.get(key, ()), default, above)
-        for key, column in zip(keys, columns)
+        walk(Column((*path, key), child, scope), scope, onward.get(key, ()))
+        for key, child in zip(keys, values)
     ]
-    return Branch(field, kind, keys, children)
+    return Branch(column, container, keys, children)
 
 
-def _common_kind(field: Field, *, indexed: bool) -> Kind:
+def leaf(column: Column, scope: RuleScope, rule: Rule) -> Leaf:
+    scope.chosen[column.path] = rule
+    if type(rule) is Stack and Tensor in column.types and is_sparse(column.values[0]):
+        return Leaf(column, StackSparse(rule.dtype, rule.shape))
+    return Leaf(column, rule)
+
+
+def leaves_of(node: Leaf | Branch) -> Iterator[Leaf]:
+    if isinstance(node, Leaf):
+        yield node
+    else:
+        for child in node.children:
+            yield from leaves_of(child)
+
+
+def _onward(
+    routes: Sequence[Route], keys: Collection[Hashable], kind: Kind, scope: RuleScope
+) -> dict[Hashable, list[Route]]:
+    onward: dict[Hashable, list[Route]] = {}
+    for route in routes:
+        found = names.step(route, keys, kind is Kind.SEQUENCE)
+        if found is None:
+            raise _unmatched(route, scope)
+        onward.setdefault(found[0], []).append(found[1])
+    return onward
+
+
+def _unmatched(route: Route, scope: RuleScope) -> CollateError:
+    sample = next((sample for sample in scope.samples if sample is not None), None)
+    return names.unmatched(route.name, sample, scope.noun)
+
+
+def _optional_keys(column: Column, container: Container, routes: Sequence[Route]) -> list[Hashable]:
+    """The keys of this container that a `Maybe` names, whether or not any sample has them."""
+    maybes = [route for route in routes if is_optional(route.rule)]
+    if not maybes or container.kind is Kind.SEQUENCE:
+        return []
+    known = {key: None for value in column.values for key in container.keys(value)}
+    optional: dict[Hashable, None] = {}
+    for route in maybes:
+        found = names.step(route, known, False)
+        if found is not None and found[1].rest == ():
+            optional[found[0]] = None
+        elif found is None and len(path := route.literal_path()) == 1:
+            optional[path[0]] = None
+            _warn_of_typo(column, path[0], known.keys() - {route.rest for route in routes})
+    return list(optional)
+
+
+def _warn_of_typo(column: Column, absent: Hashable, unnamed: Collection[Hashable]) -> None:
+    def letters(key: Hashable) -> list[str]:
+        return sorted(filter(str.isalpha, str(key).lower().rstrip("s"))) + [
+            c for c in str(key) if c.isdigit()
+        ]
+
+    for key in unnamed:
+        if isinstance(key, str) and letters(key) == letters(absent):
+            column.warn(
+                f"no sample of this batch has {absent!r:.60}, which Maybe allows, but some have "
+                f"{key!r:.60}. Correct the name, or give {key!r:.60} a rule if it is another field"
+            )
+
+
+def _common_kind(column: Column, root: bool, *, indexed: bool) -> Kind:
     """`indexed` says that a rule names something inside the field."""
-    values, types, root = field._values, field._types, not field.path
+    values, types = column.values, column.types
     if len(types) == 1:
         kind = kind_of_type(type(values[0]))
         if kind is not None:
@@ -97,43 +174,75 @@ def _common_kind(field: Field, *, indexed: bool) -> Kind:
             return Kind.NUMERIC if Kind.EMPTY_LIST in kinds else Kind.NONE
     elif found & {Kind.TEXT_LIST, Kind.OTHER}:
         found.discard(Kind.EMPTY_LIST)
-    if len(found) == 1 and (len(types) == 1 or kinds[0] not in CONTAINERS):
+    # By name, since a named tuple that is defined inside __getitem__ is a new class each time.
+    traits = [_identity(v) if kind in CONTAINERS else kind for v, kind in zip(values, kinds)]
+    if len(found) == 1 and (kinds[0] not in CONTAINERS or len(set(traits)) == 1):
         return found.pop()
-    traits: list[Any] = [type(v) if kind in CONTAINERS else kind for v, kind in zip(values, kinds)]
-    shown = [type_name(value) for value in values]
-    reason = "the type differs between samples"
-    raise field._mismatch(StructureMismatchError, reason, "type", traits, shown, KEEP)
+    raise different_types(column, traits)
 
 
-def _choose(field: Field, kind: Kind, default: Rule | None) -> Rule:
-    values = field._values
+def _identity(value: Any) -> Hashable:
+    cls = type(value)
+    return cls.__module__, cls.__qualname__, getattr(cls, "_fields", None)
+
+
+def _takes_whole(default: Rule, column: Column, root: bool) -> bool:
+    """Whether the default rule gets this field, whatever its kind."""
+    if type(default) is Stack:  # the commonest, and a check against an abstract class is slow
+        return False
+    if isinstance(default, NestingRule):
+        return takes_by_default(default, column.values, root)
+    return isinstance(default, Keep) and all(map(_is_kept_whole, column.values))
+
+
+def _is_kept_whole(value: Any) -> bool:
+    kind = kind_of_type(type(value))
+    return container_of(value).kept_whole if kind in CONTAINERS else kind is Kind.OTHER
+
+
+def different_types(column: Column, traits: Sequence[Hashable]) -> CollateError:
+    shown = [type_name(value) for value in column.values]
+    remedies = (Remedy.MAYBE, Remedy.EACH, Remedy.KEEP)
+    return column.mismatch(
+        StructureMismatchError, "the type differs", "type", traits, shown, *remedies
+    )
+
+
+def _choose(column: Column, kind: Kind, default: Rule | None) -> Rule:
+    values = column.values
     if kind is Kind.NUMERIC:
-        if field._types <= _SCALARS:
+        if column.types <= _SCALARS:
             return _STACK
-        if isinstance(values[0], np.ndarray) and all(map(_is_text_array, values)):
+        if isinstance(values[0], np.ndarray) and all(map(is_text_array, values)):
             return _KEEP
         if not any(map(has_axes, values)):
             return _STACK
         if default is None:
-            default = _PAD if _has_one_axis(values) else _STACK
-        return _for_layout(default, field)
+            return _PAD if _has_one_axis(values) else _STACK
+        return default
     if kind in (Kind.TEXT, Kind.TEXT_LIST):
         return _KEEP
     if isinstance(default, Keep):
         return default
     if kind is Kind.NONE and isinstance(default, ArrayRule) and default.none == "empty":
         return default
-    fixes = KEEP
-    if is_scipy_sparse(values[0]):
-        if isinstance(default, Sparse):
-            return default
-        fixes = {"To batch sparse rows:": "Sparse()", **KEEP}
+    if is_scipy_sparse(values[0]) and isinstance(default, Sparse):
+        return default
+    raise no_rule(column)
+
+
+def no_rule(column: Column) -> CollateError:
+    values = column.values
+    fixes = {"To batch sparse rows": Sparse()} if is_sparse(values[0]) else {}
+    if is_array_like(values[0]):
+        fixes = {"To read them as arrays": _STACK}  # type: ignore[dict-item]
     named = max(values, key=lambda value: not isinstance(value, list) or bool(value))
     reason = f"there is no rule for values of type {type_name(named)}"
-    raise field._fault(CollateError, reason, fixes=fixes)
+    remedies = (Remedy.MAYBE, Remedy.EACH, Remedy.KEEP)
+    return column.make_error(CollateError, reason, (), *remedies, fixes=fixes)
 
 
-def _is_text_array(value: Any) -> bool:
+def is_text_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind in "US"
 
 
@@ -147,20 +256,16 @@ def _has_one_axis(values: Sequence[Any]) -> bool:
     return True
 
 
-def _for_layout(rule: Rule, field: Field) -> Rule:
-    first = field._values[0]
-    if type(rule) is Stack and isinstance(first, Tensor) and is_sparse(first):
-        return StackSparse(dtype=rule.dtype)
-    return rule
-
-
-def _too_deep(chain: tuple[Field, ...]) -> CollateError:
-    for position in range(len(chain[0]._values)):
+def too_deep(column: Column) -> CollateError:
+    scope, paths = column.scope, (column.path[:end] for end in range(len(column.path) + 1))
+    chain = [Column(path, scope.values[path], scope) for path in paths if path in scope.values]
+    for position in range(len(column.values)):
         seen = set()
-        for field in chain:
-            if id(field._values[position]) in seen:
-                lines = field._naming([position], lambda _: "contains itself")
-                return field._fault(CollateError, "it refers back to its own parent", lines, KEEP)
-            seen.add(id(field._values[position]))
+        for link in chain:
+            if id(link.values[position]) in seen:
+                lines = link.describe_samples([position], lambda _: "contains itself")
+                reason = "it refers back to its own parent"
+                return link.make_error(CollateError, reason, lines, Remedy.KEEP)
+            seen.add(id(link.values[position]))
     reason = f"containers are nested more than {MAX_DEPTH} deep"
-    return chain[1]._fault(CollateError, reason, fixes=KEEP)
+    return chain[min(1, len(chain) - 1)].make_error(CollateError, reason, (), Remedy.KEEP)

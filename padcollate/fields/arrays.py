@@ -1,38 +1,44 @@
-"""`ArrayField`: a field whose values are known to be arrays of one rank, dtype and device."""
+"""`Arrays`: a field's values, known to be arrays of one rank, dtype and device."""
 
 from __future__ import annotations
 
-import copy
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from padcollate.errors import CollateError, DtypeMismatchError, ShapeMismatchError
 from padcollate.fields import dtypes
-from padcollate.fields.field import Field
-from padcollate.memory import write
+from padcollate.fields.column import Column
+from padcollate.fields.scope import Remedy
 from padcollate.memory.allocate import CPU
-from padcollate.results.filler import filler, holds
+from padcollate.memory.views import numpy_view
+from padcollate.results.base import sample_axes
 
-Shape = tuple[int, ...]
+# `[rank, samples]`
+Sizes = NDArray[np.int64]
 
 
-class ArrayField(Field):
-    """`values` are tensors here. The built-in rules avoid making them, and use the methods below.
+def sizes_of(shapes: Sequence[Sequence[int]]) -> Sizes:
+    rank = len(shapes[0])
+    flat = np.fromiter(chain.from_iterable(shapes), np.int64, rank * len(shapes))
+    return flat.reshape(len(shapes), rank).T
 
-    The samples are held in whichever form they came: as `pieces` (all tensors or all ndarrays),
-    or, when read from Python lists, end to end in `flat`.
+
+class Arrays:
+    """The samples are held as they were cheapest to check.
+
+    That is as `pieces` (all tensors or all ndarrays), flattened end to end in `flat`, or both.
     """
 
     def __init__(
         self,
-        field: Field,
-        code: Callable[..., str],
-        shapes: Sequence[Shape],
+        column: Column,
+        sizes: Sizes,
         dtype: torch.dtype,
         *,
         pieces: list[Any] | None = None,
@@ -41,142 +47,154 @@ class ArrayField(Field):
         needs_cast: bool = False,
         needs_grad: bool = False,
     ) -> None:
-        vars(self).update(vars(field))
-        self._code = code
-        self._shapes = shapes
-        # Per axis, then per sample.
-        self._sizes: list[Sequence[int]] = list(zip(*shapes))
-        self._dtype = dtype
-        self._device = device
+        self.column = column
+        self.sizes = sizes
+        self.rank: int = sizes.shape[0]
+        self.count: int = sizes.shape[1]
+        self.dtype = dtype
+        self.device = device
+        self.flat = flat
+        # NumPy and `out=` serve neither autograd nor other devices.
+        self.needs_torch_ops = needs_grad or device != CPU
         self._pieces = pieces
-        self._flat = flat
         # The cast waits until the output's size has been accepted.
         self._needs_cast = needs_cast
-        self._tracked = needs_grad or device != CPU
 
-    @property
-    def values(self) -> list[Tensor]:
-        return list(map(dtypes.as_tensor, self._ready()))
+    def shape(self, position: int) -> list[int]:
+        shape: list[int] = self.sizes[:, position].tolist()
+        return shape
 
-    def _lengths(self, axis: int) -> Tensor:
-        return torch.from_numpy(np.array(self._sizes[axis], np.int64))
+    def varying(self) -> list[int]:
+        differs = (self.sizes != self.sizes[:, :1]).any(1).tolist()
+        return [axis for axis in range(self.rank) if differs[axis]]
 
-    def _varying(self, among: Sequence[int] | None = None) -> list[int]:
-        axes = range(len(self._sizes)) if among is None else among
-        count = len(self._shapes)
-        return [axis for axis in axes if self._sizes[axis].count(self._sizes[axis][0]) < count]
+    def axes(self, dim: int | Sequence[int]) -> tuple[int, ...]:
+        """`dim` as non-negative axes of these samples."""
+        if not self.rank:
+            reason, fixes = "it holds numbers, with no axis", {"To batch numbers": "stack"}
+            raise self.column.make_error(ShapeMismatchError, reason, fixes=fixes)
+        try:
+            return sample_axes(dim, self.rank)
+        except ValueError:
+            shown = dim if isinstance(dim, int) or len(dim) != 1 else dim[0]
+            better = suggested_dim(self.varying() or [self.rank - 1], self.rank)
+            raise self.column.make_error(
+                ShapeMismatchError,
+                f"dim={shown} does not fit samples of shape {self.shape(0)}. dim counts a "
+                "sample's axes, without the batch axis",
+                fixes={"To use the axis that varies": {"dim": better}},
+            ) from None
 
-    def _require_equal(
-        self, free: Sequence[int], fixes: Callable[[list[int]], Mapping[str, str]] | None = None
-    ) -> None:
-        """All axes but the `free` ones must agree. `fixes` is given the axes that do not."""
-        odd = self._varying([axis for axis in range(len(self._sizes)) if axis not in free])
+    def require_equal(self, free: Sequence[int]) -> None:
+        """All axes but the `free` ones must agree."""
+        odd = [] if self.rank == len(free) else [a for a in self.varying() if a not in free]
         if odd:
             which = f"axis {odd[0]} differs" if len(odd) == 1 else f"axes {odd} differ"
-            raise self._mismatch(
+            advice = "Make the samples agree there in the dataset, as by mixing stereo to mono."
+            raise self.column.mismatch(
                 ShapeMismatchError,
-                f"{which} between samples",
+                which,
                 "shape",
-                [tuple(shape[axis] for axis in odd) for shape in self._shapes],
-                [str(list(shape)) for shape in self._shapes],
-                fixes(odd) if fixes else None,
-                "Make the samples agree there in the dataset, as by mixing stereo down to mono."
-                if free
-                else None,
+                list(map(tuple, self.sizes[odd].T.tolist())),
+                list(map(str, self.sizes.T.tolist())),
+                Remedy.PAD,
+                advice=advice if free else None,
             )
 
-    def _filler(self, value: complex) -> Tensor:
-        try:
-            return filler(value, self._dtype)
-        except DtypeMismatchError:
-            candidates = (torch.int64, torch.float32, torch.float64, torch.complex128)
-            wider = [dtypes.common([self._dtype, d]) for d in candidates if holds(d, value)]
-            fixes = {"To pad with zero:": self._code(value=0)}
-            for dtype in [d for d in wider if holds(d, value)][:1]:
-                fixes = {"To widen the data:": self._code(dtype=dtype), **fixes}
-            reason = f"the pad value {value!r} does not fit {dtypes.name(self._dtype)}"
-            raise self._fault(DtypeMismatchError, reason, fixes=fixes) from None
+    def allocate(self, shape: Sequence[int]) -> Tensor:
+        return self.column.allocate(shape, self.dtype, self.device)
 
-    def _cropped(self, limits: Mapping[int, int], keep_end: bool) -> ArrayField:
-        """These samples, cut to at most `limits[axis]` on each of those axes."""
-        index = [slice(None)] * len(self._sizes)
-        for axis, limit in limits.items():
-            index[axis] = slice(-limit, None) if keep_end else slice(limit)
-        cropped = copy.copy(self)
-        cropped._pieces = [piece[tuple(index)] for piece in self._split()]
-        cropped._flat = None
-        cropped._shapes = [piece.shape for piece in cropped._pieces]
-        cropped._sizes = list(zip(*cropped._shapes))
-        return cropped
+    def lengths(self, axes: int | Sequence[int]) -> Tensor:
+        """int64 `[B]` for one axis, or `[B, k]` for several."""
+        sizes = self.sizes[axes] if isinstance(axes, int) else self.sizes[list(axes)].T
+        return torch.from_numpy(sizes).clone(memory_format=torch.contiguous_format)
 
-    def _stack(self) -> Tensor:
-        shape = (len(self._shapes), *self._shapes[0])
-        if self._flat is not None:
-            self._check_size(shape, self._dtype, self._shapes)
-            return self._flat.view(shape)
-        out = self._empty(shape)
-        pieces = self._ready()
-        if isinstance(pieces[0], np.ndarray):
-            rows = out.numpy()
-            for row, piece in enumerate(pieces):
-                rows[row] = piece
-            return out
-        return torch.stack(pieces) if self._tracked else torch.stack(pieces, out=out)
-
-    def _join(self, axis: int) -> Tensor:
-        shape = list(self._shapes[0])
-        shape[axis] = sum(self._sizes[axis])
-        if self._flat is not None and axis == 0:
-            self._check_size(shape, self._dtype, self._shapes)
-            return self._flat.view(shape)
-        out = self._empty(shape)
-        pieces = self._ready()
-        if isinstance(pieces[0], np.ndarray):
-            np.concatenate(pieces, axis, out=out.numpy())
-            return out
-        return torch.cat(pieces, axis) if self._tracked else torch.cat(pieces, axis, out=out)
-
-    def _pad(self, widths: Mapping[int, int], value: complex, left: bool) -> Tensor:
-        """Pad each axis in `widths` to that size."""
-        fill = self._filler(value)
-        shape = [widths.get(axis, size) for axis, size in enumerate(self._shapes[0])]
-        out = self._empty((len(self._shapes), *shape))
-        axes = list(widths)
-        lengths = [self._sizes[axis] for axis in axes]
-        if self._flat is not None and axes == [0]:
-            joined = self._flat.view(sum(lengths[0]), *shape[1:])
-            write.pad_joined(out, joined, 0, lengths[0], fill, left)
-        elif isinstance((pieces := self._ready())[0], np.ndarray):
-            write.pad_arrays(out, pieces, axes, lengths, fill, left)
-        else:
-            write.pad_tensors(out, pieces, axes, lengths, fill, left, tracked=self._tracked)
-        return out
-
-    def _empty(self, shape: Sequence[int]) -> Tensor:
-        return self._allocate(shape, self._dtype, self._shapes, self._device)
-
-    def _split(self) -> list[Any]:
-        if self._pieces is None:
-            assert self._flat is not None
-            parts = self._flat.split([math.prod(shape) for shape in self._shapes])
-            self._pieces = [part.view(shape) for part, shape in zip(parts, self._shapes)]
-        return self._pieces
-
-    def _ready(self) -> list[Any]:
+    def pieces(self) -> list[Any]:
         """The samples in the field's dtype, as all tensors or all ndarrays."""
         if self._needs_cast:
-            pieces = [dtypes.cast(dtypes.as_tensor(p), self._dtype) for p in self._split()]
+            pieces = [dtypes.cast(dtypes.as_tensor(p), self.dtype) for p in self.given()]
             lossy = [position for position, piece in enumerate(pieces) if piece is None]
             if lossy:
                 raise self._lossy(lossy)
             self._pieces, self._needs_cast = pieces, False
-        return self._split()
+        return self.given()
+
+    def tensors(self) -> list[Tensor]:
+        return list(map(dtypes.as_tensor, self.pieces()))
+
+    def given(self) -> list[Any]:
+        """The samples, which may not have been cast yet."""
+        if self._pieces is None:
+            assert self.flat is not None
+            parts = self.flat.split(self.sizes.prod(0).tolist())
+            self._pieces = [part.view(s) for part, s in zip(parts, self.sizes.T.tolist())]
+        return self._pieces
+
+    def truncated(self, limits: Mapping[int, int], keep_end: bool) -> Arrays:
+        """These samples, cut to at most `limits[axis]` on each of those axes."""
+        index = [slice(None)] * self.rank
+        for axis, limit in limits.items():
+            index[axis] = slice(-limit, None) if keep_end and limit else slice(limit)
+        pieces = [piece[tuple(index)] for piece in self.given()]
+        return Arrays(
+            self.column,
+            sizes_of([piece.shape for piece in pieces]),
+            self.dtype,
+            pieces=pieces,
+            device=self.device,
+            needs_cast=self._needs_cast,
+            needs_grad=self.needs_torch_ops,
+        )
+
+    def stack(self) -> Tensor:
+        self.require_equal(())
+        shape = (self.count, *self.shape(0))
+        if self.needs_torch_ops:
+            self.column.check_size(shape, self.dtype)
+            return torch.stack(self.pieces())
+        out = self.allocate(shape)
+        if self.flat is not None:
+            return out.copy_(self.flat.view(shape))
+        pieces = self.pieces()
+        if isinstance(pieces[0], Tensor):
+            return torch.stack(pieces, out=out)
+        rows = numpy_view(out)
+        for row, piece in enumerate(pieces):
+            rows[row] = piece
+        return out
+
+    def join(self, axis: int) -> Tensor:
+        self.require_equal((axis,))
+        shape = self.shape(0)
+        shape[axis] = int(self.sizes[axis].sum())
+        if self.needs_torch_ops:
+            self.column.check_size(shape, self.dtype)
+            return torch.cat(self.pieces(), axis)
+        out = self.allocate(shape)
+        if self.flat is not None and axis == 0:
+            return out.copy_(self.flat.view(shape))
+        pieces = self.pieces()
+        if isinstance(pieces[0], Tensor):
+            return torch.cat(pieces, axis, out=out)
+        np.concatenate(pieces, axis, out=numpy_view(out))
+        return out
 
     def _lossy(self, positions: list[int]) -> CollateError:
-        target = dtypes.name(self._dtype)
-        return self._fault(
+        target, exact = dtypes.name(self.dtype), dtypes.exact(self.given())
+        return self.column.make_error(
             DtypeMismatchError,
             f"a cast to {target} would overflow or lose fractions",
-            self._naming(positions, lambda _: f"has values that {target} cannot hold"),
-            {"To keep every value:": self._code(dtype=dtypes.exact(self._split()))},
+            self.column.describe_samples(
+                positions, lambda _: f"has values that {target} cannot hold"
+            ),
+            *([] if exact else [Remedy.KEEP]),
+            fixes={"To keep every value": {"dtype": exact}} if exact else None,
         )
+
+
+def suggested_dim(axes: Sequence[int], rank: int) -> int | tuple[int, ...]:
+    """`axes` as people write them: counted from the end when they are the last ones."""
+    ordered = sorted(axes)
+    if ordered == list(range(rank - len(axes), rank)):
+        ordered = [axis - rank for axis in ordered]
+    return ordered[0] if len(ordered) == 1 else tuple(ordered)

@@ -9,6 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from padcollate.results.filler import holds
+
+_WIDE = (torch.int64, torch.uint64, torch.float32, torch.float64, torch.complex128)
+
 
 @functools.lru_cache(maxsize=256)
 def from_numpy(dtype: np.dtype[Any]) -> torch.dtype | None:
@@ -42,22 +46,44 @@ def as_tensor(value: Tensor | NDArray[Any]) -> Tensor:
     return torch.from_numpy(value.view(value.dtype.name))
 
 
-def common(dtypes: Collection[torch.dtype]) -> torch.dtype:
-    """A dtype to offer for samples that have these."""
-    signed = [d if d.is_signed or d.itemsize == 1 else torch.int64 for d in dtypes]
-    wide = functools.reduce(torch.promote_types, signed)
-    mixed = len({d.is_floating_point for d in dtypes}) > 1
+def of(array: Tensor | NDArray[Any]) -> torch.dtype | None:
+    return array.dtype if isinstance(array, Tensor) else from_numpy(array.dtype)
+
+
+def exact(arrays: Collection[Tensor | NDArray[Any]], value: complex = 0) -> torch.dtype | None:
+    """A dtype to offer that holds `value` and all of these arrays unchanged, if there is one."""
+    # An empty array has no values to keep, and often only the default dtype.
+    tensors = [as_tensor(a) for a in arrays if 0 not in a.shape] or list(map(as_tensor, arrays))
+    found = {tensor.dtype for tensor in tensors}
+    signed = [d if d.is_signed or d.itemsize == 1 else torch.int64 for d in found]
+    widest = next(iter(found)) if len(found) == 1 else functools.reduce(_promoted, signed)
+    for dtype in dict.fromkeys([widest, *_WIDE]):
+        takes_all = all(torch.can_cast(own, dtype) for own in found)
+        if takes_all and holds(dtype, value) and all(_survives(t, dtype) for t in tensors):
+            return dtype
+    return None
+
+
+def stored(tensor: Tensor) -> Tensor:
+    """Each stored value once. An expanded tensor can be larger than any memory."""
+    return tensor.detach()[tuple(slice(None if step else 1) for step in tensor.stride())]
+
+
+def _promoted(first: torch.dtype, second: torch.dtype) -> torch.dtype:
+    if any(dtype.is_floating_point and dtype.itemsize == 1 for dtype in (first, second)):
+        return torch.float32  # torch does not promote 8-bit floats
+    wide = torch.promote_types(first, second)
+    mixed = first.is_floating_point != second.is_floating_point
     return torch.promote_types(wide, torch.float32) if mixed else wide
 
 
-def exact(arrays: Collection[Tensor | NDArray[Any]]) -> torch.dtype:
-    """`common`, but wide enough not to round these arrays' integers."""
-    tensors = list(map(as_tensor, arrays))
-    dtype = common({tensor.dtype for tensor in tensors})
-    integers = [t for t in tensors if not (t.is_floating_point() or t.is_complex() or t.is_meta)]
-    if dtype is torch.float32 and any((t.double().abs() > 2**24).any() for t in integers):
-        return torch.float64
-    return dtype
+def _survives(tensor: Tensor, dtype: torch.dtype) -> bool:
+    if tensor.dtype is dtype or tensor.is_meta:
+        return True
+    tensor = stored(tensor)
+    there = cast(tensor, dtype)
+    back = None if there is None else cast(there, tensor.dtype)
+    return back is not None and bool(((back == tensor) | (tensor != tensor)).all())
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor | None:

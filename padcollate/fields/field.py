@@ -1,164 +1,249 @@
-"""`Field`: what a rule receives, and the one place where errors about samples are worded."""
+"""`Field`: what a rule receives. The built-in rules use nothing else."""
 
-import math
-from collections import Counter
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
-from padcollate.errors import CollateError
-from padcollate.fields.origin import describe
-from padcollate.memory.allocate import CPU, allocate
-
-Path = tuple[Hashable, ...]
-
-DEFAULT_MAX_BYTES = 8 * 1024**3
-KEEP = {"To get the values as a list:": "Keep()"}
-
-_NAMED = 5
-
-
-def path_name(path: Path) -> Hashable:
-    """The shortest way to name this field in a dict of rules."""
-    if len(path) == 1 and not isinstance(path[0], tuple):
-        return path[0]
-    if path and all(isinstance(key, str) and "." not in key for key in path):
-        return ".".join(map(str, path))
-    return path
-
-
-def path_label(path: Path) -> str:
-    return f"field {path_name(path)!r}" if path else "the samples"
-
-
-class Scope:
-    """What the fields of one batch share."""
-
-    __slots__ = ("fields", "max_bytes", "notes", "positions", "samples", "suggest")
-
-    def __init__(
-        self,
-        samples: Sequence[Any],
-        positions: Sequence[int] | None = None,
-        max_bytes: int = DEFAULT_MAX_BYTES,
-        suggest: Callable[[Path, str, Sequence[Any]], str] = lambda path, rule, samples: rule,
-    ) -> None:
-        self.samples = samples
-        # Where each of a field's values stood in `samples`, before any None was left out.
-        self.positions = range(len(samples)) if positions is None else positions
-        self.max_bytes = max_bytes
-        # Gives the code of the user's Collate with one field's rule replaced.
-        self.suggest = suggest
-        self.fields: dict[Path, Sequence[Any]] = {}
-        self.notes: dict[Hashable, Any] = {}
-
-    def where(self, position: int) -> str:
-        return describe(self.samples, self.positions[position])
+from padcollate._options import check_choice, check_int
+from padcollate.errors import CollateError, ShapeMismatchError
+from padcollate.fields import padding
+from padcollate.fields.arrays import Arrays
+from padcollate.fields.column import Column
+from padcollate.fields.padding import PadValue, check_pad_value
+from padcollate.fields.scope import Remedy, Scope
+from padcollate.fields.spec import ArraySpec, Dim
+from padcollate.fields.validate import stack_quickly, validate_arrays
+from padcollate.results import PaddedBatch, RaggedBatch
+from padcollate.results.base import with_layout
+from padcollate.structure.paths import Path
 
 
 class Field:
     """One field of every sample in a batch.
 
-    `path` is the tuple of keys that leads to it, and `values` has one entry per sample.
+    >>> field = Field(("tokens",), [[1, 2, 3], [4]])
+    >>> field.lengths(), field.pad().data.tolist()
+    ([3, 1], [[1, 2, 3], [4, 0, 0]])
+
+    `path` is the tuple of keys that leads to it. The members about arrays first check that the
+    values are arrays of one rank, dtype and device. `dim` is always an axis of the sample.
     """
 
-    _verb = "collate"
+    # The `ArrayRule` whose options apply, if the values are to be tensors.
+    _rule: Any = None
+    _arrays: Arrays | None = None
+    _checked = False
 
-    def __init__(self, path: Path, values: Sequence[Any], _scope: Scope | None = None) -> None:
+    def __init__(self, path: Path, values: Sequence[Any]) -> None:
         self.path = path
-        self._values = values
-        self._types = set(map(type, values))
-        self._scope = _scope or Scope(values)
+        self._column = Column(path, values, Scope(values))
 
     @property
     def values(self) -> list[Any]:
-        return list(self._values)
+        """One for each sample. Under an `ArrayRule` they are tensors, which must not be changed."""
+        return list(self._column.values) if self._rule is None else self._validated().tensors()
 
-    def error(self, positions: int | Iterable[int], reason: str) -> CollateError:
-        """An error to raise, which names this field and the samples at these positions."""
-        listed = list(positions) if isinstance(positions, Iterable) else [positions]
-        return self._fault(CollateError, reason, self._naming([int(p) for p in listed]))
-
-    def _naming(
-        self, positions: Sequence[int], fact: Callable[[int], str] | None = None
-    ) -> list[str]:
-        lines = [
-            self._scope.where(position) + (f" {fact(position)}" if fact else "")
-            for position in positions[:_NAMED]
-        ]
-        if len(positions) > _NAMED:
-            lines.append(f"and {len(positions) - _NAMED} more")
-        return lines
-
-    def _fault(
+    def error(
         self,
-        kind: type[CollateError],
+        positions: int | Iterable[int],
         reason: str,
-        lines: Sequence[str] = (),
-        fixes: Mapping[str, str] | None = None,
-        advice: str | None = None,
         *,
-        scan: bool = False,
-    ) -> CollateError:
-        """`fixes` maps a purpose to the code of the rule that serves it."""
-        suggest, samples = self._scope.suggest, self._scope.samples
-        offers = {why: suggest(self.path, rule, samples) for why, rule in (fixes or {}).items()}
-        if scan:
-            offers["To find every such sample:"] = "padcollate.check_dataset(dataset)"
-        width = max(map(len, offers), default=0)
-        text = [f"cannot {self._verb} {path_label(self.path)}: {reason.rstrip('.')}."]
-        text += [f"  {line}" for line in lines]
-        text += [advice] if advice else []
-        text += [f"{why:{width}}  {code}" for why, code in offers.items()]
-        return kind("\n".join(text))
-
-    def _mismatch(
-        self,
-        kind: type[CollateError],
-        reason: str,
-        noun: str,
-        traits: Sequence[Hashable | None],
-        shown: Sequence[str] | None = None,
-        fixes: Mapping[str, str] | None = None,
+        kind: type[CollateError] = CollateError,
+        detail: Callable[[int], str] | None = None,
         advice: str | None = None,
+        fixes: Mapping[str, Any] | None = None,
     ) -> CollateError:
-        """Name the samples whose trait is not the commonest. A trait of None takes no part."""
-        usual, count = Counter(t for t in traits if t is not None).most_common(1)[0]
-        texts = shown or [str(trait) for trait in traits]
-        agreeing = [texts[i] for i, trait in enumerate(traits) if trait == usual]
-        like = "like " if len(set(agreeing)) > 1 else ""
-        verb = "has" if count == 1 else "have"
-        odd = [i for i, trait in enumerate(traits) if trait is not None and trait != usual]
-        lines = [f"{count} of {len(traits)} samples {verb} {noun} {like}{agreeing[0]}"]
-        lines += self._naming(odd, lambda position: f"has {texts[position]}")
-        return self._fault(kind, reason, lines, fixes, advice, scan=True)
+        """An error to raise, which names this field and the samples at these positions.
 
-    def _allocate(
+        `detail(position)` follows each sample's name. `fixes` maps a purpose, such as "To make
+        room", to another rule or to a dict of changes to this rule's options. Each is tried on
+        this batch, and offered as code if it works.
+        """
+        listed = positions if isinstance(positions, Iterable) else [positions]
+        lines = self._column.describe_samples([int(position) for position in listed], detail)
+        return self._column.make_error(kind, reason, lines, advice=advice, fixes=fixes)
+
+    def require_same(
+        self,
+        name: str,
+        traits: Sequence[Hashable],
+        *,
+        kind: type[CollateError] = CollateError,
+        shown: Sequence[str] | None = None,
+        advice: str | None = None,
+        fixes: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Raise an error that names the minority, unless all samples have the same trait."""
+        if len(set(traits)) > 1:
+            reason, texts = f"the {name} differs", shown or list(map(str, traits))
+            boxed = [(trait,) for trait in traits]  # so that None counts as a trait
+            raise self._column.mismatch(kind, reason, "", boxed, texts, advice=advice, fixes=fixes)
+
+    def nearest(self, *keys: Hashable) -> list[Any] | None:
+        """The values of the closest field with one of these keys, beside or above this one."""
+        found = self._column.scope.nearest(self.path, keys)
+        return None if found is None else list(found)
+
+    @property
+    def notes(self) -> dict[Hashable, Any]:
+        """A dict that the fields of this batch share, for a rule that must keep them in line."""
+        return self._column.scope.notes
+
+    def with_values(self, values: Sequence[Any]) -> Field:
+        """The same field with other values, one for each sample, to hand to another rule."""
+        if len(values) != len(self._column.values):
+            raise ValueError(
+                f"There are {len(values)} values for {len(self._column.values)} samples."
+            )
+        return field_of(Column(self.path, values, self._column.scope))
+
+    def as_arrays(self, rule: Any) -> Field:
+        """This field as the `ArrayRule` would receive it from `Collate`: under its options."""
+        if self._rule is rule:
+            return self
+        plain = self._rule is None and self._arrays is None
+        values = self._column if plain else self.with_values(self._validated().tensors())._column
+        return field_of(values, rule)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._validated().dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._validated().device
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes of each sample."""
+        return self._validated().rank
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return list(map(tuple, self._validated().sizes.T.tolist()))
+
+    def lengths(self, dim: int = 0) -> list[int]:
+        """Each sample's size on an axis."""
+        arrays = self._validated()
+        lengths: list[int] = arrays.sizes[arrays.axes(dim)[0]].tolist()
+        return lengths
+
+    def varying_axes(self) -> list[int]:
+        """The axes whose size differs within this batch."""
+        return self._validated().varying()
+
+    def allocate(
         self,
         shape: Sequence[int],
         dtype: torch.dtype,
-        shapes: Sequence[Sequence[int]],
-        device: torch.device = CPU,
-    ) -> torch.Tensor:
-        self._check_size(shape, dtype, shapes)
-        try:
-            return allocate(shape, dtype, device)
-        except CollateError as error:
-            raise self._fault(CollateError, "no memory for it", advice=str(error)) from error
+        *,
+        value: complex | None = None,
+        device: torch.device | str = "cpu",
+    ) -> Tensor:
+        """A tensor for the output: within `max_bytes`, and where a worker can send it uncopied.
 
-    def _check_size(
-        self, shape: Sequence[int], dtype: torch.dtype, shapes: Sequence[Sequence[int]]
-    ) -> None:
-        """Refuse an output above `max_bytes`, naming the largest of the samples' `shapes`."""
-        size = math.prod(shape) * dtype.itemsize
-        if size > self._scope.max_bytes:
-            largest = max(range(len(shapes)), key=lambda i: math.prod(shapes[i]))
-            raise self._fault(
-                CollateError,
-                f"its output {list(shape)} would take {size:,} bytes, and max_bytes is "
-                f"{self._scope.max_bytes:,}",
-                self._naming([largest], lambda i: f"is the largest, with shape {list(shapes[i])}"),
-                advice="Shorten or leave out that sample, make smaller batches, or raise the "
-                f"limit with Collate(..., max_bytes={size}).",
-            )
+        It is filled with `value`. Without one it is uninitialised, and all of it must be written.
+        """
+        if value is None:
+            return self._column.allocate(shape, dtype, torch.device(device))
+        fill = padding.checked_fill(self._column, value, dtype, self._arrays)
+        return self._column.allocate(shape, dtype, torch.device(device)).copy_(fill)
+
+    def stack(self) -> Tensor:
+        """The samples, which must have one shape, along a new first axis."""
+        if self._arrays is None:
+            stacked = stack_quickly(self._column, self._rule)
+            if stacked is not None:
+                self._checked = True
+                return stacked
+        return self._validated().stack()
+
+    def join(self, dim: int = 0) -> RaggedBatch:
+        """The samples end to end along `dim`. The other axes must agree."""
+        arrays = self._validated()
+        (axis,) = axes = arrays.axes(dim)
+        return with_layout(RaggedBatch, axes, "right")(arrays.join(axis), arrays.lengths(axis))
+
+    def pad(
+        self,
+        dim: Dim = 0,
+        *,
+        size: int | Sequence[int] | None = None,
+        value: PadValue = 0,
+        side: Literal["right", "left"] = "right",
+    ) -> PaddedBatch:
+        """The samples padded on `dim` to `size`, or to the longest. The other axes must agree."""
+        arrays = self._validated()
+        axes = arrays.axes(dim)
+        kind = with_layout(PaddedBatch, axes, side)
+        arrays.require_equal(axes)
+        widths = {axis: int(arrays.sizes[axis].max()) for axis in axes}
+        for axis, width in {} if size is None else _per_axis(axes, size).items():
+            if widths[axis] > width:
+                raise self._too_long(axis, width)
+            widths[axis] = width
+        data = padding.pad(arrays, widths, check_pad_value(value), side == "left")
+        return kind(data, arrays.lengths(axes[0] if isinstance(dim, int) else axes))
+
+    def truncate(
+        self, dim: Dim, size: int | Sequence[int], *, keep: Literal["start", "end"] = "start"
+    ) -> Field:
+        """This field with each sample cut to at most `size` on `dim`."""
+        check_choice("keep", keep, ("start", "end"))
+        arrays = self._validated()
+        limits = _per_axis(arrays.axes(dim), size)
+        if all(arrays.sizes[axis].max() <= limit for axis, limit in limits.items()):
+            return self
+        field = field_of(self._column, self._rule or ArraySpec())
+        field._arrays = arrays.truncated(limits, keep == "end")
+        return field
+
+    def _validated(self) -> Arrays:
+        if self._arrays is None:
+            self._arrays = validate_arrays(self._column, ArraySpec.of(self._rule))
+        return self._arrays
+
+    def _too_long(self, axis: int, limit: int) -> CollateError:
+        lengths = self.lengths(axis)
+        return self._column.make_error(
+            ShapeMismatchError,
+            f"axis {axis} may be at most {limit} long",
+            self._column.describe_samples(
+                [position for position, length in enumerate(lengths) if length > limit],
+                lambda position: f"has length {lengths[position]}",
+            ),
+            Remedy.SCAN,
+            advice="Raise that limit to keep every value.",
+            fixes={"To cut off the end": {"truncate": "keep_start"}},
+        )
+
+
+def _per_axis(axes: tuple[int, ...], size: int | Sequence[int]) -> dict[int, int]:
+    sizes = size if isinstance(size, Sequence) else [size] * len(axes)
+    if len(sizes) != len(axes):
+        raise ValueError(f"size={size} needs one entry for each axis in dim.")
+    return {axis: check_int("size", size, least=0) for axis, size in zip(axes, sizes)}
+
+
+def field_of(column: Column, rule: Any = None) -> Field:
+    """`rule` is an `ArrayRule`, if the values are to be tensors."""
+    field = Field.__new__(Field)
+    field.path, field._column, field._rule = column.path, column, rule
+    return field
+
+
+def column_of(field: Field) -> Column:
+    return field._column if field._rule is None else field.with_values(field.values)._column
+
+
+def apply_checked(rule: Any, column: Column) -> Any:
+    """Apply an `ArrayRule`. Its values are checked on first use, or else afterwards."""
+    field = field_of(column, rule)
+    result = rule.apply(field)
+    if field._arrays is None and not field._checked:
+        field._validated()
+    return result

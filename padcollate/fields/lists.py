@@ -1,7 +1,9 @@
 """Read Python numbers, and lists of them, into one flat tensor."""
 
+import array
+import functools
 import struct
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from itertools import chain
 from typing import Any
 
@@ -56,54 +58,107 @@ def _too_deep(value: Any) -> bool:
     return True
 
 
+def pack(numbers: Sequence[Any], dtype: torch.dtype) -> bytes | None:
+    """The bytes of ints as int64 or of floats as float64, or None if one does not fit."""
+    try:
+        return _packer(len(numbers), "q" if dtype is torch.int64 else "d")(*numbers)
+    except struct.error:
+        return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _packer(count: int, code: str) -> Callable[..., bytes]:
+    return struct.Struct(f"{count}{code}").pack
+
+
 def read_integers(rows: Sequence[list[Any]]) -> torch.Tensor | None:
     """All the rows' numbers, end to end, if they are ints that int64 holds."""
     if not {type(row[0]) for row in rows if row} <= {int}:
         return None
     try:
-        # struct reads Python ints faster than array, NumPy or torch, and refuses floats.
-        joined = bytearray().join([struct.pack(f"{len(row)}q", *row) for row in rows])
-    except (struct.error, TypeError):
+        values = _pack_rows(rows)
+        # Anything with __index__ has been packed, a masked array too. A sum of ints is an int, and
+        # costs a fifth of reading each item's type.
+        with np.errstate(all="ignore"):
+            plain = set(map(type, map(sum, rows))) <= {int}
+    except (struct.error, TypeError, OverflowError):
         return None
-    return torch.from_numpy(np.frombuffer(joined, np.int64))
+    if not plain and any(map(np.ma.isMaskedArray, chain.from_iterable(rows))):
+        return None
+    return torch.from_numpy(values)
 
 
-def read(rows: Sequence[list[Any]], wanted: torch.dtype | None, *, single: bool) -> torch.Tensor:
+def _pack_rows(rows: Sequence[list[Any]]) -> NDArray[np.int64]:
+    """Both ways refuse floats, and read ints several times faster than NumPy or torch."""
+    unsigned = array.array("Q")  # twice as fast as signed
+    try:
+        for row in rows:
+            unsigned.fromlist(row)
+    except OverflowError:
+        joined = bytearray().join([_packer(len(row), "q")(*row) for row in rows])
+        return np.frombuffer(joined, np.int64)
+    values = np.frombuffer(unsigned, np.int64)
+    if values.min(initial=0) < 0:
+        raise OverflowError
+    return values
+
+
+def read(
+    rows: Sequence[list[Any]], wanted: torch.dtype | None, *, single: bool
+) -> tuple[torch.Tensor, torch.dtype | None]:
     """All the rows' numbers, end to end, in the dtype they call for together.
 
     Floats become float32 if `single`, else float64. With a `wanted` dtype they stay float64, so
-    that the caller's cast is the only rounding.
+    that the caller's cast is the only rounding. If float32 moved a value by more than 0.5, the
+    second result is the dtype that would not.
     """
     if (integers := read_integers(rows)) is not None:
-        return integers
+        return integers, None
     types = set(map(type, chain.from_iterable(rows)))
     if not all(map(_is_number, types)):
         position, item = _first(rows, lambda item: not _is_number(type(item)))
         raise Unreadable(position, f"holds a {type(item).__name__} where a number should be")
     dtype = _storage(types, wanted)
+    items: Iterable[Any] = chain.from_iterable(rows)
+    if dtype.kind in "iu" and len(types) > 1:
+        items = map(int, items)  # NumPy wraps its own integers round, and checks Python's
     try:
-        exact = np.fromiter(chain.from_iterable(rows), dtype, sum(map(len, rows)))
+        exact = np.fromiter(items, dtype, sum(map(len, rows)))
     except OverflowError:
         position, _ = _first(rows, lambda item: _overflows(item, dtype))
-        unsigned = dtype.kind == "i" and all(0 <= n < 2**64 for n in chain.from_iterable(rows))
-        wider = torch.uint64 if unsigned else None
-        raise TooLarge(position, f"holds a number too large for {dtype}", wider=wider) from None
-    values = exact
+        wider = _integer_dtype(rows) if dtype.kind in "iu" else None
+        fact = f"holds a number that {dtype} cannot hold"
+        raise TooLarge(position, fact, wider=wider) from None
+    values, wider = exact, None
     if dtype.kind in "fc":
-        if wanted is None and _narrows(types, single):
-            values = _narrowed(exact, rows)
+        if wanted is None and _narrows(types, single) and not _has_double_row(rows, types):
+            values, wider = _narrowed(exact, rows)
         rounding = wanted is not None and (wanted.is_floating_point or wanted.is_complex)
         if not rounding and any(issubclass(cls, _INTEGERS) for cls in types):
-            _check_integers(values, rows)
-    return dtypes.as_tensor(values)
+            _check_integers(values, exact, rows)
+    return dtypes.as_tensor(values), wider
 
 
-def dtype_for(types: Set[type], *, single: bool) -> str | None:
-    """The name of the dtype that `read` gives items of these types, if all are numbers."""
+def dtype_for(types: Set[type], *, single: bool = False) -> str | None:
+    """The name of the dtype that `read` gives one row of these types, if all are numbers."""
     if not all(map(_is_number, types)):
         return None
     name = _storage(types, None).name if types else "int64"
     return _SINGLE.get(name, name) if _narrows(types, single) else name
+
+
+def _has_double_row(rows: Sequence[list[Any]], types: Set[type]) -> bool:
+    """A sample that is float64 alone must not be rounded for its neighbours' sake."""
+    if not any(issubclass(cls, np.inexact) for cls in types):
+        return False
+    return any(dtype_for(set(map(type, row)), single=True) in _SINGLE for row in rows)
+
+
+def _integer_dtype(rows: Sequence[list[Any]]) -> torch.dtype | None:
+    numbers = list(map(int, chain.from_iterable(rows)))
+    limits = {dtype: torch.iinfo(dtype) for dtype in (torch.int64, torch.uint64)}
+    fitting = (d for d, i in limits.items() if i.min <= min(numbers) and max(numbers) <= i.max)
+    return next(fitting, None)
 
 
 def _narrows(types: Set[type], single: bool) -> bool:
@@ -133,33 +188,47 @@ def _storage(types: Set[type], wanted: torch.dtype | None) -> np.dtype[Any]:
 
 def _overflows(item: Any, dtype: np.dtype[Any]) -> bool:
     try:
-        np.fromiter([item], dtype)
+        np.fromiter([int(item) if dtype.kind in "iu" else item], dtype)
     except OverflowError:
         return True
     return False
 
 
-def _narrowed(exact: NDArray[Any], rows: Sequence[list[Any]]) -> NDArray[Any]:
-    with np.errstate(over="ignore"):
+def _narrowed(
+    exact: NDArray[Any], rows: Sequence[list[Any]]
+) -> tuple[NDArray[Any], torch.dtype | None]:
+    with np.errstate(over="ignore", invalid="ignore"):
         values = exact.astype(_SINGLE[exact.dtype.name])
+        moved = np.abs(values - exact) > 0.5
+    if not moved.any():
+        return values, None
     lost = np.isinf(values) & np.isfinite(exact)
     if lost.any():
         index = int(lost.argmax())
         fact = f"holds {exact[index]}, too large for {values.dtype}"
-        raise TooLarge(_row_of(index, rows), fact, wider=dtypes.from_numpy(exact.dtype))
-    return values
+        raise TooLarge(_row_of(index, rows), fact, wider=_if_exact(exact, rows))
+    return values, dtypes.from_numpy(exact.dtype)
 
 
-def _check_integers(values: NDArray[Any], rows: Sequence[list[Any]]) -> None:
+def _check_integers(values: NDArray[Any], exact: NDArray[Any], rows: Sequence[list[Any]]) -> None:
     """An id or a timestamp among floats must not quietly become its neighbour."""
+    if (found := _rounded_integer(values, rows)) is not None:
+        fact = f"holds {found[1]} among floats, and {values.dtype} would round it"
+        raise TooLarge(_row_of(found[0], rows), fact, wider=_if_exact(exact, rows))
+
+
+def _rounded_integer(values: NDArray[Any], rows: Sequence[list[Any]]) -> tuple[int, int] | None:
     suspects = np.flatnonzero(np.abs(values) >= 2 ** (np.finfo(values.dtype).nmant + 1))
     items = list(chain.from_iterable(rows)) if len(suspects) else []
     for index in suspects.tolist():
         item = items[index]
         if isinstance(item, _INTEGERS) and int(item) != int(values[index].real):
-            fact = f"holds {item} among floats, and {values.dtype} would round it"
-            wider = torch.complex128 if values.dtype.kind == "c" else torch.float64
-            raise TooLarge(_row_of(index, rows), fact, wider=wider)
+            return index, int(item)
+    return None
+
+
+def _if_exact(exact: NDArray[Any], rows: Sequence[list[Any]]) -> torch.dtype | None:
+    return None if _rounded_integer(exact, rows) else dtypes.from_numpy(exact.dtype)
 
 
 def _row_of(index: int, rows: Sequence[list[Any]]) -> int:

@@ -1,68 +1,59 @@
 """Say where a sample came from: its batch position, dataset index and file."""
 
 import os
-import sys
 from collections.abc import Mapping, Sequence
-from types import FrameType
 from typing import Any
 
-_FRAMES_SEARCHED = 100
-# A collate function that calls one of these may have reordered the fetcher's list in place.
-_REORDERING = frozenset(["sort", "shuffle", "reverse"])
+from padcollate._frames import current_fetch
+from padcollate._text import printable, shortened
+from padcollate.structure.walk import equal
 
 
-def describe(samples: Sequence[Any], position: int) -> str:
+def describe_sample(samples: Sequence[Any], position: int) -> str:
     facts = []
     index = _dataset_index(samples, position)
     if index is not None:
-        facts.append(f"dataset index {index}")
+        facts.append(f"dataset index {shortened(printable(str(index)), 80)}")
     file = file_of(samples[position])
     if file is not None:
-        facts.append(printable(file))
+        facts.append(printable(shortened(file, 300)))
     return f"batch position {position}" + (f" ({', '.join(facts)})" if facts else "")
 
 
 def file_of(sample: Any) -> str | None:
     """The sample's `path` entry, if it has one."""
+    if type(sample) is not dict and not isinstance(sample, Mapping):
+        return None
     # get() would do, but for mappings that make up an entry when asked for one.
-    if isinstance(sample, (dict, Mapping)) and "path" in sample:
+    if "path" in sample:
         path = sample["path"]
         if isinstance(path, (str, os.PathLike)):
             return os.fsdecode(path)
     return None
 
 
-def printable(text: str) -> str:
-    """`text` with control characters and undecodable bytes spelled out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
 def _dataset_index(samples: Sequence[Any], position: int) -> Any:
-    """Read the index from the DataLoader's fetcher, further up the stack.
+    """The index from the DataLoader's fetcher, further up the stack, if it is certain.
 
     torch does not pass indices to a collate function. Carrying them in a wrapper would replace
-    `loader.dataset` and cost time on every batch; this runs only when there is an error to report,
-    and gives None if the fetcher is absent or holds other samples.
+    `loader.dataset` and cost time on every batch, and this runs only when there is an error.
     """
-    frame: FrameType | None = sys._getframe()
-    for _ in range(_FRAMES_SEARCHED):
-        if frame is None:
-            break
-        if frame.f_code.co_name == "fetch":
-            indices = frame.f_locals.get("possibly_batched_index")
-            fetched = frame.f_locals.get("data")
-            iterable = hasattr(frame.f_locals.get("self"), "dataset_iter")
-            if indices is None or iterable or not isinstance(fetched, list):
-                return None
-            if not hasattr(indices, "__len__") or len(indices) != len(fetched):
-                return None
-            indices = indices.tolist() if hasattr(indices, "tolist") else list(indices)
-            matches = [i for i, sample in enumerate(fetched) if sample is samples[position]]
-            if len(matches) > 1 and len(samples) == len(fetched) and position in matches:
-                return indices[position]
-            return indices[matches[0]] if len(matches) == 1 else None
-        ours = frame.f_globals.get("__name__", "").startswith("padcollate.")
-        if not ours and _REORDERING.intersection(frame.f_code.co_names):
-            return None
-        frame = frame.f_back
-    return None
+    fetch = current_fetch()
+    if fetch is None:
+        return None
+    sample = samples[position]
+    matches = [i for i, fetched in enumerate(fetch.samples) if fetched is sample]
+    if len(matches) > 1 and len(samples) == len(fetch.samples) and position in matches:
+        matches = [position]
+    if len(matches) != 1:
+        return None
+    index = fetch.indices[matches[0]]
+    return index if fetch.direct or _holds(fetch.dataset, index, sample) else None
+
+
+def _holds(dataset: Any, index: Any, sample: Any) -> bool:
+    """The user's own function may have reordered the fetcher's list, so read the sample again."""
+    try:
+        return equal(dataset[index], sample)
+    except Exception:  # the error being worded matters more than this one
+        return False

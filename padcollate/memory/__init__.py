@@ -1,1 +1,1 @@
-"""Where outputs are allocated, how they are filled, and how they leave a worker."""
+"""Where outputs are allocated, and how they leave a worker."""

@@ -1,39 +1,37 @@
 """Allocate an output where its reader can use it without another copy."""
 
 import contextlib
+import ctypes
 import math
+import mmap
 import os
+import sys
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
+from padcollate._torch_compat import shared_storage
 from padcollate.errors import CollateError
 
 # Up to here the worker's pipe is faster than passing a file descriptor and mapping fresh pages.
 PIPE_BYTES = 512 * 1024
-# From here NumPy asks Linux for huge pages, which fault in several times faster than torch's.
+# From here huge pages fault in several times faster than ordinary ones.
 _HUGE_BYTES = 4 * 1024 * 1024
-_ALIGNMENT = 64
 _SCRATCH_BYTES = 2 * 1024 * 1024
-_local = threading.local()
-_poison: int | None = None
-
-# torch has no public way to allocate shared memory without copying into it.
-_new_shared = getattr(torch.UntypedStorage, "_new_shared", None)
 
 CPU = torch.device("cpu")
+
+_madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
+_local = threading.local()
+_poison: int | None = None
 
 
 def in_worker() -> bool:
     return get_worker_info() is not None
-
-
-def is_ordinary(size: int) -> bool:
-    """Whether `allocate` would leave an output of this many bytes to torch."""
-    return size <= PIPE_BYTES or (size < _HUGE_BYTES and not in_worker())
 
 
 @contextlib.contextmanager
@@ -49,34 +47,34 @@ def poisoned(byte: int) -> Iterator[None]:
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device = CPU) -> torch.Tensor:
     """An uninitialised, contiguous tensor with a storage of its own."""
-    out = _empty(shape, dtype, device)
-    if _poison is not None:
-        out.untyped_storage().fill_(_poison)
-    return out
-
-
-def _empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     size = math.prod(shape) * dtype.itemsize
-    if is_ordinary(size) or device != CPU:
-        return torch.empty(shape, dtype=dtype, device=device)
-    if in_worker():
-        return _over(_shared_storage(size), shape, dtype)
-    block = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -block.ctypes.data % _ALIGNMENT
-    return _over(torch.from_numpy(block[start : start + size]).untyped_storage(), shape, dtype)
+    if size <= PIPE_BYTES or device != CPU:
+        out = torch.empty(shape, dtype=dtype, device=device)
+    elif in_worker():
+        out = torch.empty(0, dtype=dtype, device=CPU).set_(_shared(size), 0, tuple(shape), ())
+    else:
+        out = torch.empty(shape, dtype=dtype, device=CPU)
+        if size >= _HUGE_BYTES:
+            _ask_for_huge_pages(out.data_ptr(), size)
+    return out if _poison is None else _filled(out, _poison)
 
 
-def scratch(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """A tensor for passing use, whose memory this thread's next call takes over.
+def scratch(count: int, dtype: torch.dtype) -> torch.Tensor:
+    """A flat tensor for passing use, in memory that is reused once nothing refers to it.
 
     Fresh memory can cost more in page faults than a small batch costs in all else.
     """
-    size = math.prod(shape) * dtype.itemsize
-    if size > _SCRATCH_BYTES:
-        return torch.empty(shape, dtype=dtype, device=CPU)
-    if not hasattr(_local, "storage"):
-        _local.storage = torch.UntypedStorage(_SCRATCH_BYTES, device=CPU)
-    return _over(_local.storage, shape, dtype)
+    size = count * dtype.itemsize
+    lent = getattr(_local, "lent", None)
+    if not 0 < size <= _SCRATCH_BYTES or (lent is not None and lent() is not None):
+        out = torch.empty(count, dtype=dtype, device=CPU)
+    else:
+        if lent is None:
+            _local.block = np.empty(_SCRATCH_BYTES, np.uint8)
+        part = _local.block[:size]
+        _local.lent = weakref.ref(part)
+        out = torch.frombuffer(part, dtype=dtype)
+    return out if _poison is None else _filled(out, _poison)
 
 
 def free_shared_bytes() -> int | None:
@@ -95,24 +93,28 @@ def out_of_descriptors() -> CollateError:
     )
 
 
-def _over(storage: torch.UntypedStorage, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(0, dtype=dtype, device=CPU).set_(storage, 0, tuple(shape), ())
+def _filled(tensor: torch.Tensor, byte: int) -> torch.Tensor:
+    tensor.view(-1).view(torch.uint8).fill_(byte)
+    return tensor
 
 
-def _shared_storage(size: int) -> torch.UntypedStorage:
+def _ask_for_huge_pages(address: int, size: int) -> None:
+    if _madvise is not None and address:
+        skip = -address % mmap.PAGESIZE
+        _madvise(ctypes.c_void_p(address + skip), ctypes.c_size_t(size - skip), mmap.MADV_HUGEPAGE)
+
+
+def _shared(size: int) -> torch.UntypedStorage:
     free = free_shared_bytes()
     # Older torch maps more than is free, and the worker then dies of a bus error.
     if free is not None and size > free:
         raise _no_room(size, f"{free:,} are free")
     try:
-        storage: torch.UntypedStorage = (
-            _new_shared(size) if _new_shared else torch.UntypedStorage(size).share_memory_()
-        )
+        return shared_storage(size)
     except RuntimeError as error:
         if "Too many open files" in str(error):
             raise out_of_descriptors() from error
         raise _no_room(size, str(error)) from error
-    return storage
 
 
 def _no_room(size: int, detail: str) -> CollateError:

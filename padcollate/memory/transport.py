@@ -13,12 +13,17 @@ from typing import Any, SupportsIndex
 import torch
 from torch import Tensor
 
+from padcollate._torch_compat import NO_TORCH_FUNCTION, as_subclass
 from padcollate.errors import CollateError
 from padcollate.memory.allocate import PIPE_BYTES, allocate, out_of_descriptors
-from padcollate.results.base import Result
+from padcollate.structure.paths import Path
+from padcollate.structure.walk import map_leaves
 
 _TORCH_SAVE_PROTOCOL = 2
 _MANY_DESCRIPTORS = 16
+# Kept values are searched for tensors this deep.
+_DEPTH = 6
+_OWN_TUPLES = ("padcollate.results", "torch.nn.utils.rnn")
 _SPARSE = (torch.sparse_coo, torch.sparse_csr)
 
 
@@ -29,10 +34,12 @@ class _Piped(Tensor):
     Operations on one give plain tensors.
     """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        plain = self.detach()
+        plain = Tensor.detach(self)
+        if isinstance(self, torch.nn.Parameter):
+            return torch.nn.Parameter, (plain, self.requires_grad)
         if int(protocol) == _TORCH_SAVE_PROTOCOL:
             return plain.__reduce_ex__(protocol)
         if plain.layout in _SPARSE:
@@ -44,20 +51,26 @@ class _Piped(Tensor):
         data = bytearray(flat.view(torch.uint8).numpy().data)
         return _from_bytes, (data, plain.dtype, tuple(plain.shape), self.requires_grad)
 
+    def detach(self) -> Tensor:
+        # nn.Parameter takes a subclass only if this keeps the type.
+        return _piped(Tensor.detach(self))
+
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.detach())
+        return repr(Tensor.detach(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.detach().clone().requires_grad_(self.requires_grad)
+        copied = Tensor.detach(self).clone().requires_grad_(self.requires_grad)
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return torch.nn.Parameter(copied, self.requires_grad) if is_parameter else copied
 
 
 def _piped(tensor: Tensor) -> Tensor:
-    return Tensor._make_subclass(_Piped, tensor, tensor.requires_grad)
+    return as_subclass(_Piped, tensor)
 
 
 def _from_bytes(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...], grad: bool) -> Tensor:
     if not data:
-        return torch.empty(shape, dtype=dtype, device="cpu", requires_grad=grad)
+        return torch.zeros(shape, dtype=dtype, device="cpu", requires_grad=grad)
     return torch.frombuffer(data, dtype=dtype).view(shape).clone().requires_grad_(grad)
 
 
@@ -83,33 +96,34 @@ def _shared_if_large(tensor: Tensor) -> Tensor:
     return allocate(tensor.shape, tensor.dtype).copy_(tensor)
 
 
-def sendable(value: Any, depth: int = 4) -> Any:
-    """`value` with its small tensors bound for the pipe and its large ones in shared memory."""
-    kind = type(value)
-    if kind is Tensor:
-        if not value.is_cpu or value.is_nested or value.is_quantized or value.requires_grad:
-            return value
-        if value.layout in _SPARSE:
-            parts = [_shared_if_large(part) for part in _sparse_parts(value)]
-            return _piped(_from_sparse_parts(parts, value.shape))
-        if value.layout is not torch.strided:
-            return value
-        return _piped(value) if value.nbytes <= PIPE_BYTES else _shared_if_large(value)
-    if not depth:
+def sendable(batch: Any) -> Any:
+    """`batch` with its small tensors bound for the pipe and its large ones in shared memory."""
+    return map_leaves(_sendable_leaf, batch, _is_plain_container)
+
+
+def _is_plain_container(path: Path, value: Any) -> bool:
+    if type(value) in (list, tuple, dict):
+        return len(path) < _DEPTH
+    return isinstance(value, tuple) and type(value).__module__.startswith(_OWN_TUPLES)
+
+
+def _sendable_leaf(value: Any) -> Any:
+    if type(value) is not Tensor:
         return value
-    if isinstance(value, Result | torch.nn.utils.rnn.PackedSequence):
-        return kind._make(map(sendable, value))  # type: ignore[arg-type]
-    if kind is list or kind is tuple:
-        return kind([sendable(item, depth - 1) for item in value])
-    if kind is dict:
-        return {key: sendable(item, depth - 1) for key, item in value.items()}
-    return value
+    if not value.is_cpu or value.is_nested or value.is_quantized or value.requires_grad:
+        return value
+    if value.layout in _SPARSE:
+        parts = [_shared_if_large(part) for part in _sparse_parts(value)]
+        return _piped(_from_sparse_parts(parts, value.shape))
+    if value.layout is not torch.strided:
+        return value
+    return _piped(value) if value.nbytes <= PIPE_BYTES else _shared_if_large(value)
 
 
 _NOWHERE = SimpleNamespace(write=lambda data: None)
 
 
-class _Rehearsal(pickle.Pickler):
+class _TestPickler(pickle.Pickler):
     """Pickles into nothing, and does for each tensor only the part that can fail."""
 
     def __init__(self) -> None:
@@ -128,15 +142,15 @@ class _Rehearsal(pickle.Pickler):
         return int, ()
 
 
-def rehearse(batch: Any) -> None:
+def check_picklable(batch: Any) -> None:
     """Raise now what the worker's queue would swallow."""
-    rehearsal = _Rehearsal()
-    rehearsal.dump(batch)
-    if rehearsal.descriptors >= _MANY_DESCRIPTORS and sys.platform != "win32":
+    pickler = _TestPickler()
+    pickler.dump(batch)
+    if pickler.descriptors >= _MANY_DESCRIPTORS and sys.platform != "win32":
         held: list[int] = []
         try:
             # The queue duplicates each descriptor, and needs a few more to hand them over.
-            for _ in range(rehearsal.descriptors + _MANY_DESCRIPTORS):
+            for _ in range(pickler.descriptors + _MANY_DESCRIPTORS):
                 held.append(os.open(os.devnull, os.O_RDONLY))
         except OSError as error:
             raise out_of_descriptors() from error

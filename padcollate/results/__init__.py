@@ -1,26 +1,15 @@
-"""What rules return: named tuples that hold only tensors."""
-
-from typing import Any
+"""What rules return: named tuples that frameworks can move and rebuild."""
 
 import torch
 
-from padcollate.results.base import FORMAT_VERSION, with_layout
+from padcollate.results.base import restore
+from padcollate.results.nested import ListBatch, MaybeBatch
 from padcollate.results.packed import PackedRows
 from padcollate.results.padded import PaddedBatch, RaggedBatch
 
-__all__ = ["PackedRows", "PaddedBatch", "RaggedBatch"]
+__all__ = ["ListBatch", "MaybeBatch", "PackedRows", "PaddedBatch", "RaggedBatch"]
 
-_TYPES: dict[str, Any] = {kind.__name__: kind for kind in (PaddedBatch, RaggedBatch, PackedRows)}
-
-
-# Saved batches name this function, so it can be neither moved nor renamed.
-def _restore(version: int, kind: str, axes: tuple[int, ...], side: str, *tensors: Any) -> Any:
-    if version != FORMAT_VERSION:
-        raise ValueError(
-            f"This {kind} was saved in format {version}, and this padcollate reads format "
-            f"{FORMAT_VERSION}. Upgrade padcollate."
-        )
-    return with_layout(_TYPES[kind], tuple(axes), side)(*tensors)
-
+# Saved batches name `padcollate.results._restore`.
+_restore = restore
 
 torch.serialization.add_safe_globals([_restore])

@@ -1,22 +1,24 @@
 """What the result types share: their layout, moves, pickling and misuse errors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar
 
 import torch
-from torch.utils import _pytree
 
 from padcollate._options import check_choice
+from padcollate._torch_compat import register_named_tuple
 
 FORMAT_VERSION = 1
 
 R = TypeVar("R", bound="Result")
 
-_layouts: dict[tuple[str, tuple[int, ...], str], type] = {}
+_layouts: dict[tuple[type, tuple[int, ...], str], type] = {}
+# What `_restore` makes for each name in a saved batch, given the axes and the side.
+_makers: dict[str, Callable[[tuple[int, ...], str], Callable[..., Any]]] = {}
 
 
 class Result:
-    """Mixin for a named tuple whose first tensor is the data and whose others are integers.
+    """Mixin for a named tuple whose first part is the data and whose others describe it.
 
     Frameworks rebuild a named tuple as `type(batch)(*tensors)`, so the only place where the axis
     and side survive is the type: each layout has its own cached subclass.
@@ -24,33 +26,41 @@ class Result:
 
     __slots__ = ()
 
-    _axes: ClassVar[tuple[int, ...]] = (0,)
-    _side: ClassVar[str] = "right"
+    # The axes of a sample that vary in size, and the side that is padded.
+    axes: ClassVar[tuple[int, ...]] = (0,)
+    side: ClassVar[str] = "right"
+    # The class that a layout's subclass was made from.
+    _plain: ClassVar[type]
 
     if TYPE_CHECKING:
         _fields: ClassVar[tuple[str, ...]]
 
+        def __iter__(self) -> Iterator[Any]: ...
+
+        def unbind(self) -> list[Any]: ...
+
     def __init_subclass__(cls) -> None:
-        _layouts.setdefault((cls.__name__, cls._axes, cls._side), cls)
-        probe = tuple.__new__(cls, cls._fields)  # type: ignore[type-var]
-        # Older torch sees only direct subclasses of tuple as named tuples.
-        if len(_pytree.tree_leaves(probe)) == 1:
-            _pytree.register_pytree_node(
-                cls, lambda batch: (list(batch), None), lambda parts, _: cls(*parts)
-            )
+        if "_plain" not in vars(cls):
+            cls._plain = cls
+        if Result in cls.__bases__:
+            restore_as(cls.__name__, lambda axes, side: with_layout(cls, axes, side))
+        _layouts[cls._plain, cls.axes, cls.side] = cls
+        package = "padcollate" if _is_ours(cls) else cls.__module__
+        register_named_tuple(cls, f"{package}.{cls.__name__}{list(cls.axes)}{cls.side}")
 
     def to(self: R, *args: Any, **kwargs: Any) -> R:
         """Move or cast as `Tensor.to` does. A dtype applies to the data alone."""
-        data, *integers = tuple(self)  # type: ignore[arg-type, var-annotated]
+        data, *others = tuple(self)
         data = data.to(*args, **kwargs)
-        how = {key: kwargs[key] for key in ("non_blocking", "copy") if key in kwargs}
-        return type(self)(data, *[part.to(data.device, **how) for part in integers])  # type: ignore[call-arg]
+        how = move_options(args, kwargs)
+        return type(self)(data, *[part.to(data.device, **how) for part in others])  # type: ignore[call-arg]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from padcollate.results import _restore
-
-        header = (FORMAT_VERSION, type(self).__name__, self._axes, self._side)
-        return _restore, (*header, *self)  # type: ignore[misc]
+        parts: tuple[Any, ...] = tuple(self)
+        if _is_ours(type(self)):
+            return saved_as(type(self).__name__, self.axes, self.side, parts)
+        state = getattr(self, "__dict__", None) or None
+        return _restore_subclass, (self._plain, self.axes, self.side, parts), state
 
     @classmethod
     def _advice(cls) -> str:
@@ -81,21 +91,59 @@ class Result:
             raise TypeError(cls._advice())
 
 
+def _is_ours(cls: type[Result]) -> bool:
+    return Result in cls._plain.__bases__
+
+
 def with_layout(kind: type[R], axes: tuple[int, ...], side: str) -> type[R]:
     """The subclass of `kind` whose instances know these sample axes and this side."""
-    key = (kind.__name__, axes, side)
+    plain = kind._plain
+    key = (plain, axes, side)
     if key not in _layouts:
         check_choice("side", side, ("right", "left"))
-        root = _layouts[kind.__name__, (0,), "right"]
-        members = {"__slots__": (), "__module__": root.__module__, "_axes": axes, "_side": side}
-        type(root.__name__, (root,), members)
+        layout = {"axes": axes, "side": side, "_plain": plain}
+        type(plain.__name__, (plain,), {"__slots__": (), "__module__": plain.__module__, **layout})
     return _layouts[key]
+
+
+def restore_as(name: str, maker: Callable[[tuple[int, ...], str], Callable[..., Any]]) -> None:
+    _makers.setdefault(name, maker)
+
+
+def saved_as(name: str, axes: tuple[int, ...], side: str, parts: Sequence[Any]) -> tuple[Any, ...]:
+    """What `__reduce__` returns for a type that `torch.load` may open."""
+    return restore, (FORMAT_VERSION, name, axes, side, *parts)
+
+
+def restore(version: int, name: str, axes: tuple[int, ...], side: str, *parts: Any) -> Any:
+    if version != FORMAT_VERSION or name not in _makers:
+        raise ValueError(
+            f"This {name} was saved in format {version} by a padcollate newer than this one, which "
+            f"reads format {FORMAT_VERSION}. Upgrade padcollate."
+        )
+    return _makers[name](tuple(axes), side)(*parts)
+
+
+# Saved batches name this function, and so it goes by this name for good.
+restore.__module__, restore.__name__ = "padcollate.results", "_restore"
+restore.__qualname__ = restore.__name__
+
+
+def _restore_subclass(kind: Any, axes: tuple[int, ...], side: str, parts: Sequence[Any]) -> Any:
+    return tuple.__new__(with_layout(kind, axes, side), parts)
+
+
+def move_options(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """`non_blocking` and `copy` out of the arguments of `Tensor.to`, by position or by name."""
+    names = ("non_blocking", "copy")
+    flags = dict(zip(names, [argument for argument in args if isinstance(argument, bool)]))
+    return flags | {name: kwargs[name] for name in names if name in kwargs}
 
 
 def sample_axes(dim: int | Sequence[int], rank: int) -> tuple[int, ...]:
     """`dim` as non-negative axes of a sample that has `rank` of them."""
     dims = (dim,) if isinstance(dim, int) else tuple(dim)
-    axes = tuple(axis + rank if axis < 0 else axis for axis in dims)
+    axes = tuple([axis + rank if axis < 0 else axis for axis in dims])
     if not axes or min(axes) < 0 or max(axes) >= rank or len(set(axes)) < len(axes):
         raise ValueError(f"dim={dim} does not name distinct axes of a {rank}-axis sample")
     return axes

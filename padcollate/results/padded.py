@@ -13,6 +13,10 @@ from padcollate._options import check_choice
 from padcollate.errors import CollateError
 from padcollate.results.base import Result, running_total, sample_axes, with_layout
 from padcollate.results.filler import filler
+from padcollate.results.pooling import How, pool_padded, pool_ragged
+
+# torch moves unsigned data of these widths only as signed.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 class _Padded(NamedTuple):
@@ -48,20 +52,20 @@ class PaddedBatch(Result, _Padded):  # type: ignore[misc]
     ) -> PaddedBatch:
         if dim is None and side is None:
             return tuple.__new__(cls, (data, lengths))
-        axes = cls._axes if dim is None else sample_axes(dim, data.ndim - 1)
-        return tuple.__new__(with_layout(cls, axes, side or cls._side), (data, lengths))
+        axes = cls.axes if dim is None else sample_axes(dim, data.ndim - 1)
+        return tuple.__new__(with_layout(cls, axes, side or cls.side), (data, lengths))
 
     def mask(self) -> Tensor:
         """True on real data. Its shape is `[B, *padded axes]`, in the order the data has them."""
-        count = len(self._axes)
+        count = len(self.axes)
         lengths = self.lengths.to(self.data.device).reshape(self.data.shape[0], count)
         mask = None
-        for place, axis in enumerate(sorted(self._axes)):
+        for place, axis in enumerate(sorted(self.axes)):
             size = self.data.shape[axis + 1]
             steps = torch.arange(size, device=self.data.device)
-            if self._side == "left":
+            if self.side == "left":
                 steps = size - 1 - steps
-            real = steps < lengths[:, self._axes.index(axis), None]
+            real = steps < lengths[:, self.axes.index(axis), None]
             real = real.reshape(real.shape[0], *[size if i == place else 1 for i in range(count)])
             mask = real if mask is None else mask & real
         assert mask is not None
@@ -70,22 +74,32 @@ class PaddedBatch(Result, _Padded):  # type: ignore[misc]
     def unbind(self) -> list[Tensor]:
         """The samples without their padding, as views of `data`."""
         samples = []
-        lengths = self.lengths.reshape(len(self.data), len(self._axes)).tolist()
+        lengths = self.lengths.reshape(len(self.data), len(self.axes)).tolist()
         for sample, sizes in zip(self.data.unbind(), lengths):
-            for axis, size in zip(self._axes, sizes):
-                start = sample.shape[axis] - size if self._side == "left" else 0
+            for axis, size in zip(self.axes, sizes):
+                start = sample.shape[axis] - size if self.side == "left" else 0
                 sample = sample.narrow(axis, start, size)
             samples.append(sample)
         return samples
 
+    def pool(self, how: How) -> Tensor:
+        """The "mean", "sum" or "max" over the padded axes, of real entries only.
+
+        >>> PaddedBatch(torch.tensor([[1, 2], [5, 0]]), torch.tensor([2, 1])).pool("mean")
+        tensor([1.5000, 5.0000])
+
+        An empty sample gives 0. Integers give a float32 mean and an int64 sum.
+        """
+        return pool_padded(self.data, real_entries(self), [axis + 1 for axis in self.axes], how)
+
     def to_ragged(self) -> RaggedBatch:
         """The samples end to end."""
-        if len(self._axes) > 1:
+        if len(self.axes) > 1:
             raise CollateError(
-                f"This batch is padded on axes {self._axes}, and only one axis can be ragged or "
+                f"This batch is padded on axes {self.axes}, and only one axis can be ragged or "
                 "packed. Use unbind() to get the samples."
             )
-        (axis,) = self._axes
+        (axis,) = self.axes
         values = torch.cat(self.unbind(), axis)
         return RaggedBatch(values, self.lengths.reshape(-1), dim=axis)
 
@@ -117,32 +131,66 @@ class RaggedBatch(Result, _Ragged):  # type: ignore[misc]
     @property
     def batch_index(self) -> Tensor:
         """The sample that each entry along the joined axis belongs to."""
-        return torch.repeat_interleave(self.lengths, output_size=self.values.shape[self._axes[0]])
+        return torch.repeat_interleave(self.lengths, output_size=self.values.shape[self.axes[0]])
 
     def unbind(self) -> list[Tensor]:
         """The samples, as views of `values`."""
-        return list(self.values.split(self.lengths.tolist(), self._axes[0]))
+        return list(self.values.split(self.lengths.tolist(), self.axes[0]))
+
+    def pool(self, how: How) -> Tensor:
+        """The "mean", "sum" or "max" of each sample over the joined axis, as `PaddedBatch.pool`.
+
+        >>> RaggedBatch(torch.tensor([7, 8, 9]), torch.tensor([2, 0, 1])).pool("max")
+        tensor([8, 0, 9])
+        """
+        values = self.values.movedim(self.axes[0], 0)
+        owners, lengths = self.batch_index.to(values.device), self.lengths.to(values.device)
+        return pool_ragged(values, owners, lengths, how)
 
     def to_padded(self, value: complex = 0, *, side: str = "right") -> PaddedBatch:
         """The samples padded to the longest."""
         check_choice("side", side, ("right", "left"))
-        (axis,) = self._axes
-        samples = self.unbind()
-        shape = list(self.values.shape)
-        shape[axis] = max((sample.shape[axis] for sample in samples), default=0)
-        fill = filler(value, self.values.dtype).to(self.values.device)
-        data = fill.expand(len(samples), *shape).clone(memory_format=torch.contiguous_format)
-        for row, sample in enumerate(samples):
-            size = sample.shape[axis]
-            data[row].narrow(axis, shape[axis] - size if side == "left" else 0, size).copy_(sample)
+        (axis,) = self.axes
+        values = as_signed(self.values).movedim(axis, 0)
+        count, width = len(self.lengths), int(self.lengths.max()) if len(self.lengths) else 0
+        # How far each sample moves, from its place among the values to its place in the rows.
+        ends = self.lengths.cumsum(0)
+        shifts = torch.arange(1, count + 1, device=ends.device) * width - ends
+        shifts = shifts if side == "left" else shifts - (width - self.lengths)
+        places = shifts.repeat_interleave(self.lengths, output_size=len(values)).to(values.device)
+        places += torch.arange(len(values), device=values.device)
+        fill = as_signed(filler(value, self.values.dtype)).item()
+        rows = values.new_full((count * width, *values.shape[1:]), fill)
+        data = rows.index_copy_(0, places, values).unflatten(0, (count, width))
+        data = _as_dtype(data.movedim(1, axis + 1).contiguous(), self.values.dtype)
         return PaddedBatch(data, self.lengths, dim=axis, side=side)
 
     def to_nested(self) -> Tensor:
         """A jagged nested tensor that shares `values`."""
         offsets = self.offsets.to(self.values.device)
         return torch.nested.nested_tensor_from_jagged(
-            self.values, offsets, jagged_dim=self._axes[0] + 1
+            self.values, offsets, jagged_dim=self.axes[0] + 1
         )
+
+
+def real_entries(batch: PaddedBatch) -> Tensor:
+    """`batch.mask()`, in a shape that broadcasts to the data."""
+    sizes = batch.data.shape[1:]
+    shape = [size if axis in batch.axes else 1 for axis, size in enumerate(sizes)]
+    return batch.mask().reshape(batch.data.shape[0], *shape)
+
+
+def fill_padding(data: Tensor, real: Tensor, value: complex) -> Tensor:
+    filled = torch.where(real, as_signed(data), as_signed(filler(value, data.dtype)))
+    return _as_dtype(filled, data.dtype)
+
+
+def as_signed(tensor: Tensor) -> Tensor:
+    return _as_dtype(tensor, _SIGNED.get(tensor.dtype, tensor.dtype))
+
+
+def _as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype is dtype else tensor.view(dtype)  # a view would lose gradients
 
 
 def pack(batch: RaggedBatch) -> PackedSequence:
@@ -158,5 +206,5 @@ def pack(batch: RaggedBatch) -> PackedSequence:
     alive = steps < ordered
     sources = (running_total(lengths)[order] + steps)[alive]
     device = batch.values.device
-    data = batch.values.movedim(batch._axes[0], 0)[sources.to(device)]
+    data = batch.values.movedim(batch.axes[0], 0)[sources.to(device)]
     return PackedSequence(data, alive.sum(1), order.to(device))

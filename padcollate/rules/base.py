@@ -1,23 +1,25 @@
-"""`Rule` and `ArrayRule`: the door for built-in rules and plug-ins alike."""
+"""`Rule` and `ArrayRule`: the base of built-in rules and plug-ins alike.
+
+What the rest of the package needs from a rule is in functions here and not in methods, so that no
+name can clash with a plug-in's own options.
+"""
 
 import dataclasses
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-import numpy as np
 import torch
 
-from padcollate import _code as code
+from padcollate import registry
+from padcollate._code import call_code, literal
 from padcollate._options import check_choice, check_int
-from padcollate.errors import ShapeMismatchError
 from padcollate.fields import dtypes
-from padcollate.fields.arrays import ArrayField
-from padcollate.fields.field import Field
-from padcollate.fields.gather import Wanted, gather
-from padcollate.results.base import sample_axes
+from padcollate.fields.column import Column
+from padcollate.fields.field import Field, apply_checked, field_of
+from padcollate.fields.spec import marked_axes
 
 
 class Rule(ABC):
@@ -42,25 +44,21 @@ class Rule(ABC):
         return _collate_type()(self)(samples)
 
     def __repr__(self) -> str:
-        return code.call(type(self).__name__, self._options())
+        return call_code(type(self).__name__, self._options())
 
-    def _run(self, field: Field) -> Any:
-        return self.apply(self._prepare(field))
-
-    def _prepare(self, field: Field) -> Field:
-        return field
+    def _run(self, column: Column) -> Any:
+        return self.apply(field_of(column))
 
     def _alters(self) -> bool:
-        """Whether unbinding the output is meant to give other values than went in."""
         return False
 
+    def _empty_value(self, example: Any) -> Any:
+        return NotImplemented
+
     def _name(self) -> str | None:
-        """The registry name. A subclass does not inherit it."""
-        name: str | None = vars(type(self)).get("_registered_as")
-        return name
+        return registry.name_of(type(self))
 
     def _options(self) -> dict[str, Any]:
-        """The constructor's arguments, less those at their default."""
         if not dataclasses.is_dataclass(self):
             return {key: value for key, value in vars(self).items() if not key.startswith("_")}
         pairs = [(f, getattr(self, f.name)) for f in dataclasses.fields(self) if f.init]
@@ -68,14 +66,11 @@ class Rule(ABC):
         pairs.sort(key=lambda pair: pair[0].name in ("dtype", "shape", "none"))
         return {f.name: value for f, value in pairs if repr(value) != repr(f.default)}
 
-    def _code(self, **changes: Any) -> str:
-        """Code for this rule inside a `Collate`, with some options changed. None removes one."""
-        options = {**self._options(), **changes}
-        options = {k: v for k, v in options.items() if v is not None or k not in changes}
+    def _code(self) -> str:
         name = self._name()
         if name and not type(self).__module__.startswith("padcollate."):
-            return code.by_name(name, options)
-        return code.call(type(self).__name__, options)
+            return code_by_name(name, self._options())
+        return call_code(type(self).__name__, self._options())
 
     def _set(self, option: str, value: Any) -> None:
         """Store the checked form of an option on a frozen rule."""
@@ -84,6 +79,7 @@ class Rule(ABC):
 
 @functools.cache
 def _collate_type() -> Any:
+    # The one import that points up the layers.
     from padcollate.collate import Collate
 
     return Collate
@@ -113,45 +109,8 @@ class ArrayRule(Rule):
                 "shape", tuple(s if s is None else check_int(name, s, least=0) for s in self.shape)
             )
 
-    def _prepare(self, field: Field) -> ArrayField:
-        """Check the field, unless that has been done for this rule."""
-        if isinstance(field, ArrayField):
-            if field._code == self._code:
-                return field
-            field = Field(field.path, field.values, field._scope)
-        field._verb = self._verb
-        wanted = Wanted(self.dtype, self.shape, self.none == "empty", self._dims(), self._code)
-        return gather(field, wanted)
-
-    def _dims(self) -> tuple[int, ...]:
-        """The axes that may vary: those in a `dim` option, else those that `shape` marks."""
-        dim = getattr(self, "dim", None)
-        if dim is not None:
-            return dim if isinstance(dim, tuple) else (dim,)
-        return self._marked() or (0,)
-
-    def _marked(self) -> tuple[int, ...]:
-        return tuple(axis for axis, size in enumerate(self.shape or ()) if size is None)
-
-    def _axes(self, arrays: ArrayField) -> tuple[int, ...]:
-        """`_dims` as non-negative axes of these samples."""
-        rank = len(arrays._sizes)
-        if not rank:
-            fixes = {"To batch numbers:": "Stack()"}
-            raise arrays._fault(ShapeMismatchError, "it holds numbers, with no axis", fixes=fixes)
-        try:
-            return sample_axes(self._dims(), rank)
-        except ValueError:
-            fixes = {}
-            if hasattr(self, "dim"):
-                dim = suggested_dim(arrays._varying() or [rank - 1], rank)
-                fixes["To use the axis that varies:"] = self._code(dim=dim)
-            raise arrays._fault(
-                ShapeMismatchError,
-                f"dim={getattr(self, 'dim', 0)} does not fit samples of shape "
-                f"{list(arrays._shapes[0])}. dim counts a sample's axes, without the batch axis",
-                fixes=fixes,
-            ) from None
+    def _run(self, column: Column) -> Any:
+        return apply_checked(self, column)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -163,44 +122,60 @@ class JoiningRule(ArrayRule):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set("dim", check_int("dim", self.dim, least=None))
-        marked = self._marked()
+        marked = marked_axes(self.shape)
         if self.dim == 0 and len(marked) == 1:
             self._set("dim", marked[0])
 
-    def _checked(self, field: Field) -> tuple[ArrayField, int]:
-        arrays = self._prepare(field)
-        (axis,) = self._axes(arrays)
-
-        def fixes(odd: list[int]) -> dict[str, str]:
-            rank, varying = len(arrays._sizes), arrays._varying()
-            dim = suggested_dim(varying, rank)
-            if len(varying) == 1:
-                return {"If it is the axis that varies:": self._code(dim=dim)}
-            return {"If several axes vary:": padding_code(self, dim)}
-
-        arrays._require_equal((axis,), fixes)
-        return arrays, axis
+    def _empty_value(self, example: Any) -> Any:
+        return []
 
 
-def suggested_dim(axes: Sequence[int], rank: int) -> int | tuple[int, ...]:
-    """`axes` as people write them: counted from the end when they are the last ones."""
-    ordered = sorted(axes)
-    if ordered == list(range(rank - len(axes), rank)):
-        ordered = [axis - rank for axis in ordered]
-    return ordered[0] if len(ordered) == 1 else tuple(ordered)
+def run_rule(rule: Rule, column: Column) -> Any:
+    return rule._run(column)
 
 
-def padding_code(rule: ArrayRule, dim: int | tuple[int, ...]) -> str:
-    """Code for a `Pad` that keeps this rule's array options."""
-    kept = {k: v for k, v in rule._options().items() if k in ("dtype", "none")}
-    return code.call("Pad", {"dim": dim, **kept})
+def verb_of(rule: Rule) -> str:
+    return rule._verb
 
 
-def pad_value(value: Any) -> complex:
-    """`value` as a Python number."""
-    if isinstance(value, np.generic | np.ndarray | torch.Tensor) and value.ndim == 0:
-        value = value.item()
-    if not isinstance(value, int | float | complex):
-        hint = " A tokenizer without a pad token has pad_token_id=None." if value is None else ""
-        raise ValueError(f"value must be a number, not {value!r}.{hint}")
-    return value
+def alters_values(rule: Rule) -> bool:
+    """Whether unbinding the rule's output is meant to give other values than went in."""
+    return rule._alters()
+
+
+def empty_value(rule: Rule, example: Any) -> Any:
+    """What the rule reads as an empty sample beside `example`, or NotImplemented."""
+    return rule._empty_value(example)
+
+
+def name_of(rule: Rule) -> str | None:
+    """The registry name. A subclass does not inherit it."""
+    return rule._name()
+
+
+def options_of(rule: Rule) -> dict[str, Any]:
+    """The constructor's arguments, less those at their default."""
+    return rule._options()
+
+
+def code_of(rule: Rule) -> str:
+    """Code for the rule inside a `Collate`."""
+    return rule._code()
+
+
+def code_by_name(name: str, options: dict[str, Any]) -> str:
+    """A plug-in by its registry name, which needs no import where the code is pasted."""
+    return literal((name, options) if options else name)
+
+
+def with_options(rule: Rule, changes: Mapping[str, Any]) -> Rule | None:
+    """The rule with some options changed, or None if it does not take them."""
+    try:
+        return dataclasses.replace(rule, **changes)  # type: ignore[type-var]
+    except (TypeError, ValueError):
+        return None
+
+
+def array_options(rule: Rule) -> dict[str, Any]:
+    """The options that carry over when a fix swaps one array rule for another."""
+    return {key: value for key, value in rule._options().items() if key in ("dtype", "none")}

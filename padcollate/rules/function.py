@@ -2,9 +2,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from padcollate import _code as code
 from padcollate.fields.field import Field
-from padcollate.rules.base import Rule
+from padcollate.rules.base import Rule, code_by_name
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,7 +26,7 @@ class FunctionRule(Rule):
     def _options(self) -> dict[str, Any]:
         return dict(self.options)
 
-    def _code(self, **changes: Any) -> str:
+    def _code(self) -> str:
         if self.name is None:
             return getattr(self.function, "__name__", None) or repr(self.function)
-        return code.by_name(self.name, {**self._options(), **changes})
+        return code_by_name(self.name, self._options())

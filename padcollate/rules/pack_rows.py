@@ -1,17 +1,21 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from padcollate._options import check_int
 from padcollate.errors import ShapeMismatchError
-from padcollate.fields.arrays import ArrayField
-from padcollate.fields.field import Field, path_label
+from padcollate.fields.field import Field
+from padcollate.fields.padding import check_number
+from padcollate.fields.spec import marked_axes
 from padcollate.registry import register
 from padcollate.results import PackedRows
-from padcollate.rules.base import ArrayRule, pad_value
+from padcollate.rules.base import ArrayRule
+from padcollate.rules.pad import Pad
+from padcollate.structure.paths import path_label
 
 
 @register("pack_rows")
@@ -38,68 +42,63 @@ class PackRows(ArrayRule):
         self._set("capacity", check_int("capacity", self.capacity))
         self._set("rows", None if self.rows is None else check_int("rows", self.rows))
         self._set("position_start", check_int("position_start", self.position_start, least=0))
-        self._set("value", pad_value(self.value))
-        if self._marked() not in ((), (0,)):
+        self._set("value", check_number("value", self.value))
+        if marked_axes(self.shape) not in ((), (0,)):
             raise ValueError("PackRows joins samples on their first axis, so only it may be None.")
 
     def apply(self, field: Field) -> PackedRows:
-        arrays = self._prepare(field)
-        arrays._require_equal(self._axes(arrays))
-        self._check_lengths(arrays)
-        lengths = arrays._lengths(0)
-        starts, segments, count = _lay_out(arrays._sizes[0], self.capacity)
+        field = field.as_arrays(self)
+        sizes = field.lengths()
+        self._check_lengths(field, sizes)
+        starts, segments, count = _lay_out(sizes, self.capacity)
         if self.rows is not None and count > self.rows:
-            first_over = [next(i for i, s in enumerate(starts) if s >= self.rows * self.capacity)]
-            raise arrays._fault(
-                ShapeMismatchError,
+            raise field.error(
+                next(i for i, start in enumerate(starts) if start >= self.rows * self.capacity),
                 f"in this order they need {count} rows of {self.capacity}, and rows={self.rows}",
-                arrays._naming(first_over, lambda _: "is the first that does not fit"),
-                {"To take the rows needed:": self._code(rows=None)},
-                "PackingBatchSampler chooses batches that fit.",
+                kind=ShapeMismatchError,
+                detail=lambda _: "is the first that does not fit",
+                advice="PackingBatchSampler chooses batches that fit.",
+                fixes={"To take the rows needed": {"rows": None}},
             )
+        values, lengths = field.join()
         grid = (self.rows or count, self.capacity)
-        fill = arrays._filler(self.value)
-        data = arrays._empty((*grid, *arrays._shapes[0][1:])).fill_(fill)
-
-        sizes = lengths.numpy()
-        positions = np.arange(sizes.sum()) - np.repeat(sizes.cumsum() - sizes, sizes)
-        cells = np.repeat(starts, sizes) + positions
+        shape = (*grid, *values.shape[1:])
+        data = field.allocate(shape, field.dtype, value=self.value, device=field.device)
         # A row at a time, because torch cannot scatter uint16, which token files often hold.
         used = np.bincount(np.array(starts) // self.capacity, sizes).astype(np.int64).tolist()
-        for row, part in enumerate(arrays._join(0).split(used)):
+        for row, part in enumerate(values.split(used)):
             data[row, : used[row]] = part
+
+        positions = np.arange(len(values)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+        cells = torch.from_numpy(np.repeat(starts, sizes) + positions)
         ids = []
         for content in (np.repeat(segments, sizes), positions + self.position_start):
-            out = arrays._allocate(grid, torch.int64, arrays._shapes).zero_()
-            out.numpy().reshape(-1)[cells] = content
-            ids.append(out.to(data.device))
+            out = field.allocate(grid, torch.int64, value=0)
+            ids.append(out.put_(cells, torch.from_numpy(content)).to(data.device))
         return PackedRows(data, ids[0], ids[1], lengths)
 
-    def _check_lengths(self, arrays: ArrayField) -> None:
-        sizes = arrays._sizes[0]
+    def _empty_value(self, example: Any) -> Any:
+        return []
+
+    def _check_lengths(self, field: Field, sizes: list[int]) -> None:
         if max(sizes) > self.capacity:
-            raise arrays._fault(
-                ShapeMismatchError,
+            raise field.error(
+                [position for position, size in enumerate(sizes) if size > self.capacity],
                 f"a sample is longer than the capacity of {self.capacity}",
-                arrays._naming(
-                    [i for i, size in enumerate(sizes) if size > self.capacity],
-                    lambda i: f"has length {sizes[i]}",
-                ),
-                {"To make room:": self._code(capacity=max(sizes))},
-                "Samples are never split: cut long ones in the dataset.",
+                kind=ShapeMismatchError,
+                detail=lambda position: f"has length {sizes[position]}",
+                advice="Samples are never split: cut long ones in the dataset.",
+                fixes={"To make room": {"capacity": max(sizes)}},
             )
         # Fields with the same grid are read side by side, as tokens and their labels are.
-        notes = arrays._scope.notes
-        path, others = notes.setdefault((PackRows, self.capacity), (arrays.path, sizes))
+        path, others = field.notes.setdefault((PackRows, self.capacity), (field.path, sizes))
         if others != sizes:
-            raise arrays._fault(
-                ShapeMismatchError,
+            raise field.error(
+                [i for i, (ours, theirs) in enumerate(zip(sizes, others)) if ours != theirs],
                 f"it is packed with {path_label(path)}, so their lengths must be equal",
-                arrays._naming(
-                    [i for i, (a, b) in enumerate(zip(sizes, others)) if a != b],
-                    lambda i: f"has length {sizes[i]} here and {others[i]} there",
-                ),
-                {"If it is not aligned with that field:": "Pad(dim=0)"},
+                kind=ShapeMismatchError,
+                detail=lambda i: f"has length {sizes[i]} here and {others[i]} there",
+                fixes={"If it is not aligned with that field": Pad(dim=0)},
             )
 
 

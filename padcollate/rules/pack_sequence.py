@@ -5,8 +5,9 @@ from torch.nn.utils.rnn import PackedSequence
 from padcollate.errors import ShapeMismatchError
 from padcollate.fields.field import Field
 from padcollate.registry import register
-from padcollate.results.padded import RaggedBatch, pack
-from padcollate.rules.base import JoiningRule, padding_code
+from padcollate.results.padded import pack
+from padcollate.rules.base import JoiningRule, array_options
+from padcollate.rules.pad import Pad
 
 
 @register("pack_sequence")
@@ -21,13 +22,14 @@ class PackSequence(JoiningRule):
     _verb = "pack"
 
     def apply(self, field: Field) -> PackedSequence:
-        arrays, axis = self._checked(field)
-        empty = [position for position, size in enumerate(arrays._sizes[axis]) if not size]
+        field = field.as_arrays(self)
+        empty = [position for position, size in enumerate(field.lengths(self.dim)) if not size]
         if empty:
-            raise arrays._fault(
-                ShapeMismatchError,
+            raise field.error(
+                empty,
                 "a PackedSequence cannot hold an empty sample",
-                arrays._naming(empty, lambda _: "is empty"),
-                {"To keep empty samples:": padding_code(self, self.dim)},
+                kind=ShapeMismatchError,
+                detail=lambda _: "is empty",
+                fixes={"To keep empty samples": Pad(dim=self.dim, **array_options(self))},
             )
-        return pack(RaggedBatch(arrays._join(axis), arrays._lengths(axis), dim=axis))
+        return pack(field.join(self.dim))

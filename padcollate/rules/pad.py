@@ -1,4 +1,3 @@
-import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -6,16 +5,15 @@ import torch
 
 from padcollate._options import check_choice, check_int
 from padcollate.errors import CollateError, ShapeMismatchError
-from padcollate.fields.arrays import ArrayField
+from padcollate.fields.arrays import suggested_dim
 from padcollate.fields.field import Field
-from padcollate.memory import write
-from padcollate.memory.allocate import allocate
+from padcollate.fields.padding import PadValue, check_pad_value
+from padcollate.fields.spec import marked_axes
 from padcollate.registry import register
 from padcollate.results import PaddedBatch
-from padcollate.results.base import with_layout
-from padcollate.results.filler import filler
-from padcollate.rules import shortcuts
-from padcollate.rules.base import ArrayRule, pad_value, suggested_dim
+from padcollate.rules.base import ArrayRule
+
+_KEPT: dict[str, Literal["start", "end"]] = {"keep_start": "start", "keep_end": "end"}
 
 
 @register("pad")
@@ -30,10 +28,11 @@ class Pad(ArrayRule):
 
     `dim` is an axis of the sample, or a tuple of them; `size` and `multiple_of` may then be tuples
     too. A sample longer than `size` is an error unless `truncate` says which end to keep.
+    `value` is a number, "min" for the sample's own minimum, or "edge" or "wrap" as in NumPy.
     """
 
     dim: int | tuple[int, ...] | None = None
-    value: complex = 0
+    value: PadValue = 0
     side: Literal["right", "left"] = "right"
     multiple_of: int | tuple[int, ...] | None = None
     size: int | tuple[int, ...] | None = None
@@ -47,7 +46,7 @@ class Pad(ArrayRule):
         check_choice("side", self.side, ("right", "left"))
         check_choice("truncate", self.truncate, (False, "keep_start", "keep_end"))
         check_choice("return_lengths", self.return_lengths, (True, False))
-        self._set("value", pad_value(self.value))
+        self._set("value", check_pad_value(self.value))
         self._set("dim", _numbers("dim", self.dim, None))
         count = len(self._dims())
         for option in ("size", "multiple_of"):
@@ -63,50 +62,30 @@ class Pad(ArrayRule):
             raise ValueError("truncate needs a length to cut at: give size too.")
 
     def apply(self, field: Field) -> PaddedBatch | torch.Tensor:
-        arrays = self._prepare(field)
-        rank = len(arrays._sizes)
-        if rank > 1 and self.dim is None and not self._marked():
-            raise self._needs_dim(arrays)
-        axes = self._axes(arrays)
-        if rank > len(axes):
-            arrays._require_equal(axes, lambda odd: self._other_dim(arrays, [*axes, *odd]))
-        arrays = self._within_limits(arrays, axes)
-        widths = {axis: self._width(max(arrays._sizes[axis]), i) for i, axis in enumerate(axes)}
-        data = arrays._pad(widths, self.value, self.side == "left")
-        if not self.return_lengths:
-            return data
-        if len(axes) > 1 or isinstance(self.dim, tuple):
-            lengths = torch.stack([arrays._lengths(axis) for axis in axes], 1)
-        else:
-            lengths = arrays._lengths(axes[0])
-        return with_layout(PaddedBatch, axes, self.side)(data, lengths)
+        field = field.as_arrays(self)
+        if self.dim is None and field.ndim > 1 and not marked_axes(self.shape):
+            raise self._needs_dim(field)
+        dims, sizes = self._dims(), []
+        for place, dim in enumerate(dims):
+            limit = self._limit(place)
+            if self.truncate and limit is not None:
+                field = field.truncate(dim, limit, keep=_KEPT[self.truncate])
+            longest = max(field.lengths(dim))
+            # Given the limit as its size, `pad` refuses the long samples by name.
+            sizes.append(limit if limit and longest > limit else self._width(longest, place))
+        several = len(dims) > 1 or isinstance(self.dim, tuple)
+        batch = field.pad(
+            dims if several else dims[0], size=sizes, value=self.value, side=self.side
+        )
+        return batch if self.return_lengths else batch.data
 
-    def _run(self, field: Field) -> Any:
-        padded = self._shortcut(field) if type(self).apply is Pad.apply else None
-        return super()._run(field) if padded is None else padded
+    def _dims(self) -> tuple[int, ...]:
+        if self.dim is None:
+            return marked_axes(self.shape) or (0,)
+        return self.dim if isinstance(self.dim, tuple) else (self.dim,)
 
-    def _shortcut(self, field: Field) -> PaddedBatch | torch.Tensor | None:
-        rank = getattr(field._values[0], "ndim", 1)
-        on_first_axis = self.dim in (0, -rank) or (self.dim is None and rank == 1)
-        if not on_first_axis or self.dtype is not None or self.shape is not None:
-            return None
-        if (found := shortcuts.join_small(field)) is None:
-            return None
-        joined, lengths = found
-        longest = int(lengths.max())
-        if longest > (self._limit(0) or longest):
-            return None
-        shape = (len(lengths), self._width(longest, 0), *joined.shape[1:])
-        if math.prod(shape) * joined.itemsize > field._scope.max_bytes:
-            return None
-        try:
-            fill, data = filler(self.value, joined.dtype), allocate(shape, joined.dtype)
-        except CollateError:
-            return None
-        write.pad_joined(data, joined, 0, lengths, fill, self.side == "left")
-        if not self.return_lengths:
-            return data
-        return with_layout(PaddedBatch, (0,), self.side)(data, torch.from_numpy(lengths))
+    def _empty_value(self, example: Any) -> Any:
+        return []
 
     def _alters(self) -> bool:
         return bool(self.truncate)
@@ -121,44 +100,21 @@ class Pad(ArrayRule):
     def _rounded(self, width: int, place: int) -> int:
         return width + -width % (_nth(self.multiple_of, place) or 1)
 
-    def _within_limits(self, arrays: ArrayField, axes: tuple[int, ...]) -> ArrayField:
-        exceeded = {
-            axis: limit
-            for place, axis in enumerate(axes)
-            if (limit := self._limit(place)) is not None and max(arrays._sizes[axis]) > limit
-        }
-        if not exceeded:
-            return arrays
-        if self.truncate:
-            return arrays._cropped(exceeded, keep_end=self.truncate == "keep_end")
-        axis, limit = next(iter(exceeded.items()))
-        sizes = arrays._sizes[axis]
-        raise arrays._fault(
-            ShapeMismatchError,
-            f"axis {axis} may be at most {limit} long",
-            arrays._naming(
-                [i for i, size in enumerate(sizes) if size > limit],
-                lambda i: f"has length {sizes[i]}",
-            ),
-            {"To cut off the end:": self._code(truncate="keep_start")},
-            "Raise that limit to keep every value.",
-        )
-
-    def _needs_dim(self, arrays: ArrayField) -> CollateError:
-        rank, varying = len(arrays._sizes), arrays._varying()
-        purpose = "To pad what varies in this batch:" if varying else "To pad the last axis:"
-        return arrays._fault(
-            ShapeMismatchError,
-            f"samples have {rank} axes, such as {list(arrays._shapes[0])}, and padding the wrong "
+    def _needs_dim(self, field: Field) -> CollateError:
+        rank, varying = field.ndim, field.varying_axes()
+        purpose = "To pad what varies in this batch" if varying else "To pad the last axis"
+        return field.error(
+            (),
+            f"samples have {rank} axes, such as {list(field.shapes[0])}, and padding the wrong "
             "one would hide a fault, so dim must be given",
-            fixes={purpose: self._code(dim=suggested_dim(varying or [rank - 1], rank))},
+            kind=ShapeMismatchError,
+            fixes={purpose: {"dim": suggested_dim(varying or [rank - 1], rank)}},
         )
 
-    def _other_dim(self, arrays: ArrayField, axes: list[int]) -> dict[str, str]:
-        dim = suggested_dim(arrays._varying(axes), len(arrays._sizes))
-        # Sizes and steps were chosen for the old axes.
-        changed = self._code(dim=dim, size=None, multiple_of=None, truncate=None)
-        return {"If it really varies:": changed}
+
+def width_of(rule: Pad, longest: int) -> int:
+    """The padded size of a rule's one axis, for a longest sample within its limit."""
+    return rule._width(longest, 0)
 
 
 def _numbers(name: str, given: Any, least: int | None) -> int | tuple[int, ...] | None:

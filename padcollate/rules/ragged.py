@@ -18,5 +18,4 @@ class Ragged(JoiningRule):
     _verb = "join"
 
     def apply(self, field: Field) -> RaggedBatch:
-        arrays, axis = self._checked(field)
-        return RaggedBatch(arrays._join(axis), arrays._lengths(axis), dim=axis)
+        return field.as_arrays(self).join(self.dim)

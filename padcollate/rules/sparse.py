@@ -8,11 +8,13 @@ from torch import Tensor
 from padcollate._options import check_choice
 from padcollate.errors import CollateError, ShapeMismatchError, StructureMismatchError
 from padcollate.fields import dtypes
-from padcollate.fields.field import KEEP, Field
-from padcollate.fields.gather import Wanted, gather
+from padcollate.fields.field import Field
 from padcollate.registry import register
 from padcollate.rules.base import Rule
-from padcollate.structure.kinds import is_scipy_sparse, type_name
+from padcollate.rules.ragged import Ragged
+from padcollate.structure.kinds import is_sparse, type_name
+
+_KEEP = {"To get the values as a list": "keep"}
 
 
 @register("sparse")
@@ -42,62 +44,67 @@ class Sparse(Rule):
         is_row = len(shape) == 1 or (len(shape) == 2 and shape[0] == 1)
         if self.layout == "csr" and not is_row:
             reason = f"csr holds rows, and the samples have shape {list(shape)}"
-            fixes = {"To stack them:": self._code(layout="coo")}
-            raise field._fault(ShapeMismatchError, reason, fixes=fixes)
-        batch = self._stacked(field, shape, row=is_row)
+            fixes = {"To stack them": {"layout": "coo"}}
+            raise field.error((), reason, kind=ShapeMismatchError, fixes=fixes)
+        batch = _joined(field, shape, self.dtype, row=is_row)
         if self.layout == "dense":
-            out = field._allocate(batch.shape, batch.dtype, [shape], batch.device).zero_()
+            out = field.allocate(batch.shape, batch.dtype, value=0, device=batch.device)
             return out.index_put_(tuple(batch.indices()), batch.values())
         return batch.to_sparse_csr() if self.layout == "csr" else batch
 
-    def _stacked(self, field: Field, shape: tuple[int, ...], *, row: bool) -> Tensor:
-        indices, values = zip(*map(_entries, field._values))
-        # The stored values are a ragged field, with every check that brings.
-        wanted = Wanted(self.dtype, None, False, (0,), self._code)
-        entries = gather(Field(field.path, values, field._scope), wanted)
-        joined = entries._join(0)
-        where = torch.cat(indices, 1)[-1 if row else 0 :]
-        sample = torch.repeat_interleave(entries._lengths(0)).to(where.device)
-        size = (len(values), *(shape[-1:] if row else shape))
-        return torch.sparse_coo_tensor(
-            torch.cat([sample[None], where]), joined, size, check_invariants=False
-        ).coalesce()
 
-
-class StackSparse(Sparse):
+@dataclass(frozen=True, repr=False)
+class StackSparse(Rule):
     """What `Stack` does with sparse tensors: a batch axis is always added."""
 
+    dtype: torch.dtype | None
+    shape: tuple[int | None, ...] | None
+
     def apply(self, field: Field) -> Tensor:
-        return self._stacked(field, _common_shape(field), row=False)
+        shape, pattern = _common_shape(field), self.shape
+        if pattern is not None and (
+            len(pattern) != len(shape) or any(p not in (None, s) for p, s in zip(pattern, shape))
+        ):
+            raise field.error(
+                range(len(field.values)),
+                f"the rule asks for shape={pattern}",
+                kind=ShapeMismatchError,
+                detail=lambda _: f"has {list(shape)}",
+                advice="Give every sparse sample its full size when you make it.",
+            )
+        return _joined(field, shape, self.dtype, row=False)
 
-    def _code(self, **changes: Any) -> str:
-        return Sparse(layout="coo")._code(**changes)
 
-
-def is_sparse(value: Any) -> bool:
-    if isinstance(value, Tensor):
-        return value.layout is not torch.strided and not value.is_nested
-    return is_scipy_sparse(value)
+def _joined(
+    field: Field, shape: tuple[int, ...], dtype: torch.dtype | None, *, row: bool
+) -> Tensor:
+    indices, values = zip(*map(_entries, field.values))
+    # The stored values are a ragged field, with every check that brings.
+    joined, counts = Ragged(dtype=dtype).apply(field.with_values(values))
+    where = torch.cat(indices, 1)[-1 if row else 0 :]
+    sample = torch.repeat_interleave(counts).to(where.device)
+    size = (len(values), *(shape[-1:] if row else shape))
+    return torch.sparse_coo_tensor(
+        torch.cat([sample[None], where]), joined, size, check_invariants=False
+    ).coalesce()
 
 
 def _common_shape(field: Field) -> tuple[int, ...]:
-    values = field._values
+    values = field.values
     dense = [position for position, value in enumerate(values) if not is_sparse(value)]
     if dense:
-        raise field._fault(
-            StructureMismatchError if len(dense) < len(values) else CollateError,
+        raise field.error(
+            dense,
             "the rule takes sparse tensors or SciPy sparse matrices",
-            field._naming(dense, lambda i: f"is not sparse: it has type {type_name(values[i])}"),
-            KEEP,
-            "Convert it in the dataset with .to_sparse(), or give this field another rule.",
+            kind=StructureMismatchError if len(dense) < len(values) else CollateError,
+            detail=lambda i: f"is not sparse: it has type {type_name(values[i])}",
+            advice="Convert it in the dataset with .to_sparse(), or give this field another rule.",
+            fixes=_KEEP,
         )
-    shapes = [tuple(value.shape) for value in values]
-    if len(set(shapes)) > 1:
-        shown = [str(list(shape)) for shape in shapes]
-        reason = "the shape differs between samples"
-        advice = "Give every sparse sample its full size when you make it."
-        raise field._mismatch(ShapeMismatchError, reason, "shape", shapes, shown, KEEP, advice)
-    return shapes[0]
+    shapes = [str(list(value.shape)) for value in values]
+    advice = "Give every sparse sample its full size when you make it."
+    field.require_same("shape", shapes, kind=ShapeMismatchError, advice=advice, fixes=_KEEP)
+    return tuple(values[0].shape)
 
 
 def _entries(value: Any) -> tuple[Tensor, Any]:

@@ -4,12 +4,14 @@ import dataclasses
 import functools
 import os
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from enum import Enum
 from typing import Any
 
 import numpy as np
 import torch
+
+from padcollate._text import shortened
 
 MAX_DEPTH = 32
 RATE_KEYS = ("sample_rate", "sampling_rate")
@@ -17,10 +19,13 @@ RATE_KEYS = ("sample_rate", "sampling_rate")
 NUMBERS = (int, float, complex, np.number, np.bool_)
 TEXTS = (str, bytes, bytearray, os.PathLike)
 
+_ARRAY_PROTOCOL = ("__array__", "__array_interface__", "__array_struct__")
+
 
 class Kind(Enum):
     MAPPING = "mapping"
     SEQUENCE = "sequence"
+    # attrs classes and pydantic models too.
     DATACLASS = "dataclass"
     NUMERIC = "numeric"
     TEXT = "text"
@@ -33,6 +38,18 @@ class Kind(Enum):
 
 
 CONTAINERS = (Kind.MAPPING, Kind.SEQUENCE, Kind.DATACLASS)
+
+
+def inherits(cls: type, package: str, name: str) -> bool:
+    """`issubclass`, without importing the package that the base class is in."""
+    return any(
+        base.__name__ == name and base.__module__.partition(".")[0] == package
+        for base in cls.__mro__
+    )
+
+
+def is_pydantic(cls: type) -> bool:
+    return inherits(cls, "pydantic", "BaseModel") and hasattr(cls, "model_fields")
 
 
 def _kind_of_type(cls: type) -> Kind | None:
@@ -49,7 +66,7 @@ def _kind_of_type(cls: type) -> Kind | None:
         return Kind.SEQUENCE
     if issubclass(cls, list):
         return None
-    if dataclasses.is_dataclass(cls):
+    if dataclasses.is_dataclass(cls) or hasattr(cls, "__attrs_attrs__") or is_pydantic(cls):
         return Kind.DATACLASS
     return Kind.NONE if cls is type(None) else Kind.OTHER
 
@@ -91,26 +108,39 @@ def has_axes(value: Any) -> bool:
     return isinstance(value, list | tuple) or bool(getattr(value, "ndim", 0))
 
 
+def is_number_tuple(value: Any) -> bool:
+    return type(value) is tuple and all(isinstance(item, NUMBERS) for item in value)
+
+
+def is_array_like(value: Any) -> bool:
+    """Whether it is a range or has the array or buffer protocol, and is no array itself."""
+    if kind_of_type(type(value)) not in (Kind.OTHER, Kind.TEXT) or isinstance(value, np.generic):
+        return False
+    if isinstance(value, np.ndarray) or is_scipy_sparse(value):
+        return False
+    # On the class, since reading a PIL image's interface would decode it.
+    if isinstance(value, range) or any(hasattr(type(value), name) for name in _ARRAY_PROTOCOL):
+        return True
+    try:
+        memoryview(value)
+    except (TypeError, ValueError):
+        return hasattr(value, "__array_interface__")
+    return True
+
+
+def is_image(value: Any) -> bool:
+    return inherits(type(value), "PIL", "Image")
+
+
 def is_scipy_sparse(value: Any) -> bool:
     sparse = sys.modules.get("scipy.sparse")  # if it was never imported, nothing is one
     return sparse is not None and bool(sparse.issparse(value))
 
 
-def keys_of(value: Any, kind: Kind) -> Sequence[Hashable]:
-    """The names of a container's children, as they appear in a field's path."""
-    if kind is Kind.MAPPING:
-        return list(value)
-    if kind is Kind.DATACLASS:
-        return [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
-    return getattr(value, "_fields", None) or range(len(value))
-
-
-def children_of(value: Any, kind: Kind) -> list[tuple[Hashable, Any]]:
-    if kind is Kind.MAPPING:
-        return list(value.items())
-    if kind is Kind.DATACLASS:
-        return [(name, getattr(value, str(name))) for name in keys_of(value, kind)]
-    return list(zip(keys_of(value, kind), value))
+def is_sparse(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.layout is not torch.strided and not value.is_nested and not value.is_mkldnn
+    return is_scipy_sparse(value)
 
 
 def type_name(value: Any) -> str:
@@ -118,10 +148,10 @@ def type_name(value: Any) -> str:
         return "None"
     name = type(value).__name__
     if isinstance(value, list | tuple) and value and not hasattr(value, "_fields"):
-        return f"{name} of {' and '.join(sorted({type(item).__name__ for item in value}))}"
-    if isinstance(value, np.ndarray) and value.dtype.kind not in "biufc":
-        return f"{name} of {value.dtype}"
-    return name
+        name += f" of {' and '.join(sorted({type(item).__name__ for item in value}))}"
+    elif isinstance(value, np.ndarray) and value.dtype.kind not in "biufc":
+        name += f" of {value.dtype}"
+    return shortened(name, 80)
 
 
 class StreamBatch(list[Any]):

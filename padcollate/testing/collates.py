@@ -1,12 +1,12 @@
 """`assert_collates`."""
 
-import copy
 import functools
 from collections.abc import Iterator
 from itertools import permutations
 from typing import Any
 
 from padcollate._options import check_int
+from padcollate.check.refusals import copied
 from padcollate.loading.loader import CollateSpec, as_collate
 from padcollate.testing.round_trip import Broken, check_results, check_tensors
 from padcollate.testing.search import find_failing, shrunk
@@ -46,12 +46,12 @@ def assert_collates(
     def tried(indices: tuple[int, ...]) -> bool:
         try:
             samples = [dataset[index] for index in indices]
-            originals = _copied(samples)
+            originals = copied(samples)
             batch = function(samples)
             originals = [sample for sample in originals if sample is not None]
             if round_trip and originals:
                 check_results(originals, batch, function)
-                check_tensors(originals, batch, lambda few: function(_copied(few)))
+                check_tensors(originals, batch, lambda few: function(copied(few)))
         except Exception as error:
             failures[indices] = error
         return indices in failures
@@ -86,11 +86,3 @@ def _planned(special: list[int], ordinary: int, total: int, batch_size: int) -> 
                 yield from ([ordinary, index], [index, ordinary])
         yield from map(list, permutations(special[:_PAIRED], 2))
         yield list(range(min(total, batch_size)))
-
-
-def _copied(samples: list[Any]) -> list[Any]:
-    """Some collate functions change their input."""
-    try:
-        return copy.deepcopy(samples)
-    except Exception:  # such as a kept file handle, or a tensor with gradients
-        return list(samples)

@@ -11,38 +11,32 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, unpack_sequence
 
-from padcollate.fields import dtypes
-from padcollate.fields.field import Path
-from padcollate.results import PackedRows, PaddedBatch, RaggedBatch
-from padcollate.structure.kinds import (
-    CONTAINERS,
-    MAX_DEPTH,
-    Kind,
-    children_of,
-    is_scipy_sparse,
-    kind_of,
-)
-
-UNBINDABLE = (PaddedBatch, RaggedBatch, PackedRows, PackedSequence)
+from padcollate.fields import dtypes, lists
+from padcollate.results.nested import RESULTS, has_fields
+from padcollate.structure import walk
+from padcollate.structure.kinds import NUMBERS, Kind, is_array_like, is_scipy_sparse, kind_of
+from padcollate.structure.paths import Path
 
 
-def leaves(value: Any, path: Path = (), *, sample: bool = False) -> Iterator[tuple[Path, Any]]:
-    """The fields of a sample or batch. A padded, ragged or packed result is one field."""
-    kind = kind_of(value, root=sample and not path)
-    if (
-        not sample
-        and isinstance(value, list)
-        and (kind is Kind.OTHER or Tensor in map(type, value))
-    ):
-        kind = Kind.SEQUENCE
-    if kind not in CONTAINERS or isinstance(value, UNBINDABLE) or len(path) >= MAX_DEPTH:
-        yield path, value
-        return
-    for key, child in children_of(value, kind):
-        yield from leaves(child, (*path, key), sample=sample)
+def leaves(batch: Any) -> Iterator[tuple[Path, Any]]:
+    """The fields of a batch. A padded, ragged or packed result is one field."""
+
+    def enter(path: Path, value: Any) -> bool:
+        if not isinstance(value, list):
+            return has_fields(path, value)
+        return kind_of(value) is not Kind.TEXT_LIST and not _is_rectangle(value)
+
+    return walk.leaves(batch, enter)
 
 
-def unbind(result: Any) -> list[Tensor]:
+def _is_rectangle(value: Any) -> bool:
+    try:
+        return all(isinstance(item, NUMBERS) for item in lists.flatten(value)[1])
+    except lists.Unreadable:
+        return False
+
+
+def unbind(result: Any) -> list[Any]:
     return unpack_sequence(result) if isinstance(result, PackedSequence) else result.unbind()
 
 
@@ -52,12 +46,14 @@ def as_array(value: Any) -> Tensor | None:
         value = value.toarray()
     if isinstance(value, Tensor):
         return None if value.is_nested else value.detach().cpu().to_dense()
-    if kind_of(value) not in (Kind.NUMERIC, Kind.EMPTY_LIST):
+    if isinstance(value, list | tuple):
+        if not _is_rectangle(value):
+            return None
+    elif kind_of(value) is not Kind.NUMERIC and not (
+        kind_of(value) is Kind.OTHER and is_array_like(value)
+    ):
         return None
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        return None
+    array = np.asarray(value)
     return None if dtypes.from_numpy(array.dtype) is None else dtypes.as_tensor(array)
 
 
@@ -81,7 +77,7 @@ def alike(first: Any, second: Any) -> bool:
 
 
 def _alike(first: Any, second: Any) -> bool:
-    if isinstance(first, UNBINDABLE):
+    if isinstance(first, RESULTS):
         return type(first) is type(second) and alike(tuple(first), tuple(second))
     ours, theirs = as_array(first), as_array(second)
     if ours is None or theirs is None:
@@ -92,9 +88,9 @@ def _alike(first: Any, second: Any) -> bool:
 def digest(value: Any) -> bytes:
     """Equal for values that are equal bit for bit, in any process."""
     total = hashlib.sha256()
-    for path, leaf in leaves(tuple(value) if isinstance(value, UNBINDABLE) else value):
+    for path, leaf in leaves(tuple(value) if isinstance(value, RESULTS) else value):
         total.update(repr(path).encode())
-        if isinstance(leaf, UNBINDABLE):
+        if isinstance(leaf, RESULTS):
             total.update(digest(leaf))
         elif (array := as_array(leaf)) is not None:
             flat = array.resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
@@ -116,7 +112,7 @@ def digest(value: Any) -> bytes:
 
 
 def holds_padded(row: Tensor, sample: Tensor) -> bool:
-    """Whether `row` is `sample` at its start or end, with one pad value around it."""
+    """Whether `row` is `sample` at its start or end, padded with one value or with its own."""
     if row.ndim != sample.ndim or any(r < s for r, s in zip(row.shape, sample.shape)):
         return False
     starts = tuple(slice(size) for size in sample.shape)
@@ -126,6 +122,16 @@ def holds_padded(row: Tensor, sample: Tensor) -> bool:
         outside[place] = False
         margin = row[outside]
         flat = not len(margin) or same_values(margin, margin[:1].expand_as(margin))
-        if flat and same_values(row[place], sample, rounding=1e-5):
+        if same_values(row[place], sample, rounding=1e-5) and (flat or _extends(row, place)):
             return True
     return False
+
+
+def _extends(row: Tensor, place: tuple[slice, ...]) -> bool:
+    """Whether the rest of `row` repeats `row[place]`, as "edge" and "wrap" do."""
+    inner = np.array(row[place].tolist())
+    spans = [part.indices(size)[:2] for part, size in zip(place, row.shape)]
+    margins = [(start, size - end) for (start, end), size in zip(spans, row.shape)]
+    return bool(inner.size) and any(
+        np.pad(inner, margins, mode).tolist() == row.tolist() for mode in ("edge", "wrap")
+    )

@@ -1,7 +1,9 @@
 """`assert_rule_laws`."""
 
+import contextlib
 import copy
 import pickle
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,13 +12,18 @@ from hypothesis import strategies as st
 from hypothesis.strategies import SearchStrategy
 from torch import Tensor
 
-from padcollate.collate import Collate
+from padcollate.collate import Collate, Each
+from padcollate.collate.nesting import NestingRule, rules_of
 from padcollate.collate.specs import RuleSpec, resolve
 from padcollate.errors import CollateError
+from padcollate.memory.allocate import poisoned
+from padcollate.results import ListBatch, MaybeBatch
+from padcollate.results.nested import RESULTS
 from padcollate.rules import Rule
+from padcollate.rules.base import alters_values
+from padcollate.structure.paths import Path
 from padcollate.testing import strategies
 from padcollate.testing.compare import (
-    UNBINDABLE,
     alike,
     as_array,
     digest,
@@ -24,11 +31,16 @@ from padcollate.testing.compare import (
     leaves,
     unbind,
 )
-from padcollate.testing.round_trip import Broken, check_unbinds
+from padcollate.testing.round_trip import Broken, check_unbinds, holds
 from padcollate.testing.search import find_failing, shrunk
 
 _PATTERNS = [(None,), (None, 3), (2, None), (2, None, None), (2, None, 3), (None, None), (4,)]
 _REFUSED = object()
+# The byte that fresh memory holds in each later run, and what another result then means.
+_REPEATS = (
+    (0x11, "a pickled copy, or a second call, gives another result"),
+    (0x77, "it leaves part of what field.allocate gave it unwritten"),
+)
 
 
 def assert_rule_laws(
@@ -44,8 +56,9 @@ def assert_rule_laws(
     >>> assert_rule_laws("ragged", examples=10)
 
     A rule may refuse a batch with `field.error`. Otherwise it must not crash, change or alias its
-    input, let sizes decide its output's structure, or let a sample's result depend on its
-    neighbours. It must pickle, repeat itself, and unbind to its input if its output can unbind.
+    input, leave allocated memory unwritten, let sizes decide its output's structure, or let a
+    sample's result depend on its neighbours. It must pickle, repeat itself, and unbind to its
+    input if its output can unbind.
 
     `batches` draws one field's values. By default they are the first kind of array it accepts.
     """
@@ -57,7 +70,7 @@ def assert_rule_laws(
         raise AssertionError(
             f"{resolved!r} does not pickle, so spawned workers cannot use it: {error}"
         ) from error
-    laws = _Laws(resolved, twin, round_trip and not resolved._alters())
+    laws = _Laws(resolved, twin, round_trip and not alters_values(resolved))
     drawn = laws.default_batches() if batches is None else batches
     failing = find_failing(drawn, laws.fails, examples, seed)
     if failing is not None:
@@ -88,34 +101,33 @@ class _Laws:
         return key in self.breaches
 
     def default_batches(self) -> SearchStrategy[list[Any]]:
-        for probe, strategy in _families(getattr(self._rule, "shape", None)):
-            try:
-                if _apply(self._rule, probe) is not _REFUSED:
-                    return strategy
-            except Broken:
-                continue
-        return strategies.batches(strategies.arrays())
+        if isinstance(self._rule, NestingRule):
+            return strategies.batches(_values_for(self._rule))
+        return _accepted(self._rule)[1]
 
     def _check(self, values: list[Any]) -> None:
         before = copy.deepcopy(values)
-        output = _apply(self._rule, values)
+        with poisoned(0x11):
+            output = _apply(self._rule, values)
         if digest(values) != digest(before):
             raise Broken("it changes its input")
         if output is _REFUSED:
             return
         self.accepted = True
         _check_aliasing(output, values)
-        if not alike(output, _apply(self._twin, copy.deepcopy(values))):
-            raise Broken("a pickled copy, or a second call, gives another result")
+        for byte, breach in _REPEATS:
+            with poisoned(byte):
+                if not alike(output, _apply(self._twin, copy.deepcopy(values))):
+                    raise Broken(breach)
         try:
             sent = pickle.loads(pickle.dumps(output))
         except Exception as error:
             raise Broken(f"its output does not pickle ({error})") from error
         if not alike(output, sent):
             raise Broken("its output changes when it is pickled")
-        if self._round_trip and isinstance(output, UNBINDABLE):
+        if self._round_trip and isinstance(output, RESULTS):
             check_unbinds(output, values, "its output")
-        mixed = len({getattr(value, "dtype", None) for value in values}) > 1
+        mixed = len({tensor.dtype for tensor in _tensors(values, empty=True)}) > 1
         singles = [_apply(self._rule, [value]) for value in values]
         rowwise = all(isinstance(one, Tensor) and one.shape[:1] == (1,) for one in singles)
         if (
@@ -138,7 +150,9 @@ class _Laws:
 
 def _apply(rule: Rule, values: list[Any]) -> Any:
     try:
-        return Collate({"field": rule})([{"field": value} for value in values])["field"]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "In field 'field")
+            return Collate({"field": rule})([{"field": value} for value in values])["field"]
     except CollateError as error:
         cause = error.__cause__
         if cause is None or isinstance(cause, CollateError):
@@ -148,33 +162,66 @@ def _apply(rule: Rule, values: list[Any]) -> Any:
         ) from cause
 
 
-def _families(shape: Any) -> Iterator[tuple[list[Any], SearchStrategy[list[Any]]]]:
-    """Kinds of field to try, each as a typical batch and a strategy."""
+def _accepted(rule: Rule | None) -> tuple[SearchStrategy[Any], SearchStrategy[list[Any]]]:
+    """The first kind of value that a rule takes: a strategy for one, and one for a batch."""
+    for probe, usual, other in _families(getattr(rule, "shape", None)):
+        with contextlib.suppress(Broken):
+            if rule is None or _apply(rule, probe) is not _REFUSED:
+                return usual, strategies.batches(usual) | strategies.batches(usual | other)
+    return strategies.arrays(), strategies.batches(strategies.arrays())
+
+
+def _values_for(rule: Rule | None) -> SearchStrategy[Any]:
+    if not isinstance(rule, NestingRule):
+        return _accepted(rule)[0]
+    routes, default = rules_of(rule)
+    fields = {route.literal_path(): _values_for(route.rule) for route in routes}
+    inner = st.fixed_dictionaries(fields).map(_nested) if routes else _values_for(default)
+    return st.lists(inner, max_size=4) if isinstance(rule, Each) else st.none() | inner
+
+
+def _nested(fields: dict[Path, Any]) -> Any:
+    if () in fields:
+        return fields[()]
+    keys = dict.fromkeys(path[0] for path in fields)
+    return {k: _nested({p[1:]: v for p, v in fields.items() if p[0] == k}) for k in keys}
+
+
+def _families(shape: Any) -> Iterator[tuple[list[Any], SearchStrategy[Any], SearchStrategy[Any]]]:
+    """Kinds of field to try: a typical batch, a strategy for a value, and one for an odd value."""
     for pattern in [shape] if isinstance(shape, tuple) else _PATTERNS:
         for dtype, other in ((torch.float32, torch.int64), (torch.int64, torch.float32)):
             shapes = [[length if size is None else size for size in pattern] for length in (2, 1)]
             usual = strategies.arrays(pattern, dtype=dtype)
-            mixed = usual | strategies.arrays(pattern, dtype=other)
-            yield (
-                [strategies.filled(sizes, dtype, 0) for sizes in shapes],
-                st.one_of(strategies.batches(usual), strategies.batches(mixed)),
-            )
+            probe = [strategies.filled(sizes, dtype, 0) for sizes in shapes]
+            yield probe, usual, strategies.arrays(pattern, dtype=other)
     rows = strategies.arrays((6,)).map(lambda row: row.relu().to_sparse())
-    yield [torch.ones(6).to_sparse()], strategies.batches(rows)
-    yield ["ab", "c"], strategies.batches(st.text(max_size=6))
+    yield [torch.ones(6).to_sparse()], rows, rows
+    yield ["ab", "c"], st.text(max_size=6), st.text(max_size=6)
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
+def _tensors(value: Any, *, empty: bool = False) -> Iterator[Tensor]:
     for _, leaf in leaves(value):
-        for part in leaf if isinstance(leaf, UNBINDABLE) else [leaf]:
-            if isinstance(part, Tensor) and part.layout is torch.strided and part.numel():
-                yield part
+        if isinstance(leaf, RESULTS):
+            yield from _tensors(tuple(leaf), empty=empty)
+        elif isinstance(leaf, Tensor) and leaf.layout is torch.strided and (empty or leaf.numel()):
+            yield leaf
+
+
+def _kept(output: Any) -> Iterator[Any]:
+    """What the output holds in lists."""
+    if isinstance(output, list):
+        yield from output
+    elif isinstance(output, tuple | dict):
+        for part in output.values() if isinstance(output, dict) else output:
+            yield from _kept(part)
 
 
 def _check_aliasing(output: Any, values: list[Any]) -> None:
-    if isinstance(output, list) and all(a is b for a, b in zip(output, values)):
-        return  # kept as they are, by design
-    inputs = {tensor.untyped_storage().data_ptr() for tensor in _tensors(values)}
+    # Values that are kept as they are share their memory by design.
+    given = list(_tensors(values))
+    kept = {id(tensor) for tensor in _tensors(list(_kept(output)))}
+    inputs = {tensor.untyped_storage().data_ptr() for tensor in given if id(tensor) not in kept}
     if any(tensor.untyped_storage().data_ptr() in inputs for tensor in _tensors(output)):
         raise Broken("its output shares memory with its input")
 
@@ -190,10 +237,12 @@ def _structure(value: Any, mixed: bool) -> str:
 
 def _independent(output: Any, alone: Any, position: int, count: int) -> bool:
     """Compares every part of the output that has one entry per sample."""
-    if isinstance(output, UNBINDABLE):
+    if isinstance(output, RESULTS):
         pieces, own = unbind(output), unbind(alone)
         if len(pieces) != count or len(own) != 1:
             return False
+        if isinstance(output, ListBatch | MaybeBatch):
+            return holds(pieces[position], own[0])
         return pieces[position].shape == own[0].shape and holds_padded(pieces[position], own[0])
     if isinstance(output, dict):
         return all(_independent(output[key], alone[key], position, count) for key in output)

@@ -6,16 +6,15 @@ from typing import Any
 from torch import Tensor
 
 from padcollate.collate import Collate
-from padcollate.collate.walk import Branch, Leaf, walk
-from padcollate.fields.field import Field, Path, path_label
-from padcollate.testing.compare import (
-    UNBINDABLE,
-    as_array,
-    holds_padded,
-    leaves,
-    same_values,
-    unbind,
-)
+from padcollate.collate.collator import walk_samples
+from padcollate.collate.walk import leaves_of
+from padcollate.results import ListBatch, MaybeBatch
+from padcollate.results.nested import RESULTS
+from padcollate.rules.base import alters_values
+from padcollate.structure import walk
+from padcollate.structure.kinds import CONTAINERS, kind_of
+from padcollate.structure.paths import Path, path_label
+from padcollate.testing.compare import as_array, digest, holds_padded, leaves, same_values, unbind
 
 
 class Broken(AssertionError):
@@ -24,12 +23,21 @@ class Broken(AssertionError):
 
 def check_results(samples: list[Any], batch: Any, collate: Any) -> None:
     """Each padded, ragged or packed field must unbind to the field of the same name."""
-    fields = [dict(leaves(sample, sample=True)) for sample in samples]
     altered = _altered(collate, samples)
     for path, result in leaves(batch):
-        named = path not in altered and all(path in found for found in fields)
-        if named and isinstance(result, UNBINDABLE):
-            check_unbinds(result, [found[path] for found in fields], path_label(path))
+        if isinstance(result, RESULTS) and path not in altered:
+            found = [_at(sample, path) for sample in samples]
+            if isinstance(result, MaybeBatch) or all(found):
+                check_unbinds(result, [f[0] if f else None for f in found], path_label(path))
+
+
+def _at(sample: Any, path: Path) -> list[Any]:
+    """The value at `path` in a list, which is empty if there is none."""
+
+    def enter(at: Path, value: Any) -> bool:
+        return len(at) < len(path) and at == path[: len(at)] and walk.in_sample(at, value)
+
+    return [value for at, value in walk.leaves(sample, enter) if at == path]
 
 
 def check_unbinds(result: Any, values: list[Any], label: str) -> None:
@@ -37,6 +45,13 @@ def check_unbinds(result: Any, values: list[Any], label: str) -> None:
     if len(pieces) != len(values):
         raise Broken(f"unbinding {label} gives {len(pieces)} samples, not {len(values)}")
     for position, (piece, value) in enumerate(zip(pieces, values)):
+        if isinstance(result, ListBatch | MaybeBatch):
+            if not holds(piece, value):
+                raise Broken(
+                    f"unbinding {label} does not give back batch position {position}. If the "
+                    "values are meant to change, pass round_trip=False"
+                )
+            continue
         wanted = as_array(value)
         if wanted is None or not (piece.numel() or wanted.numel()):
             continue
@@ -54,6 +69,25 @@ def check_unbinds(result: Any, values: list[Any], label: str) -> None:
             )
 
 
+def holds(got: Any, given: Any) -> bool:
+    """Whether a value that was unbound is the one that went in, as tensors and perhaps padded."""
+    if isinstance(got, Tensor):
+        ours, theirs = as_array(got), as_array(given)
+        if ours is None or theirs is None:
+            return given is None and not got.numel()
+        return not theirs.numel() or holds_padded(ours, theirs)
+    if got is given or got is None or given is None:
+        return got is given
+    if isinstance(got, list | tuple) and not hasattr(got, "_fields"):
+        return len(got) == len(given) and all(map(holds, got, given))
+    if kind_of(got) in CONTAINERS and kind_of(given) in CONTAINERS:
+        parts, wanted = dict(walk.children(got)), dict(walk.children(given))
+        return wanted.keys() <= parts.keys() and all(
+            holds(v, wanted.get(k)) for k, v in parts.items()
+        )
+    return digest(got) == digest(given)
+
+
 def check_tensors(samples: list[Any], batch: Any, collate: Callable[[list[Any]], Any]) -> None:
     """A tensor that holds each sample unchanged when it is alone must do so among others too.
 
@@ -64,7 +98,7 @@ def check_tensors(samples: list[Any], batch: Any, collate: Callable[[list[Any]],
     if len(samples) < 2 or not tensors:
         return
     alone = [dict(leaves(collate([sample]))) for sample in samples]
-    fields = [dict(leaves(sample, sample=True)) for sample in samples]
+    fields = [dict(walk.leaves(sample)) for sample in samples]
     # The rows that each sample may be in, by the fields seen so far.
     places = [set(range(len(samples))) for _ in samples]
     for source in fields[0]:
@@ -97,17 +131,9 @@ def _is_alone(output: Any, value: Tensor) -> bool:
 
 def _altered(collate: Any, samples: list[Any]) -> set[Path]:
     """The fields whose rule was asked to change the values."""
-    if not isinstance(collate, Collate):
-        return set()
-    nodes: list[Leaf | Branch] = [walk(Field((), samples), collate._routes, collate._default)]
-    paths = set()
-    while nodes:
-        node = nodes.pop()
-        if isinstance(node, Branch):
-            nodes += node.children
-        elif node.rule._alters():
-            paths.add(node.field.path)
-    return paths
+    tree = walk_samples(collate, samples) if isinstance(collate, Collate) else None
+    found = leaves_of(tree) if tree else ()
+    return {leaf.column.path for leaf in found if alters_values(leaf.rule)}
 
 
 def _brief(tensor: Tensor) -> str:

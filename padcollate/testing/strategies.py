@@ -10,7 +10,7 @@ from torch import Tensor
 
 from padcollate._options import check_int
 from padcollate.check import check_dataset
-from padcollate.check.report import Report
+from padcollate.check.report import Report, notable_samples
 from padcollate.check.scan import is_map_style
 from padcollate.fields import dtypes
 
@@ -94,14 +94,7 @@ def scanned(dataset: Any) -> Report:
 
 
 def notable(report: Report) -> list[int]:
-    """Samples of each problem and odd signature, then the shortest and longest on every axis."""
-    found = [i for problem in report.problems for i in problem.indices[:_ODD_PER_PROBLEM]]
-    for profile in report._profiles:
-        found += [int(group.indices()[0]) for group in list(profile.odd.values())[:20]]
-        for axis in profile.varying():
-            sizes = profile.shapes[:, axis]
-            found += profile.indices[[sizes.argmin(), sizes.argmax()]].tolist()
-    return list(dict.fromkeys(found))
+    return notable_samples(report, _ODD_PER_PROBLEM)
 
 
 def index_lists(total: int, favoured: list[int], max_size: int) -> SearchStrategy[list[int]]:

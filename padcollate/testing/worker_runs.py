@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from padcollate.check.scan import is_map_style
-from padcollate.fields.field import path_label
 from padcollate.loading.streams import Stream
+from padcollate.structure.paths import path_label
 from padcollate.testing.compare import digest, leaves
 
 PASSES = 4

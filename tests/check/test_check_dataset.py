@@ -71,7 +71,10 @@ def test_the_offered_collate_never_pads_a_problem_away(name):
 
 def test_padding_is_offered_for_a_short_clip_and_not_for_stereo():
     (problem,) = pc.check_dataset(BROKEN["short clip"][0]).problems
-    assert fixes(problem.message) == [pc.Collate({0: pc.Pad(dim=-1)})]
+    assert fixes(problem.message) == [
+        pc.Collate({0: pc.Pad(dim=-1)}),
+        pc.Collate({0: pc.Pad(dim=-1, size=501, return_lengths=False)}),
+    ]
     (problem,) = pc.check_dataset(BROKEN["one stereo"][0]).problems
     assert "Pad(" not in problem.message
     assert problem.files == ["9.wav"]

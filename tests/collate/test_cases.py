@@ -24,7 +24,7 @@ def test_one_short_clip_is_named_wherever_it_stands_and_padding_finishes_the_epo
     assert "7 of 8 samples have shape [1, 80, 501]" in message
     assert f"batch position {short % 8} (dataset index {short}) has [1, 80, 498]" in message
     assert "resize storage" not in message
-    (fix,) = fixes(message)
+    fix, _ = fixes(message)
     assert fix == pc.Collate({0: pc.Pad(dim=-1)})
     batches = DataLoader(clips, 8, num_workers=4, collate_fn=fix)
     got = [clip for batch in batches for clip in batch[0].unbind()]

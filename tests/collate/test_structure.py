@@ -112,7 +112,7 @@ def test_a_list_is_structure_only_when_it_is_the_sample():
     batch = pc.Collate()([[torch.ones(2), 1], [torch.ones(1), 0]])
     assert (type(batch), batch[0].lengths.tolist()) == (list, [2, 1])
     samples = [{"masks": [torch.ones(2)]}, {"masks": [torch.ones(2), torch.ones(2)]}]
-    assert [len(m) for m in fixes(refusal(pc.Collate(), samples))[0](samples)["masks"]] == [1, 2]
+    assert [len(m) for m in fixes(refusal(pc.Collate(), samples))[-1](samples)["masks"]] == [1, 2]
 
 
 @pytest.mark.parametrize("name", ["target.boxes", ("target", "boxes")])

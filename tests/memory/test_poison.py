@@ -10,7 +10,10 @@ from hypothesis import strategies as st
 import padcollate as pc
 from padcollate import testing
 from padcollate.memory.allocate import allocate, poisoned
+from padcollate.rules.base import name_of
 from padcollate.testing.compare import digest
+
+pytestmark = pytest.mark.filterwarnings("ignore:In field")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,6 +47,17 @@ RULES = [
     *array_rules(none="empty", shape=(None, 2), dtype=torch.float32),
     pc.Stack(none="empty", shape=(2, 2), dtype=torch.float32),
     pc.Keep(),
+    pc.Pad(dim=0, value="min", none="empty"),
+    pc.Pad(dim=(0, 1), value="edge", side="left", none="empty"),
+    pc.Pad(dim=-1, value="wrap", multiple_of=8, none="empty"),
+    pc.Each(),
+    pc.Each(pc.Stack(shape=(2,), dtype=torch.float32)),
+    pc.Each(pc.Pad(shape=(None,), dtype=torch.float32, size=4)),
+    pc.Maybe(),
+    pc.Maybe(pc.Stack(shape=(2, 2), dtype=torch.float32), fill=-1),
+    pc.Maybe(pc.Pad(shape=(None, 2), dtype=torch.float32, size=4)),
+    pc.Maybe(pc.Each(pc.Ragged(shape=(None,), dtype=torch.float32))),
+    pc.Maybe(pc.Sparse(layout="dense")),
     pc.Sparse(layout="dense"),
     pc.audio.PadFeatures(pc.audio.Spectrogram(n_fft=4), multiple_of=4),
     pc.audio.PadFeatures(torch.nn.Tanh()),
@@ -82,4 +96,4 @@ def test_a_rule_that_leaves_memory_unwritten_shows():
 
 
 def test_no_built_in_rule_is_left_out():
-    assert {rule._name() for rule in RULES if rule} >= set(pc.available())
+    assert {name_of(rule) for rule in RULES if rule} >= set(pc.available())

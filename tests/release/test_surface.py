@@ -20,7 +20,10 @@ def signature(function):
     parameters = inspect.signature(function).parameters.values()
     bare = [p.replace(annotation=p.empty) for p in parameters if p.name not in ("self", "_scope")]
     bare = [
-        p.replace(default=p.default.__name__) if inspect.isbuiltin(p.default) else p for p in bare
+        p.replace(default=p.default.__name__)
+        if p.default is not p.empty and callable(p.default)
+        else p
+        for p in bare
     ]
     return str(inspect.Signature(bare))
 

@@ -4,6 +4,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import padcollate as pc
 from padcollate import testing
+from padcollate.rules.base import name_of
 
 BUILT_IN = [
     pc.Stack(),
@@ -17,6 +18,18 @@ BUILT_IN = [
     pc.PackRows(16),
     pc.Sparse(),
     pc.Keep(),
+    pc.Pad(value="min"),
+    pc.Pad(dim=(-2, -1), value="edge", return_lengths=False),
+    pc.Pad(value="wrap", side="left", return_lengths=False),
+    pc.Each(),
+    pc.Each(pc.Pad(shape=(None,), dtype=torch.int64)),
+    pc.Each(pc.Each("ragged")),
+    pc.Each({"polygon": pc.Pad(dim=0), "about.name": "keep", "score": pc.Maybe()}),
+    pc.Maybe(),
+    pc.Maybe(pc.Stack(shape=(), dtype=torch.int64), fill=-100),
+    pc.Maybe(pc.Each("stack")),
+    pc.Maybe("keep"),
+    pc.Maybe("sparse"),
     pc.audio.PadFeatures(pc.audio.LogMel(8000, n_fft=16, n_mels=2)),
 ]
 
@@ -27,7 +40,7 @@ def test_built_in_rules_keep_the_laws(rule):
 
 
 def test_no_built_in_rule_is_left_out():
-    assert {rule._name() for rule in BUILT_IN} == set(pc.available())
+    assert {name_of(rule) for rule in BUILT_IN} == set(pc.available())
 
 
 def sums(values):

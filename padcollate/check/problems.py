@@ -1,0 +1,71 @@
+"""`Problem`, and the wording that all problems share."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from padcollate._text import printable
+from padcollate.check.observe import ITEM
+from padcollate.check.record import ScanRecord
+from padcollate.sampling.lengths import Indices
+from padcollate.structure.paths import Path, path_label, path_name
+
+_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One fault, and every sample that has it.
+
+    `kind` is "exception", "none", "type", "keys", "rank", "dtype", "device", "size", "length",
+    "nonfinite", "rounding", "sample_rate", "refused" or "empty". `field` is the field's name as
+    `Collate` takes it, or None for the whole sample. `files` holds the samples' `path` entries, if
+    they have any.
+    """
+
+    kind: str
+    field: Hashable
+    indices: list[int]
+    message: str
+    files: list[str]
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} problem: {self.message.splitlines()[0]}>"
+
+
+def make_problem(
+    record: ScanRecord,
+    kind: str,
+    path: Path,
+    indices: Indices,
+    fault: str,
+    detail: Callable[[int], str] | None = None,
+    advice: Sequence[str] = (),
+) -> Problem:
+    """`fault` follows the field's name, and `detail(index)` each of the first samples."""
+    listed: list[int] = np.unique(indices).tolist()
+    files = [record.files[index] for index in listed]
+    subject = {"exception": "reading", "refused": "the collate function"}.get(kind) or subject_of(
+        path
+    )
+    lines = [f"In {len(listed):,} of {record.count:,} samples, {subject} {fault.rstrip('.')}."]
+    for index, file in zip(listed[:_NAMED], files):
+        fact = detail(index) if detail else ""
+        source = f" ({printable(file)})" if file and printable(file) not in fact else ""
+        lines.append(f"  index {index}{source}" + (f": {fact}" if fact else ""))
+    if len(listed) > _NAMED:
+        lines[-1] = f"{lines[-1].rstrip('.')}; and {len(listed) - _NAMED:,} more"
+    message = "\n".join([*lines, *(f"  {line}" for line in advice)])
+    outer = path[: path.index(ITEM)] if ITEM in path else path
+    return Problem(
+        kind, path_name(outer) if outer else None, listed, message, files if any(files) else []
+    )
+
+
+def subject_of(path: Path) -> str:
+    if ITEM not in path:
+        return printable(path_label(path)) if path else "the sample"
+    last = len(path) - 1 - path[::-1].index(ITEM)
+    item, inside = f"an item of {subject_of(path[:last])}", path[last + 1 :]
+    return f"{printable(path_label(inside))} in {item}" if inside else item

@@ -1,0 +1,159 @@
+"""Try each sample with the user's own collate function, beside the usual samples."""
+
+import copy
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from padcollate.check.observe import ITEM, Observation, Refusal, observe
+from padcollate.check.profile import Profile, profiles
+from padcollate.check.record import ScanRecord, cause_of
+from padcollate.check.signature import Mark
+from padcollate.collate import Collate, default_collate
+from padcollate.collate.advice import Recorder
+from padcollate.collate.collator import dry_run, spelled_out
+from padcollate.errors import CollateError
+from padcollate.fields.scope import Remedy
+from padcollate.sampling.lengths import Indices
+from padcollate.structure.kinds import Kind
+from padcollate.structure.paths import Path
+
+_VOTERS = 5
+_TRIES = 50
+
+
+class Trial:
+    """Observes a sample as `observe` does, and collates it too."""
+
+    def __init__(self, collate: Callable[[list[Any]], Any]) -> None:
+        self._given = collate
+        # A copy has its own memory of the warnings that it has given.
+        self._collate = copy.copy(collate) if isinstance(collate, Collate) else collate
+        self._explained: set[tuple[Path, str]] = set()
+        self.usual: list[Any] = []
+
+    def __call__(self, sample: Any) -> Observation:
+        observation = observe(sample)
+        refusal, recorder = self._try([*self.usual, sample])
+        if refusal is None and not isinstance(self._collate, Collate):
+            refusal, _ = self._try([sample, *self.usual])  # many go by their first sample
+        if refusal is not None and cause_of(refusal) not in self._explained:
+            self._explained.add(cause_of(refusal))
+            refusal = refusal._replace(fixes=self._fixes([*self.usual, *self.usual[:1], sample]))
+        rounds = {fault.path for _, fault in recorder.warnings if fault.fixes}
+        fields = [
+            (path, signature, shape, marks if _named(path) in rounds else marks & ~Mark.ROUNDED)
+            for path, signature, shape, marks in observation.fields
+        ]
+        return observation._replace(fields=fields, refusal=refusal)
+
+    def choose_usual(self, record: ScanRecord, read: Callable[[int], Any]) -> None:
+        """Find a few typical samples that collate together, and have every field among them."""
+        found = profiles(record)
+        oddness = _oddness(record, found)
+        order = np.argsort(oddness, kind="stable")[: np.isfinite(oddness).sum()]
+        spread = order[:: max(1, len(order) // _TRIES)]
+        voters = []
+        for index, sample in self._fitting(np.concatenate([order[:_TRIES], spread]), read):
+            voters.append((index, sample))
+            if len(voters) == _VOTERS:
+                break
+        if not voters:
+            return
+        # A dataset that is random may have given an unusual sample this time.
+        votes = [sum(self._takes([a, b]) for _, b in voters) for _, a in voters]
+        first, sample = voters[votes.index(max(votes))]
+        chosen, self.usual = [first], [sample]
+        for profile in found.values():
+            holders = profile.indices[profile.shapes.all(1)]
+            if profile.signature.kind is Kind.NONE or np.isin(chosen, holders).any():
+                continue
+            holders = np.unique(holders)
+            best = holders[np.argsort(oddness[holders], kind="stable")[:_TRIES]]
+            for index, sample in self._fitting(best, read):
+                chosen.append(index)
+                self.usual.append(sample)
+                break
+
+    def completed(self) -> Callable[[list[Any]], Any]:
+        """The collate function, with the shapes and dtypes that empty batches would need."""
+        if isinstance(self._given, Collate) and self.usual:
+            return spelled_out(self._given, self.usual)
+        return self._given
+
+    def _fitting(self, indices: Indices, read: Callable[[int], Any]) -> Iterator[tuple[int, Any]]:
+        for index in indices.tolist():
+            try:
+                sample = read(index)
+            except Exception:  # the scan reports it
+                continue
+            if self._takes([*self.usual, sample]):
+                yield index, sample
+
+    def _takes(self, batch: list[Any]) -> bool:
+        """A batch that only lacks some optional field is a fair start."""
+        refusal, recorder = self._try(batch)
+        return refusal is None or bool(
+            recorder.failure and Remedy.SPELL_OUT in recorder.failure[1].remedies
+        )
+
+    def _try(self, batch: list[Any]) -> tuple[Refusal | None, Recorder]:
+        recorder = Recorder()
+        try:
+            if isinstance(self._collate, Collate):
+                dry_run(self._collate, batch, recorder)
+            else:
+                self._call(batch)
+        except Exception as error:
+            text = str(error).partition("\n")[0][:300]
+            cause = text if isinstance(error, CollateError) else f"{type(error).__name__}: {text}"
+            return Refusal(recorder.failure[1].path if recorder.failure else (), cause), recorder
+        return None, recorder
+
+    def _call(self, batch: list[Any]) -> None:
+        if not isinstance(self._collate, Collate) and self._collate is not default_collate:
+            batch = copied(batch)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            self._collate(batch)
+
+    def _fixes(self, batch: list[Any]) -> tuple[str, ...]:
+        try:
+            self._call(batch)
+        except Exception as error:
+            offers = re.findall(r"^(.*?:)  +(Collate\(.*)$", str(error), re.MULTILINE)
+            return tuple(f"{purpose}  {code}" for purpose, code in offers)
+        return ()
+
+
+def copied(samples: list[Any]) -> list[Any]:
+    """Some collate functions change their input."""
+    try:
+        return copy.deepcopy(samples)
+    except Exception:  # such as a kept file handle, or a tensor with gradients
+        return list(samples)
+
+
+def _named(path: Path) -> Path:
+    return tuple(key for key in path if key is not ITEM)
+
+
+def _oddness(record: ScanRecord, found: dict[Path, Profile]) -> Any:
+    """For each sample, how far its fields are from their commonest signatures and sizes."""
+    oddness = np.zeros(record.count)
+    for group in record.failed.values():
+        oddness[group.indices()] = np.inf
+    for profile in found.values():
+        worst = np.zeros(record.count)
+        for sizes in profile.shapes.T:
+            _, inverse, counts = np.unique(sizes, return_inverse=True, return_counts=True)
+            np.maximum.at(worst, profile.indices, 1 - counts[inverse] / counts.max())
+        for group in profile.odd.values():
+            worst[group.indices()] = 1
+        if profile.swapped:
+            worst[profile.swapped[0]] = 1
+        oddness += worst
+    return oddness

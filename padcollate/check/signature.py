@@ -1,0 +1,163 @@
+"""Describe one value without keeping its data."""
+
+import cmath
+import enum
+import functools
+import numbers
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from padcollate.fields import dtypes, lists
+from padcollate.fields.convert import describe_format, format_of
+from padcollate.structure.kinds import Kind, is_image, is_scipy_sparse, is_sparse
+
+
+class ValueSignature(NamedTuple):
+    """All about a value that should be the same in every sample."""
+
+    kind: Kind
+    type: str
+    dtype: str | None = None
+    rank: int = 0
+    device: str = "cpu"
+    keys: frozenset[Hashable] | None = None
+    # The value itself, for a field that holds a sample rate.
+    rate: int | None = None
+    # Python's ints and floats may mix, as arrays of two dtypes may not.
+    python: bool = False
+    # Where a container's class is defined, and whether 0.1.0's reports kept it whole.
+    module: str = ""
+    kept_whole: bool = False
+
+
+class Mark(enum.IntEnum):
+    """Bits for what a value's numbers are like."""
+
+    NONFINITE = 1
+    # float32 would move a Python float by more than 0.5.
+    ROUNDED = 2
+    # Python ints that float32, or float64 too, could not hold beside floats.
+    OVER_FLOAT32 = 4
+    OVER_FLOAT64 = 8
+    # A tuple of numbers or an array of strings. Beside lists, it needs a rule by name.
+    NOT_A_LIST = 16
+
+
+# A signature, a shape and marks.
+Description = tuple[ValueSignature, tuple[int, ...], int]
+
+SCIPY = "SciPy sparse"
+TEXT = ValueSignature(Kind.TEXT, "text")
+TEXT_LIST = ValueSignature(Kind.TEXT_LIST, "list of text")
+UNEVEN = ValueSignature(Kind.OTHER, "uneven list")
+OF_OBJECTS = ValueSignature(Kind.OTHER, "list")
+HUGE = ValueSignature(Kind.OTHER, "int over 64 bits")
+OBJECT_ARRAY = ValueSignature(Kind.OTHER, "array of objects")
+
+_PLAIN = {
+    Kind.TEXT: TEXT,
+    Kind.TEXT_LIST: TEXT_LIST,
+    Kind.EMPTY_LIST: ValueSignature(Kind.EMPTY_LIST, "empty list"),
+    Kind.NONE: ValueSignature(Kind.NONE, "None"),
+}
+
+
+def describe(value: Any, kind: Kind, is_rate: bool) -> Description:
+    if kind is not Kind.NUMERIC:
+        return _other(value, kind)
+    if isinstance(value, torch.Tensor):
+        return _tensor(value)
+    if isinstance(value, np.ndarray | np.generic):
+        if dtypes.from_numpy(value.dtype) is None:
+            text = value.dtype.kind in "US"
+            return (TEXT_LIST, (), Mark.NOT_A_LIST) if text else (OBJECT_ARRAY, (), 0)
+        if not (is_rate and isinstance(value, np.integer)):
+            finite = value.dtype.kind not in "fc" or np.isfinite(value).all()
+            return _array_signature(value.dtype, value.ndim), value.shape, not finite
+    return _python(value, is_rate)
+
+
+def describe_int(value: int, is_rate: bool) -> Description:
+    if not -(2**63) <= value < 2**63:
+        return HUGE, (), 0
+    signature = python_signature("int64", 0, value) if is_rate else _INT
+    return signature, (), 0 if -(2**24) <= value <= 2**24 else _size_marks(abs(value))
+
+
+def _size_marks(largest: int) -> int:
+    return (largest > 2**24) * Mark.OVER_FLOAT32 | (largest > 2**53) * Mark.OVER_FLOAT64
+
+
+def _other(value: Any, kind: Kind) -> Description:
+    if is_scipy_sparse(value) and dtypes.from_numpy(value.dtype) is not None:
+        signature = ValueSignature(Kind.NUMERIC, SCIPY, value.dtype.name, value.ndim)
+        return signature, value.shape, not np.isfinite(value.tocoo().data).all()
+    if is_image(value):
+        return ValueSignature(kind, f"PIL image ({value.mode})"), (), 0
+    if isinstance(value, list) and kind is Kind.OTHER:
+        return OF_OBJECTS, (), 0
+    return _PLAIN.get(kind) or ValueSignature(Kind.OTHER, type(value).__name__), (), 0
+
+
+def _tensor(value: torch.Tensor) -> Description:
+    dense = value.layout is torch.strided
+    if value.is_nested or value.is_quantized or not (dense or is_sparse(value)):
+        return ValueSignature(Kind.OTHER, "nested, quantized or MKL-DNN tensor"), (), 0
+    signature = _tensor_signature(value.dtype, value.ndim, value.device, dense)
+    if type(value) is not torch.Tensor and (found := format_of(value)):
+        signature = signature._replace(type=f"{signature.type} ({describe_format(found)})")
+    if not (value.is_floating_point() or value.is_complex()) or value.is_meta:
+        return signature, value.shape, 0
+    entries = value if dense else value.to_sparse().coalesce().values()
+    entries = entries if entries.itemsize > 1 else entries.float()
+    # A sum is several times quicker than isfinite, and is finite only if every term is.
+    finite = cmath.isfinite(entries.sum().item()) or entries.isfinite().all()
+    return signature, value.shape, not finite
+
+
+def _python(value: Any, is_rate: bool) -> Description:
+    marks = Mark.NOT_A_LIST * isinstance(value, tuple)
+    try:
+        shape, items = lists.flatten(value)
+        try:
+            flat, wider = lists.read([items], None, single=bool(shape))
+        except lists.TooLarge as fault:
+            if fault.wider not in (torch.float64, torch.complex128):
+                return HUGE, (), 0
+            flat, wider = lists.read([items], fault.wider, single=False)[0], fault.wider
+    except lists.Unreadable:
+        return UNEVEN, (), 0
+    rate = int(value) if is_rate and isinstance(value, numbers.Integral) else None
+    name, array = dtypes.name(flat.dtype), flat.numpy()
+    if wider is not None:
+        name, marks = "complex64" if wider.is_complex else "float32", marks | Mark.ROUNDED
+    if array.dtype.kind in "fc":
+        marks |= not np.isfinite(array).all()
+    elif array.size and array.dtype == np.int64:
+        marks |= _size_marks(max(int(array.max()), -int(array.min())))
+    return python_signature(name, len(shape), rate), shape, marks
+
+
+@functools.lru_cache(maxsize=256)
+def _tensor_signature(
+    dtype: torch.dtype, rank: int, device: torch.device, dense: bool
+) -> ValueSignature:
+    name = "sparse tensor" if not dense else "tensor" if rank else "number"
+    return ValueSignature(Kind.NUMERIC, name, dtypes.name(dtype), rank, str(device))
+
+
+@functools.lru_cache(maxsize=256)
+def _array_signature(dtype: np.dtype[Any], rank: int) -> ValueSignature:
+    return ValueSignature(Kind.NUMERIC, "ndarray" if rank else "number", dtype.name, rank)
+
+
+@functools.lru_cache(maxsize=256)
+def python_signature(dtype: str | None, rank: int, rate: int | None = None) -> ValueSignature:
+    name = "list" if rank else "number"
+    return ValueSignature(Kind.NUMERIC, name, dtype, rank, rate=rate, python=True)
+
+
+_INT = python_signature("int64", 0)

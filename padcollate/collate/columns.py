@@ -1,0 +1,139 @@
+"""Take containers apart across samples, and put a batch together in the same type."""
+
+import pickle
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any
+
+from padcollate._text import listed
+from padcollate.errors import CollateError, StructureMismatchError
+from padcollate.fields.column import Column
+from padcollate.fields.scope import Remedy
+from padcollate.memory.allocate import in_worker
+from padcollate.memory.transport import check_picklable
+from padcollate.structure.containers import Container, Keys, container_of
+from padcollate.structure.kinds import Kind, inherits
+from padcollate.structure.walk import equal, loose_columns
+
+# Puts a list with an entry for each container into the order and length of the batch.
+Arrange = Callable[[list[Any]], list[Any]]
+
+_PLAIN = (dict, tuple, list)
+
+
+def split(column: Column, container: Container) -> tuple[Keys, list[Sequence[Any]]]:
+    """The containers' keys, and under each key the values of all samples."""
+    keys = container.keys(column.values[0])
+    columns = container.columns(column.values, keys)
+    if columns is not None:
+        return keys, columns
+    if container.kind is not Kind.SEQUENCE:
+        raise different_keys(column, ())
+    raise column.mismatch(
+        StructureMismatchError,
+        f"each item of a {type(column.values[0]).__name__} is a field, and their number differs",
+        "length",
+        [len(value) for value in column.values],
+        None,
+        Remedy.PAD,
+        Remedy.EACH,
+        Remedy.KEEP,
+    )
+
+
+def split_optional(
+    column: Column, container: Container, optional: Sequence[Hashable]
+) -> tuple[Keys, list[Sequence[Any]]]:
+    """As `split`, with None where a sample lacks an optional key.
+
+    Those keys come last, so that the batch's order of keys does not depend on its first sample.
+    """
+    values = column.values
+    required = [key for key in container.keys(values[0]) if key not in optional]
+    expected = {*required, *optional}
+    if any({*container.keys(value), *optional} != expected for value in values):
+        raise different_keys(column, optional)
+    columns, keys = loose_columns(values), [*required, *optional]
+    return keys, [columns.get(key, [None] * len(values)) for key in keys]
+
+
+def different_keys(column: Column, optional: Collection[Hashable]) -> CollateError:
+    ordered = [[k for k in container_of(v).keys(v) if k not in optional] for v in column.values]
+    sets = list(map(frozenset, ordered))
+    usual, count = Counter(sets).most_common(1)[0]
+    usual_keys = ordered[sets.index(usual)]
+
+    def difference(position: int) -> str:
+        extra = listed(key for key in ordered[position] if key not in usual)
+        missing = listed(key for key in usual_keys if key not in sets[position])
+        parts = {"also has": extra, "lacks": missing}
+        return " and ".join(f"{verb} {keys}" for verb, keys in parts.items() if keys)
+
+    odd = [position for position, keys in enumerate(sets) if keys != usual]
+    return column.make_error(
+        StructureMismatchError,
+        f"the keys differ between {column.scope.noun}s",
+        [
+            f"{column.share(count)} keys {listed(usual_keys) or '(none)'}",
+            *column.describe_samples(odd, difference),
+        ],
+        Remedy.MAYBE,
+        Remedy.KEEP,
+        Remedy.SCAN,
+    )
+
+
+def rebuild(
+    column: Column, container: Container, keys: Keys, parts: list[Any], arrange: Arrange = list
+) -> Any:
+    model = column.values[0]
+    try:
+        batch = container.rebuild(model, keys, parts)
+    except Exception as error:
+        raise column.make_error(
+            CollateError,
+            f"a {type(model).__name__} could not be made to hold the batch ({error!r})",
+            (),
+            Remedy.KEEP,
+            advice="Return a plain dict or tuple from the dataset.",
+        ) from error
+    if type(model) not in _PLAIN:
+        carry_attributes(column, container, batch, arrange)
+    return batch
+
+
+def carry_attributes(
+    column: Column, container: Container, batch: Any, arrange: Arrange = list
+) -> None:
+    """Give the batch every sample's attributes, where `rebuild` gave it the first one's."""
+    found = [container.attributes(v) if type(v) is type(batch) else {} for v in column.values]
+    for name in dict.fromkeys(name for attributes in found for name in attributes):
+        values: list[Any] = [attributes.get(name) for attributes in found]
+        if name == "_encodings" and _has_one_encoding_each(batch, values):
+            # A tokenizer's own batches have one for each row, so word_ids(row) works.
+            container.set_attribute(batch, name, arrange([value[0] for value in values]))
+        elif container.kind is not Kind.MAPPING:
+            container.set_attribute(batch, name, _if_sendable(column, name, arrange(values)))
+        elif all(equal(values[0], value) for value in values):
+            container.set_attribute(batch, name, values[0])
+        else:
+            container.set_attribute(batch, name, arrange(values))
+            column.warn(
+                f"the attribute {name!r:.60} differs between samples, so this batch has a list of "
+                "them in its place. Make it a key, to get a list in every batch"
+            )
+
+
+def _has_one_encoding_each(batch: Any, encodings: list[Any]) -> bool:
+    is_encoding = inherits(type(batch), "transformers", "BatchEncoding")
+    return is_encoding and all(found is not None and len(found) == 1 for found in encodings)
+
+
+def _if_sendable(column: Column, name: str, values: list[Any]) -> list[Any] | None:
+    try:
+        if in_worker():
+            check_picklable(values)
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError, CollateError):
+        column.warn(f"the attribute {name!r:.60} does not pickle, so a worker sends None for it")
+        return None
+    return values

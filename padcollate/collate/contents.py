@@ -1,0 +1,130 @@
+"""Collate the contents of a field for `Each` and `Maybe`, also when there are none."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from padcollate.collate.assemble import run
+from padcollate.collate.columns import Arrange, rebuild
+from padcollate.collate.nesting import is_built_in, knows_structure, takes_whole
+from padcollate.collate.scope import InnerScope
+from padcollate.collate.spread import Spreader
+from padcollate.collate.walk import Branch, Leaf, leaf, leaves_of, walk
+from padcollate.errors import CollateError, StructureMismatchError
+from padcollate.fields.column import Column
+from padcollate.fields.scope import Remedy
+from padcollate.results.nested import as_fields
+from padcollate.rules import ArrayRule, Keep, Rule
+from padcollate.rules.base import empty_value
+from padcollate.structure.kinds import Kind
+from padcollate.structure.paths import Path
+
+
+def walk_contents(scope: InnerScope) -> Leaf | Branch:
+    column = Column(scope.base, scope.samples, scope)
+    routes, default = scope.rules
+    if not routes and default is not None and takes_whole(default, scope.samples, scope.root):
+        return leaf(column, scope, default)
+    tree = walk(column, scope, routes)
+    if routes:
+        _order_by_rules(tree, [(*scope.base, *route.literal_path()) for route in routes])
+    return tree
+
+
+def _order_by_rules(node: Leaf | Branch, named: list[Path]) -> None:
+    """A batch with no contents has only the rules to take its order of keys from."""
+    if isinstance(node, Leaf):
+        return
+
+    def rank(child: Leaf | Branch) -> int:
+        path = child.column.path
+        return next((i for i, found in enumerate(named) if found[: len(path)] == path), len(named))
+
+    if type(node.column.values[0]) is dict:
+        node.children.sort(key=rank)
+        node.keys = [child.column.path[-1] for child in node.children]
+    for child in node.children:
+        _order_by_rules(child, named)
+
+
+def build_contents(node: Leaf | Branch, run: Callable[[Leaf], Any], arrange: Arrange = list) -> Any:
+    if isinstance(node, Leaf):
+        return _as_nested(run(node))
+    parts = [build_contents(child, run, arrange) for child in node.children]
+    batch = rebuild(node.column, node.container, node.keys, parts, arrange)
+    is_unnamed = node.container.kind is Kind.SEQUENCE and not hasattr(batch, "_fields")
+    return as_fields(*batch) if is_unnamed else batch
+
+
+def _as_nested(result: Any) -> Any:
+    return as_fields(*result) if type(result) is tuple else result
+
+
+def warn_unless_spelled_out(scope: InnerScope, tree: Leaf | Branch, what: str) -> None:
+    """Say now that a batch with no contents at all would fail, or have another structure."""
+    named = {route.literal_path() for route in scope.rules.routes} or {()}
+    for found in leaves_of(tree):
+        path = found.column.path[len(scope.base) :]
+        if path not in named or not knows_structure(scope.chosen[found.column.path]):
+            break
+    else:
+        if knows_structure(scope.owner):
+            return
+    scope.outer.warn(
+        f"{what}. A batch of only such samples needs the rule to tell its shape and dtype",
+        None,
+        Remedy.SPELL_OUT,
+    )
+
+
+def collate_nothing(scope: InnerScope, spreader: Spreader, what: str) -> Any:
+    """The contents' batch by the rules alone, with `spreader.count` empty places."""
+    routes, default = scope.rules
+    rules: dict[Path, Rule | None] = {route.literal_path(): route.rule for route in routes}
+    rules = rules or {(): default}
+
+    def part(path: Path) -> Any:
+        if path in rules:
+            return _nothing(scope, (*scope.base, *path), rules[path], spreader, what)
+        below = (found[len(path)] for found in rules if found[: len(path)] == path)
+        parts: dict[Hashable, Any] = {key: part((*path, key)) for key in dict.fromkeys(below)}
+        if parts.keys() == set(range(len(parts))):
+            return as_fields(*[parts[key] for key in range(len(parts))])
+        return parts
+
+    return part(())
+
+
+def _nothing(
+    scope: InnerScope, path: Path, rule: Rule | None, spreader: Spreader, what: str
+) -> Any:
+    if isinstance(rule, Keep):
+        return [None] * spreader.count
+    # A user's own Rule or function may have an answer for no values.
+    needs_values = rule is None or isinstance(rule, ArrayRule) or is_built_in(rule)
+    if rule is None or (needs_values and not knows_structure(rule)):
+        raise _unknown_structure(scope, what)
+    empty = empty_value(rule, None)
+    if empty is not NotImplemented and spreader.count:
+        return run(leaf(Column(path, [empty] * spreader.count, scope), scope, rule))
+    # A rule for arrays is run on a stand-in, which is then left out.
+    values = [] if empty is NotImplemented else [empty]
+    if isinstance(rule, ArrayRule) and not values:
+        values = [torch.zeros([size or 0 for size in rule.shape or ()], dtype=rule.dtype)]
+    scope.count = len(values)
+    column = Column(path, values, scope)
+    scope.chosen[path] = rule
+    return _as_nested(spreader.spread(run(Leaf(column, rule)), column))
+
+
+def _unknown_structure(scope: InnerScope, what: str) -> CollateError:
+    example = f"{type(scope.owner).__name__}(Pad(shape=(None, 4), dtype=torch.float32))"
+    return scope.outer.make_error(
+        StructureMismatchError,
+        f"{what}, so nothing tells the batch's structure",
+        (),
+        Remedy.SPELL_OUT,
+        advice=f"Give the inner rule a shape and a dtype, as in {example}, or return an empty "
+        "array of the right shape from the dataset.",
+    )

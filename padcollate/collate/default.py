@@ -1,0 +1,291 @@
+"""`default_collate`: torch's results, where those are right."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Mapping, MutableSequence, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from padcollate import _torch_compat
+from padcollate.collate import columns
+from padcollate.collate.advice import CodeAdvisor
+from padcollate.collate.assemble import check_sendable, guarded
+from padcollate.collate.collator import as_batch, collate_code, none_sample
+from padcollate.collate.names import Route, name_for
+from padcollate.collate.ruleset import RuleSet
+from padcollate.collate.scope import RuleScope
+from padcollate.collate.specs import resolve
+from padcollate.collate.walk import different_types, no_rule, too_deep
+from padcollate.errors import CollateError, DtypeMismatchError
+from padcollate.fields.column import Column
+from padcollate.fields.convert import has_none
+from padcollate.fields.field import field_of
+from padcollate.fields.scope import DEFAULT_MAX_BYTES, Fault, Remedy
+from padcollate.fields.spec import ArraySpec
+from padcollate.fields.validate import validate_arrays
+from padcollate.memory.allocate import in_worker
+from padcollate.memory.transport import sendable
+from padcollate.rules import Stack
+from padcollate.structure.containers import container_of, is_tensordict
+from padcollate.structure.kinds import MAX_DEPTH, NUMBERS, Kind, is_sparse, kind_of
+from padcollate.structure.paths import Path
+from padcollate.structure.walk import in_sample, leaves, loose_columns
+
+_STACKING = RuleSet((), Stack())
+_ADVISOR = CodeAdvisor(collate_code, "padcollate.default_collate")
+_STACKED = (Tensor, int, float)
+
+
+def default_collate(batch: Any) -> Any:
+    """A drop-in for torch's `default_collate`, with errors that name the sample and the fix.
+
+    >>> default_collate([([1, 2], "a"), ([3, 4], "b")])
+    [[tensor([1, 3]), tensor([2, 4])], ('a', 'b')]
+
+    It gives the same containers, types, dtypes and values. Where torch would crash, drop a key or
+    cast one tensor to another's dtype, it raises a `CollateError`.
+    """
+    if not isinstance(batch, list | tuple) and (function := _registered(batch)):
+        return function(batch, collate_fn_map=_torch_compat.COLLATE_FUNCTIONS)  # a ready batch
+    samples = as_batch(batch)
+    scope = _Scope(samples, DEFAULT_MAX_BYTES, _STACKING, _ADVISOR)
+    outbound = in_worker()
+    result = _collate(Column((), batch if type(batch) is tuple else samples, scope), outbound)
+    if outbound:
+        check_sendable(result, scope)
+    return result
+
+
+def _collate(column: Column, outbound: bool) -> Any:
+    first = column.values[0]
+    column.scope.values[column.path] = column.values
+    function = _function_for(first)
+    if function is None:
+        return _container(column, outbound)
+    if not _torch_compat.is_torchs_own(function):
+        result = _by_registered(column, function)
+    elif isinstance(first, str | bytes):
+        result = column.values
+    elif len(column.types) == 1 and type(first) in _STACKED and not is_sparse(first):
+        result = _stack(column)
+    elif type(None) in column.types:
+        raise _none(column)
+    elif isinstance(first, Tensor):
+        result = _tensors(column)
+    elif isinstance(first, np.ndarray):
+        return _collate(_as_tensors(column), outbound)
+    else:
+        result = _numbers(column, function)
+    return guarded(column, "sending it", sendable, result) if outbound else result
+
+
+def _function_for(value: Any) -> Callable[..., Any] | None:
+    functions = _torch_compat.COLLATE_FUNCTIONS
+    found = functions.get(type(value))
+    if found is None:
+        for kind, function in functions.items():
+            if isinstance(value, kind):
+                return function
+    return found
+
+
+def _registered(value: Any) -> Callable[..., Any] | None:
+    """The function that a user or another library has registered for this value, if any."""
+    function = _function_for(value)
+    return None if function is None or _torch_compat.is_torchs_own(function) else function
+
+
+def _by_registered(column: Column, function: Callable[..., Any]) -> Any:
+    if all(map(is_tensordict, column.values)):
+        _require_dtypes(column)
+    name = f"{getattr(function, '__name__', 'a function')} in default_collate_fn_map"
+    functions = _torch_compat.COLLATE_FUNCTIONS
+    return guarded(column, name, lambda: function(column.values, collate_fn_map=functions))
+
+
+def _require_dtypes(column: Column) -> None:
+    """A TensorDict's own function would cast its tensors to one dtype."""
+    for key, values in loose_columns(column.values).items():
+        inner = Column((*column.path, key), values, column.scope)
+        if all(map(is_tensordict, values)):
+            _require_dtypes(inner)
+        elif inner.types == {Tensor} and len({value.dtype for value in values}) > 1:
+            validate_arrays(inner, ArraySpec())
+
+
+def _stack(column: Column) -> Any:
+    if getattr(column.values[0], "is_quantized", False):
+        return guarded(column, "torch.stack", torch.stack, column.values)
+    return guarded(column, "stacking", field_of(column).stack)
+
+
+def _tensors(column: Column) -> Any:
+    if not all(isinstance(value, Tensor) for value in column.values):
+        raise different_types(column, [isinstance(value, Tensor) for value in column.values])
+    if is_sparse(column.values[0]):
+        reason, fixes = "torch does not batch sparse tensors", {"To stack them": Stack()}
+        raise column.make_error(CollateError, reason, fixes=fixes)
+    validate_arrays(column, ArraySpec()).require_equal(())
+    # A subclass decides for itself what stacking gives.
+    return guarded(column, "torch.stack", torch.stack, column.values)
+
+
+def _as_tensors(column: Column) -> Column:
+    tensors = []
+    for position, value in enumerate(column.values):
+        try:
+            if np.ma.is_masked(value):
+                raise TypeError("its mask would be lost")
+            tensors.append(torch.as_tensor(value))
+        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+            lines = column.describe_samples([position])
+            reason, fixes = f"torch cannot read an array: {error}", {"To read it": Stack()}
+            raise column.make_error(CollateError, reason, lines, Remedy.KEEP, fixes=fixes) from None
+    return Column(column.path, tensors, column.scope)
+
+
+def _numbers(column: Column, function: Callable[..., Any]) -> Any:
+    """Numbers of several types take the dtype that torch gives them, if that holds them."""
+    values = column.values
+    try:
+        if any(map(np.ma.isMaskedArray, values)):
+            raise TypeError("a mask would be lost")
+        result = function(values)
+        pairs = list(zip(values, result.tolist(), strict=True))
+        odd = [] if len(column.types) == 1 else [i for i, p in enumerate(pairs) if _changed(*p)]
+    except (TypeError, ValueError, RuntimeError, OverflowError, KeyError) as error:
+        kinds = [isinstance(value, NUMBERS) for value in values]
+        if not all(kinds) and any(kinds):
+            raise different_types(column, kinds) from error
+        reason, fixes = f"torch cannot read these numbers: {error}", {"To read them": Stack()}
+        raise column.make_error(CollateError, reason, (), Remedy.KEEP, fixes=fixes) from error
+    if odd:
+        raise column.make_error(
+            DtypeMismatchError,
+            f"the numbers have several types, and {result.dtype} would change some",
+            column.describe_samples(odd, lambda i: f"has {values[i]!r}"),
+            Remedy.KEEP,
+            Remedy.SCAN,
+            fixes={"To keep every value": Stack()},
+        )
+    return result
+
+
+def _changed(given: Any, got: Any) -> bool:
+    """Whether a number has moved by more than the rounding of a Python float."""
+    number = given.item() if hasattr(given, "item") else given
+    if number == got or (number != number and got != got):
+        return False
+    return type(given) not in (float, complex) or not abs(number - got) <= 0.5
+
+
+def _none(column: Column) -> CollateError:
+    if column.path:
+        return has_none(column)
+    return none_sample(column, collate_code(_like_torch(column.values, None), skip_none=True))
+
+
+def _container(column: Column, outbound: bool) -> Any:
+    first = column.values[0]
+    is_mapping = isinstance(first, Mapping)
+    if type(None) in column.types:
+        raise _none(column)
+    if not is_mapping and not isinstance(first, Sequence):
+        if kind_of(first) is Kind.DATACLASS:
+            reason = f"torch does not batch a {type(first).__name__}"
+            raise column.make_error(CollateError, reason, advice="To batch it:  Collate(Stack())")
+        raise no_rule(column)
+    if len(column.types) > 1:
+        traits = [_reading(value, first) for value in column.values]
+        if len(set(traits)) > 1:
+            raise different_types(column, traits)
+    if len(column.path) >= MAX_DEPTH:
+        raise too_deep(column)
+    keys, values = columns.split(column, container_of(first))
+    parts = [
+        _collate(Column((*column.path, key), child, column.scope), outbound)
+        for key, child in zip(keys, values)
+    ]
+    if type(first) is tuple or type(first) is list:
+        return parts
+    return guarded(
+        column, "rebuilding it", _mapping if is_mapping else _sequence, column, keys, parts
+    )
+
+
+def _reading(value: Any, first: Any) -> Any:
+    """The same for values that can be taken apart as `first` is."""
+    if isinstance(value, Mapping):
+        return Mapping
+    is_array = isinstance(value, np.ndarray | Tensor) and value.ndim > 0
+    if is_array or (isinstance(value, Sequence) and not isinstance(value, str | bytes)):
+        names = getattr(first, "_fields", None)
+        return getattr(value, "_fields", names) if names else Sequence
+    return type(value)
+
+
+def _mapping(column: Column, keys: Sequence[Any], parts: list[Any]) -> Any:
+    model = column.values[0]
+    container = container_of(model)
+    try:
+        batch = container.rebuild(model, keys, parts)
+    except TypeError:
+        return dict(zip(keys, parts))
+    if type(model) is not dict:
+        columns.carry_attributes(column, container, batch)
+    return batch
+
+
+def _sequence(column: Column, keys: Sequence[Any], parts: list[Any]) -> Any:
+    model = column.values[0]
+    if isinstance(model, tuple):
+        return type(model)(*parts) if hasattr(model, "_fields") else parts
+    # As in torch, a type that cannot hold the batch gives way to a list.
+    with contextlib.suppress(TypeError):
+        if not isinstance(model, MutableSequence):
+            return type(model)(parts)
+        batch = copy.copy(model)
+        for position, part in enumerate(parts):
+            batch[position] = part
+        if all(item is part for item, part in zip(batch, parts)):
+            return batch
+    return parts
+
+
+class _Scope(RuleScope):
+    """Offers a `Collate` that changes the faulty field, and leaves the others as torch has them."""
+
+    def verb(self, path: Path) -> str:
+        return "collate"
+
+    def advise(self, fault: Fault) -> list[str]:
+        sample = next((sample for sample in self.samples if sample is not None), None)
+        # Rules cannot name the items of a list, so a fix goes on the list as a whole.
+        fields = [path for path, _ in leaves(sample) if fault.path[: len(path)] == path]
+        if fields and fields[0] != fault.path:
+            remedies = (Remedy.EACH, Remedy.KEEP, Remedy.SCAN)
+            fault = Fault(fields[0], self.values[fields[0]], {}, remedies)
+        scope = RuleScope(
+            self.samples, self.max_bytes, _like_torch(self.samples, fault.path), _ADVISOR
+        )
+        scope.values, scope.chosen = self.values, {fault.path: Stack()}
+        return scope.advise(fault)
+
+
+def _like_torch(samples: Sequence[Any], without: Path | None) -> RuleSet:
+    """`Collate("stack")`, with `default_collate` for the fields where the two differ."""
+    rule = resolve(default_collate)
+    sample = next((sample for sample in samples if sample is not None), None)
+
+    def differs(value: Any) -> bool:
+        is_sequence = isinstance(value, Sequence) and not isinstance(value, str | bytes)
+        is_subclass = isinstance(value, Tensor) and type(value) is not Tensor
+        return is_sequence or is_subclass or _registered(value) is not None
+
+    found = leaves(sample, lambda path, value: in_sample(path, value) and not _registered(value))
+    paths = [path for path, value in found if differs(value)]
+    kept = [path for path in paths if without is None or without[: len(path)] != path]
+    return RuleSet(tuple(Route.start(name_for(p, samples, rule), rule) for p in kept), Stack())

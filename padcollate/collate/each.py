@@ -1,0 +1,114 @@
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, chain
+from typing import Any
+
+import numpy as np
+import torch
+
+from padcollate.collate import contents
+from padcollate.collate.assemble import run
+from padcollate.collate.nesting import NestingRule, knows_structure
+from padcollate.collate.scope import InnerScope
+from padcollate.collate.spread import Spreader
+from padcollate.errors import StructureMismatchError
+from padcollate.fields import convert, dtypes
+from padcollate.fields.column import Column
+from padcollate.fields.field import Field, column_of
+from padcollate.fields.scope import Remedy
+from padcollate.registry import register
+from padcollate.results import ListBatch
+from padcollate.structure.kinds import Kind, is_array_like, is_image, kind_of_type, type_name
+
+_LISTS = {list, tuple}
+
+
+@register("each")
+@dataclass(frozen=True, repr=False, eq=False)
+class Each(NestingRule):
+    """Collate the items of all samples' lists as one batch, and count each sample's.
+
+    >>> from padcollate import Pad
+    >>> values, lengths = Each(Pad())([[[1, 2], [3]], [[4]]])
+    >>> values.data.tolist(), lengths.tolist()
+    ([[1, 2], [3, 0], [4, 0]], [2, 1])
+
+    A sample's items are a list, a tuple, or the first axis of an array. `rule` and `default` are
+    what `Collate` takes. For a batch with no item at all, give the rule `shape` and `dtype`.
+    """
+
+    def apply(self, field: Field) -> ListBatch:
+        column = column_of(field)
+        lists = column.values if column.types <= _LISTS else _checked_lists(column)
+        counts, items = list(map(len, lists)), list(chain.from_iterable(lists))
+        ends = list(accumulate(counts))
+
+        def locate(position: int) -> tuple[int, int]:
+            sample = min(bisect.bisect_right(ends, position), len(ends) - 1)
+            return sample, position - ends[sample] + counts[sample]
+
+        scope = InnerScope(column, self, items, locate)
+        scope.noun = "item"
+        if items:
+            tree = contents.walk_contents(scope)
+            values = contents.build_contents(tree, run)
+            if not all(counts) and not _have_one_array_type(lists):
+                contents.warn_unless_spelled_out(scope, tree, "a sample has no items")
+        elif not knows_structure(self) and _have_one_array_type(lists):
+            values = _like_nothing(scope, lists[0])
+        else:
+            values = contents.collate_nothing(scope, Spreader([], 0), "no sample has an item")
+        return ListBatch(values, torch.from_numpy(np.array(counts, np.int64)).clone())
+
+    def _takes(self, values: Sequence[Any], root: bool) -> bool:
+        return any(isinstance(value, list) or _is_array(value) for value in values)
+
+    def _contents(self, values: Sequence[Any]) -> list[Any]:
+        lists = [value for value in values if isinstance(value, list | tuple) or _is_array(value)]
+        return list(chain.from_iterable(lists))
+
+    def _empty_value(self, example: Any) -> Any:
+        return []
+
+
+def _is_array(value: Any) -> bool:
+    return kind_of_type(type(value)) is Kind.NUMERIC and getattr(value, "ndim", 0) > 0
+
+
+def _checked_lists(column: Column) -> list[Any]:
+    if type(None) in column.types:
+        raise convert.has_none(column)
+    convert.require_one_format(column)
+    lists = list(column.values)
+    for position, value in enumerate(lists):
+        if is_array_like(value) and kind_of_type(type(value)) is Kind.OTHER and not is_image(value):
+            lists[position] = convert.from_protocol(column, position, None)
+    odd = [i for i, v in enumerate(lists) if not (isinstance(v, list | tuple) or _is_array(v))]
+    if odd:
+        raise column.make_error(
+            StructureMismatchError,
+            "Each takes a list or tuple of items, or an array whose first axis counts them",
+            column.describe_samples(odd, lambda i: f"has type {type_name(lists[i])}"),
+            Remedy.KEEP,
+            Remedy.SCAN,
+            advice="Return a single item in a list too.",
+        )
+    # Each item takes a byte at least, and an expanded array can claim any number of them.
+    column.check_size([sum(map(len, lists))], torch.uint8)
+    return lists
+
+
+def _have_one_array_type(lists: Sequence[Any]) -> bool:
+    """Then even an empty one tells the items' rank and dtype."""
+    types = {(v.ndim, dtypes.of(v)) if _is_array(v) else (0, None) for v in lists}
+    return len(types) == 1 and types.pop()[1] is not None
+
+
+def _like_nothing(scope: InnerScope, array: Any) -> Any:
+    """Collate one stand-in for the items of an empty array, and leave it out."""
+    scope.samples, scope.count = [dtypes.as_tensor(array).new_zeros(array.shape[1:])], 1
+    spreader = Spreader([], 0)
+    return contents.build_contents(
+        contents.walk_contents(scope), lambda leaf: spreader.spread(run(leaf), leaf.column)
+    )

@@ -1,0 +1,127 @@
+"""What `Each` and `Maybe` share: they collate a field's contents by rules of their own."""
+
+from __future__ import annotations
+
+import dataclasses
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from padcollate._code import call_code
+from padcollate.collate.ruleset import Rules, RuleSet
+from padcollate.collate.specs import RuleSpec
+from padcollate.registry import AUTO
+from padcollate.rules import ArrayRule, Keep, Rule, Stack
+from padcollate.rules.base import alters_values
+from padcollate.rules.function import FunctionRule
+from padcollate.structure.kinds import CONTAINERS, is_number_tuple, kind_of
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class NestingRule(Rule):
+    rule: Rules = None
+    default: RuleSpec | None = dataclasses.field(default=None, kw_only=True)
+
+    # Whether the field may be absent from a sample.
+    _optional: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        rules = RuleSet.of(self.rule, self.default)
+        self._set("_rules", rules)
+        for option, value in _as_options(rules).items():
+            self._set(option, value)
+
+    def __repr__(self) -> str:
+        return self._code()
+
+    def __eq__(self, other: object) -> bool:
+        # By repr, a fill of NaN equals itself.
+        return type(other) is type(self) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash((type(self), frozenset(rules_of(self).named())))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (type(self), self._options())
+
+    def _key(self) -> tuple[Any, ...]:
+        return self.rule, self.default, repr(self._own_options())
+
+    def _own_options(self) -> dict[str, Any]:
+        return {k: v for k, v in self._options().items() if k not in ("rule", "default")}
+
+    def _code(self) -> str:
+        return call_code(type(self).__name__, self._own_options(), *rules_of(self).arguments())
+
+    def _alters(self) -> bool:
+        routes, default = rules_of(self)
+        inner = [rule for rule in (*(route.rule for route in routes), default) if rule]
+        # Nothing says what a user's own rule is meant to do to its values.
+        return any(alters_values(rule) or not is_built_in(rule) for rule in inner)
+
+    @abstractmethod
+    def _takes(self, values: Sequence[Any], root: bool) -> bool:
+        """Whether, as the default rule, it is for a field with these values."""
+
+    @abstractmethod
+    def _contents(self, values: Sequence[Any]) -> list[Any]:
+        """What its own rules get."""
+
+    def _with_rules(self, options: Mapping[str, Any]) -> NestingRule:
+        return dataclasses.replace(self, **options)
+
+
+def is_built_in(rule: Rule) -> bool:
+    return type(rule).__module__.startswith("padcollate.") and not isinstance(rule, FunctionRule)
+
+
+def _as_options(rules: RuleSet) -> dict[str, Any]:
+    if not rules.routes:
+        return {"rule": rules.default, "default": None}
+    default = AUTO if rules.default is None else rules.default
+    return {"rule": rules.named(), "default": None if default == Stack() else default}
+
+
+def _unpickle(kind: type[NestingRule], options: dict[str, Any]) -> NestingRule:
+    return kind(**options)
+
+
+def rules_of(rule: NestingRule) -> RuleSet:
+    rules: RuleSet = vars(rule)["_rules"]
+    return rules
+
+
+def with_rules(rule: NestingRule, rules: RuleSet) -> NestingRule:
+    return rule._with_rules(_as_options(rules))
+
+
+def contents_of(rule: NestingRule, values: Sequence[Any]) -> list[Any]:
+    return rule._contents(values)
+
+
+def is_optional(rule: Rule | None) -> bool:
+    return isinstance(rule, NestingRule) and rule._optional
+
+
+def takes_by_default(rule: NestingRule, values: Sequence[Any], root: bool) -> bool:
+    return rule._takes(values, root)
+
+
+def takes_whole(rule: Rule, contents: Sequence[Any], root: bool) -> bool:
+    """Whether a single inner rule gets the contents themselves, and not each of their fields."""
+    if isinstance(rule, Keep | FunctionRule | NestingRule):
+        return True
+    return not any(kind_of(v, root=root) in CONTAINERS for v in contents[:1]) or all(
+        map(is_number_tuple, contents)
+    )
+
+
+def knows_structure(rule: Rule | None) -> bool:
+    """Whether the rule can make its output with no values to go by."""
+    if isinstance(rule, NestingRule):
+        routes, default = rules_of(rule)
+        return all(knows_structure(r.rule) for r in routes) if routes else knows_structure(default)
+    if isinstance(rule, ArrayRule):
+        return rule.shape is not None and rule.dtype is not None
+    return isinstance(rule, Keep | FunctionRule)

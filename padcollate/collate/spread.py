@@ -1,0 +1,97 @@
+"""Move a result's entries to their samples' places, among places that have none."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from padcollate.errors import CollateError, DtypeMismatchError
+from padcollate.fields import dtypes
+from padcollate.fields.column import Column
+from padcollate.results import ListBatch, MaybeBatch, PackedRows, PaddedBatch, RaggedBatch
+from padcollate.results.filler import filler, holds
+from padcollate.results.nested import has_fields
+from padcollate.results.padded import as_signed
+from padcollate.structure.containers import container_of
+from padcollate.structure.kinds import type_name
+from padcollate.structure.walk import children
+
+
+class Spreader:
+    """Puts the first `len(rows)` entries of a result at `rows`, in a batch of `count`."""
+
+    def __init__(self, rows: list[int], count: int, fill: complex = 0) -> None:
+        self.rows = rows
+        self.count = count
+        self.fill = fill
+        self.used_fill = False
+
+    def arrange(self, entries: list[Any]) -> list[Any]:
+        placed = [None] * self.count
+        for row, entry in zip(self.rows, entries):
+            placed[row] = entry
+        return placed
+
+    def spread(self, batch: Any, column: Column) -> Any:
+        """`batch` is what a rule made of `column`."""
+        if has_fields((), batch):
+            container = container_of(batch)
+            parts = [self.spread(part, column) for _, part in children(batch)]
+            return container.rebuild(batch, container.keys(batch), parts)
+        if isinstance(batch, MaybeBatch):
+            return batch._replace(
+                data=Spreader(self.rows, self.count).spread(batch.data, column),
+                present=self._rows(batch.present, 0, column),
+            )
+        if isinstance(batch, PaddedBatch | RaggedBatch | PackedRows | ListBatch):
+            return self._with_lengths(batch, column)
+        is_array = isinstance(batch, Tensor) and batch.ndim > 0
+        if not (is_array or isinstance(batch, list)) or len(batch) != len(column.values):
+            raise column.make_error(
+                CollateError,
+                f"the rule gave a {type_name(batch)} that does not have one entry for each value, "
+                "so there is no place for those that are absent",
+                advice="Return a tensor with a row for each value, a list, or a padded batch.",
+            )
+        if isinstance(batch, list):
+            return self.arrange(batch)
+        if batch.layout is not torch.strided:
+            return self._sparse(batch)
+        self._check_fill(batch, column)
+        return self._rows(batch, self.fill, column)
+
+    def _with_lengths(self, batch: Any, column: Column) -> Any:
+        lengths = self._rows(batch.lengths, 0, column)
+        if isinstance(batch, PaddedBatch):
+            return batch._replace(data=self._rows(batch.data, 0, column), lengths=lengths)
+        if isinstance(batch, RaggedBatch) and not self.rows:
+            return batch._replace(values=batch.values.narrow(batch.axes[0], 0, 0), lengths=lengths)
+        return batch._replace(lengths=lengths)
+
+    def _rows(self, tensor: Tensor, fill: complex, column: Column) -> Tensor:
+        if len(self.rows) == self.count == len(tensor):
+            return tensor
+        out = column.allocate((self.count, *tensor.shape[1:]), tensor.dtype, tensor.device)
+        index = torch.tensor(self.rows, dtype=torch.int64, device=tensor.device)
+        out.copy_(filler(fill, tensor.dtype))
+        as_signed(out).index_copy_(0, index, as_signed(tensor[: len(self.rows)]))
+        return out
+
+    def _sparse(self, batch: Tensor) -> Tensor:
+        entries = batch.to_sparse_coo().coalesce()
+        indices = entries.indices().clone()
+        indices[0] = torch.tensor(self.rows, device=indices.device)[indices[0]]
+        size = (self.count, *batch.shape[1:])
+        placed = torch.sparse_coo_tensor(indices, entries.values(), size, check_invariants=False)
+        return placed.coalesce().to_sparse(layout=batch.layout)
+
+    def _check_fill(self, batch: Tensor, column: Column) -> None:
+        self.used_fill = True
+        if not holds(batch.dtype, self.fill):
+            wider = dtypes.exact([batch], self.fill)
+            raise column.make_error(
+                DtypeMismatchError,
+                f"fill={self.fill!r} does not fit {dtypes.name(batch.dtype)}",
+                advice="Choose another fill, or a wider dtype.",
+                fixes={"To widen the data": {"dtype": wider}} if wider else None,
+            )

@@ -1,0 +1,122 @@
+"""`Column`: one field of every sample. Its outputs are allocated here, and its errors worded."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from padcollate._text import shortened
+from padcollate.errors import CollateError
+from padcollate.fields.scope import Fault, Remedy, Scope
+from padcollate.memory.allocate import CPU, allocate
+from padcollate.structure.kinds import MAX_DEPTH
+from padcollate.structure.paths import Path, path_label
+
+_NAMED = 5
+_WIDEST = 1000
+
+
+class Column:
+    __slots__ = ("path", "scope", "types", "values")
+
+    def __init__(self, path: Path, values: Sequence[Any], scope: Scope) -> None:
+        self.path = path
+        self.values = values
+        self.types = set(map(type, values))
+        self.scope = scope
+
+    def allocate(
+        self, shape: Sequence[int], dtype: torch.dtype, device: torch.device = CPU
+    ) -> torch.Tensor:
+        """An uninitialised output, if `max_bytes` allows it."""
+        self.check_size(shape, dtype)
+        try:
+            return allocate(shape, dtype, device)
+        except CollateError as error:
+            raise self.make_error(CollateError, "no memory for it", advice=str(error)) from error
+
+    def check_size(self, shape: Sequence[int], dtype: torch.dtype) -> None:
+        size = math.prod(shape) * dtype.itemsize
+        if size <= self.scope.max_bytes:
+            return
+        self.scope.over_limit(size)
+        shapes = list(map(_shape_of, self.values))
+        largest = sorted(range(len(shapes)), key=lambda i: -math.prod(shapes[i]))[:1]
+        raise self.make_error(
+            CollateError,
+            f"its output {list(shape)} would take {size:,} bytes, and max_bytes is "
+            f"{self.scope.max_bytes:,}",
+            self.describe_samples(largest, lambda i: f"is the largest, with shape {shapes[i]}"),
+            advice="Shorten or leave out that sample, make smaller batches, or raise the "
+            f"limit with Collate(..., max_bytes={size}).",
+        )
+
+    def describe_samples(
+        self, positions: Sequence[int], detail: Callable[[int], str] | None = None
+    ) -> list[str]:
+        lines = [
+            self.scope.where(position) + (f" {detail(position)}" if detail else "")
+            for position in positions[:_NAMED]
+        ]
+        if len(positions) > _NAMED:
+            lines.append(f"and {len(positions) - _NAMED} more")
+        return lines
+
+    def make_error(
+        self,
+        kind: type[CollateError],
+        reason: str,
+        lines: Sequence[str] = (),
+        *remedies: Remedy,
+        advice: str | None = None,
+        fixes: Mapping[str, Any] | None = None,
+    ) -> CollateError:
+        scope, reason = self.scope, shortened(reason.rstrip("."), _WIDEST)
+        text = [f"cannot {scope.verb(self.path)} {path_label(self.path)}: {reason}."]
+        text += [f"  {shortened(line, _WIDEST)}" for line in lines]
+        text += [advice] if advice else []
+        text += scope.advise(Fault(self.path, self.values, fixes or {}, remedies))
+        return kind("\n".join(text))
+
+    def mismatch(
+        self,
+        kind: type[CollateError],
+        reason: str,
+        noun: str,
+        traits: Sequence[Hashable | None],
+        shown: Sequence[str] | None = None,
+        *remedies: Remedy,
+        advice: str | None = None,
+        fixes: Mapping[str, Any] | None = None,
+    ) -> CollateError:
+        """Name the samples whose trait is not the commonest. A trait of None takes no part."""
+        usual, count = Counter(t for t in traits if t is not None).most_common(1)[0]
+        texts = shown or [str(trait) for trait in traits]
+        agreeing = [texts[i] for i, trait in enumerate(traits) if trait == usual]
+        like = "like" if len(set(agreeing)) > 1 else ""
+        odd = [i for i, trait in enumerate(traits) if trait is not None and trait != usual]
+        lines = [" ".join(filter(None, [self.share(count), noun, like, agreeing[0]]))]
+        lines += self.describe_samples(odd, lambda position: f"has {texts[position]}")
+        reason += f" between {self.scope.noun}s"
+        return self.make_error(
+            kind, reason, lines, *remedies, Remedy.SCAN, advice=advice, fixes=fixes
+        )
+
+    def share(self, count: int) -> str:
+        verb = "has" if count == 1 else "have"
+        return f"{count} of {len(self.values)} {self.scope.noun}s {verb}"
+
+    def warn(self, fact: str, fixes: Mapping[str, Any] | None = None, *remedies: Remedy) -> None:
+        """The text names no sample, so that Python shows it once and not for every batch."""
+        fault = Fault(self.path, self.values, fixes or {}, remedies)
+        self.scope.warn(f"In {path_label(self.path)}, {fact}.", fault)
+
+
+def _shape_of(value: Any) -> list[int]:
+    shape: list[int] = []
+    while isinstance(value, list | tuple | range) and len(shape) < MAX_DEPTH:
+        shape.append(len(value))
+        value = value[0] if value else None
+    return [*shape, *getattr(value, "shape", ())]

@@ -1,0 +1,174 @@
+"""Turn values of any mix of types into tensors and ndarrays."""
+
+from collections.abc import Hashable
+from enum import Enum
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from padcollate._text import listed
+from padcollate.errors import CollateError, DtypeMismatchError, StructureMismatchError
+from padcollate.fields import dtypes, lists
+from padcollate.fields.column import Column
+from padcollate.fields.scope import Remedy
+from padcollate.fields.spec import ArraySpec
+from padcollate.structure.kinds import (
+    Kind,
+    inherits,
+    is_array_like,
+    is_image,
+    is_sparse,
+    kind_of_type,
+    type_name,
+)
+
+
+def to_arrays(column: Column, spec: ArraySpec) -> list[Any]:
+    """Each value as a tensor or ndarray, or None where it is empty and has no type of its own."""
+    values = column.values
+    require_one_format(column)
+    pieces: list[Any] = [None] * len(values)
+    python: dict[int, tuple[tuple[int, ...], list[Any]]] = {}
+    strangers = []
+    for position, value in enumerate(values):
+        if is_array_like(value):
+            value = from_protocol(column, position, spec.dtype)
+        if isinstance(value, np.ndarray) and value.dtype == object and spec.dtype is not None:
+            value = value if np.ma.isMaskedArray(value) else _from_objects(value, spec.dtype)
+        if value is None:
+            continue
+        if isinstance(value, list | tuple):
+            if value:
+                python[position] = lists.flatten(value, position)
+        elif kind_of_type(type(value)) is not Kind.NUMERIC:
+            strangers.append(position)
+        elif isinstance(value, Tensor):
+            if value.layout is not torch.strided or value.is_nested or value.is_quantized:
+                strangers.append(position)
+            else:
+                pieces[position] = value if type(value) is Tensor else value.as_subclass(Tensor)
+        elif isinstance(value, np.ndarray | np.generic):
+            pieces[position] = np.asarray(value)
+            if dtypes.of(pieces[position]) is None:
+                strangers.append(position)
+        else:
+            python[position] = lists.flatten(value)
+    if strangers:
+        raise _not_arrays(column, strangers)
+    if spec.none != "empty" and type(None) in column.types:
+        raise has_none(column)
+    if python:
+        rows = [python[i][1] if i in python else [] for i in range(len(values))]
+        flat = read_numbers(column, rows, spec, single=any(shape for shape, _ in python.values()))
+        if not flat.numel():
+            typed = (dtypes.of(piece) for piece in pieces if piece is not None)
+            flat = flat.to(next(typed, None) or torch.int64)
+        parts = flat.split([len(row) for row in rows])
+        for position, (shape, _) in python.items():
+            pieces[position] = parts[position].view(shape)
+    return pieces
+
+
+def read_numbers(column: Column, rows: Any, spec: ArraySpec, *, single: bool) -> Tensor:
+    flat, wider = lists.read(rows, spec.dtype, single=single)
+    if wider is not None:
+        fact = f"{dtypes.name(flat.dtype)} rounds some Python floats by more than 0.5"
+        column.warn(fact, {"To keep them exact": {"dtype": wider}})
+    return flat
+
+
+def format_of(value: Any) -> tuple[tuple[str, Hashable], ...]:
+    """What an array-like says its numbers mean. A plain tensor would not say it."""
+    if isinstance(value, Tensor):
+        own = {} if type(value) is Tensor else vars(value)
+        return tuple((k, v) for k, v in own.items() if k == "format" or isinstance(v, Enum))
+    if is_image(value):
+        return (("mode", value.mode),)
+    return (
+        (("columns", tuple(value.columns)),) if inherits(type(value), "pandas", "DataFrame") else ()
+    )
+
+
+def require_one_format(column: Column) -> None:
+    formats = [format_of(value) or None for value in column.values]
+    if len(set(formats) - {None}) > 1:
+        raise column.mismatch(
+            StructureMismatchError,
+            "the format differs",
+            "the format",
+            formats,
+            [describe_format(found or ()) for found in formats],
+            Remedy.KEEP,
+            advice="A batch is a plain tensor, with no format. Convert them to one in the dataset.",
+        )
+
+
+def describe_format(found: tuple[tuple[str, Hashable], ...]) -> str:
+    return ", ".join(
+        f"{name}={listed(value) if isinstance(value, tuple) else getattr(value, 'name', value)}"
+        for name, value in found
+    )
+
+
+def has_none(column: Column) -> CollateError:
+    nones = [position for position, value in enumerate(column.values) if value is None]
+    return column.make_error(
+        StructureMismatchError,
+        "a value is None",
+        column.describe_samples(nones, lambda _: "is None"),
+        Remedy.MAYBE,
+        Remedy.KEEP,
+        Remedy.SCAN,
+        advice="To leave such samples out, return None for the whole sample and use "
+        "skip_none=True.",
+    )
+
+
+def from_protocol(column: Column, position: int, dtype: torch.dtype | None) -> Any:
+    value = column.values[position]
+    if isinstance(value, range):
+        column.check_size([len(value)], dtype or torch.int64)
+        return list(value)
+    if isinstance(value, bytes):
+        return np.frombuffer(value, np.uint8)
+    if _has_nulls(value):
+        raise column.make_error(
+            DtypeMismatchError,
+            "it has missing entries, which would become NaN",
+            column.describe_samples([position]),
+            Remedy.KEEP,
+            advice="Fill them in the dataset.",
+        )
+    return np.asarray(value)
+
+
+def _has_nulls(value: Any) -> bool:
+    """Arrow's and Polars' nulls, and those of pandas' nullable types. Plain NaN is a number."""
+    if inherits(type(value), "pandas", "Series"):
+        return not isinstance(value.dtype, np.dtype) and bool(value.hasnans)
+    count = getattr(value, "null_count", 0)
+    count = count() if callable(count) else count
+    return isinstance(count, int) and count > 0
+
+
+def _from_objects(array: Any, dtype: torch.dtype) -> Any:
+    return array.tolist() if array.size else torch.zeros(array.shape, dtype=dtype)
+
+
+def _not_arrays(column: Column, positions: list[int]) -> CollateError:
+    values = column.values
+    fixes: dict[str, Any] = {}
+    if all(map(is_sparse, values)):
+        fixes["To batch sparse values"] = ("sparse", {"layout": "coo"})
+    objects = [v for v in values if isinstance(v, np.ndarray) and v.dtype == object]
+    if objects and (name := lists.dtype_for({type(i) for v in objects for i in v.flat})):
+        fixes["To read the objects as numbers"] = {"dtype": name}
+    return column.make_error(
+        StructureMismatchError if len(positions) < len(values) else CollateError,
+        "the rule takes dense arrays of numbers",
+        column.describe_samples(positions, lambda i: f"has type {type_name(values[i])}"),
+        Remedy.KEEP,
+        fixes=fixes,
+    )

@@ -1,0 +1,215 @@
+"""Copy samples into a padded output, and write every byte around them.
+
+A torch call costs as much as copying some tens of kilobytes, so small tensors are joined by one
+call and placed by NumPy. Inputs are never viewed through `.numpy()`: that would make their storage
+unresizable for good.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from padcollate.errors import DtypeMismatchError
+from padcollate.fields import dtypes
+from padcollate.fields.arrays import Arrays
+from padcollate.fields.column import Column
+from padcollate.memory.views import numpy_view
+from padcollate.results.filler import filler
+
+PadValue = complex | Literal["min", "edge", "wrap"]
+PAD_MODES = ("min", "edge", "wrap")
+
+# Bytes in an average sample: below the first, one masked write beats a NumPy call per sample,
+# and below the second, the extra copy of joining beats torch calls per sample.
+_TINY = 2 * 1024
+SMALL_SAMPLE = 48 * 1024
+# An output this size stays in cache, where one fill is cheaper than a fill per sample.
+_CACHED = 1024 * 1024
+
+_DLPACK_DTYPES = (
+    torch.float32,
+    torch.float64,
+    torch.float16,
+    torch.int64,
+    torch.int32,
+    torch.int16,
+    torch.uint8,
+)
+
+
+def check_number(name: str, value: Any) -> complex:
+    """`value` as a Python number."""
+    if isinstance(value, np.generic | np.ndarray | Tensor) and value.ndim == 0:
+        value = value.item()
+    if not isinstance(value, int | float | complex):
+        hint = " A tokenizer without a pad token has pad_token_id=None." if value is None else ""
+        raise ValueError(f"{name} must be a number, not {value!r}.{hint}")
+    return value
+
+
+def check_pad_value(value: Any) -> PadValue:
+    if not isinstance(value, str):
+        return value if type(value) is int else check_number("value", value)
+    if value not in PAD_MODES:
+        raise ValueError(f'value must be a number, "min", "edge" or "wrap", not {value!r}.')
+    return value  # type: ignore[return-value]
+
+
+def checked_fill(column: Column, value: complex, dtype: torch.dtype, data: Arrays | None) -> Tensor:
+    """`value` as a 0-d tensor. `data` is what a wider dtype would have to hold too."""
+    try:
+        return filler(value, dtype)
+    except DtypeMismatchError:
+        wider = dtypes.exact(data.given(), value) if data else None
+        fixes = {"To widen the data": {"dtype": wider}} if wider else {}
+        raise column.make_error(
+            DtypeMismatchError,
+            f"the pad value {value!r} does not fit {dtypes.name(dtype)}",
+            fixes={**fixes, "To pad with zero": {"value": 0}},
+        ) from None
+
+
+def pad(arrays: Arrays, widths: Mapping[int, int], value: PadValue, left: bool) -> Tensor:
+    """Pad each axis in `widths` to that size. The other axes are known to agree."""
+    fill = checked_fill(arrays.column, 0 if isinstance(value, str) else value, arrays.dtype, arrays)
+    if value == "min" and arrays.dtype.is_complex:
+        reason, fixes = "complex numbers have no minimum", {"To pad with zero": {"value": 0}}
+        raise arrays.column.make_error(DtypeMismatchError, reason, fixes=fixes)
+    shape = [widths.get(axis, size) for axis, size in enumerate(arrays.shape(0))]
+    out = arrays.allocate((arrays.count, *shape))
+    if isinstance(value, str):
+        _extend(out, arrays, list(widths), value, left)
+    else:
+        _pad_with(out, arrays, list(widths), fill, left)
+    return out
+
+
+def _pad_with(out: Tensor, arrays: Arrays, axes: list[int], fill: Tensor, left: bool) -> None:
+    if arrays.needs_torch_ops:
+        _place(out, arrays.pieces(), axes, arrays.sizes[axes], fill.to(out.device), left)
+        return
+    target, filling = numpy_view(out), numpy_view(fill)
+    if arrays.flat is not None and axes == [0]:
+        _place_joined(target, numpy_view(arrays.flat), arrays.sizes[0], filling, left)
+        return
+    pieces, lengths = arrays.pieces(), arrays.sizes[axes]
+    if isinstance(pieces[0], np.ndarray):
+        _place(target, pieces, axes, lengths, filling, left)
+    elif out.nbytes > SMALL_SAMPLE * len(pieces) and out.dtype in _DLPACK_DTYPES:
+        # DLPack lends NumPy the memory, whose memcpy is quicker than torch's copy.
+        lent = [np.from_dlpack(piece.detach().resolve_neg()) for piece in pieces]
+        _place(target, lent, axes, lengths, filling, left)
+    elif out.nbytes > SMALL_SAMPLE * len(pieces) or len(axes) > 1:
+        _place(out, pieces, axes, lengths, fill, left)
+    else:
+        joined = numpy_view(torch.cat(pieces, axes[0]).contiguous())
+        if axes == [0]:
+            _place_joined(target, joined, lengths[0], filling, left)
+        else:
+            _place(target, _split(joined, axes[0], lengths[0]), axes, lengths, filling, left)
+
+
+def _split(joined: NDArray[Any], axis: int, lengths: NDArray[np.int64]) -> list[NDArray[Any]]:
+    lead, sizes = (slice(None),) * axis, lengths.tolist()
+    return [joined[(*lead, slice(end - n, end))] for n, end in zip(sizes, accumulate(sizes))]
+
+
+def _place_joined(
+    target: NDArray[Any],
+    source: NDArray[Any],
+    lengths: NDArray[np.int64],
+    fill: NDArray[Any],
+    left: bool,
+) -> None:
+    """Pad the first axis of samples that lie end to end in `source`."""
+    if not target.size:
+        return
+    if source.nbytes > _TINY * len(lengths):
+        pieces = _split(source.reshape(-1, *target.shape[2:]), 0, lengths)
+        _place(target, pieces, (0,), lengths[None], fill, left)
+        return
+    narrow = np.min_scalar_type(target.shape[1])  # more comparisons to an instruction
+    steps = np.arange(target.shape[1], dtype=narrow)
+    target[...] = fill
+    real = (steps[::-1].copy() if left else steps) < lengths.astype(narrow)[:, None]
+    if target.ndim > 2:
+        # As one item each, rows are copied whole.
+        row = np.dtype((np.void, target[0, 0].nbytes))
+        target = target.reshape(*real.shape, -1).view(row)[..., 0]
+        source = source.reshape(-1).view(row)
+    target[real] = source
+
+
+def _place(
+    out: Any,
+    samples: Sequence[Any],
+    axes: Sequence[int],
+    lengths: NDArray[np.int64],
+    fill: Any,
+    left: bool,
+) -> None:
+    """Copy sample by sample. The same indexing serves tensors and arrays."""
+    margins = out
+    if isinstance(out, np.ndarray) and not any(fill.tobytes()):
+        margins, fill = out[..., None].view(np.uint8), 0  # bytes are filled by memset
+    prefilled = out.nbytes <= _CACHED
+    if prefilled:
+        margins[...] = fill
+    index: list[Any] = [slice(None)] * out.ndim
+    shape = out.shape
+    for row, (sample, sizes) in enumerate(zip(samples, lengths.T.tolist())):
+        where = index.copy()
+        where[0] = row
+        for axis, size in zip(axes, sizes):
+            gap = shape[axis + 1] - size
+            if gap and not prefilled:
+                where[axis + 1] = slice(gap) if left else slice(size, None)
+                margins[tuple(where)] = fill
+            where[axis + 1] = slice(gap, None) if left else slice(size)
+        out[tuple(where)] = sample
+
+
+def _extend(out: Tensor, arrays: Arrays, axes: list[int], mode: str, left: bool) -> None:
+    """Pad each sample with values of its own."""
+    for row, sample in enumerate(arrays.tensors()):
+        if not sample.numel():
+            out[row] = 0
+            continue
+        where: list[Any] = [row, *[slice(None)] * sample.ndim]
+        for axis in axes:
+            size, width = sample.shape[axis], out.shape[axis + 1]
+            where[axis + 1] = slice(width - size, None) if left else slice(size)
+        if mode == "min" and sample.shape != out.shape[1:]:
+            out[row] = _minimum(sample)
+        out[tuple(where)] = sample
+        for axis in axes if mode != "min" else ():
+            # Each axis extends what the ones before it wrote, which fills the corners.
+            where[axis + 1] = slice(None)
+            _repeat(out[tuple(where)], axis, sample.shape[axis], mode, left)
+
+
+def _minimum(sample: Tensor) -> Tensor:
+    if sample.dtype in (torch.uint16, torch.uint32, torch.uint64):  # torch cannot reduce them
+        return torch.from_numpy(numpy_view(sample.cpu().contiguous()).min(keepdims=True))
+    return sample.min() if sample.itemsize > 1 else sample.float().min().to(sample.dtype)
+
+
+def _repeat(row: Tensor, axis: int, size: int, mode: str, left: bool) -> None:
+    """Fill an axis of `row` from the `size` entries at its start, or at its end if `left`."""
+    width = row.shape[axis]
+
+    def part(start: int, count: int) -> Tensor:
+        return row.narrow(axis, width - start - count if left else start, count)
+
+    if mode == "edge":
+        part(size, width - size).copy_(part(size - 1, 1).clone())
+        return
+    while size < width:
+        count = min(size, width - size)
+        part(size, count).copy_(part(0, count).clone())
+        size += count

@@ -1,0 +1,257 @@
+"""Check that a field's values are arrays that belong together.
+
+Values of one plain type are checked in a way that suits it. On any doubt they go to
+`validate_mixed`, which takes anything and words the errors.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from padcollate.errors import (
+    CollateError,
+    DtypeMismatchError,
+    ShapeMismatchError,
+    StructureMismatchError,
+)
+from padcollate.fields import dtypes, lists
+from padcollate.fields.arrays import Arrays, sizes_of
+from padcollate.fields.column import Column
+from padcollate.fields.convert import read_numbers, to_arrays
+from padcollate.fields.scope import Remedy
+from padcollate.fields.spec import ArraySpec, Pattern
+from padcollate.fields.tensors import join_small_tensors, stack_tensors
+from padcollate.memory.allocate import CPU, in_worker
+from padcollate.memory.views import numpy_view
+
+_PYTHON_NUMBERS = {int, float, bool, complex}
+_INTS, _FLOATS = {int}, {float}
+
+
+def validate_arrays(column: Column, spec: ArraySpec) -> Arrays:
+    types = column.types
+    try:
+        if types == {Tensor}:
+            arrays = _tensors(column, spec)
+        elif types == {np.ndarray}:
+            arrays = _ndarrays(column, spec)
+        elif types == {list}:
+            arrays = _lists(column, spec)
+        else:
+            arrays = _numbers(column, spec) if types <= _PYTHON_NUMBERS else None
+        arrays = arrays or validate_mixed(column, spec)
+    except lists.Unreadable as fault:
+        raise _unreadable(column, fault) from None
+    if spec.shape is not None:
+        require_shape(column, arrays.sizes, spec.shape)
+    return arrays
+
+
+def stack_quickly(column: Column, rule: Any) -> Tensor | None:
+    """Stack values that the stacking itself checks, or give None."""
+    dtype, shape = (None, None) if rule is None else (rule.dtype, rule.shape)
+    values, types = column.values, column.types
+    if types in (_INTS, _FLOATS):
+        own = torch.int64 if types == _INTS else torch.float64
+        packed = lists.pack(values, own) if dtype in (None, own) and not shape else None
+        if packed is None:
+            return None
+        out = column.allocate((len(values),), own)
+        numpy_view(out).data.cast("B")[:] = packed
+        return out
+    if shape is None or (
+        types == {Tensor} and not values[0].is_nested and values[0].shape == shape
+    ):
+        return stack_tensors(column, dtype)
+    return None
+
+
+def _tensors(column: Column, spec: ArraySpec) -> Arrays | None:
+    values = column.values
+    dtype, rank, strided = values[0].dtype, values[0].ndim, torch.strided
+    if spec.dims() in ((0,), (-rank,)) and (joined := join_small_tensors(column, spec.dtype)):
+        return joined
+    for value in values:
+        if (
+            value.dtype is not dtype
+            or not value.is_cpu
+            or value.requires_grad
+            or value.layout is not strided
+        ):
+            return None
+    if values[0].is_quantized:
+        return None
+    try:
+        shapes = [value.shape for value in values]
+    except RuntimeError:  # nested tensors have none
+        return None
+    return _of_one_dtype(column, spec, shapes, dtype)
+
+
+def _ndarrays(column: Column, spec: ArraySpec) -> Arrays | None:
+    values = column.values
+    dtype = dtypes.from_numpy(values[0].dtype)
+    if dtype is None or len({value.dtype for value in values}) > 1:
+        return None
+    return _of_one_dtype(column, spec, [value.shape for value in values], dtype)
+
+
+def _of_one_dtype(
+    column: Column, spec: ArraySpec, shapes: Sequence[Sequence[int]], dtype: torch.dtype
+) -> Arrays | None:
+    if len(set(map(len, shapes))) > 1:
+        return None
+    target, pieces = spec.dtype or dtype, list(column.values)
+    return Arrays(column, sizes_of(shapes), target, pieces=pieces, needs_cast=target is not dtype)
+
+
+def _lists(column: Column, spec: ArraySpec) -> Arrays | None:
+    values = column.values
+    exact = lists.read_integers(values) if any(values) else None
+    if exact is not None:
+        sizes = np.fromiter(map(len, values), np.int64, len(values))[None]
+    else:
+        shapes, rows = zip(*map(lists.flatten, values, range(len(values))))
+        if len(set(map(len, shapes))) > 1 or not any(rows):
+            return None
+        sizes, exact = sizes_of(shapes), read_numbers(column, rows, spec, single=True)
+    flat = dtypes.cast(exact, spec.dtype or exact.dtype)
+    if flat is None or (spec.shape is not None and len(sizes) != len(spec.shape)):
+        return None
+    return Arrays(column, sizes, flat.dtype, flat=flat)
+
+
+def _numbers(column: Column, spec: ArraySpec) -> Arrays | None:
+    try:
+        exact = read_numbers(column, [list(column.values)], spec, single=False)
+    except lists.Unreadable:
+        return None
+    flat = dtypes.cast(exact, spec.dtype or exact.dtype)
+    sizes = np.zeros((0, len(column.values)), np.int64)
+    return None if flat is None else Arrays(column, sizes, flat.dtype, flat=flat)
+
+
+def validate_mixed(column: Column, spec: ArraySpec) -> Arrays:
+    pieces = to_arrays(column, spec)
+    present = [piece for piece in pieces if piece is not None]
+
+    ranks = [None if piece is None else piece.ndim for piece in pieces]
+    if len(set(ranks) - {None}) > 1:
+        shown = ["" if piece is None else str(list(piece.shape)) for piece in pieces]
+        advice = "Give every sample the same axes in the dataset, even those of size 1."
+        reason = "the number of axes differs"
+        raise column.mismatch(ShapeMismatchError, reason, "shape", ranks, shown, advice=advice)
+
+    devices = [None if p is None else p.device if isinstance(p, Tensor) else CPU for p in pieces]
+    if len(set(devices) - {None}) > 1:
+        advice = "Keep samples on the CPU, and move the batch with .to(device)."
+        reason = "the device differs"
+        raise column.mismatch(CollateError, reason, "device", devices, advice=advice)
+    device = next((found for found in devices if found is not None), CPU)
+
+    graded = [i for i, piece in enumerate(pieces) if getattr(piece, "requires_grad", False)]
+    if graded and in_worker():
+        raise column.make_error(
+            CollateError,
+            "gradients cannot leave a worker",
+            column.describe_samples(graded, lambda _: "requires grad"),
+            advice="Return tensor.detach() from the dataset, or use num_workers=0.",
+        )
+
+    dtype = spec.dtype or _common_dtype(column, pieces)
+    if len(present) < len(pieces):
+        empty = column.allocate(_empty_shape(column, present, spec), dtype, device)
+        pieces = [empty if piece is None else piece for piece in pieces]
+    return Arrays(
+        column,
+        sizes_of([piece.shape for piece in pieces]),
+        dtype,
+        pieces=pieces,
+        device=device,
+        # Casting is also what makes tensors of a mix of tensors and ndarrays.
+        needs_cast=True,
+        needs_grad=bool(graded),
+    )
+
+
+def _common_dtype(column: Column, pieces: list[Any]) -> torch.dtype:
+    found = [None if piece is None else dtypes.of(piece) for piece in pieces]
+    distinct = {dtype for dtype in found if dtype is not None}
+    if len(distinct) <= 1:
+        return next(iter(distinct), torch.int64)
+    exact = dtypes.exact([piece for piece in pieces if piece is not None])
+    raise column.mismatch(
+        DtypeMismatchError,
+        "the dtype differs",
+        "dtype",
+        [dtype and dtypes.name(dtype) for dtype in found],
+        None,
+        *([] if exact else [Remedy.KEEP]),
+        fixes={"To cast them all": {"dtype": exact}} if exact else None,
+    )
+
+
+def _empty_shape(column: Column, present: list[Any], spec: ArraySpec) -> list[int]:
+    """A shape with no entries, for `[]` and None."""
+    values = column.values
+    if present:
+        shape = list(present[0].shape)
+    else:
+        shape = [0] if spec.shape is None else [size or 0 for size in spec.shape]
+    blank = [i for i, v in enumerate(values) if v is None or (type(v) in (list, tuple) and not v)]
+    if not shape:
+        lines = column.describe_samples(blank, lambda i: f"is {values[i]!r}")
+        reason = "a number cannot be empty"
+        raise column.make_error(StructureMismatchError, reason, lines, Remedy.MAYBE, Remedy.KEEP)
+    if spec.dtype is None and column.types == {type(None)}:
+        raise column.make_error(
+            StructureMismatchError,
+            "every sample is None, so nothing tells their dtype and shape",
+            advice="Give them to the rule, as in shape=(None, 32), dtype=torch.uint8.",
+        )
+    for dim in spec.dims():
+        if not isinstance(dim, int) or not -len(shape) <= dim < len(shape):
+            raise column.make_error(
+                ShapeMismatchError,
+                f"a sample is empty, and dim={dim!r} names no axis of {shape} to be empty on",
+                column.describe_samples(blank),
+                advice="Return an array of the full rank, such as torch.zeros(0, 4).",
+            )
+        shape[dim] = 0
+    return shape
+
+
+def require_shape(column: Column, sizes: Any, pattern: Pattern) -> None:
+    """`sizes` is `[rank, samples]`."""
+    fits = np.full(sizes.shape[1], len(sizes) == len(pattern))
+    for found, wanted in zip(sizes, pattern):
+        if wanted is not None:
+            fits &= found == wanted
+    if not fits.all():
+        odd = np.flatnonzero(~fits).tolist()
+        raise column.make_error(
+            ShapeMismatchError,
+            f"the rule asks for shape={pattern}",
+            column.describe_samples(odd, lambda i: f"has {sizes[:, i].tolist()}"),
+            Remedy.SCAN,
+            advice="Fix those samples, or put None in shape for each axis that may vary.",
+        )
+
+
+def _unreadable(column: Column, fault: lists.Unreadable) -> CollateError:
+    lines = column.describe_samples([fault.position], lambda _: fault.fact)
+    if isinstance(fault, lists.TooLarge):
+        fixes = {"To use a wider dtype": {"dtype": fault.wider}} if fault.wider else {}
+        reason = "a number does not fit"
+        return column.make_error(DtypeMismatchError, reason, lines, Remedy.KEEP, fixes=fixes)
+    return column.make_error(
+        StructureMismatchError,
+        "a list must be a rectangle of numbers",
+        lines,
+        Remedy.EACH,
+        Remedy.KEEP,
+        advice=None if column.path else "If its items are separate fields, return them as a tuple.",
+    )

@@ -1,0 +1,233 @@
+"""`ListBatch` and `MaybeBatch`: results that hold another batch."""
+
+from __future__ import annotations
+
+import functools
+from collections import namedtuple
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, unpack_sequence
+
+from padcollate.errors import CollateError
+from padcollate.results.base import Result, move_options, restore_as, saved_as
+from padcollate.results.padded import PaddedBatch, RaggedBatch, fill_padding, real_entries
+from padcollate.structure.containers import container_of, is_tensordict
+from padcollate.structure.kinds import CONTAINERS, has_axes, kind_of_type, type_name
+from padcollate.structure.paths import Path
+from padcollate.structure.walk import children, map_leaves
+
+RESULTS = (Result, PackedSequence)
+
+
+class _List(NamedTuple):
+    values: Any
+    lengths: Tensor
+
+
+class _Maybe(NamedTuple):
+    data: Any
+    present: Tensor
+
+
+class ListBatch(Result, _List):  # type: ignore[misc]
+    """The items of all samples as one batch, `values`, and how many each sample has.
+
+    >>> batch = ListBatch(torch.tensor([7, 8, 9]), torch.tensor([2, 1]))
+    >>> batch.unbind()
+    [[tensor(7), tensor(8)], [tensor(9)]]
+    """
+
+    __slots__ = ()
+
+    @property
+    def batch_index(self) -> Tensor:
+        """The sample that each item belongs to."""
+        return torch.repeat_interleave(self.lengths)
+
+    def to(self, *args: Any, **kwargs: Any) -> ListBatch:
+        """Move or cast as `Tensor.to` does. Among several fields, ints and floats stay so."""
+        return type(self)(*_moved(self.values, self.lengths, args, kwargs))
+
+    def unbind(self) -> list[list[Any]]:
+        """Each sample's items."""
+        counts = self.lengths.tolist()
+        items = iter(unbind_batch(self.values, sum(counts)))
+        return [list(islice(items, count)) for count in counts]
+
+    def to_dense(self, value: complex = 0) -> tuple[Any, Any]:
+        """`(data, mask)`, with `value` wherever the mask is False.
+
+        >>> ListBatch(torch.tensor([7, 8, 9]), torch.tensor([2, 1])).to_dense(-1)[0].tolist()
+        [[7, 8], [9, -1]]
+
+        Stacked items give `[B, N, ...]` and `[B, N]`, and padded ones `[B, N, T, ...]` and
+        `[B, N, T]`. Items with several fields give two containers of those.
+        """
+        return _dense(self, value, self.lengths.device, lambda data, mask: (data, mask))
+
+
+class MaybeBatch(Result, _Maybe):  # type: ignore[misc]
+    """A batch, `data`, with a place for every sample, and which of them have a value.
+
+    >>> MaybeBatch(torch.tensor([7, -100]), torch.tensor([True, False])).unbind()
+    [tensor(7), None]
+    """
+
+    __slots__ = ()
+
+    def to(self, *args: Any, **kwargs: Any) -> MaybeBatch:
+        """Move or cast as `Tensor.to` does. Among several fields, ints and floats stay so."""
+        return type(self)(*_moved(self.data, self.present, args, kwargs))
+
+    def unbind(self) -> list[Any]:
+        """Each sample's value, or None."""
+        values = unbind_batch(self.data, len(self.present))
+        return [value if there else None for value, there in zip(values, self.present.tolist())]
+
+
+@functools.cache
+def _fields_type(count: int) -> Any:
+    names = [f"field{number}" for number in range(count)]
+    cls = namedtuple("Fields", names, module=__name__)  # type: ignore[misc]
+    cls.__reduce__ = lambda self: saved_as("Fields", (), "right", self)  # type: ignore
+    cls.__repr__ = tuple.__repr__  # type: ignore[method-assign]
+    return cls
+
+
+def as_fields(*parts: Any) -> tuple[Any, ...]:
+    """The fields of tuple or list items. A list inside a result means one entry for each item.
+
+    It is a named tuple because some versions of torch turn a plain one into a list when they pin.
+    """
+    fields: tuple[Any, ...] = _fields_type(len(parts))(*parts)
+    return fields
+
+
+restore_as("Fields", lambda axes, side: as_fields)
+
+
+def has_fields(path: Path, batch: Any) -> bool:
+    """Whether a batch is a container of batches, and not one field's."""
+    return kind_of_type(type(batch)) in CONTAINERS and not isinstance(batch, RESULTS)
+
+
+def unbind_batch(batch: Any, count: int) -> list[Any]:
+    """The `count` samples of anything that a rule or a dict of rules gives."""
+    if isinstance(batch, PackedSequence):
+        samples: Sequence[Any] = unpack_sequence(batch)
+    elif isinstance(batch, Result) or is_tensordict(batch):
+        samples = batch.unbind() if isinstance(batch, Result) else batch.unbind(0)
+    elif has_fields((), batch):
+        samples = _unbind_fields(batch, count)
+    elif isinstance(batch, Tensor) and batch.ndim:
+        samples = (batch if batch.layout is torch.strided else batch.to_sparse_coo()).unbind()
+    else:
+        samples = batch if has_axes(batch) else ()
+    if len(samples) != count:
+        raise CollateError(
+            f"The rule gave a {type_name(batch)} that does not have one entry for each of "
+            f"{count} values, so it cannot be taken apart. Use it whole."
+        )
+    return list(samples)
+
+
+def _unbind_fields(batch: Any, count: int) -> list[Any]:
+    container = container_of(batch)
+    keys, attributes = container.keys(batch), container.attributes(batch)
+    columns = [unbind_batch(part, count) for _, part in children(batch)]
+    rows = [[column[position] for column in columns] for position in range(count)]
+    if type(batch).__module__ == __name__:
+        return [tuple(row) for row in rows]
+    samples = [container.rebuild(batch, keys, row) for row in rows]
+    for name, attribute in attributes.items():
+        if isinstance(attribute, list) and len(attribute) == count:
+            for sample, own in zip(samples, attribute):
+                container.set_attribute(sample, name, own)
+    return samples
+
+
+def _moved(
+    batch: Any, index: Tensor, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Any, Tensor]:
+    how = move_options(args, kwargs)
+    device = index.new_zeros(0).to(*args, **kwargs).device
+    several = has_fields((), batch)
+
+    def move(part: Any) -> Any:
+        if isinstance(part, list):
+            return [map_leaves(move, item, _is_kept_container) for item in part]
+        if is_tensordict(part):
+            return part.apply(move, device=device)
+        if not isinstance(part, (Tensor, *RESULTS)):
+            return part
+        movable: Any = part
+        if several and _changes_category(part, lambda tensor: tensor.to(*args, **kwargs)):
+            return movable.to(device, **how)
+        return movable.to(*args, **kwargs)
+
+    moved = map_leaves(move, batch, lambda path, v: has_fields(path, v) and not is_tensordict(v))
+    return moved, index.to(device, **how)
+
+
+def _is_kept_container(path: Path, value: Any) -> bool:
+    return type(value) in (dict, tuple)
+
+
+def _changes_category(part: Any, cast: Callable[[Tensor], Tensor]) -> bool:
+    while isinstance(part, RESULTS):
+        part = part[0]  # type: ignore[index]
+    if not isinstance(part, Tensor):
+        return False
+    before = torch.zeros(0, dtype=part.dtype, device="cpu" if part.is_meta else part.device)
+    after = cast(before).dtype
+    return not (torch.can_cast(part.dtype, after) and torch.can_cast(after, part.dtype))
+
+
+def _dense(
+    batch: Any,
+    value: complex,
+    device: torch.device,
+    finish: Callable[[Any, Tensor], tuple[Any, Tensor]],
+) -> tuple[Any, Any]:
+    """Give `finish` each field as plain data and a mask, both with a first axis of entries."""
+    if has_fields((), batch):
+        container = container_of(batch)
+        pairs = [_dense(part, value, device, finish) for _, part in children(batch)]
+        keys = container.keys(batch)
+        data, masks = (container.rebuild(batch, keys, [p[i] for p in pairs]) for i in (0, 1))
+        return data, masks
+    if isinstance(batch, MaybeBatch):
+        present = batch.present
+
+        def only_present(data: Any, mask: Tensor) -> tuple[Any, Tensor]:
+            if isinstance(data, Tensor):
+                data = fill_padding(data, present.reshape(-1, *[1] * (data.ndim - 1)), value)
+            return finish(data, mask & present.reshape(-1, *[1] * (mask.ndim - 1)))
+
+        return _dense(batch.data, value, device, only_present)
+    if isinstance(batch, ListBatch):
+        lengths = batch.lengths
+        return _dense(
+            batch.values, value, device, lambda d, m: finish(*_grouped(d, m, lengths, value))
+        )
+    if isinstance(batch, RaggedBatch):
+        batch = batch.to_padded(value)
+    if isinstance(batch, PaddedBatch):
+        return finish(fill_padding(batch.data, real_entries(batch), value), batch.mask())
+    if isinstance(batch, list) or (isinstance(batch, Tensor) and batch.layout is torch.strided):
+        return finish(batch, torch.ones(len(batch), dtype=torch.bool, device=device))
+    raise CollateError(
+        f"to_dense takes stacked, padded or ragged items, and these are in a {type_name(batch)}. "
+        "Collate them with Each(Stack()), Each(Pad()) or Each(Ragged())."
+    )
+
+
+def _grouped(data: Any, mask: Tensor, lengths: Tensor, value: complex) -> tuple[Any, Tensor]:
+    mask = RaggedBatch(mask, lengths).to_padded(False).data
+    if isinstance(data, list):  # text cannot be padded
+        return ListBatch(data, lengths).unbind(), mask
+    return RaggedBatch(data, lengths).to_padded(value).data, mask

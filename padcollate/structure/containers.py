@@ -1,0 +1,226 @@
+"""How each type of container is read and rebuilt. No other module knows."""
+
+import copy
+import dataclasses
+import functools
+import sys
+from collections import UserDict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from padcollate.structure.kinds import Kind, inherits, is_pydantic
+
+Keys = Sequence[Hashable]
+
+
+class Container:
+    """The base reads tuples and lists."""
+
+    kind = Kind.SEQUENCE
+    # Whether `Keep`, as the default rule, takes it whole instead of field by field.
+    kept_whole = False
+
+    def keys(self, value: Any) -> Keys:
+        """The names of the children, as they appear in a field's path."""
+        return getattr(value, "_fields", None) or range(len(value))
+
+    def items(self, value: Any) -> Iterable[tuple[Hashable, Any]]:
+        return zip(self.keys(value), value)
+
+    def columns(self, values: Sequence[Any], keys: Keys) -> list[Sequence[Any]] | None:
+        """Under each key, the children of all values. None unless all have just these keys."""
+        try:
+            return list(zip(*values, strict=True))
+        except ValueError:
+            return None
+
+    def rebuild(self, model: Any, keys: Keys, parts: list[Any]) -> Any:
+        """A container like `model` that holds `parts`. `model` is left as it is."""
+        cls = type(model)
+        built = tuple.__new__(cls, parts) if hasattr(cls, "_fields") else cls(parts)
+        for name, attribute in self.attributes(model).items():
+            self.set_attribute(built, name, attribute)
+        return built
+
+    def attributes(self, value: Any) -> dict[str, Any]:
+        """What an instance holds besides its children."""
+        own = getattr(value, "__dict__", None)
+        if not own or own is value:
+            return {}
+        cls, keys = type(value), set(self.keys(value))
+        return {
+            name: attribute
+            for name, attribute in own.items()
+            # A cached property is better computed again.
+            if not (name in keys or name.startswith("__") or hasattr(getattr(cls, name, 0), "func"))
+        }
+
+    def set_attribute(self, value: Any, name: str, attribute: Any) -> None:
+        object.__setattr__(value, name, attribute)
+
+
+class _Mapping(Container):
+    kind = Kind.MAPPING
+
+    def keys(self, value: Any) -> Keys:
+        return list(value)
+
+    def items(self, value: Any) -> Iterable[tuple[Hashable, Any]]:
+        return value.items()  # type: ignore[no-any-return]
+
+    def columns(self, values: Sequence[Any], keys: Keys) -> list[Sequence[Any]] | None:
+        # Compared first, because looking up a missing key would add it to a defaultdict.
+        expected = set(keys)
+        for value in values:
+            if (value.keys() if type(value) is dict else set(value.keys())) != expected:
+                return None
+        return [[value[key] for value in values] for key in keys]
+
+    def rebuild(self, model: Any, keys: Keys, parts: list[Any]) -> Any:
+        items: dict[Any, Any] = dict(zip(keys, parts))
+        if type(model) is dict:
+            return items
+        built: Any
+        # A shallow copy of any other mapping would share its inner store with the user's sample.
+        if isinstance(model, dict | UserDict) and (built := copy.copy(model)) is not model:
+            try:
+                if list(built) != list(items):
+                    built.clear()
+                for key, item in items.items():
+                    built[key] = item
+            except (TypeError, NotImplementedError):
+                pass  # an immutable subclass
+            else:
+                if getattr(model, "__dict__", None) is model:
+                    built.__dict__ = built
+                return built
+        try:
+            built = type(model)(items)
+        except TypeError:
+            built = type(model)(**items)
+        if built.keys() != items.keys():
+            raise TypeError("its constructor does not take a dict of the items")
+        return built
+
+    def attributes(self, value: Any) -> dict[str, Any]:
+        def is_store(name: str, attribute: Any) -> bool:
+            return isinstance(attribute, Mapping) and (
+                name.startswith("_") or attribute.keys() == value.keys()
+            )
+
+        return {k: v for k, v in super().attributes(value).items() if not is_store(k, v)}
+
+
+class _Archive(_Mapping):
+    """What `np.load` gives for an .npz file."""
+
+    kept_whole = True
+
+    def rebuild(self, model: Any, keys: Keys, parts: list[Any]) -> Any:
+        return dict(zip(keys, parts))
+
+    def attributes(self, value: Any) -> dict[str, Any]:
+        return {}
+
+
+class _TensorDict(_Archive):
+    def keys(self, value: Any) -> Keys:
+        return list(value.keys())
+
+    def items(self, value: Any) -> Iterable[tuple[Hashable, Any]]:
+        return [(key, value[key]) for key in self.keys(value)]
+
+    def rebuild(self, model: Any, keys: Keys, parts: list[Any]) -> Any:
+        """With one batch axis more. A dict if a TensorDict would not index and move every part."""
+        items = dict(zip(keys, parts))
+        rank = model.batch_dims + 1
+        sizes = {_batch_size(part, rank) for part in parts}
+        if len(sizes) != 1 or (size := sizes.pop()) is None or len(size) != rank:
+            return items
+        return sys.modules["tensordict"].TensorDict(items, batch_size=size)
+
+
+def _batch_size(part: Any, rank: int) -> tuple[int, ...] | None:
+    if isinstance(part, torch.Tensor) or is_tensordict(part):
+        return tuple(part.shape[:rank])
+    return (len(part),) if type(part) is list and all(type(i) is str for i in part) else None
+
+
+class _Dataclass(Container):
+    kind = Kind.DATACLASS
+
+    def keys(self, value: Any) -> Keys:
+        return [name for name in self._declared(value) if hasattr(value, name)]
+
+    def items(self, value: Any) -> Iterable[tuple[Hashable, Any]]:
+        return [(key, getattr(value, str(key))) for key in self.keys(value)]
+
+    def columns(self, values: Sequence[Any], keys: Keys) -> list[Sequence[Any]] | None:
+        expected = set(keys)
+        if any(set(self.keys(value)) != expected for value in values):
+            return None
+        return [[getattr(value, str(key)) for value in values] for key in keys]
+
+    def rebuild(self, model: Any, keys: Keys, parts: list[Any]) -> Any:
+        # The constructor may validate or convert, and was written for one sample.
+        built = object.__new__(type(model))
+        for name, part in (*self.attributes(model).items(), *zip(keys, parts)):
+            object.__setattr__(built, str(name), part)
+        return built
+
+    def _declared(self, value: Any) -> list[str]:
+        return [field.name for field in dataclasses.fields(value)]
+
+
+class _Attrs(_Dataclass):
+    kept_whole = True
+
+    def _declared(self, value: Any) -> list[str]:
+        return [attribute.name for attribute in value.__attrs_attrs__]
+
+
+class _Pydantic(_Dataclass):
+    kept_whole = True
+
+    def rebuild(self, model: Any, keys: Keys, parts: list[Any]) -> Any:
+        built = copy.copy(model)
+        vars(built).clear()
+        for key, part in zip(keys, parts):
+            is_extra = built.model_extra is not None and key not in type(model).model_fields
+            (built.model_extra if is_extra else vars(built))[key] = part
+        return built
+
+    def attributes(self, value: Any) -> dict[str, Any]:
+        return dict(value.__pydantic_private__ or {})
+
+    def set_attribute(self, value: Any, name: str, attribute: Any) -> None:
+        value.__pydantic_private__[name] = attribute
+
+    def _declared(self, value: Any) -> list[str]:
+        return [*type(value).model_fields, *(value.model_extra or ())]
+
+
+def is_tensordict(value: Any) -> bool:
+    return isinstance(value, Mapping) and type(container_of(value)) is _TensorDict
+
+
+def container_of(value: Any) -> Container:
+    """The reader for a value whose kind is one of `CONTAINERS`, or for any other sequence."""
+    return _container_of_type(type(value))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=1024)
+def _container_of_type(cls: type) -> Container:
+    if inherits(cls, "tensordict", "TensorDictBase"):
+        return _TensorDict()
+    if issubclass(cls, Mapping):
+        return _Archive() if inherits(cls, "numpy", "NpzFile") else _Mapping()
+    if issubclass(cls, tuple | list):
+        return Container()
+    if dataclasses.is_dataclass(cls):
+        return _Dataclass()
+    if hasattr(cls, "__attrs_attrs__"):
+        return _Attrs()
+    return _Pydantic() if is_pydantic(cls) else Container()

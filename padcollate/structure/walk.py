@@ -1,0 +1,80 @@
+"""The one walk over nested containers, for samples and for batches."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from padcollate.structure.containers import container_of
+from padcollate.structure.kinds import CONTAINERS, MAX_DEPTH, kind_of
+from padcollate.structure.paths import Path
+
+# Says whether to go into the value at a path.
+Enter = Callable[[Path, Any], bool]
+
+
+def in_sample(path: Path, value: Any) -> bool:
+    """Goes where `Collate` goes."""
+    return kind_of(value, root=not path) in CONTAINERS
+
+
+def leaves(value: Any, enter: Enter = in_sample, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each value that is not entered, with its path. One that holds itself is not entered again."""
+    waiting: list[tuple[Path, Any, tuple[int, ...]]] = [(path, value, ())]
+    while waiting:
+        path, value, above = waiting.pop()
+        if len(above) >= MAX_DEPTH or id(value) in above or not enter(path, value):
+            yield path, value
+        else:
+            above = (*above, id(value))
+            waiting += [((*path, key), child, above) for key, child in children(value)][::-1]
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any, enter: Enter, path: Path = ()) -> Any:
+    """The same containers, with `function` applied to each value that is not entered."""
+    if len(path) >= MAX_DEPTH or not enter(path, value):
+        return function(value)
+    container = container_of(value)
+    parts = [map_leaves(function, v, enter, (*path, key)) for key, v in container.items(value)]
+    return container.rebuild(value, container.keys(value), parts)
+
+
+def children(value: Any) -> list[tuple[Hashable, Any]]:
+    return list(container_of(value).items(value))
+
+
+def loose_columns(values: Sequence[Any]) -> dict[Hashable, list[Any]]:
+    """Under each key that any container has, the child of each: None where it has none."""
+    columns: dict[Hashable, list[Any]] = {}
+    for position, value in enumerate(values):
+        for key, child in children(value):
+            if key not in columns:
+                columns[key] = [None] * len(values)
+            columns[key][position] = child
+    return columns
+
+
+def equal(first: Any, second: Any) -> bool:
+    """Whether two values are certainly the same data."""
+    if first is second:
+        return True
+
+    def enter(path: Path, value: Any) -> bool:
+        return isinstance(value, list) or in_sample(path, value)
+
+    ours, theirs = dict(leaves(first, enter)), dict(leaves(second, enter))
+    return ours.keys() == theirs.keys() and all(_equal_leaves(ours[k], theirs[k]) for k in ours)
+
+
+def _equal_leaves(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    try:
+        if isinstance(first, torch.Tensor):
+            return first.dtype == second.dtype and torch.equal(first, second)
+        if isinstance(first, np.ndarray):
+            return first.dtype == second.dtype and np.array_equal(first, second)
+        return type(first) is type(second) and bool(first == second)
+    except Exception:  # users' types compare in any way, or refuse to
+        return False
