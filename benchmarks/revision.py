@@ -146,9 +146,9 @@ def run() -> None:
     torch.manual_seed(0)
     with _package_at(commit) as before:
         for name, prepare in _works():
-            if os.environ.get("ONLY", "") not in name:
-                continue
-            times = race({"now": prepare(padcollate), "before": prepare(before)}, rounds=21)
+            works = {"now": prepare(padcollate), "before": prepare(before)}
+            quick = race(works, rounds=1)["now"] < 0.25
+            times = race(works, rounds=61 if quick else 9)
             share = times["now"] / times["before"]
             verdict = report.verdict("at most 1.1x", share <= 1.1)
             report.row(name, report.seconds(times["now"]), report.ratio(share), verdict)

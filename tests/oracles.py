@@ -1,6 +1,7 @@
 """Slow, obvious versions of what padcollate does, and a way to paste its suggestions."""
 
 import re
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pytest
@@ -45,8 +46,8 @@ def loading_error(loader, kind=pc.CollateError):
     return str(caught.value)
 
 
-def paste(code):
-    return eval(code, {name: getattr(pc, name) for name in pc.__all__} | {"torch": torch})
+def paste(code, **names):
+    return eval(code, {name: getattr(pc, name) for name in pc.__all__} | {"torch": torch, **names})
 
 
 def fixes(message):
@@ -54,3 +55,24 @@ def fixes(message):
     found = [paste(code) for code in re.findall(r":  +(Collate\(.*\))$", message, re.MULTILINE)]
     assert found, message
     return found
+
+
+def outline(value):
+    """Types, dtypes and values, in a form that == compares."""
+    if isinstance(value, torch.Tensor):
+        content = None if value.is_meta else repr(value.tolist())
+        return type(value), value.dtype, tuple(value.shape), content
+    if isinstance(value, Mapping):
+        return type(value), [(key, outline(part)) for key, part in value.items()]
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return type(value), [outline(part) for part in value]
+    return type(value), repr(value)
+
+
+def plain(value):
+    """The numbers and text in a value, as dicts and lists."""
+    if isinstance(value, Mapping):
+        return {key: plain(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(part) for part in value]
+    return value.tolist() if hasattr(value, "tolist") else value

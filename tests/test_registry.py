@@ -60,6 +60,15 @@ def test_a_taken_name_is_an_error():
             pc.register(name, replace=True)(total)
 
 
+@pytest.mark.parametrize(("name", "built_in"), [("each", pc.Each()), ("maybe", pc.Maybe())])
+def test_a_users_rule_wins_over_a_name_that_was_added_later(name, built_in):
+    assert pc.Collate(name) == pc.Collate(built_in)
+    pc.register(name)(total)
+    assert pc.Collate(name)([[1, 2]]) == [3]
+    assert pc.Collate.from_config(pc.Collate(built_in).to_config()) == pc.Collate(built_in)
+    assert pc.available().count(name) == 1
+
+
 def test_an_unknown_name_suggests_the_nearest():
     with pytest.raises(pc.CollateError, match="Did you mean 'ragged'"):
         pc.Collate("raged")
@@ -72,9 +81,10 @@ def test_an_installed_package_offers_rules_through_entry_points(tmp_path, monkey
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: offering\nVersion: 1\n")
     (info / "entry_points.txt").write_text(
         "[padcollate.rules]\ncount = offering:count\nbroken = offering:missing\n"
+        "each = offering:count\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     assert {"count", "broken"} <= set(pc.available())
-    assert pc.Collate("count")([[1], [2]]) == 2
+    assert pc.Collate("count")([[1], [2]]) == pc.Collate("each")([[1], [2]]) == 2
     with pytest.raises(pc.CollateError, match=r"'broken'.*failed to load"):
         pc.Collate("broken")

@@ -1,7 +1,9 @@
+import itertools
 import pickle
 
 import cv2
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -30,6 +32,19 @@ def test_colour_in_any_layout_gives_the_features_of_its_grey():
     opaque = np.dstack([image, np.full(image.shape[:2], 255, np.uint8)])
     for given in (image, opaque, image / 255, torch.tensor(image).permute(2, 0, 1)):
         torch.testing.assert_close(ORB(given), wanted, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+def test_any_depth_in_uint16_gives_the_features_of_its_eight_bits(bits):
+    image = photograph("camera")
+    deep = image.astype(np.uint16) << (bits - 8)
+    torch.testing.assert_close(ORB(deep), ORB(image), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("mode", ["YCbCr", "HSV", "CMYK", "P", "LA"])
+def test_a_pillow_image_is_converted_from_its_own_colour_space(mode):
+    image = PIL.Image.fromarray(photograph("astronaut")).convert(mode)
+    torch.testing.assert_close(ORB(image), ORB(np.array(image.convert("RGB"))), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("shape", [(200, 200), (1, 1), (0, 0, 3)])
@@ -61,3 +76,15 @@ def test_an_epoch_of_photograph_pairs_equals_the_unbatched_data(rule):
             seen += 1
     assert seen == len(pairs)
     assert len(pairs[len(pairs) - 1][0]["descriptors"]) == 0
+
+
+@pytest.mark.parametrize("rule", [pc.Pad(dim=0), pc.Ragged()], ids=repr)
+def test_an_epoch_of_pooled_pairs_equals_pooling_each_image(rule):
+    pairs = OrbPairs()
+    batches = list(DataLoader(pairs, 4, num_workers=2, collate_fn=rule))
+    for side, key in itertools.product((0, 1), ("descriptors", "keypoints")):
+        alone = [pairs[index][side][key].numpy() for index in range(len(pairs))]
+        for how in ("mean", "sum", "max"):
+            got = torch.cat([batch[side][key].pool(how) for batch in batches])
+            wanted = [getattr(np, how)(a.astype(float), 0) if len(a) else a.sum(0) for a in alone]
+            np.testing.assert_allclose(got, wanted, rtol=1e-6)

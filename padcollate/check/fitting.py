@@ -6,13 +6,13 @@ from typing import Any
 
 from padcollate.check.observe import ITEM
 from padcollate.check.profile import Profile, Role
-from padcollate.check.signature import HUGE, OBJECT_ARRAY, SCIPY, UNEVEN, Mark
+from padcollate.check.signature import SCIPY, Mark
 from padcollate.collate import Collate, Each, Maybe
 from padcollate.collate.ruleset import entries_code
 from padcollate.fields.arrays import suggested_dim
 from padcollate.rules import Keep, Pad, Rule, Sparse, Stack
 from padcollate.structure.kinds import CONTAINERS, Kind
-from padcollate.structure.paths import Path, path_name, plain_key
+from padcollate.structure.paths import Path, exact_name, path_name, plain_key
 
 # With more rules than this, a fix shows its own entry and not the whole `Collate`.
 _MOST_SHOWN = 20
@@ -53,7 +53,7 @@ class Fitter:
     def each(self, path: Path) -> Each | None:
         """For a list whose items have been seen, and are worth batching."""
         items = self._profiles.get((*path, ITEM))
-        if items is None or self._overflowed or not self._profiles[path].has_only_lists():
+        if items is None or self._overflowed or not self._profiles[path].has_only_lists:
             return None
         rules = self._inner_rules(items, optional=items.has_none())
         return None if isinstance(rules, Keep) else Each(rules)
@@ -64,33 +64,20 @@ class Fitter:
         return {p.path: rule for p in usual if (rule := _rule(p)) is not None}
 
     def _collate(self, rules: Mapping[Path, Rule]) -> Collate:
-        if () in rules:
-            rule, signature = rules[()], self._profiles[()].signature
-            is_list = signature.kind not in CONTAINERS or signature.type == "list"
-            bare = isinstance(rule, Keep | Each) and is_list
-            if signature.rank or (bare and signature not in (HUGE, OBJECT_ARRAY)):
-                named = isinstance(rule, Keep) and (
-                    signature.kind is Kind.NUMERIC or self._profiles[()].odd or signature == UNEVEN
-                )
-                if not named:
-                    return Collate(rule)
+        # As the default, a rule reaches only samples that are arrays.
+        if () in rules and self._profiles[()].signature.rank and not isinstance(rules[()], Keep):
+            return Collate(rules[()])
         return Collate({self._name(path): rule for path, rule in rules.items()})
 
-    def _name(self, path: Path, base: Path = ()) -> Hashable:
-        keys = tuple(map(plain_key, path[len(base) :]))
+    def _name(self, path: Path) -> Hashable:
+        keys = tuple(map(plain_key, path))
         name = path_name(keys)
-        is_dotted = isinstance(name, str) and "." in name
-        # A literal key with a dot would win, and inside Each or Maybe every dot parts two keys.
-        clashes = len(keys) > 1 and any("." in str(p.path[-1]) for p in self._dotted)
-        return keys if is_dotted and (clashes or (base and len(keys) == 1)) else name
+        # A literal key with a dot would win over a dotted name.
+        return keys if len(keys) > 1 and self._has_dotted_key else name
 
     @functools.cached_property
-    def _dotted(self) -> list[Profile]:
-        return [
-            p
-            for path, p in self._profiles.items()
-            if path and path[-1] is not ITEM and "." in str(path[-1])
-        ][:1]
+    def _has_dotted_key(self) -> bool:
+        return any("." in str(path[-1]) for path in self._profiles if path and path[-1] is not ITEM)
 
     def _inner_rules(self, profile: Profile, *, optional: bool = False) -> Any:
         if optional:
@@ -98,7 +85,7 @@ class Fitter:
         rules = dict(self._spelled_out(profile))
         if profile.path in rules:
             return rules[profile.path]
-        return {self._name(path, profile.path): rule for path, rule in rules.items()}
+        return {exact_name(path[len(profile.path) :]): rule for path, rule in rules.items()}
 
     def _spelled_out(self, profile: Profile) -> Iterator[tuple[Path, Rule]]:
         """Rules with shapes and dtypes, for the samples in which this field has a value."""

@@ -15,6 +15,7 @@ from padcollate.check.signature import (
     ValueSignature,
     describe,
     describe_int,
+    describe_tensor,
 )
 from padcollate.fields.origin import file_of
 from padcollate.structure.containers import container_of
@@ -32,6 +33,7 @@ FieldObservation = tuple[Path, ValueSignature, tuple[int, ...], int]
 
 # Items of items of items are left unread.
 _MOST_LISTS = 3
+_NEVER_CONTAINERS = frozenset([str, int, float, torch.Tensor])
 
 
 class Refusal(NamedTuple):
@@ -67,18 +69,23 @@ def _visit(sample: Any, start: Path, observation: Observation) -> None:
     found, depth = observation.fields, len(start)
 
     def enter(path: Path, value: Any) -> bool:
+        if type(value) in _NEVER_CONTAINERS:
+            return False
         signature = _container_signature(value, len(path) == depth)
         if signature is not None:
             found.append((path, signature, (), 0))
         return signature is not None
 
     for path, value in leaves(sample, enter, start):
-        is_rate = bool(path) and path[-1] in RATE_KEYS
-        if type(value) is str:
+        cls = type(value)
+        if cls is str:
             found.append((path, TEXT, (), 0))
-        elif type(value) is int:
-            found.append((path, *describe_int(value, is_rate)))
+        elif cls is torch.Tensor:
+            found.append((path, *describe_tensor(value)))
+        elif cls is int:
+            found.append((path, *describe_int(value, bool(path) and path[-1] in RATE_KEYS)))
         else:
+            is_rate = bool(path) and path[-1] in RATE_KEYS
             found.append((path, *describe(value, _leaf_kind(value, path, depth), is_rate)))
             if isinstance(value, list):
                 _visit_items(value, path, observation)

@@ -42,6 +42,8 @@ class Profile:
     swapped: tuple[Indices, Indices] | None = None
 
     role: Role = Role.USUAL
+    # Whether every value is None or a list whose items were seen.
+    has_only_lists: bool = False
     # How many values have each mark.
     marked: dict[Mark, int] = field(default_factory=dict)
 
@@ -59,9 +61,6 @@ class Profile:
         usual = self.signature
         alike = (usual.kind is not Kind.SEQUENCE, usual.module)
         return all(s.kind is Kind.NONE or (True, s.module) == alike for s in self.odd)
-
-    def has_only_lists(self) -> bool:
-        return all(_is_list(s) or s.kind is Kind.NONE for s in (self.signature, *self.odd))
 
     def usual_size(self, axis: int) -> int:
         sizes, counts = np.unique(self.shapes[:, axis], return_counts=True)
@@ -88,6 +87,7 @@ def profiles(record: ScanRecord) -> dict[Path, Profile]:
             groups = _with_rows(groups, rows[parent.path])
         found[path] = profile = _profile(path, groups)
         rows[path] = groups
+        profile.has_only_lists = all(_is_list(s) or s.kind is Kind.NONE for s in groups)
         profile.role = _role(path, parent) if parent else Role.USUAL
         profile.marked = {m: g.count for m in Mark if (g := record.marked.get((path, m)))}
         if parent and path[-1] is ITEM:

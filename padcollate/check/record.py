@@ -40,7 +40,8 @@ class Group:
             runs[-1] = index + 1
         else:
             runs.extend((index, index + 1))
-        self._shapes.extend(shape)
+        if shape:
+            self._shapes.extend(shape)
         self.count += 1
 
     def indices(self) -> Indices:
@@ -95,12 +96,16 @@ class ScanRecord:
                 crowded = len(groups) >= _MOST and signature.keys is not None
                 found = groups.setdefault(_OVERFLOW if crowded else signature, Group())
             found.add(index, shape)
-            for mark in Mark if marks else ():
-                if marks & mark:
-                    self.marked.setdefault((path, mark), Group()).add(index, ())
+            if marks:
+                self._mark(path, marks, index)
         for path, count in observation.counts:
             if path in self.fields:
                 self.counts.setdefault(path, Group()).add(index, (count,))
+
+    def _mark(self, path: Path, marks: int, index: int) -> None:
+        for mark in Mark:
+            if marks & mark:
+                self.marked.setdefault((path, mark), Group()).add(index, ())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         ScanRecord.__init__(self, indexed=state["indexed"])

@@ -132,7 +132,7 @@ class Trial:
 def copied(samples: list[Any]) -> list[Any]:
     """Some collate functions change their input."""
     try:
-        return copy.deepcopy(samples)
+        return [copy.deepcopy(sample) for sample in samples]
     except Exception:  # such as a kept file handle, or a tensor with gradients
         return list(samples)
 

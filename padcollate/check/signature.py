@@ -69,7 +69,7 @@ def describe(value: Any, kind: Kind, is_rate: bool) -> Description:
     if kind is not Kind.NUMERIC:
         return _other(value, kind)
     if isinstance(value, torch.Tensor):
-        return _tensor(value)
+        return describe_tensor(value)
     if isinstance(value, np.ndarray | np.generic):
         if dtypes.from_numpy(value.dtype) is None:
             text = value.dtype.kind in "US"
@@ -81,10 +81,11 @@ def describe(value: Any, kind: Kind, is_rate: bool) -> Description:
 
 
 def describe_int(value: int, is_rate: bool) -> Description:
+    if not is_rate and -(2**24) <= value <= 2**24:
+        return _SMALL_INT
     if not -(2**63) <= value < 2**63:
         return HUGE, (), 0
-    signature = python_signature("int64", 0, value) if is_rate else _INT
-    return signature, (), 0 if -(2**24) <= value <= 2**24 else _size_marks(abs(value))
+    return python_signature("int64", 0, value if is_rate else None), (), _size_marks(abs(value))
 
 
 def _size_marks(largest: int) -> int:
@@ -102,20 +103,21 @@ def _other(value: Any, kind: Kind) -> Description:
     return _PLAIN.get(kind) or ValueSignature(Kind.OTHER, type(value).__name__), (), 0
 
 
-def _tensor(value: torch.Tensor) -> Description:
-    dense = value.layout is torch.strided
+def describe_tensor(value: torch.Tensor) -> Description:
+    dense, dtype = value.layout is torch.strided, value.dtype
     if value.is_nested or value.is_quantized or not (dense or is_sparse(value)):
         return ValueSignature(Kind.OTHER, "nested, quantized or MKL-DNN tensor"), (), 0
-    signature = _tensor_signature(value.dtype, value.ndim, value.device, dense)
+    shape = value.shape
+    signature = _tensor_signature(dtype, len(shape), value.device, dense)
     if type(value) is not torch.Tensor and (found := format_of(value)):
         signature = signature._replace(type=f"{signature.type} ({describe_format(found)})")
-    if not (value.is_floating_point() or value.is_complex()) or value.is_meta:
-        return signature, value.shape, 0
+    if not (dtype.is_floating_point or dtype.is_complex) or signature.device == "meta":
+        return signature, shape, 0
     entries = value if dense else value.to_sparse().coalesce().values()
-    entries = entries if entries.itemsize > 1 else entries.float()
+    entries = entries if dtype.itemsize > 1 else entries.float()
     # A sum is several times quicker than isfinite, and is finite only if every term is.
     finite = cmath.isfinite(entries.sum().item()) or entries.isfinite().all()
-    return signature, value.shape, not finite
+    return signature, shape, not finite
 
 
 def _python(value: Any, is_rate: bool) -> Description:
@@ -160,4 +162,4 @@ def python_signature(dtype: str | None, rank: int, rate: int | None = None) -> V
     return ValueSignature(Kind.NUMERIC, name, dtype, rank, rate=rate, python=True)
 
 
-_INT = python_signature("int64", 0)
+_SMALL_INT: Description = (python_signature("int64", 0), (), 0)

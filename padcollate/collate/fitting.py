@@ -25,7 +25,7 @@ from padcollate.fields.validate import validate_arrays
 from padcollate.rules import ArrayRule, Keep, Pad, Rule, Stack
 from padcollate.rules.base import with_options
 from padcollate.structure.kinds import CONTAINERS, Kind, is_array_like, kind_of
-from padcollate.structure.paths import Path, path_name, plain_key
+from padcollate.structure.paths import Path, exact_name
 from padcollate.structure.walk import loose_columns
 
 # Deeper or wider than this, the code for a rule would not be worth reading.
@@ -111,13 +111,7 @@ def _nested(
     fields = dict(_fields((), contents, rules, root, depth + 1))
     if () in fields or not fields:
         return with_rules(owner, RuleSet((), fields.get((), Keep())))
-    return with_rules(owner, RuleSet.of({_name(path): rule for path, rule in fields.items()}))
-
-
-def _name(path: Path) -> Hashable:
-    """It must mean the same field when there is no sample to match it with."""
-    keys = tuple(map(plain_key, path))
-    return keys if any("." in str(key) for key in keys) else path_name(keys)
+    return with_rules(owner, RuleSet.of({exact_name(path): rule for path, rule in fields.items()}))
 
 
 def _fields(

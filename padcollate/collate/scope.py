@@ -43,7 +43,7 @@ class RuleScope(Scope):
     def __init__(
         self, samples: Sequence[Any], max_bytes: int, rules: RuleSet, advisor: Advisor
     ) -> None:
-        super().__init__(samples, max_bytes)
+        Scope.__init__(self, samples, max_bytes)
         self.rules = rules
         self.advisor = advisor
         # The rule of each field that has been walked.

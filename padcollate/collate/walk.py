@@ -21,6 +21,7 @@ from padcollate.structure.containers import Container, Keys, container_of
 from padcollate.structure.kinds import (
     CONTAINERS,
     MAX_DEPTH,
+    SPARSE_LAYOUTS,
     Kind,
     has_axes,
     is_array_like,
@@ -33,6 +34,8 @@ from padcollate.structure.kinds import (
 from padcollate.structure.paths import path_label
 
 _SCALARS = {int, float, bool}
+# The commonest defaults, which need no slow check against an abstract class.
+_FIELD_BY_FIELD = {type(None), Stack, Pad}
 _KEEP, _PAD, _STACK = Keep(), Pad(), Stack()
 
 
@@ -61,10 +64,11 @@ def walk(column: Column, scope: RuleScope, routes: Sequence[Route]) -> Leaf | Br
                 f"{path_label(path)}. A named field is handed whole to its rule, so keep one."
             )
         return leaf(column, scope, routes[0].rule)
-    root = scope.is_root(path)
-    if not routes and default is not None and _takes_whole(default, column, root):
-        return leaf(column, scope, default)
-    kind = _common_kind(column, root, indexed=bool(routes))
+    if type(default) not in _FIELD_BY_FIELD and not routes and _takes_whole(default, column, scope):
+        return leaf(column, scope, default)  # type: ignore[arg-type]
+    # Unless the values are lists, one type settles the kind.
+    kind = kind_of_type(type(column.values[0])) if len(column.types) == 1 else None
+    kind = kind or _common_kind(column, scope.is_root(path), indexed=bool(routes))
     if kind not in CONTAINERS:
         if routes and kind is Kind.NONE:
             raise has_none(column)
@@ -81,16 +85,16 @@ def walk(column: Column, scope: RuleScope, routes: Sequence[Route]) -> Leaf | Br
     else:
         keys, values = columns.split(column, container)
     onward = _onward(routes, dict.fromkeys(keys), kind, scope) if routes else {}
-    children = [
-        walk(Column((*path, key), child, scope), scope, onward.get(key, ()))
-        for key, child in zip(keys, values)
-    ]
+    children = []
+    for key, child in zip(keys, values):
+        children.append(walk(Column((*path, key), child, scope), scope, onward.get(key, ())))
     return Branch(column, container, keys, children)
 
 
 def leaf(column: Column, scope: RuleScope, rule: Rule) -> Leaf:
     scope.chosen[column.path] = rule
-    if type(rule) is Stack and Tensor in column.types and is_sparse(column.values[0]):
+    first = column.values[0]
+    if type(first) is Tensor and type(rule) is Stack and first.layout in SPARSE_LAYOUTS:
         return Leaf(column, StackSparse(rule.dtype, rule.shape))
     return Leaf(column, rule)
 
@@ -155,9 +159,6 @@ def _common_kind(column: Column, root: bool, *, indexed: bool) -> Kind:
     """`indexed` says that a rule names something inside the field."""
     values, types = column.values, column.types
     if len(types) == 1:
-        kind = kind_of_type(type(values[0]))
-        if kind is not None:
-            return kind
         if root and indexed:
             return Kind.SEQUENCE
         if root:
@@ -186,12 +187,10 @@ def _identity(value: Any) -> Hashable:
     return cls.__module__, cls.__qualname__, getattr(cls, "_fields", None)
 
 
-def _takes_whole(default: Rule, column: Column, root: bool) -> bool:
+def _takes_whole(default: Rule | None, column: Column, scope: RuleScope) -> bool:
     """Whether the default rule gets this field, whatever its kind."""
-    if type(default) is Stack:  # the commonest, and a check against an abstract class is slow
-        return False
     if isinstance(default, NestingRule):
-        return takes_by_default(default, column.values, root)
+        return takes_by_default(default, column.values, scope.is_root(column.path))
     return isinstance(default, Keep) and all(map(_is_kept_whole, column.values))
 
 

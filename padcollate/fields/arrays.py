@@ -15,8 +15,8 @@ from padcollate.errors import CollateError, DtypeMismatchError, ShapeMismatchErr
 from padcollate.fields import dtypes
 from padcollate.fields.column import Column
 from padcollate.fields.scope import Remedy
-from padcollate.memory.allocate import CPU
-from padcollate.memory.views import numpy_view
+from padcollate.memory.allocate import CPU, allocate
+from padcollate.memory.views import numpy_view, write_bytes
 from padcollate.results.base import sample_axes
 
 # `[rank, samples]`
@@ -107,7 +107,7 @@ class Arrays:
     def lengths(self, axes: int | Sequence[int]) -> Tensor:
         """int64 `[B]` for one axis, or `[B, k]` for several."""
         sizes = self.sizes[axes] if isinstance(axes, int) else self.sizes[list(axes)].T
-        return torch.from_numpy(sizes).clone(memory_format=torch.contiguous_format)
+        return write_bytes(allocate(sizes.shape, torch.int64), sizes.tobytes())
 
     def pieces(self) -> list[Any]:
         """The samples in the field's dtype, as all tensors or all ndarrays."""

@@ -1,6 +1,7 @@
 """`Column`: one field of every sample. Its outputs are allocated here, and its errors worded."""
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -24,7 +25,10 @@ class Column:
     def __init__(self, path: Path, values: Sequence[Any], scope: Scope) -> None:
         self.path = path
         self.values = values
-        self.types = set(map(type, values))
+        # Counting is quicker than hashing, and nearly every field has one type.
+        first = type(values[0]) if len(values) else None
+        uniform = first and operator.countOf(map(type, values), first) == len(values)
+        self.types: set[Any] = {first} if uniform else set(map(type, values))
         self.scope = scope
 
     def allocate(

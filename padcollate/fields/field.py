@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -181,7 +182,7 @@ class Field:
         axes = arrays.axes(dim)
         kind = with_layout(PaddedBatch, axes, side)
         arrays.require_equal(axes)
-        widths = {axis: int(arrays.sizes[axis].max()) for axis in axes}
+        widths = {axis: int(np.maximum.reduce(arrays.sizes[axis])) for axis in axes}
         for axis, width in {} if size is None else _per_axis(axes, size).items():
             if widths[axis] > width:
                 raise self._too_long(axis, width)

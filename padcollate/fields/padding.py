@@ -5,6 +5,7 @@ call and placed by NumPy. Inputs are never viewed through `.numpy()`: that would
 unresizable for good.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any, Literal
@@ -93,7 +94,7 @@ def _pad_with(out: Tensor, arrays: Arrays, axes: list[int], fill: Tensor, left: 
     if arrays.needs_torch_ops:
         _place(out, arrays.pieces(), axes, arrays.sizes[axes], fill.to(out.device), left)
         return
-    target, filling = numpy_view(out), numpy_view(fill)
+    target, filling = numpy_view(out), _as_array(fill)
     if arrays.flat is not None and axes == [0]:
         _place_joined(target, numpy_view(arrays.flat), arrays.sizes[0], filling, left)
         return
@@ -102,7 +103,7 @@ def _pad_with(out: Tensor, arrays: Arrays, axes: list[int], fill: Tensor, left: 
         _place(target, pieces, axes, lengths, filling, left)
     elif out.nbytes > SMALL_SAMPLE * len(pieces) and out.dtype in _DLPACK_DTYPES:
         # DLPack lends NumPy the memory, whose memcpy is quicker than torch's copy.
-        lent = [np.from_dlpack(piece.detach().resolve_neg()) for piece in pieces]
+        lent = [np.from_dlpack(piece.resolve_neg()) for piece in pieces]
         _place(target, lent, axes, lengths, filling, left)
     elif out.nbytes > SMALL_SAMPLE * len(pieces) or len(axes) > 1:
         _place(out, pieces, axes, lengths, fill, left)
@@ -112,6 +113,12 @@ def _pad_with(out: Tensor, arrays: Arrays, axes: list[int], fill: Tensor, left: 
             _place_joined(target, joined, lengths[0], filling, left)
         else:
             _place(target, _split(joined, axes[0], lengths[0]), axes, lengths, filling, left)
+
+
+@functools.lru_cache(maxsize=256)
+def _as_array(fill: Tensor) -> NDArray[Any]:
+    """Pad values are cached tensors, and a tensor's hash is its identity."""
+    return numpy_view(fill)
 
 
 def _split(joined: NDArray[Any], axis: int, lengths: NDArray[np.int64]) -> list[NDArray[Any]]:
@@ -133,16 +140,27 @@ def _place_joined(
         pieces = _split(source.reshape(-1, *target.shape[2:]), 0, lengths)
         _place(target, pieces, (0,), lengths[None], fill, left)
         return
-    narrow = np.min_scalar_type(target.shape[1])  # more comparisons to an instruction
-    steps = np.arange(target.shape[1], dtype=narrow)
-    target[...] = fill
-    real = (steps[::-1].copy() if left else steps) < lengths.astype(narrow)[:, None]
+    margins, filling = _quickest_fill(target, fill)
+    margins[...] = filling
+    real = _masks(target.shape[1], left)[lengths]
     if target.ndim > 2:
         # As one item each, rows are copied whole.
         row = np.dtype((np.void, target[0, 0].nbytes))
         target = target.reshape(*real.shape, -1).view(row)[..., 0]
         source = source.reshape(-1).view(row)
     target[real] = source
+
+
+def _masks(width: int, left: bool) -> NDArray[np.bool_]:
+    """Row n is the mask for a length of n. The rows are windows that slide over one buffer."""
+    ones, zeros = b"\1" * width, bytes(width)
+    buffer, start, step = (zeros + ones, 0, 1) if left else (ones + zeros, width, -1)
+    return np.ndarray((width + 1, width), bool, buffer, start, (step, 1))
+
+
+def _quickest_fill(out: NDArray[Any], fill: NDArray[Any]) -> tuple[NDArray[Any], Any]:
+    """The same memory and value, as bytes if the value is zero: those are filled by memset."""
+    return (out, fill) if any(fill.tobytes()) else (out[..., None].view(np.uint8), 0)
 
 
 def _place(
@@ -154,12 +172,16 @@ def _place(
     left: bool,
 ) -> None:
     """Copy sample by sample. The same indexing serves tensors and arrays."""
-    margins = out
-    if isinstance(out, np.ndarray) and not any(fill.tobytes()):
-        margins, fill = out[..., None].view(np.uint8), 0  # bytes are filled by memset
+    margins, fill = _quickest_fill(out, fill) if isinstance(out, np.ndarray) else (out, fill)
     prefilled = out.nbytes <= _CACHED
     if prefilled:
         margins[...] = fill
+    if list(axes) == [0] and not left:  # the commonest, with the cheapest indexing
+        for row, (sample, size) in enumerate(zip(samples, lengths[0].tolist())):
+            out[row, :size] = sample
+            if not prefilled:
+                margins[row, size:] = fill
+        return
     index: list[Any] = [slice(None)] * out.ndim
     shape = out.shape
     for row, (sample, sizes) in enumerate(zip(samples, lengths.T.tolist())):

@@ -23,9 +23,10 @@ _DTYPE = operator.attrgetter("dtype")
 
 def stack_tensors(column: Column, dtype: torch.dtype | None) -> Tensor | None:
     values = column.values
-    if not _look_plain(column, dtype) or values[0].nbytes * len(values) > column.scope.max_bytes:
+    first = values[0]
+    if not _look_plain(column, dtype) or first.nbytes * len(values) > column.scope.max_bytes:
         return None
-    out = column.allocate((len(values), *values[0].shape), values[0].dtype)
+    out = column.allocate((len(values), *first.shape), first.dtype)
     try:
         return torch.stack(values, out=out)  # type: ignore[arg-type]
     except RuntimeError:  # also for a tensor that needs gradients
@@ -39,7 +40,7 @@ def join_small_tensors(column: Column, dtype: torch.dtype | None) -> Arrays | No
         return None
     first = values[0]
     counts = np.fromiter(map(Tensor.numel, values), np.int64, len(values))
-    total, rest = int(counts.sum()), first.shape[1:]
+    total, rest = int(np.add.reduce(counts)), first.shape[1:]
     if total * first.itemsize > SMALL_SAMPLE * len(values):
         return None
     # cat passes over an empty one-axis tensor, whatever the rank of the others.
@@ -68,6 +69,5 @@ def _look_plain(column: Column, dtype: torch.dtype | None) -> bool:
     first = values[0]
     if not first.is_cpu or first.layout is not torch.strided or first.is_nested:
         return False
-    return not first.is_quantized and (
-        operator.countOf(map(_DTYPE, values), dtype or first.dtype) == len(values)
-    )
+    matching = operator.countOf(map(_DTYPE, values), dtype or first.dtype)
+    return matching == len(values) and not first.is_quantized

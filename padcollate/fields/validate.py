@@ -25,7 +25,7 @@ from padcollate.fields.scope import Remedy
 from padcollate.fields.spec import ArraySpec, Pattern
 from padcollate.fields.tensors import join_small_tensors, stack_tensors
 from padcollate.memory.allocate import CPU, in_worker
-from padcollate.memory.views import numpy_view
+from padcollate.memory.views import write_bytes
 
 _PYTHON_NUMBERS = {int, float, bool, complex}
 _INTS, _FLOATS = {int}, {float}
@@ -59,9 +59,7 @@ def stack_quickly(column: Column, rule: Any) -> Tensor | None:
         packed = lists.pack(values, own) if dtype in (None, own) and not shape else None
         if packed is None:
             return None
-        out = column.allocate((len(values),), own)
-        numpy_view(out).data.cast("B")[:] = packed
-        return out
+        return write_bytes(column.allocate((len(values),), own), packed)
     if shape is None or (
         types == {Tensor} and not values[0].is_nested and values[0].shape == shape
     ):

@@ -48,13 +48,11 @@ def poisoned(byte: int) -> Iterator[None]:
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device = CPU) -> torch.Tensor:
     """An uninitialised, contiguous tensor with a storage of its own."""
     size = math.prod(shape) * dtype.itemsize
-    if size <= PIPE_BYTES or device != CPU:
-        out = torch.empty(shape, dtype=dtype, device=device)
-    elif in_worker():
+    if size > PIPE_BYTES and device == CPU and in_worker():
         out = torch.empty(0, dtype=dtype, device=CPU).set_(_shared(size), 0, tuple(shape), ())
     else:
-        out = torch.empty(shape, dtype=dtype, device=CPU)
-        if size >= _HUGE_BYTES:
+        out = torch.empty(size=shape, dtype=dtype, device=device)  # parsed quicker by keyword
+        if size >= _HUGE_BYTES and device == CPU:
             _ask_for_huge_pages(out.data_ptr(), size)
     return out if _poison is None else _filled(out, _poison)
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from padcollate._torch_compat import NO_TORCH_FUNCTION, as_subclass
 from padcollate.errors import CollateError
 from padcollate.memory.allocate import PIPE_BYTES, allocate, out_of_descriptors
+from padcollate.memory.views import to_bytes, write_bytes
 from padcollate.structure.paths import Path
 from padcollate.structure.walk import map_leaves
 
@@ -37,19 +38,14 @@ class _Piped(Tensor):
     __torch_function__ = NO_TORCH_FUNCTION
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        plain = Tensor.detach(self)
-        if isinstance(self, torch.nn.Parameter):
-            return torch.nn.Parameter, (plain, self.requires_grad)
+        if vars(self) and isinstance(self, torch.nn.Parameter):
+            return torch.nn.Parameter, (Tensor.detach(self), self.requires_grad)
         if int(protocol) == _TORCH_SAVE_PROTOCOL:
-            return plain.__reduce_ex__(protocol)
-        if plain.layout in _SPARSE:
-            parts = [p if p.is_shared() else _piped(p) for p in _sparse_parts(plain)]
-            return _from_sparse_parts, (parts, plain.shape)
-        flat = plain.resolve_conj().resolve_neg().reshape(-1)
-        if flat.stride(0) != 1:
-            flat = flat.clone(memory_format=torch.contiguous_format)
-        data = bytearray(flat.view(torch.uint8).numpy().data)
-        return _from_bytes, (data, plain.dtype, tuple(plain.shape), self.requires_grad)
+            return Tensor.detach(self).__reduce_ex__(protocol)
+        if self.layout in _SPARSE:
+            parts = [p if p.is_shared() else _piped(p) for p in _sparse_parts(Tensor.detach(self))]
+            return _from_sparse_parts, (parts, self.shape)
+        return _from_bytes, (to_bytes(self), self.dtype, tuple(self.shape), self.requires_grad)
 
     def detach(self) -> Tensor:
         # nn.Parameter takes a subclass only if this keeps the type.
@@ -68,10 +64,9 @@ def _piped(tensor: Tensor) -> Tensor:
     return as_subclass(_Piped, tensor)
 
 
-def _from_bytes(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...], grad: bool) -> Tensor:
-    if not data:
-        return torch.zeros(shape, dtype=dtype, device="cpu", requires_grad=grad)
-    return torch.frombuffer(data, dtype=dtype).view(shape).clone().requires_grad_(grad)
+def _from_bytes(data: bytes, dtype: torch.dtype, shape: tuple[int, ...], grad: bool) -> Tensor:
+    out = write_bytes(allocate(shape, dtype), bytes(data))
+    return out.requires_grad_() if grad else out
 
 
 def _sparse_parts(tensor: Tensor) -> list[Tensor]:
@@ -98,6 +93,8 @@ def _shared_if_large(tensor: Tensor) -> Tensor:
 
 def sendable(batch: Any) -> Any:
     """`batch` with its small tensors bound for the pipe and its large ones in shared memory."""
+    if type(batch) is Tensor:
+        return _sendable_leaf(batch)
     return map_leaves(_sendable_leaf, batch, _is_plain_container)
 
 
@@ -112,12 +109,12 @@ def _sendable_leaf(value: Any) -> Any:
         return value
     if not value.is_cpu or value.is_nested or value.is_quantized or value.requires_grad:
         return value
+    if value.layout is torch.strided:
+        return _piped(value) if value.nbytes <= PIPE_BYTES else _shared_if_large(value)
     if value.layout in _SPARSE:
         parts = [_shared_if_large(part) for part in _sparse_parts(value)]
         return _piped(_from_sparse_parts(parts, value.shape))
-    if value.layout is not torch.strided:
-        return value
-    return _piped(value) if value.nbytes <= PIPE_BYTES else _shared_if_large(value)
+    return value
 
 
 _NOWHERE = SimpleNamespace(write=lambda data: None)

@@ -1,8 +1,9 @@
-"""See a tensor's memory as a NumPy array.
+"""Read and write a tensor's memory without torch.
 
 `Tensor.numpy()` would do, but it makes the storage unresizable for good.
 """
 
+import ctypes
 import functools
 from typing import Any
 
@@ -27,12 +28,29 @@ class _Interface:
 
 def numpy_view(tensor: Tensor) -> NDArray[Any]:
     """A writable view of a contiguous CPU tensor. A dtype that NumPy lacks shows as integers."""
-    address = tensor.data_ptr()
     if not tensor.numel():
         return np.zeros(tensor.shape, _typestr(tensor.dtype))
-    if not address or not tensor.is_cpu or not tensor.is_contiguous():
-        raise TypeError("Only a contiguous tensor in the CPU's memory can be seen as an array.")
-    return np.asarray(_Interface(tensor, address))
+    return np.asarray(_Interface(tensor, _address(tensor)))
+
+
+def to_bytes(tensor: Tensor) -> bytes:
+    plain = tensor.resolve_conj().resolve_neg().contiguous()
+    return ctypes.string_at(_address(plain), plain.nbytes) if plain.numel() else b""
+
+
+def write_bytes(out: Tensor, data: bytes) -> Tensor:
+    if len(data) != out.nbytes:
+        raise ValueError(f"{len(data)} bytes cannot fill a tensor of {out.nbytes}.")
+    if data:
+        ctypes.memmove(_address(out), data, len(data))
+    return out
+
+
+def _address(tensor: Tensor) -> int:
+    address = tensor.data_ptr()
+    if not (address and tensor.is_cpu and tensor.is_contiguous()):
+        raise TypeError("Only a contiguous tensor in the CPU's memory has bytes to see.")
+    return address
 
 
 @functools.cache

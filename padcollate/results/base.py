@@ -142,6 +142,8 @@ def move_options(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
 
 def sample_axes(dim: int | Sequence[int], rank: int) -> tuple[int, ...]:
     """`dim` as non-negative axes of a sample that has `rank` of them."""
+    if type(dim) is int and -rank <= dim < rank:
+        return (dim % rank,)
     dims = (dim,) if isinstance(dim, int) else tuple(dim)
     axes = tuple([axis + rank if axis < 0 else axis for axis in dims])
     if not axes or min(axes) < 0 or max(axes) >= rank or len(set(axes)) < len(axes):

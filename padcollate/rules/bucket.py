@@ -34,6 +34,9 @@ class Bucket(Pad):
             self._set("boundaries", tuple(steps))
         super().__post_init__()
 
+    def _rounds(self) -> bool:
+        return True
+
     def _limit(self, place: int) -> int | None:
         limits = [super()._limit(place), self.boundaries[-1] if self.boundaries else None]
         return min(filter(None, limits), default=None)

@@ -65,19 +65,28 @@ class Pad(ArrayRule):
         field = field.as_arrays(self)
         if self.dim is None and field.ndim > 1 and not marked_axes(self.shape):
             raise self._needs_dim(field)
-        dims, sizes = self._dims(), []
-        for place, dim in enumerate(dims):
-            limit = self._limit(place)
-            if self.truncate and limit is not None:
-                field = field.truncate(dim, limit, keep=_KEPT[self.truncate])
-            longest = max(field.lengths(dim))
-            # Given the limit as its size, `pad` refuses the long samples by name.
-            sizes.append(limit if limit and longest > limit else self._width(longest, place))
-        several = len(dims) > 1 or isinstance(self.dim, tuple)
+        dims = self._dims()
+        for place, dim in enumerate(dims) if self.truncate else ():
+            field = field.truncate(dim, self._limit(place) or 0, keep=_KEPT[str(self.truncate)])
         batch = field.pad(
-            dims if several else dims[0], size=sizes, value=self.value, side=self.side
+            dims if len(dims) > 1 or isinstance(self.dim, tuple) else dims[0],
+            size=self._sizes(field, dims) if self._rounds() else None,
+            value=self.value,
+            side=self.side,
         )
         return batch if self.return_lengths else batch.data
+
+    def _rounds(self) -> bool:
+        """Whether the padded size may be other than the longest sample's."""
+        return self.size is not None or self.multiple_of is not None
+
+    def _sizes(self, field: Field, dims: tuple[int, ...]) -> list[int]:
+        sizes = []
+        for place, dim in enumerate(dims):
+            longest, limit = max(field.lengths(dim)), self._limit(place)
+            # Given the limit as its size, `pad` refuses the long samples by name.
+            sizes.append(limit if limit and longest > limit else self._width(longest, place))
+        return sizes
 
     def _dims(self) -> tuple[int, ...]:
         if self.dim is None:

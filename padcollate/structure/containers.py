@@ -24,7 +24,8 @@ class Container:
 
     def keys(self, value: Any) -> Keys:
         """The names of the children, as they appear in a field's path."""
-        return getattr(value, "_fields", None) or range(len(value))
+        named = type(value) is not tuple and getattr(value, "_fields", None)
+        return named or range(len(value))
 
     def items(self, value: Any) -> Iterable[tuple[Hashable, Any]]:
         return zip(self.keys(value), value)
@@ -39,6 +40,8 @@ class Container:
     def rebuild(self, model: Any, keys: Keys, parts: list[Any]) -> Any:
         """A container like `model` that holds `parts`. `model` is left as it is."""
         cls = type(model)
+        if cls is tuple:
+            return tuple(parts)
         built = tuple.__new__(cls, parts) if hasattr(cls, "_fields") else cls(parts)
         for name, attribute in self.attributes(model).items():
             self.set_attribute(built, name, attribute)
@@ -46,7 +49,7 @@ class Container:
 
     def attributes(self, value: Any) -> dict[str, Any]:
         """What an instance holds besides its children."""
-        own = getattr(value, "__dict__", None)
+        own = vars(value) if type(value).__dictoffset__ else None
         if not own or own is value:
             return {}
         cls, keys = type(value), set(self.keys(value))

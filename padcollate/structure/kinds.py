@@ -19,6 +19,10 @@ RATE_KEYS = ("sample_rate", "sampling_rate")
 NUMBERS = (int, float, complex, np.number, np.bool_)
 TEXTS = (str, bytes, bytearray, os.PathLike)
 
+SPARSE_LAYOUTS = frozenset(
+    [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc]
+)
+
 _ARRAY_PROTOCOL = ("__array__", "__array_interface__", "__array_struct__")
 
 
@@ -105,7 +109,7 @@ def _leads_to_number(value: Any) -> bool:
 
 
 def has_axes(value: Any) -> bool:
-    return isinstance(value, list | tuple) or bool(getattr(value, "ndim", 0))
+    return bool(getattr(value, "ndim", 0)) or isinstance(value, (list, tuple))
 
 
 def is_number_tuple(value: Any) -> bool:
@@ -139,7 +143,7 @@ def is_scipy_sparse(value: Any) -> bool:
 
 def is_sparse(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
-        return value.layout is not torch.strided and not value.is_nested and not value.is_mkldnn
+        return value.layout in SPARSE_LAYOUTS
     return is_scipy_sparse(value)
 
 

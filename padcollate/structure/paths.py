@@ -23,6 +23,12 @@ def path_label(path: Path) -> str:
     return f"field {shortened(repr(path_name(path)), 120)}" if path else "the samples"
 
 
+def exact_name(path: Path) -> Hashable:
+    """A name that means the same field when there is no sample to match it with."""
+    keys = tuple(plain_key(key) if plain_key(key) == key else key for key in path)
+    return keys if any(isinstance(key, str) and "." in key for key in keys) else path_name(keys)
+
+
 def plain_key(key: Hashable) -> Hashable:
     """A name for `key` that is a Python literal. Rules find an Enum or a path by its `str`."""
     if key is None or type(key) in (str, int, bool, float, bytes):

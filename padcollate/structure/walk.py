@@ -21,14 +21,23 @@ def in_sample(path: Path, value: Any) -> bool:
 
 def leaves(value: Any, enter: Enter = in_sample, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Each value that is not entered, with its path. One that holds itself is not entered again."""
-    waiting: list[tuple[Path, Any, tuple[int, ...]]] = [(path, value, ())]
-    while waiting:
-        path, value, above = waiting.pop()
-        if len(above) >= MAX_DEPTH or id(value) in above or not enter(path, value):
-            yield path, value
+    if not enter(path, value):
+        yield path, value
+        return
+    # A stack and not recursion, since nested generators cost a call for each level of each leaf.
+    stack = [(path, iter(container_of(value).items(value)))]
+    above = [id(value)]
+    while stack:
+        path, items = stack[-1]
+        for key, child in items:
+            at = (*path, key)
+            if len(stack) < MAX_DEPTH and id(child) not in above and enter(at, child):
+                stack.append((at, iter(container_of(child).items(child))))
+                above.append(id(child))
+                break
+            yield at, child
         else:
-            above = (*above, id(value))
-            waiting += [((*path, key), child, above) for key, child in children(value)][::-1]
+            del stack[-1], above[-1]
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any, enter: Enter, path: Path = ()) -> Any:

@@ -1,6 +1,9 @@
+import base64
 import collections
 import io
 import json
+import re
+import sys
 import weakref
 
 import pytest
@@ -192,3 +195,18 @@ def test_the_plot_marks_the_odd_sample_and_shows_both_paddings():
         "Random: 0.0% padding",
         "Bucketed: 0.0% padding",
     )
+
+
+def test_the_plot_shows_four_frames_in_four_hundred_and_the_page_includes_it():
+    report = pc.check_dataset([torch.zeros(8, 397 if index == 61 else 401) for index in range(99)])
+    spread = report.plot().axes[0]
+    low, high = spread.get_ylim()
+    assert low < 397 < 401 < high < low + 8
+    assert [text.get_text() for text in spread.texts] == ["index 61: 397"]
+    (picture,) = re.findall(r'src="data:image/png;base64,([^"]+)"', report._repr_html_())
+    assert base64.b64decode(picture).startswith(b"\x89PNG")
+
+
+def test_the_page_needs_no_matplotlib(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert "<img" not in pc.check_dataset([[1], [1, 2]])._repr_html_()

@@ -14,6 +14,10 @@ COLLATES = [
     pc.Collate({0: pc.Bucket([4, 8]), "0": "keep", ("a", 1): pc.PackRows(8, rows=2)}),
     pc.Collate({'a\n"': pc.Ragged(shape=(3, None), none="empty")}, default="auto"),
     pc.Collate({"a": pc.Sparse(layout="coo"), "b": "pack_sequence"}, default=pc.Pad(value=1j)),
+    pc.Collate({"a": pc.Pad(value="min"), "b": pc.Each(), "c": "maybe"}),
+    pc.Collate("each", rule=("pad", {"dim": -1})),
+    pc.Collate({"a": pc.Each({"b.c": pc.Maybe("stack", fill=-1), 0: pc.Each()}, default="auto")}),
+    pc.Collate({"a": pc.Maybe({("b",): "keep"}, default="ragged", fill=float("nan"))}),
 ]
 
 
@@ -49,6 +53,19 @@ def test_an_unregistered_rule_has_no_config_and_its_field_is_named():
         ({"version": 1, "feilds": []}, "feilds"),
         ({"version": 1, "fields": [{"rule": "pad"}]}, "malformed"),
         ({"version": 1, "default": {"rule": "pda"}}, "Did you mean 'pad'"),
+        ({"version": [1]}, "has version"),
+        ({"version": 1, 0: 1, "x": 1}, "unknown keys"),
+        ({"version": 1, "max_bytes": "all"}, "max_bytes must be"),
+        ({"version": 1, "skip_none": "no"}, "skip_none must be"),
+        ({"version": 1, "fields": 3}, "malformed in fields"),
+        ({"version": 1, "fields": ["pad"]}, r"malformed in fields\[0\]"),
+        ({"version": 1, "fields": [{"field": "x", "rule": "pad"}] * 2}, "has a rule already"),
+        ({"version": 1, "fields": [{"field": "x", "rule": "auto"}]}, "No rule is named 'auto'"),
+        ({"version": 1, "default": {"rule": 7}}, "name is a string"),
+        ({"version": 1, "default": {"rule": "pad", "options": {"side": "up"}}}, "side must be"),
+        ({"version": 1, "default": {"rule": "pad", "options": {"value": {"float": "x"}}}}, "'x'"),
+        ({"version": 1, "default": {"rule": "pad", "options": {"value": {"set": []}}}}, "a tag"),
+        ({"version": 1, "default": {"rule": "x" * 10**6}}, "^.{,300}$"),
     ],
 )
 def test_a_bad_config_is_refused_with_the_cause(config, words):

@@ -78,6 +78,28 @@ def test_a_reordered_batch_never_gets_a_wrong_index():
     assert "batch position 0 (dataset index 2)" in loading_error(copying)
 
 
+def by_length(samples):
+    samples.sort(key=len)
+
+
+class Fresh:
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return torch.full((1 if index == 2 else 2,), index)
+
+
+@pytest.mark.parametrize(("prepare", "index"), [(by_length, None), (len, "2")])
+def test_behind_a_users_function_the_index_is_right_or_absent(prepare, index):
+    def collate(samples):
+        prepare(samples)
+        return pc.Stack()(samples)
+
+    message = loading_error(DataLoader(Fresh(), 3, collate_fn=collate))
+    assert re.search(r"position \d(?: \(dataset index (\d)\))? has \[1\]", message)[1] == index
+
+
 def test_a_batch_sampler_needs_no_batch_size():
     assert order(pc.make_loader(ROWS, batch_sampler=[[3, 1], [2]])) == [[3, 1], [2]]
     with pytest.raises(ValueError, match="one or the other"):

@@ -105,6 +105,18 @@ def test_a_function_around_collate_can_compute_inside_the_worker():
     assert {type(labels), type(doubled), type(view)} == {torch.Tensor}
 
 
+def as_parameter(samples):
+    parameter = torch.nn.Parameter(pc.Pad()(samples).data)
+    torch.nn.ParameterList([parameter])[0].sum().backward()
+    return parameter, parameter.grad
+
+
+def test_an_output_can_become_a_parameter_inside_the_worker():
+    parameter, grad = next(iter(loader([[1.0], [2.0, 3.0]], as_parameter)))
+    assert (type(parameter), parameter.requires_grad) == (torch.nn.Parameter, True)
+    assert (parameter.tolist(), grad.tolist()) == ([[1, 0], [2, 3]], [[1, 1], [1, 1]])
+
+
 def is_freed(samples):
     gc.disable()
     data = weakref.ref(pc.Pad(dim=0)(samples)["large"].data)
@@ -113,6 +125,19 @@ def is_freed(samples):
 
 def test_a_worker_frees_each_batch_without_waiting_for_the_garbage_collector():
     assert list(loader(dataset(4), is_freed)) == [True]
+
+
+def frees_its_samples(samples):
+    gc.disable()
+    sample = torch.ones(2)
+    alive = weakref.ref(sample)
+    pc.Collate({"x": pc.Maybe(pc.Each(pc.Pad()))})([{"x": [sample]}])
+    del sample
+    return alive() is None
+
+
+def test_collating_keeps_no_sample_alive():
+    assert list(loader([0], frees_its_samples)) == [True]
 
 
 def test_an_unpicklable_kept_value_is_an_error_not_a_hang():

@@ -111,3 +111,37 @@ def test_torchs_pinning_walk_rebuilds_the_same_type(kind, monkeypatch):
     pinned = torch.utils.data._utils.pin_memory.pin_memory({"x": batch})["x"]
     assert type(pinned) is type(batch)
     assert all(a is not b and torch.equal(a, b) for a, b in zip(pinned, batch))
+
+
+class Mine(pc.PaddedBatch):
+    def total(self):
+        return self.data.sum()
+
+
+@pytest.mark.parametrize("layout", [{}, {"dim": -1, "side": "left"}])
+def test_a_subclass_pickles_as_itself(layout):
+    batch = Mine(torch.ones(2, 1, 3), torch.tensor([1, 1]), **layout)
+    batch.note = "kept"
+    again = pickle.loads(pickle.dumps(batch))
+    assert (type(again), again.note, again.total()) == (type(batch), "kept", 6)
+    assert (again.axes, again.side) == (((1,), "left") if layout else ((0,), "right"))
+
+
+class Pooling(torch.nn.Module):
+    def forward(self, batch):
+        return batch.pool("sum")
+
+
+@pytest.mark.parametrize("kind", ["padded", "ragged"])
+def test_an_exported_program_that_takes_a_batch_is_saved_and_loaded(kind, tmp_path):
+    batch = BATCHES[kind]()
+    torch.export.save(torch.export.export(Pooling(), (batch,)), tmp_path / "model.pt2")
+    torch.save(batch, tmp_path / "batch.pt")
+    code = """
+import padcollate, torch
+batch = torch.load("batch.pt", weights_only=True)
+print(torch.export.load("model.pt2").module()(batch).tolist())
+"""
+    assert python("-c", code, cwd=tmp_path).stdout.strip() == str(
+        [s.sum(1).tolist() for s in SAMPLES]
+    )

@@ -1,0 +1,199 @@
+"""Samples that are other libraries' containers, or that hold more than their fields."""
+
+import array
+import collections
+import dataclasses
+import functools
+import threading
+
+import attrs
+import numpy as np
+import pandas as pd
+import PIL.Image
+import pydantic
+import pytest
+import torch
+from tensordict import TensorDict
+from torch.utils.data import DataLoader
+from torchvision import tv_tensors
+
+import padcollate as pc
+from tests.oracles import fixes, plain, refusal
+
+
+@attrs.frozen
+class Slotted:
+    tokens: list = attrs.field(validator=attrs.validators.instance_of(list))
+    label: int
+
+
+class Model(pydantic.BaseModel, frozen=True, extra="allow"):
+    tokens: list[int] = pydantic.Field(alias="ids")
+
+
+def model(tokens, label):
+    return Model(ids=tokens, label=label)
+
+
+@pytest.fixture(params=["attrs", "pydantic", "tensordict", "archive"])
+def samples(request, tmp_path):
+    def archive(tokens, label):
+        np.savez(tmp_path / f"{label}.npz", tokens=tokens, label=label)
+        return np.load(tmp_path / f"{label}.npz")
+
+    def tensordict(tokens, label):
+        return TensorDict(tokens=torch.tensor(tokens), label=torch.tensor(label))
+
+    make = {"attrs": Slotted, "pydantic": model, "tensordict": tensordict, "archive": archive}
+    return [make[request.param]([7] * (1 + label), label) for label in range(3)]
+
+
+def get(batch, key):
+    return getattr(batch, key) if isinstance(batch, Slotted | Model) else batch[key]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("rules", [None, {"tokens": "pad"}, "report"])
+def test_it_is_a_container(samples, rules, workers):
+    report = pc.check_dataset(samples)
+    collate = report.collate() if rules == "report" else pc.Collate(rules)
+    (batch,) = DataLoader(samples, 3, num_workers=workers, collate_fn=collate)
+    assert report.ok
+    assert type(batch) is (type(samples[0]) if isinstance(samples[0], Slotted | Model) else dict)
+    assert plain(get(batch, "tokens").unbind()) == [[7], [7, 7], [7, 7, 7]]
+    assert get(batch, "label").tolist() == [0, 1, 2]
+    assert plain(get(samples[0], "tokens")) == [7]
+
+
+@pytest.mark.parametrize("rules", [{"x": "keep"}, {"x": list}, "keep"])
+def test_keep_and_functions_receive_it_whole(samples, rules):
+    kept = pc.Collate(rules)([{"x": sample} for sample in samples])["x"]
+    assert list(map(id, kept)) == list(map(id, samples))
+
+
+@pytest.mark.parametrize("size", [[], [2]])
+def test_stacked_tensordicts_gain_a_batch_axis(size):
+    samples = [TensorDict({"x": torch.rand(2), "in": {"y": torch.rand(2, 3)}}, size) for _ in "abc"]
+    batch = pc.Collate("stack")(samples)
+    assert (type(batch), batch.batch_size) == (TensorDict, torch.Size([3, *size]))
+    assert (batch == torch.stack(samples)).all()
+
+
+def test_a_named_tuple_that_is_defined_for_each_sample_is_one_type():
+    samples = [collections.namedtuple("Pair", "a b")(number, 0) for number in range(2)]
+    assert pc.Collate()(samples).a.tolist() == [0, 1]
+
+
+PIXELS = np.arange(18, dtype=np.uint8).reshape(2, 3, 3)
+
+
+@pytest.mark.parametrize(
+    ("value", "wanted"),
+    [
+        (PIL.Image.fromarray(PIXELS), torch.tensor(PIXELS)),
+        (pd.Series([1.5, 2.5], index=[9, 3]), torch.tensor([1.5, 2.5], dtype=torch.float64)),
+        (range(1, 6, 2), torch.tensor([1, 3, 5])),
+        (array.array("h", [1, 2]), torch.tensor([1, 2], dtype=torch.int16)),
+        (memoryview(b"ab"), torch.tensor([97, 98], dtype=torch.uint8)),
+        (b"a\0", torch.tensor([97, 0], dtype=torch.uint8)),
+        (bytearray(b"ab"), torch.tensor([97, 98], dtype=torch.uint8)),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+@pytest.mark.parametrize("rule", [pc.Stack(), pc.Pad(dim=0), pc.Ragged()], ids=repr)
+def test_a_named_field_may_hold_any_array_like(rule, value, wanted):
+    batch = pc.Collate({"x": rule})([{"x": value}] * 2)["x"]
+    torch.testing.assert_close(list(batch.unbind()), [wanted] * 2, rtol=0, atol=0)
+
+
+def test_an_unnamed_image_is_offered_a_rule():
+    samples = [(PIL.Image.new("RGB", (width, 2)), 0) for width in (3, 4)]
+    assert fixes(refusal(pc.Collate(), samples))[0](samples)[0].data.shape == (2, 2, 4, 3)
+
+
+def boxes(form, canvas=(9, 9)):
+    return tv_tensors.BoundingBoxes([[1, 2, 3, 4]], format=form, canvas_size=canvas)
+
+
+@pytest.mark.parametrize(
+    "collate",
+    [pc.Collate({"x": "ragged"}), pc.Collate({"x": pc.Each()}), pc.Collate(), pc.default_collate],
+    ids=["ragged", "each", "auto", "drop-in"],
+)
+def test_boxes_in_two_formats_are_never_joined(collate):
+    message = refusal(collate, [{"x": boxes(form)} for form in ("XYXY", "XYWH", "XYXY")])
+    assert "batch position 1 has format=XYWH" in message
+    assert collate([{"x": boxes("XYXY")}, {"x": boxes("XYXY", (20, 20))}])
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ([PIL.Image.new(mode, (2, 2)) for mode in ("RGB", "YCbCr")], "mode=YCbCr"),
+        ([pd.DataFrame({"a": [1], "b": [2]}), pd.DataFrame({"b": [2], "a": [1]})], "'b', 'a'"),
+        ([pd.Series([2**60 + 1, None], dtype="Int64")], "missing entries"),
+        ([range(10**12)], "max_bytes"),
+    ],
+)
+def test_an_array_like_is_refused_where_its_numbers_would_mislead(values, words):
+    assert words in refusal(pc.Collate({"x": "stack"}), [{"x": value} for value in values])
+
+
+class Tagged(dict):
+    def __init__(self, *items, source=None, **more):
+        super().__init__(*items, **more)
+        self.source = source
+
+
+@pytest.mark.parametrize("collate", [pc.Collate(), pc.default_collate], ids=["rules", "drop-in"])
+def test_a_dicts_attribute_is_kept_for_every_sample(collate):
+    assert collate([Tagged(x=1, source="a"), Tagged(x=2, source="a")]).source == "a"
+    samples = [Tagged(x=1, source="a"), Tagged(x=2, source="b")]
+    with pytest.warns(UserWarning, match="'source' differs"):
+        assert collate(samples).source == ["a", "b"]
+    assert samples[0].source == "a"
+
+
+@dataclasses.dataclass
+class Derived:
+    x: int
+
+    def __post_init__(self):
+        self.double = 2 * self.x
+
+    @functools.cached_property
+    def triple(self):
+        return 3 * self.x
+
+
+def test_a_dataclass_keeps_what_post_init_set():
+    samples = [Derived(1), Derived(2)]
+    assert samples[0].triple == 3
+    batch = pc.Collate()(samples)
+    assert (batch.double, batch.triple.tolist()) == ([2, 4], [3, 6])
+    assert [item.double for (item,) in pc.Each()([[sample] for sample in samples]).unbind()] == [
+        2,
+        4,
+    ]
+    with pytest.warns(UserWarning, match="has no value"):
+        assert pc.Collate({0: pc.Maybe()})([(None,), (samples[1],)])[0].data.double == [None, 4]
+
+
+def test_an_attribute_that_cannot_leave_a_worker_does_not_stop_the_batch():
+    sample = Derived(1)
+    sample.lock = threading.Lock()
+    (batch,) = DataLoader([sample], 1, num_workers=1, timeout=60, collate_fn=pc.Collate())
+    assert (batch.double, batch.lock) == ([2], None)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_batch_encoding_keeps_every_samples_encoding(workers):
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}, unk_token="a"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    samples = [tokenizer("a"), tokenizer("b b a")]
+    (batch,) = DataLoader(samples, 2, num_workers=workers, collate_fn=pc.Collate())
+    assert [batch.tokens(0), batch.tokens(1)] == [["a"], ["b", "b", "a"]]

@@ -1,0 +1,220 @@
+"""`default_collate` against torch's own."""
+
+import collections
+import dataclasses
+import types
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tensordict import TensorDict
+from torch.utils.data import DataLoader, default_collate
+from torch.utils.data._utils.collate import default_collate_fn_map
+from torchvision import tv_tensors
+
+import padcollate as pc
+from padcollate import testing
+from tests.oracles import fixes, loading_error, outline, refusal
+
+Point = collections.namedtuple("Point", "x y")
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+class Row(list):
+    pass
+
+
+def arrays():
+    shapes = st.sampled_from([(), (0,), (3,), (2, 2)])
+    dtypes = st.sampled_from([torch.float32, torch.float64, torch.int64, torch.uint8, torch.bool])
+    forms = st.sampled_from([torch.clone, torch.Tensor.numpy, lambda t: t.as_subclass(Tagged)])
+    return st.builds(lambda s, d, form: testing.arrays(s, dtype=d).map(form), shapes, dtypes, forms)
+
+
+# A template is a strategy for samples of one structure.
+SCALARS = [
+    st.integers(-(2**63), 2**63 - 1),
+    st.floats(allow_nan=False),
+    st.booleans(),
+    st.text(max_size=3),
+    st.binary(max_size=3),
+    st.integers(0, 99).map(np.int32),
+    st.floats(-9, 9, width=32).map(np.float32),
+    st.floats(-9, 9).map(np.float64),
+    st.booleans().map(np.bool_),
+    st.integers(-9, 9) | st.sampled_from([0.5, -2.25]) | st.booleans(),
+    st.integers(0, 9).map(lambda start: range(start, start + 2)),
+]
+MAPPINGS = [dict, collections.OrderedDict, collections.UserDict, types.MappingProxyType]
+SEQUENCES = [list, tuple, Row, collections.deque, collections.UserList]
+
+
+def containers(inner, mappings):
+    def mapping(fields, make):
+        return st.fixed_dictionaries(fields).map(make)
+
+    def sequence(fields, make):
+        return st.tuples(*fields).map(make)
+
+    keyed = st.dictionaries(st.sampled_from(["a", "b", 0]), inner)
+    return (
+        st.builds(mapping, keyed, st.sampled_from(mappings))
+        | st.builds(sequence, st.lists(inner, max_size=3), st.sampled_from(SEQUENCES))
+        | st.builds(sequence, st.tuples(inner, inner), st.just(Point._make))
+    )
+
+
+def templates(mappings=MAPPINGS):
+    leaves = st.sampled_from(SCALARS) | arrays()
+    return st.recursive(leaves, lambda inner: containers(inner, mappings), max_leaves=5)
+
+
+def batches(mappings=MAPPINGS):
+    return templates(mappings).flatmap(lambda sample: st.lists(sample, min_size=1, max_size=4))
+
+
+@settings(max_examples=5 * settings().max_examples)
+@given(batches())
+def test_samples_of_one_structure_give_torchs_result(samples):
+    assert outline(pc.default_collate(samples)) == outline(default_collate(samples))
+
+
+@settings(max_examples=15)
+@given(st.lists(batches(MAPPINGS[:3]), min_size=12, max_size=12))
+def test_a_worker_gives_torchs_result(many):
+    def through_a_worker(collate):
+        return list(DataLoader(many, None, num_workers=1, timeout=60, collate_fn=collate))
+
+    wanted = [outline(default_collate(samples)) for samples in many]
+    assert list(map(outline, through_a_worker(pc.default_collate))) == wanted
+
+
+@settings(max_examples=5 * settings().max_examples)
+@given(st.lists(templates().flatmap(lambda sample: sample) | st.none(), min_size=2, max_size=3))
+def test_unrelated_samples_give_torchs_result_or_a_collate_error(samples):
+    try:
+        ours = pc.default_collate(samples)
+    except pc.CollateError:
+        return
+    assert outline(ours) == outline(default_collate(samples))
+
+
+@pytest.mark.parametrize(
+    "samples",
+    [
+        [[1, 20, 4.5], [2, 30, 3.0]],
+        [["source", "target"], ["a", "b"]],
+        [([torch.ones(2), torch.zeros(2)], 1), ([torch.ones(2), torch.ones(2)], 0)],
+        [np.array([1, 2]), [3, 4]],
+        [np.ones(2, np.float32), torch.ones(2)],
+        [[1, 2], (3, 4), np.array([5, 6])],
+        [{"a": 1, "b": 2}, collections.OrderedDict(b=3, a=4)],
+        [Point(1, 2), (3, 4)],
+        [1, torch.tensor(2)],
+        [0.5, np.float32(2), 3],
+        ["text", None],
+        ("a", "b"),
+        np.ones((2, 3)),
+        [torch.Size([2, 3])] * 2,
+        [torch.nn.Parameter(torch.ones(2))] * 2,
+        [tv_tensors.Image(torch.ones(1, 2, 2))] * 2,
+        [torch.ones(2, device="meta")] * 2,
+    ],
+)
+def test_ordinary_and_mixed_samples_give_torchs_result(samples):
+    assert outline(pc.default_collate(samples)) == outline(default_collate(samples))
+
+
+@pytest.mark.parametrize(
+    ("samples", "words"),
+    [
+        ([{"a": 1}, {"a": 1, "b": 2}, {"a": 1}], "batch position 1 also has 'b'"),
+        ([collections.defaultdict(int, a=1), collections.defaultdict(int)], "lacks 'a'"),
+        ([torch.ones(2, dtype=torch.uint8), torch.full((2,), 300)], "dtype differs"),
+        ([np.ones(2, np.float32), np.ones(2)], "dtype differs"),
+        ([2**24 + 1, 0.5], "would change some"),
+        ([0.5, 2**53 + 1], "would change some"),
+        ([1, 1700000001.0], "would change some"),
+        ([Point(1, 2), (1, 2, 3)], "their number differs"),
+        ([Point(1, 2), collections.namedtuple("Other", "y x")(1, 2)], "type differs"),
+        ([["a", "b"], "cd"], "type differs"),
+        ([[1, 2], {3: 0, 4: 0}], "type differs"),
+        ([np.ma.array([1], mask=True)] * 2, "mask"),
+        ([TensorDict(x=torch.ones(2)), TensorDict(x=torch.ones(2).long())], "dtype differs"),
+    ],
+)
+def test_where_torch_is_silently_wrong_it_raises(samples, words):
+    assert words in refusal(pc.default_collate, samples)
+    assert default_collate(samples) is not None
+
+
+@dataclasses.dataclass
+class Example:
+    x: int
+
+
+@pytest.mark.parametrize(
+    "samples",
+    [
+        [torch.ones(2), torch.ones(3)],
+        [{"x": [1, 2]}, {"x": [1]}],
+        [{"x": 1}, {}],
+        [{"x": 1}, {"x": None}],
+        [{"x": None}, {"x": 1}],
+        [{"x": 1}, None],
+        [{"x": {1}}] * 2,
+        [{"x": 2**70}, {"x": 1}],
+        [{"x": 1}, {"x": "1"}],
+        [{"x": torch.ones(2)}, {"x": np.ones(2, np.float32)}],
+        [{"x": np.arange(3)[::-1]}] * 2,
+        [{"x": np.array(["a"])}] * 2,
+        [{"x": torch.ones(2).to_sparse()}] * 2,
+        [{"x": [torch.ones(2), torch.ones(2)]}, {"x": [torch.ones(2), torch.ones(3)]}],
+        [{"x": [{"a": 1}]}, {"x": [{"a": 1}, {"a": 2}]}],
+        [Example(1)] * 2,
+    ],
+)
+def test_where_torch_crashes_the_error_offers_a_collate_that_works(samples):
+    with pytest.raises((RuntimeError, TypeError, KeyError, ValueError, OverflowError)):
+        default_collate(samples)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for fix in fixes(refusal(pc.default_collate, samples)):
+            assert fix(samples) is not None
+
+
+def test_an_offered_collate_leaves_the_other_fields_as_torch_has_them():
+    samples = [{"x": torch.ones(n), "size": [n, 2], "pair": ["a", "b"], "y": 0.5} for n in (1, 2)]
+    batch = fixes(refusal(pc.default_collate, samples))[0](samples)
+    assert batch.pop("x").lengths.tolist() == [1, 2]
+    others = [{key: sample[key] for key in batch} for sample in samples]
+    assert outline(batch) == outline(default_collate(others))
+
+
+def test_an_error_in_a_worker_names_the_dataset_index():
+    clips = [torch.ones(3 if index == 5 else 4) for index in range(8)]
+    message = loading_error(DataLoader(clips, 4, num_workers=1, collate_fn=pc.default_collate))
+    assert "batch position 1 (dataset index 5) has [3]" in message
+    assert "check_dataset(dataset, collate=padcollate.default_collate)" in message
+
+
+@pytest.mark.parametrize("kind", [Example, torch.Tensor])
+def test_entries_in_torchs_table_are_obeyed(kind, monkeypatch):
+    monkeypatch.setitem(default_collate_fn_map, kind, lambda batch, *, collate_fn_map: len(batch))
+    samples = [{"example": Example(1), "y": 1} if kind is Example else [np.ones(2), 1]] * 3
+    assert outline(pc.default_collate(samples)) == outline(default_collate(samples))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_tensordicts_are_batched_as_torch_batches_them(workers):
+    samples = [TensorDict(x=torch.full((2,), i), inner={"y": torch.tensor(i)}) for i in range(3)]
+    (ours,) = DataLoader(samples, 3, num_workers=workers, collate_fn=pc.default_collate)
+    theirs = default_collate(samples)
+    assert (type(ours), ours.batch_size) == (type(theirs), theirs.batch_size)
+    assert (ours == theirs).all()

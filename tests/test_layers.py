@@ -1,0 +1,106 @@
+"""The shape of the code: imports point down the layers, and private things stay in place."""
+
+import ast
+import graphlib
+
+import pytest
+
+from tests.processes import ROOT
+
+PACKAGE = ROOT / "padcollate"
+LAYERS = [
+    {"__main__"},
+    {"cli", "testing"},
+    {"check"},
+    {"audio", "vision", "integrations"},
+    {"loading"},
+    {"collate", "sampling"},
+    {"rules", "registry"},
+    {"fields"},
+    {"results", "memory"},
+    {"structure"},
+    {"errors", *(path.stem for path in PACKAGE.glob("_[a-z]*.py"))},
+]
+DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
+# Calling a rule builds a Collate.
+UPWARD = {("rules.base", "collate")}
+# Public, by the documentation of named tuples and of sys.
+UNDERSCORED = {"_fields", "_make", "_replace", "_asdict", "_getframe", "_repr_png_"}
+
+MODULES = {
+    ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
+        path.read_text()
+    )
+    for path in PACKAGE.rglob("*.py")
+    if path != PACKAGE / "__init__.py"
+}
+
+
+def nodes(module, *kinds):
+    return [node for node in ast.walk(MODULES[module]) if isinstance(node, kinds)]
+
+
+def imports(module):
+    """Those in functions and under TYPE_CHECKING too."""
+    for node in nodes(module, ast.ImportFrom):
+        if node.module.partition(".")[0] == "padcollate":
+            base = node.module.removeprefix("padcollate").lstrip(".")
+            for alias in node.names:
+                inner = f"{base}.{alias.name}".lstrip(".")
+                if inner in MODULES or base:
+                    yield inner if inner in MODULES else base
+
+
+def test_imports_point_down_the_layers():
+    pairs = {(module, target) for module in MODULES for target in imports(module)}
+    upward = {(a, b) for a, b in pairs if DEPTH[a.split(".")[0]] > DEPTH[b.split(".")[0]]}
+    assert upward == UPWARD
+
+
+def test_there_is_no_other_import_circle():
+    graph = {m: {t for t in imports(m) if (m, t) not in UPWARD} for m in MODULES}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def own_names(module):
+    stored = [n.attr for n in nodes(module, ast.Attribute) if isinstance(n.ctx, ast.Store)]
+    defined = [node.name for node in nodes(module, ast.FunctionDef)]
+    return {*stored, *defined, *(n.id for n in nodes(module, ast.Name))}
+
+
+@pytest.mark.parametrize("module", sorted(MODULES.keys() - {"_torch_compat"}))
+def test_an_underscore_name_stays_in_its_module_and_its_subclasses(module):
+    def is_private(name):
+        return name.startswith("_") and not name.startswith("__") and name not in UNDERSCORED
+
+    reached = {
+        node.attr
+        for node in nodes(module, ast.Attribute)
+        if is_private(node.attr) and ast.unparse(node.value) not in ("self", "cls", "super()")
+    }
+    imported = {
+        part
+        for node in nodes(module, ast.ImportFrom)
+        for part in [*node.module.split("."), *(alias.name for alias in node.names)]
+        if is_private(part) and part not in MODULES
+    }
+    assert (reached - own_names(module), imported) == (set(), set())
+
+
+@pytest.mark.parametrize(
+    ("names", "home"),
+    [
+        ({"empty", "empty_like", "new_empty", "empty_strided"}, "memory.allocate"),
+        ({"_getframe", "f_back", "f_locals"}, "_frames"),
+    ],
+)
+def test_uninitialised_memory_and_stack_frames_have_one_home(names, home):
+    collating = ("collate", "rules", "fields", "results", "memory", "structure")
+    searched = [m for m in MODULES if home == "_frames" or m.startswith(collating)]
+    assert {m for m in searched if names & {n.attr for n in nodes(m, ast.Attribute)}} == {home}
+
+
+@pytest.mark.parametrize("rule", ["pad", "stack", "ragged", "pack_rows", "pack_sequence", "sparse"])
+def test_built_in_rules_reach_values_and_memory_only_through_field(rule):
+    inner = ("memory", "fields.column", "fields.validate", "fields.tensors", "fields.scope")
+    assert [target for target in imports(f"rules.{rule}") if target.startswith(inner)] == []
