@@ -56,8 +56,8 @@ def _show(console: Console, folder: str) -> int:
 
     console.print("\n1. torch's default collate, with 2 workers", style="bold")
     console.print(_first_failure(clips, None), style="red")
-    console.print('\n2. The same loader with collate_fn=Collate("stack")', style="bold")
-    console.print(_first_failure(clips, pc.Collate("stack")), style="yellow")
+    console.print("\n2. The same loader with collate_fn=padcollate.default_collate", style="bold")
+    console.print(_first_failure(clips, pc.default_collate), style="yellow")
 
     console.print("\n3. An epoch of padded log-mel batches, bucketed by length", style="bold")
     console.print(f'collate = {{"audio": PadFeatures(LogMel({_RATE}, hop_length=160, n_mels=80))}}')

@@ -72,7 +72,7 @@ def warn_unless_spelled_out(scope: InnerScope, tree: Leaf | Branch, what: str) -
         if knows_structure(scope.owner):
             return
     scope.outer.warn(
-        f"{what}. A batch of only such samples needs the rule to tell its shape and dtype",
+        f"{what}. A batch of only such samples needs the inner rule's shape and dtype",
         None,
         Remedy.SPELL_OUT,
     )

@@ -51,7 +51,7 @@ def candidates(scope: RuleScope, fault: Fault) -> Iterator[Candidate]:
         elif remedy is Remedy.SPELL_OUT and rule is not None:
             full = fitting.spelled_out(rule, fault.values, scope.is_root(path))
             if full != rule:
-                yield Candidate("To tell them", {path: full})
+                yield Candidate("To give them", {path: full})
 
 
 def _rules_at(scope: RuleScope, path: Path) -> RuleSet:

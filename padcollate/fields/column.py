@@ -99,9 +99,9 @@ class Column:
         usual, count = Counter(t for t in traits if t is not None).most_common(1)[0]
         texts = shown or [str(trait) for trait in traits]
         agreeing = [texts[i] for i, trait in enumerate(traits) if trait == usual]
-        like = "like" if len(set(agreeing)) > 1 else ""
+        like = "like " if len(set(agreeing)) > 1 else ""
         odd = [i for i, trait in enumerate(traits) if trait is not None and trait != usual]
-        lines = [" ".join(filter(None, [self.share(count), noun, like, agreeing[0]]))]
+        lines = [f"{self.share(count)} {noun} {like}{agreeing[0]}"]
         lines += self.describe_samples(odd, lambda position: f"has {texts[position]}")
         reason += f" between {self.scope.noun}s"
         return self.make_error(

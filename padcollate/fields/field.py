@@ -82,7 +82,9 @@ class Field:
         if len(set(traits)) > 1:
             reason, texts = f"the {name} differs", shown or list(map(str, traits))
             boxed = [(trait,) for trait in traits]  # so that None counts as a trait
-            raise self._column.mismatch(kind, reason, "", boxed, texts, advice=advice, fixes=fixes)
+            raise self._column.mismatch(
+                kind, reason, name, boxed, texts, advice=advice, fixes=fixes
+            )
 
     def nearest(self, *keys: Hashable) -> list[Any] | None:
         """The values of the closest field with one of these keys, beside or above this one."""
