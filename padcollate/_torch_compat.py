@@ -42,6 +42,11 @@ def as_subclass(cls: type[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
 
 def register_named_tuple(cls: Any, name: str) -> None:
     """Declare `cls` to pytrees, under the name by which `torch.export.save` stores it."""
+    # Older torch sees only direct subclasses of tuple as named tuples, and fx has its own table.
+    if len(_pytree.tree_leaves(tuple.__new__(cls, (0, 0)))) == 1:
+        from torch.fx._pytree import register_pytree_flatten_spec
+
+        register_pytree_flatten_spec(cls, lambda value, spec: list(value))
     _pytree._register_namedtuple(cls, serialized_type_name=name)
 
 

@@ -123,6 +123,9 @@ def read(
     if dtype.kind in "iu" and len(types) > 1:
         items = map(int, items)  # NumPy wraps its own integers round, and checks Python's
     try:
+        # NumPy 1 wraps Python's negative ones round too.
+        if dtype.kind == "u" and min(chain.from_iterable(rows), default=0) < 0:
+            raise OverflowError
         exact = np.fromiter(items, dtype, sum(map(len, rows)))
     except OverflowError:
         position, _ = _first(rows, lambda item: _overflows(item, dtype))
@@ -187,8 +190,10 @@ def _storage(types: Set[type], wanted: torch.dtype | None) -> np.dtype[Any]:
 
 
 def _overflows(item: Any, dtype: np.dtype[Any]) -> bool:
+    if dtype.kind in "iu":
+        return not np.iinfo(dtype).min <= int(item) <= np.iinfo(dtype).max
     try:
-        np.fromiter([int(item) if dtype.kind in "iu" else item], dtype)
+        np.fromiter([item], dtype)
     except OverflowError:
         return True
     return False

@@ -146,7 +146,6 @@ def test_ordinary_and_mixed_samples_give_torchs_result(samples):
         ([["a", "b"], "cd"], "type differs"),
         ([[1, 2], {3: 0, 4: 0}], "type differs"),
         ([np.ma.array([1], mask=True)] * 2, "mask"),
-        ([TensorDict(x=torch.ones(2)), TensorDict(x=torch.ones(2).long())], "dtype differs"),
     ],
 )
 def test_where_torch_is_silently_wrong_it_raises(samples, words):
@@ -215,6 +214,7 @@ def test_entries_in_torchs_table_are_obeyed(kind, monkeypatch):
 def test_tensordicts_are_batched_as_torch_batches_them(workers):
     samples = [TensorDict(x=torch.full((2,), i), inner={"y": torch.tensor(i)}) for i in range(3)]
     (ours,) = DataLoader(samples, 3, num_workers=workers, collate_fn=pc.default_collate)
-    theirs = default_collate(samples)
+    theirs = torch.stack(samples)  # what tensordict registers with torch, from 0.15
     assert (type(ours), ours.batch_size) == (type(theirs), theirs.batch_size)
     assert (ours == theirs).all()
+    assert "dtype differs" in refusal(pc.default_collate, [samples[0], samples[1].float()])
