@@ -121,7 +121,7 @@ def _is_the_command() -> bool:
     """Whether this process is `padcollate ...` or `python -m padcollate ...`."""
     program: list[str] = getattr(sys, "argv", None) or [""]
     if program[0] == "-m":  # as it is until Python has found the module
-        return sys.orig_argv[-len(program)].removeprefix("-m") == __name__
+        return sys.orig_argv[-len(program) :][0].removeprefix("-m") == __name__
     return os.path.basename(program[0]).removesuffix(".exe") == __name__
 
 

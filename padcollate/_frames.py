@@ -3,6 +3,7 @@
 A frame counts only if its code object is the very one that is looked for.
 """
 
+import dis
 import sys
 from collections.abc import Iterator
 from itertools import islice
@@ -14,6 +15,8 @@ from torch.utils.data import BatchSampler
 from padcollate import _torch_compat
 
 _MOST_FRAMES = 200
+# The instructions that may lie between loading an argument and the call.
+_BEFORE_A_CALL = ("LOAD_", "PRECALL", "KW_NAMES")
 _COLLATING = ("padcollate.collate.", "padcollate.rules.")
 
 
@@ -23,12 +26,12 @@ class Fetch(NamedTuple):
     dataset: Any
     indices: list[Any]
     samples: list[Any]
-    # False if other code ran between the loader and padcollate, and may have reordered `samples`.
-    direct: bool
+    # False if the user's own code may have reordered `samples` since they were read.
+    in_order: bool
 
 
 def current_fetch() -> Fetch | None:
-    direct = True
+    between: list[FrameType] = []
     for frame in _callers():
         if frame.f_code is _torch_compat.MAP_FETCH:
             names = frame.f_locals
@@ -39,10 +42,33 @@ def current_fetch() -> Fetch | None:
             if not hasattr(indices, "__len__") or len(indices) != len(samples):
                 return None
             listed = indices.tolist() if hasattr(indices, "tolist") else list(indices)
-            return Fetch(fetcher.dataset, listed, samples, direct)
-        # The last frame before the fetcher's is that of the collate function itself.
-        direct = frame.f_globals.get("__name__", "").startswith(_COLLATING)
+            in_order = all(_only_passes_on(user, samples) for user in between)
+            return Fetch(fetcher.dataset, listed, samples, in_order)
+        # Only what ran before the outermost collate function could reach the fetcher's list.
+        is_ours = frame.f_globals.get("__name__", "").startswith(_COLLATING)
+        between = [] if is_ours else [*between, frame]
     return None
+
+
+def _only_passes_on(frame: FrameType, samples: list[Any]) -> bool:
+    """Whether a function's one use of `samples` so far is as an argument of its current call."""
+    code = frame.f_code
+    names = [name for name, value in frame.f_locals.items() if value is samples]
+    if len(names) != 1 or names[0] not in code.co_varnames[: code.co_argcount]:
+        return False
+    steps = list(dis.get_instructions(code))
+    # The last of those that have begun is the call itself.
+    done = [step for step in steps if step.offset <= frame.f_lasti][:-1]
+    uses = [
+        number
+        for number, step in enumerate(done)
+        if names[0] in (step.argval if isinstance(step.argval, tuple) else [step.argval])
+    ]
+    jumps = [step for step in steps if step.opcode in dis.hasjrel + dis.hasjabs]
+    loops = any(jump.argval <= frame.f_lasti < jump.offset for jump in jumps)
+    if len(uses) != 1 or loops or not done[uses[0]].opname.startswith("LOAD_FAST"):
+        return False
+    return all(step.opname.startswith(_BEFORE_A_CALL) for step in done[uses[0] :])
 
 
 def read_by_batching_loader() -> bool:

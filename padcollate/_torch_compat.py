@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.utils import _pytree
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils import collate, fetch, worker
@@ -42,12 +43,20 @@ def as_subclass(cls: type[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
 
 def register_named_tuple(cls: Any, name: str) -> None:
     """Declare `cls` to pytrees, under the name by which `torch.export.save` stores it."""
-    # Older torch sees only direct subclasses of tuple as named tuples, and fx has its own table.
-    if len(_pytree.tree_leaves(tuple.__new__(cls, (0, 0)))) == 1:
+    is_known = len(_pytree.tree_leaves(tuple.__new__(cls, (0, 0)))) > 1
+    _pytree._register_namedtuple(cls, serialized_type_name=name)
+    if is_known:
+        del _pytree.SUPPORTED_NODES[cls]  # only the name was needed, and users may register it too
+    else:
+        # Older torch sees only direct subclasses of tuple as named tuples. fx has its own table.
         from torch.fx._pytree import register_pytree_flatten_spec
 
         register_pytree_flatten_spec(cls, lambda value, spec: list(value))
-    _pytree._register_namedtuple(cls, serialized_type_name=name)
+
+
+def is_transforming() -> bool:
+    """Whether `torch.func` or forward-mode autograd is following operations."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:

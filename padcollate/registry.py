@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import inspect
+import weakref
 from collections.abc import Callable
 from importlib import metadata
 from typing import Any, TypeVar
@@ -17,6 +18,8 @@ AUTO = "auto"
 T = TypeVar("T", bound=Callable[..., Any])
 
 _rules: dict[str, Callable[..., Any]] = {}
+# A class keeps its name when a notebook's cell replaces it. A subclass does not inherit it.
+_class_names: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 # Built-in rules register themselves, and their modules load on first use.
 _BUILT_IN = {
     **dict.fromkeys(
@@ -56,6 +59,8 @@ def register(name: str, *, replace: bool = False) -> Callable[[T], T]:
                 "Choose another, or pass replace=True."
             )
         _rules[key] = rule
+        if inspect.isclass(rule):
+            _class_names[rule] = key
         return rule
 
     return add
@@ -78,7 +83,8 @@ def lookup(name: str) -> Callable[..., Any]:
 
 
 def name_of(maker: Callable[..., Any]) -> str | None:
-    name = next((name for name, rule in _rules.items() if rule is maker), None)
+    name = _class_names.get(maker) if inspect.isclass(maker) else None
+    name = name or next((name for name, rule in _rules.items() if rule is maker), None)
     short = name and name.removeprefix(_PREFIX)
     return short if short in _YIELDING and not _is_taken(short) else name
 

@@ -8,11 +8,11 @@ import numpy as np
 from padcollate._text import listed, printable
 from padcollate.check import shared_lengths
 from padcollate.check.fitting import Fitter, exact_dtype, is_rounded
+from padcollate.check.observe import ITEM
 from padcollate.check.problems import Problem, make_problem, subject_of
-from padcollate.check.profile import Profile, Role, is_channel_axis
+from padcollate.check.profile import Profile, Role, is_channel_axis, is_rare
 from padcollate.check.record import ScanRecord
-from padcollate.check.signature import OF_OBJECTS, UNEVEN, Mark, ValueSignature
-from padcollate.collate import Each
+from padcollate.check.signature import IMAGE, OF_OBJECTS, UNEVEN, Mark, ValueSignature
 from padcollate.collate.remedies import fixed_size
 from padcollate.fields.arrays import suggested_dim
 from padcollate.rules import Pad
@@ -63,8 +63,10 @@ class Findings:
             if not tried and (profile.role is Role.USUAL or _is_array(profile.signature)):
                 yield from self._sizes(profile)
             yield from self._numbers(profile, tried)
-        usual = [] if tried else [p for p in self._profiles.values() if p.role is Role.USUAL]
-        yield from map(self._length, shared_lengths.departures(record, usual))
+        usual = [
+            p for p in self._profiles.values() if p.role is not Role.RARE and ITEM not in p.path
+        ]
+        yield from map(self._length, shared_lengths.departures(record, [] if tried else usual))
 
     def _exceptions(self, name: str, indices: Indices) -> Problem:
         record = self._record
@@ -113,7 +115,7 @@ class Findings:
         elif kind == "none":
             yield fitter.offer("If it is optional", {path: fitter.maybe(path)})
         elif kind == "keys" and usual.kind is Kind.SEQUENCE:
-            yield fitter.offer("If it is a list of items", {path: Each()})
+            yield "If it holds a varying number of items, give it the rule Each."
         elif kind == "keys":
             keys = {
                 k for other, _ in members for k in (other.keys or set()) ^ (usual.keys or set())
@@ -129,15 +131,15 @@ class Findings:
 
     def _sizes(self, profile: Profile) -> Iterator[Problem]:
         record, path = self._record, profile.path
-        if profile.swapped:
+        if profile.swapped and _stands_out(profile, len(profile.swapped[0])):
             usual = profile.shapes[0].tolist()
             fault = f"seems to have its axes swapped: the usual shape is like {usual}"
             detail, advice = _shape_of(*profile.swapped), ["Transpose them in the dataset."]
             yield make_problem(record, "size", path, profile.swapped[0], fault, detail, advice)
         for axis in profile.varying():
-            if axis not in profile.variable_axes:
-                size = profile.usual_size(axis)
-                odd = profile.shapes[:, axis] != size
+            size = profile.usual_size(axis)
+            odd = profile.shapes[:, axis] != size
+            if axis not in profile.variable_axes and _stands_out(profile, int(odd.sum())):
                 fault = f"departs from the usual size {size} on axis {axis}"
                 detail = _shape_of(profile.indices[odd], profile.shapes[odd])
                 advice = list(self._size_advice(profile, axis))
@@ -166,7 +168,8 @@ class Findings:
 
     def _numbers(self, profile: Profile, tried: bool) -> Iterator[Problem]:
         record, path = self._record, profile.path
-        if group := record.marked.get((path, Mark.NONFINITE)):
+        is_checked = profile.role is not Role.INNER or _is_array(profile.signature)
+        if is_checked and (group := record.marked.get((path, Mark.NONFINITE))):
             yield make_problem(record, "nonfinite", path, group.indices(), "holds NaN or infinity")
         group = record.marked.get((path, Mark.ROUNDED))
         if group and (tried or (profile.role is Role.USUAL and is_rounded(profile))):
@@ -188,14 +191,24 @@ class Findings:
 
 
 def _is_array(signature: ValueSignature) -> bool:
-    return signature.kind is Kind.NUMERIC and not signature.python
+    return signature.kind is Kind.NUMERIC and signature.type not in ("list", "number")
+
+
+def _stands_out(profile: Profile, count: int) -> bool:
+    """A list may be meant to hold unlike things, such as an image and its mask."""
+    return profile.role is not Role.INNER or is_rare(count, profile.count())
+
+
+def _is_array_or_image(signature: ValueSignature) -> bool:
+    return _is_array(signature) or signature.type.startswith(IMAGE)
 
 
 def _by_difference(profile: Profile) -> dict[str, Members]:
-    """Inside a value that is kept whole, only arrays are expected to agree."""
+    """Inside a value that is kept whole, only a rare odd array is taken for a fault."""
     found: dict[str, Members] = {}
     for other, group in profile.odd.items():
-        if profile.role is not Role.INNER or (_is_array(other) and _is_array(profile.signature)):
+        are_arrays = all(map(_is_array_or_image, (other, profile.signature)))
+        if (profile.role is not Role.INNER or are_arrays) and _stands_out(profile, group.count):
             kind = _difference(other, profile.signature)
             found.setdefault(kind, []).append((other, group.indices()))
     return found
@@ -224,6 +237,8 @@ def _trait(kind: str, other: ValueSignature, usual: ValueSignature) -> str:
         parts = {"also has": own - others, "lacks": others - own}
         shown = {verb: listed(sorted(keys, key=repr), 5) for verb, keys in parts.items() if keys}
         return " and ".join(f"{verb} {keys}" for verb, keys in shown.items())
+    if kind == "type" and OF_OBJECTS in (other, usual) and other.type == "list":
+        return "list of objects" if other == OF_OBJECTS else "list of numbers"
     if kind == "rank":
         return f"{other.rank} {'axis' if other.rank == 1 else 'axes'}"
     return f"{other.rate} Hz" if kind == "sample_rate" else printable(str(getattr(other, kind)))

@@ -12,7 +12,7 @@ from padcollate.collate.ruleset import entries_code
 from padcollate.fields.arrays import suggested_dim
 from padcollate.rules import Keep, Pad, Rule, Sparse, Stack
 from padcollate.structure.kinds import CONTAINERS, Kind
-from padcollate.structure.paths import Path, exact_name, path_name, plain_key
+from padcollate.structure.paths import Path, exact_names, path_name, plain_key
 
 # With more rules than this, a fix shows its own entry and not the whole `Collate`.
 _MOST_SHOWN = 20
@@ -42,7 +42,7 @@ class Fitter:
     def offer(self, purpose: str, changes: Mapping[Path, Rule]) -> str:
         """A line with the code of the fitted `Collate`, with some rules replaced."""
         if len(self._rules) > _MOST_SHOWN:
-            named = {self._name(path): rule for path, rule in changes.items()}
+            named = {self._name(path, rule): rule for path, rule in changes.items()}
             return f"{purpose}, put in the dict of rules:  {entries_code(named)}"
         kept = {p: r for p, r in self._rules.items() if not any(p[: len(c)] == c for c in changes)}
         return f"{purpose}:  {self._collate({**kept, **changes})!r}"
@@ -67,13 +67,16 @@ class Fitter:
         # As the default, a rule reaches only samples that are arrays.
         if () in rules and self._profiles[()].signature.rank and not isinstance(rules[()], Keep):
             return Collate(rules[()])
-        return Collate({self._name(path): rule for path, rule in rules.items()})
+        if () in rules and self._profiles[()].signature.kept_whole:
+            return Collate(rules[()])
+        return Collate({self._name(path, rule): rule for path, rule in rules.items()})
 
-    def _name(self, path: Path) -> Hashable:
+    def _name(self, path: Path, rule: Rule) -> Hashable:
         keys = tuple(map(plain_key, path))
         name = path_name(keys)
-        # A literal key with a dot would win over a dotted name.
-        return keys if len(keys) > 1 and self._has_dotted_key else name
+        # A literal key with a dot wins over a dotted name, but only in a batch that has it.
+        is_ambiguous = self._has_dotted_key and (len(keys) > 1 or isinstance(rule, Maybe))
+        return keys if is_ambiguous else name
 
     @functools.cached_property
     def _has_dotted_key(self) -> bool:
@@ -85,7 +88,8 @@ class Fitter:
         rules = dict(self._spelled_out(profile))
         if profile.path in rules:
             return rules[profile.path]
-        return {exact_name(path[len(profile.path) :]): rule for path, rule in rules.items()}
+        names = exact_names([path[len(profile.path) :] for path in rules])
+        return dict(zip(names, rules.values()))
 
     def _spelled_out(self, profile: Profile) -> Iterator[tuple[Path, Rule]]:
         """Rules with shapes and dtypes, for the samples in which this field has a value."""
@@ -106,7 +110,7 @@ def _rule(profile: Profile) -> Rule | None:
     """None where stacking, the default, is right."""
     signature = profile.signature
     if signature.kind in CONTAINERS:
-        return Keep() if signature.kept_whole and profile.path else None
+        return Keep() if signature.kept_whole else None
     if signature.kind in (Kind.OTHER, Kind.NONE, Kind.EMPTY_LIST) or _has_no_dtype(profile):
         return Keep()
     mixes_types = 0 < profile.marked.get(Mark.NOT_A_LIST, 0) < len(profile.indices)

@@ -89,6 +89,8 @@ def _visit(sample: Any, start: Path, observation: Observation) -> None:
             found.append((path, *describe(value, _leaf_kind(value, path, depth), is_rate)))
             if isinstance(value, list):
                 _visit_items(value, path, observation)
+            elif found[-1][1] is TEXT_LIST and value.ndim:
+                observation.counts.append((path, len(value)))
 
 
 def _leaf_kind(value: Any, path: Path, depth: int) -> Kind:
@@ -127,7 +129,7 @@ def _container_signature(value: Any, root: bool) -> ValueSignature | None:
     keys = container.keys(value)
     if cls not in _REBUILDS:
         try:
-            container.rebuild(value, keys, [torch.zeros(1, device="cpu")] * len(keys))
+            container.rebuild(value, keys, [part for _, part in container.items(value)])
             _REBUILDS[cls] = True
         except Exception:  # a user's constructor can fail in any way
             _REBUILDS[cls] = False

@@ -63,8 +63,7 @@ class Profile:
         return all(s.kind is Kind.NONE or (True, s.module) == alike for s in self.odd)
 
     def usual_size(self, axis: int) -> int:
-        sizes, counts = np.unique(self.shapes[:, axis], return_counts=True)
-        return int(sizes[counts.argmax()])
+        return _mode(self.shapes[:, axis])
 
     def varying(self) -> list[int]:
         return [axis for axis, sizes in enumerate(self.shapes.T) if sizes.min() < sizes.max()]
@@ -101,12 +100,17 @@ def profiles(record: ScanRecord) -> dict[Path, Profile]:
     return found
 
 
+def _mode(sizes: Indices) -> int:
+    found, counts = np.unique(sizes, return_counts=True)
+    return int(found[counts.argmax()])
+
+
 def is_rare(count: int, total: int) -> bool:
     return count <= max(1, _RARE * total) and total - count >= 3
 
 
 def _role(path: Path, parent: Profile) -> Role:
-    if path[-1] is ITEM or (parent.signature.kept_whole and parent.path):
+    if path[-1] is ITEM or parent.signature.kept_whole:
         return Role.RARE if parent.role is Role.RARE else Role.INNER
     is_usual = path[-1] in (parent.signature.keys or ())
     return parent.role if is_usual or parent.role is Role.INNER else Role.RARE
@@ -166,11 +170,12 @@ def _profile(path: Path, groups: dict[ValueSignature, Group]) -> Profile:
     takes_empty = empty is not None and (usual.rank > 0 or is_list)
     if empty is not None and takes_empty:
         indices.append(odd.pop(empty).indices())
-        shapes.append(np.repeat(shapes[0][:1], len(indices[-1]), 0))
+        modes = [_mode(sizes) for sizes in np.concatenate(shapes).T]
+        shapes.append(np.tile(np.array(modes, np.int64), (len(indices[-1]), 1)))
         shapes[-1][:, :1] = 0
     if usual.kind is Kind.NONE:
         odd = dict(groups)
-    if usual == UNEVEN:  # lists of lists that are seldom rectangles are data of their own kind
+    if usual in (UNEVEN, OF_OBJECTS):  # these are kept, and so may any other list be
         odd = {signature: group for signature, group in odd.items() if signature.type != "list"}
     mixes = len({signature.dtype for signature in members}) > 1
     if len(indices) == 1:

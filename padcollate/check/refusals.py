@@ -4,6 +4,7 @@ import copy
 import re
 import warnings
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,12 @@ from padcollate.collate.collator import dry_run, spelled_out
 from padcollate.errors import CollateError
 from padcollate.fields.scope import Remedy
 from padcollate.sampling.lengths import Indices
-from padcollate.structure.kinds import Kind
 from padcollate.structure.paths import Path
 
 _VOTERS = 5
 _TRIES = 50
+_MOST_USUAL = 24
+_MOST_VARIETIES = 2000
 
 
 class Trial:
@@ -51,32 +53,26 @@ class Trial:
         return observation._replace(fields=fields, refusal=refusal)
 
     def choose_usual(self, record: ScanRecord, read: Callable[[int], Any]) -> None:
-        """Find a few typical samples that collate together, and have every field among them."""
+        """Find a few typical samples that collate together, with every variety among them."""
         found = profiles(record)
         oddness = _oddness(record, found)
         order = np.argsort(oddness, kind="stable")[: np.isfinite(oddness).sum()]
         spread = order[:: max(1, len(order) // _TRIES)]
-        voters = []
-        for index, sample in self._fitting(np.concatenate([order[:_TRIES], spread]), read):
-            voters.append((index, sample))
-            if len(voters) == _VOTERS:
-                break
+        voters = list(
+            islice(self._fitting(np.concatenate([order[:_TRIES], spread]), read), _VOTERS)
+        )
         if not voters:
             return
         # A dataset that is random may have given an unusual sample this time.
         votes = [sum(self._takes([a, b]) for _, b in voters) for _, a in voters]
         first, sample = voters[votes.index(max(votes))]
         chosen, self.usual = [first], [sample]
-        for profile in found.values():
-            holders = profile.indices[profile.shapes.all(1)]
-            if profile.signature.kind is Kind.NONE or np.isin(chosen, holders).any():
-                continue
-            holders = np.unique(holders)
-            best = holders[np.argsort(oddness[holders], kind="stable")[:_TRIES]]
-            for index, sample in self._fitting(best, read):
-                chosen.append(index)
-                self.usual.append(sample)
-                break
+        for holders in _varieties(record, found):
+            if len(chosen) < _MOST_USUAL and not np.isin(chosen, holders).any():
+                best = holders[np.argsort(oddness[holders], kind="stable")[:_TRIES]]
+                for index, sample in islice(self._fitting(best, read), 1):
+                    chosen.append(index)
+                    self.usual.append(sample)
 
     def completed(self) -> Callable[[list[Any]], Any]:
         """The collate function, with the shapes and dtypes that empty batches would need."""
@@ -139,6 +135,17 @@ def copied(samples: list[Any]) -> list[Any]:
 
 def _named(path: Path) -> Path:
     return tuple(key for key in path if key is not ITEM)
+
+
+def _varieties(record: ScanRecord, found: dict[Path, Profile]) -> list[Indices]:
+    """For each signature and mark of each field, the samples that have it, commonest first.
+
+    Two rare ones may each go with the usual samples, and yet not with one another.
+    """
+    groups = [group for path in found for group in record.fields[path].values()]
+    groups += [group for (_, mark), group in record.marked.items() if mark is not Mark.NONFINITE]
+    holders = [np.unique(group.indices()[group.shapes().all(1)]) for group in groups]
+    return sorted(filter(len, holders), key=len, reverse=True)[:_MOST_VARIETIES]
 
 
 def _oddness(record: ScanRecord, found: dict[Path, Profile]) -> Any:

@@ -11,6 +11,7 @@ from padcollate._text import listed
 from padcollate.check import estimates, plot, render
 from padcollate.check.findings import Findings
 from padcollate.check.fitting import Fitter
+from padcollate.check.observe import ITEM
 from padcollate.check.profile import Profile, Role, profiles
 from padcollate.check.record import ScanRecord
 from padcollate.errors import CollateError
@@ -34,7 +35,7 @@ class Report:
         self._tried = tried
         found = profiles(record)
         self._profiles = list(found.values())
-        self._leaves = [p for p in self._profiles if p.role is Role.USUAL and _is_leaf(p)]
+        self._leaves = [p for p in self._profiles if _is_listed(p)]
         self._fitter = Fitter(found, overflowed=record.overflowed)
         self.problems = list(
             Findings(record, found, self._fitter).problems(tried=tried is not None)
@@ -182,9 +183,9 @@ def notable_samples(report: Report, each: int) -> list[int]:
     return list(dict.fromkeys(found))
 
 
-def _is_leaf(profile: Profile) -> bool:
-    is_kept = profile.signature.kept_whole and bool(profile.path)
-    return is_kept or profile.signature.kind not in CONTAINERS
+def _is_listed(profile: Profile) -> bool:
+    is_field = profile.role is not Role.RARE and ITEM not in profile.path
+    return is_field and profile.signature.kind not in CONTAINERS
 
 
 def _code(collate: Any) -> str:

@@ -49,6 +49,7 @@ class Mark(enum.IntEnum):
 # A signature, a shape and marks.
 Description = tuple[ValueSignature, tuple[int, ...], int]
 
+IMAGE = "PIL image"
 SCIPY = "SciPy sparse"
 TEXT = ValueSignature(Kind.TEXT, "text")
 TEXT_LIST = ValueSignature(Kind.TEXT_LIST, "list of text")
@@ -97,7 +98,7 @@ def _other(value: Any, kind: Kind) -> Description:
         signature = ValueSignature(Kind.NUMERIC, SCIPY, value.dtype.name, value.ndim)
         return signature, value.shape, not np.isfinite(value.tocoo().data).all()
     if is_image(value):
-        return ValueSignature(kind, f"PIL image ({value.mode})"), (), 0
+        return ValueSignature(kind, f"{IMAGE} ({value.mode})"), (), 0
     if isinstance(value, list) and kind is Kind.OTHER:
         return OF_OBJECTS, (), 0
     return _PLAIN.get(kind) or ValueSignature(Kind.OTHER, type(value).__name__), (), 0
@@ -121,7 +122,7 @@ def describe_tensor(value: torch.Tensor) -> Description:
 
 
 def _python(value: Any, is_rate: bool) -> Description:
-    marks = Mark.NOT_A_LIST * isinstance(value, tuple)
+    marks = Mark.NOT_A_LIST * (type(value) is tuple)
     try:
         shape, items = lists.flatten(value)
         try:

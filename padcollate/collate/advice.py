@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from padcollate._code import is_pasteable
 from padcollate.collate.assemble import build, run
-from padcollate.collate.nesting import NestingRule, is_optional, takes_whole, with_rules
+from padcollate.collate.nesting import NestingRule, takes_whole, with_rules
 from padcollate.collate.remedies import Candidate, candidates
-from padcollate.collate.ruleset import RuleSet, entries_code
+from padcollate.collate.ruleset import RuleSet, entries_code, is_optional
 from padcollate.collate.scope import Advisor, InnerScope, RuleScope
 from padcollate.collate.walk import walk
 from padcollate.errors import CollateError

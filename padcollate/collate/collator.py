@@ -12,8 +12,8 @@ from padcollate._options import check_choice, check_int
 from padcollate.collate import config, fitting
 from padcollate.collate.advice import CodeAdvisor, Recorder
 from padcollate.collate.assemble import assemble
-from padcollate.collate.nesting import NestingRule, is_optional, knows_structure
-from padcollate.collate.ruleset import Rules, RuleSet
+from padcollate.collate.nesting import NestingRule, knows_structure
+from padcollate.collate.ruleset import HasRules, Rules, RuleSet, is_optional
 from padcollate.collate.scope import Advisor, RuleScope
 from padcollate.collate.specs import RuleSpec, build
 from padcollate.collate.walk import Branch, Leaf, leaves_of, walk
@@ -25,7 +25,7 @@ from padcollate.rules import ArrayRule, PackRows
 from padcollate.structure.kinds import CONTAINERS, TEXTS, Kind, StreamBatch, kind_of
 
 
-class Collate:
+class Collate(HasRules):
     """Batch samples, with a rule for each field.
 
     >>> batch = Collate()([{"tokens": [5, 6], "label": 1}, {"tokens": [7], "label": 0}])
@@ -101,6 +101,14 @@ class Collate:
 
     def __delattr__(self, name: str) -> NoReturn:
         raise AttributeError("A Collate is immutable. Make a new one.")
+
+    def _inner_rules(self) -> RuleSet:
+        if self._skip_none or self._max_bytes != DEFAULT_MAX_BYTES:
+            raise ValueError(
+                "skip_none and max_bytes are for the outermost Collate. Give Each or Maybe the "
+                "rules alone, and use Each(Maybe(...)) for items that may be None."
+            )
+        return self._rules
 
     def _arguments(self, rules: RuleSet | None = None) -> dict[str, Any]:
         rules = rules or self._rules

@@ -1,6 +1,6 @@
 """Collate the contents of a field for `Each` and `Maybe`, also when there are none."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -14,9 +14,11 @@ from padcollate.collate.walk import Branch, Leaf, leaf, leaves_of, walk
 from padcollate.errors import CollateError, StructureMismatchError
 from padcollate.fields.column import Column
 from padcollate.fields.scope import Remedy
+from padcollate.results import PaddedBatch
 from padcollate.results.nested import as_fields
 from padcollate.rules import ArrayRule, Keep, Rule
 from padcollate.rules.base import empty_value
+from padcollate.structure.containers import container_of, is_tensordict
 from padcollate.structure.kinds import Kind
 from padcollate.structure.paths import Path
 
@@ -41,17 +43,24 @@ def _order_by_rules(node: Leaf | Branch, named: list[Path]) -> None:
         path = child.column.path
         return next((i for i, found in enumerate(named) if found[: len(path)] == path), len(named))
 
-    if type(node.column.values[0]) is dict:
+    if _gives_dict(node.column.values[0]):
         node.children.sort(key=rank)
         node.keys = [child.column.path[-1] for child in node.children]
     for child in node.children:
         _order_by_rules(child, named)
 
 
+def _gives_dict(container: Any) -> bool:
+    is_mapping = isinstance(container, Mapping)
+    return type(container) is dict or (is_mapping and container_of(container).kept_whole)
+
+
 def build_contents(node: Leaf | Branch, run: Callable[[Leaf], Any], arrange: Arrange = list) -> Any:
     if isinstance(node, Leaf):
         return _as_nested(run(node))
     parts = [build_contents(child, run, arrange) for child in node.children]
+    if is_tensordict(node.column.values[0]):  # whether one could hold these parts varies by batch
+        return dict(zip(node.keys, parts))
     batch = rebuild(node.column, node.container, node.keys, parts, arrange)
     is_unnamed = node.container.kind is Kind.SEQUENCE and not hasattr(batch, "_fields")
     return as_fields(*batch) if is_unnamed else batch
@@ -64,18 +73,27 @@ def _as_nested(result: Any) -> Any:
 def warn_unless_spelled_out(scope: InnerScope, tree: Leaf | Branch, what: str) -> None:
     """Say now that a batch with no contents at all would fail, or have another structure."""
     named = {route.literal_path() for route in scope.rules.routes} or {()}
-    for found in leaves_of(tree):
-        path = found.column.path[len(scope.base) :]
-        if path not in named or not knows_structure(scope.chosen[found.column.path]):
-            break
-    else:
-        if knows_structure(scope.owner):
-            return
-    scope.outer.warn(
-        f"{what}. A batch of only such samples needs the inner rule's shape and dtype",
-        None,
-        Remedy.SPELL_OUT,
-    )
+    paths = [found.column.path for found in leaves_of(tree)]
+    all_named = all(path[len(scope.base) :] in named for path in paths)
+    if not all_named or not knows_structure(scope.owner):
+        fact = f"{what}. A batch of only such samples needs the inner rule's shape and dtype"
+        scope.outer.warn(fact, None, Remedy.SPELL_OUT)
+    elif (other := _other_container(tree)) is not None:
+        fact = (
+            f"{what}. A batch of only such samples gives a dict where this one gives a {other}. "
+            "Return dicts from the dataset to get one type in every batch"
+        )
+        scope.outer.warn(fact, None, Remedy.SPELL_OUT)
+
+
+def _other_container(node: Leaf | Branch) -> str | None:
+    """The name of a type in the batch that names of fields alone would not give."""
+    if isinstance(node, Leaf):
+        return None
+    model = node.column.values[0]
+    if not _gives_dict(model) and type(model) not in (tuple, list):
+        return type(model).__name__
+    return next(filter(None, map(_other_container, node.children)), None)
 
 
 def collate_nothing(scope: InnerScope, spreader: Spreader, what: str) -> Any:
@@ -112,10 +130,18 @@ def _nothing(
     values = [] if empty is NotImplemented else [empty]
     if isinstance(rule, ArrayRule) and not values:
         values = [torch.zeros([size or 0 for size in rule.shape or ()], dtype=rule.dtype)]
-    scope.count = len(values)
     column = Column(path, values, scope)
-    scope.chosen[path] = rule
-    return _as_nested(spreader.spread(run(Leaf(column, rule)), column))
+    scope.chosen[path], scope.count, scope.stands_in = rule, len(values), True
+    result = run(Leaf(column, rule))
+    scope.count, scope.stands_in = spreader.count, False
+    if spreader.count and pads_arrays(rule, result):
+        return run(Leaf(Column(path, values * spreader.count, scope), rule))
+    return _as_nested(spreader.spread(result, column))
+
+
+def pads_arrays(rule: Rule, result: Any) -> bool:
+    """A plug-in that pads is given empty samples, since only it knows its pad value."""
+    return isinstance(rule, ArrayRule) and isinstance(result, PaddedBatch)
 
 
 def _unknown_structure(scope: InnerScope, what: str) -> CollateError:

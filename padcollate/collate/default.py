@@ -16,19 +16,21 @@ from padcollate.collate.assemble import check_sendable, guarded
 from padcollate.collate.collator import as_batch, collate_code, none_sample
 from padcollate.collate.names import Route, name_for
 from padcollate.collate.ruleset import RuleSet
-from padcollate.collate.scope import RuleScope
+from padcollate.collate.scope import InnerScope, RuleScope
 from padcollate.collate.specs import resolve
 from padcollate.collate.walk import different_types, no_rule, too_deep
 from padcollate.errors import CollateError, DtypeMismatchError
 from padcollate.fields.column import Column
 from padcollate.fields.convert import has_none
 from padcollate.fields.field import field_of
-from padcollate.fields.scope import DEFAULT_MAX_BYTES, Fault, Remedy
+from padcollate.fields.scope import DEFAULT_MAX_BYTES, Fault, Remedy, Scope
 from padcollate.fields.spec import ArraySpec
 from padcollate.fields.validate import validate_arrays
 from padcollate.memory.allocate import in_worker
 from padcollate.memory.transport import sendable
+from padcollate.results.nested import as_fields
 from padcollate.rules import Stack
+from padcollate.rules.function import run_on_columns
 from padcollate.structure.containers import container_of, is_tensordict
 from padcollate.structure.kinds import MAX_DEPTH, NUMBERS, Kind, is_sparse, kind_of
 from padcollate.structure.paths import Path
@@ -59,6 +61,14 @@ def default_collate(batch: Any) -> Any:
     return result
 
 
+def _as_rule(column: Column) -> Any:
+    scope = _FieldScope(column)
+    return _collate(Column(column.path, list(column.values), scope), False)
+
+
+run_on_columns(default_collate, _as_rule)
+
+
 def _collate(column: Column, outbound: bool) -> Any:
     first = column.values[0]
     column.scope.values[column.path] = column.values
@@ -68,7 +78,7 @@ def _collate(column: Column, outbound: bool) -> Any:
     if not _torch_compat.is_torchs_own(function):
         result = _by_registered(column, function)
     elif isinstance(first, str | bytes):
-        result = column.values
+        result = list(column.values) if _is_nested(column) else column.values
     elif len(column.types) == 1 and type(first) in _STACKED and not is_sparse(first):
         result = _stack(column)
     elif type(None) in column.types:
@@ -183,7 +193,7 @@ def _changed(given: Any, got: Any) -> bool:
 
 
 def _none(column: Column) -> CollateError:
-    if column.path:
+    if column.path or not isinstance(column.scope, _Scope):
         return has_none(column)
     return none_sample(column, collate_code(_like_torch(column.values, None), skip_none=True))
 
@@ -209,6 +219,8 @@ def _container(column: Column, outbound: bool) -> Any:
         _collate(Column((*column.path, key), child, column.scope), outbound)
         for key, child in zip(keys, values)
     ]
+    if _is_nested(column) and not is_mapping and not hasattr(first, "_fields"):
+        return as_fields(*parts)
     if type(first) is tuple or type(first) is list:
         return parts
     return guarded(
@@ -253,6 +265,28 @@ def _sequence(column: Column, keys: Sequence[Any], parts: list[Any]) -> Any:
         if all(item is part for item, part in zip(batch, parts)):
             return batch
     return parts
+
+
+def _is_nested(column: Column) -> bool:
+    """Inside `Each` and `Maybe` a list means one entry for each value, and a tuple means fields."""
+    return isinstance(column.scope, _FieldScope) and isinstance(
+        column.scope.outer.scope, InnerScope
+    )
+
+
+class _FieldScope(Scope):
+    """For `default_collate` as the rule of the field `outer`. Any fix goes on that whole field."""
+
+    def __init__(self, outer: Column) -> None:
+        super().__init__(outer.values, outer.scope.max_bytes)
+        self.outer, self.noun = outer, outer.scope.noun
+
+    def where(self, position: int) -> str:
+        return self.outer.scope.where(position)
+
+    def advise(self, fault: Fault) -> list[str]:
+        remedies = (Remedy.PAD, Remedy.EACH, Remedy.KEEP, Remedy.SCAN)
+        return self.outer.scope.advise(Fault(self.outer.path, self.outer.values, {}, remedies))
 
 
 class _Scope(RuleScope):

@@ -49,7 +49,8 @@ class Each(NestingRule):
             return sample, position - ends[sample] + counts[sample]
 
         scope = InnerScope(column, self, items, locate)
-        scope.noun = "item"
+        # Items line up with the items of other fields, and not with samples.
+        scope.noun, scope.notes = "item", column.scope.notes.setdefault(Each, {})
         if items:
             tree = contents.walk_contents(scope)
             values = contents.build_contents(tree, run)
@@ -108,7 +109,7 @@ def _have_one_array_type(lists: Sequence[Any]) -> bool:
 def _like_nothing(scope: InnerScope, array: Any) -> Any:
     """Collate one stand-in for the items of an empty array, and leave it out."""
     scope.samples, scope.count = [dtypes.as_tensor(array).new_zeros(array.shape[1:])], 1
-    spreader = Spreader([], 0)
+    scope.stands_in, spreader = True, Spreader([], 0)
     return contents.build_contents(
         contents.walk_contents(scope), lambda leaf: spreader.spread(run(leaf), leaf.column)
     )

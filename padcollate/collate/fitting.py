@@ -9,12 +9,11 @@ from padcollate.collate.names import Route, step
 from padcollate.collate.nesting import (
     NestingRule,
     contents_of,
-    is_optional,
     rules_of,
     takes_whole,
     with_rules,
 )
-from padcollate.collate.ruleset import RuleSet
+from padcollate.collate.ruleset import RuleSet, is_optional
 from padcollate.collate.walk import is_text_array
 from padcollate.errors import CollateError
 from padcollate.fields.arrays import Arrays
@@ -25,7 +24,7 @@ from padcollate.fields.validate import validate_arrays
 from padcollate.rules import ArrayRule, Keep, Pad, Rule, Stack
 from padcollate.rules.base import with_options
 from padcollate.structure.kinds import CONTAINERS, Kind, is_array_like, kind_of
-from padcollate.structure.paths import Path, exact_name
+from padcollate.structure.paths import Path, exact_names
 from padcollate.structure.walk import loose_columns
 
 # Deeper or wider than this, the code for a rule would not be worth reading.
@@ -111,7 +110,7 @@ def _nested(
     fields = dict(_fields((), contents, rules, root, depth + 1))
     if () in fields or not fields:
         return with_rules(owner, RuleSet((), fields.get((), Keep())))
-    return with_rules(owner, RuleSet.of({exact_name(path): rule for path, rule in fields.items()}))
+    return with_rules(owner, RuleSet.of(dict(zip(exact_names(fields), fields.values()))))
 
 
 def _fields(

@@ -10,6 +10,7 @@ import torch
 from padcollate.collate import contents
 from padcollate.collate.assemble import run
 from padcollate.collate.nesting import NestingRule, rules_of
+from padcollate.collate.ruleset import TakesAbsent
 from padcollate.collate.scope import InnerScope, is_root
 from padcollate.collate.spread import Spreader
 from padcollate.collate.walk import Leaf
@@ -31,7 +32,7 @@ _IGNORED = (
 
 @register("maybe")
 @dataclass(frozen=True, repr=False, eq=False)
-class Maybe(NestingRule):
+class Maybe(NestingRule, TakesAbsent):
     """Collate a field that is None or absent in some samples, with a place for every sample.
 
     >>> from padcollate import Collate, Stack
@@ -45,8 +46,6 @@ class Maybe(NestingRule):
     """
 
     fill: complex = dataclasses.field(default=0, kw_only=True)
-
-    _optional = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -99,10 +98,13 @@ def _with_places(leaf: Leaf, scope: InnerScope, spreader: Spreader) -> Any:
     """A rule that knows empty samples is given some. Any other rule's result is spread out."""
     path, values = leaf.column.path, leaf.column.values
     empty = empty_value(leaf.rule, values[0])
-    if empty is NotImplemented:
-        return spreader.spread(run(leaf), leaf.column)
-    if len(values) == spreader.count:
-        return run(leaf)
+    if empty is NotImplemented or len(values) == spreader.count:
+        result = run(leaf)
+        if empty is NotImplemented and not contents.pads_arrays(leaf.rule, result):
+            return spreader.spread(result, leaf.column)
+        if len(values) == spreader.count:
+            return result
+        empty = []
     padded = [empty] * spreader.count
     for row, value in zip(spreader.rows, values):
         padded[row] = value

@@ -85,11 +85,13 @@ def _splits(rest: Path | str) -> Iterator[tuple[Hashable, Path | str]]:
     yield from ((int(key), more) for key, more in parts if key.removeprefix("-").isdecimal())
 
 
-def name_for(path: Path, samples: Sequence[Any], rule: Rule) -> Hashable:
+def name_for(path: Path, samples: Sequence[Any], rule: Rule, *, optional: bool = False) -> Hashable:
     """The shortest Python literal that leads to the field at `path`."""
     keys = tuple(map(plain_key, path))
-    short = path_name(keys)
-    return short if Route.start(short, rule).resolve(samples) == path else keys
+    route = Route.start(path_name(keys), rule)
+    # A rule for a key that may be absent must find its place with no sample to go by.
+    is_clear = len(route.literal_path()) == len(path) or not optional
+    return route.name if is_clear and route.resolve(samples) == path else keys
 
 
 def unmatched(name: Hashable, sample: Any, noun: str) -> CollateError:

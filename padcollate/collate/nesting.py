@@ -6,10 +6,10 @@ import dataclasses
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from padcollate._code import call_code
-from padcollate.collate.ruleset import Rules, RuleSet
+from padcollate.collate.ruleset import Rules, RuleSet, inner_rules
 from padcollate.collate.specs import RuleSpec
 from padcollate.registry import AUTO
 from padcollate.rules import ArrayRule, Keep, Rule, Stack
@@ -23,11 +23,8 @@ class NestingRule(Rule):
     rule: Rules = None
     default: RuleSpec | None = dataclasses.field(default=None, kw_only=True)
 
-    # Whether the field may be absent from a sample.
-    _optional: ClassVar[bool] = False
-
     def __post_init__(self) -> None:
-        rules = RuleSet.of(self.rule, self.default)
+        rules = inner_rules(self.rule, self.default)
         self._set("_rules", rules)
         for option, value in _as_options(rules).items():
             self._set(option, value)
@@ -98,10 +95,6 @@ def with_rules(rule: NestingRule, rules: RuleSet) -> NestingRule:
 
 def contents_of(rule: NestingRule, values: Sequence[Any]) -> list[Any]:
     return rule._contents(values)
-
-
-def is_optional(rule: Rule | None) -> bool:
-    return isinstance(rule, NestingRule) and rule._optional
 
 
 def takes_by_default(rule: NestingRule, values: Sequence[Any], root: bool) -> bool:

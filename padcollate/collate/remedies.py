@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from padcollate.collate import fitting
-from padcollate.collate.nesting import is_optional
-from padcollate.collate.ruleset import RuleSet
+from padcollate.collate.ruleset import RuleSet, is_optional
 from padcollate.collate.scope import RuleScope
 from padcollate.collate.specs import resolve
 from padcollate.fields import dtypes

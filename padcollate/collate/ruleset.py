@@ -16,6 +16,14 @@ from padcollate.structure.paths import Path
 Rules = RuleSpec | Mapping[Any, RuleSpec] | None
 
 
+class TakesAbsent:
+    """The base of a rule whose field may be absent from a sample."""
+
+
+def is_optional(rule: Rule | None) -> bool:
+    return TakesAbsent in type(rule).__mro__
+
+
 class RuleSet(NamedTuple):
     routes: tuple[Route, ...] = ()
     # None pads one-axis fields and stacks the others.
@@ -56,7 +64,8 @@ class RuleSet(NamedTuple):
         routes = []
         for path, rule in {**kept, **changes}.items():
             given = names.get(path)
-            name = given if type(given) in (str, int) else name_for(path, samples, rule)
+            is_kept = type(given) in (str, int) and path not in changes
+            name = given if is_kept else name_for(path, samples, rule, optional=is_optional(rule))
             routes.append(Route.start(name, rule))
         return RuleSet(tuple(routes), self.default)
 
@@ -68,6 +77,21 @@ class RuleSet(NamedTuple):
             for found, route in located
             if found[: len(path)] == path
         ]
+
+
+class HasRules:
+    """The base of `Collate`, so that `Each` and `Maybe` can take one."""
+
+    __slots__ = ()
+
+    def _inner_rules(self) -> RuleSet:
+        raise NotImplementedError
+
+
+def inner_rules(rules: Rules, default: RuleSpec | None) -> RuleSet:
+    if isinstance(rules, HasRules) and default is None:
+        return rules._inner_rules()
+    return RuleSet.of(rules, default)
 
 
 def entries_code(named: Mapping[Hashable, Rule]) -> str:

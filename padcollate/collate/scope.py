@@ -85,8 +85,11 @@ class InnerScope(RuleScope):
         self.is_routed = is_routed
         self.locate = locate
         self.count = len(contents)
+        self.stands_in = False
 
     def where(self, position: int) -> str:
+        if self.stands_in:
+            return "the stand-in for a batch with nothing in it"
         sample, item = self.locate(position)
         return self.outer.scope.where(sample) + ("" if item is None else f", item {item}")
 

@@ -49,9 +49,8 @@ class Spreader:
         if not (is_array or isinstance(batch, list)) or len(batch) != len(column.values):
             raise column.make_error(
                 CollateError,
-                f"the rule gave a {type_name(batch)} that does not have one entry for each value, "
-                "so there is no place for those that are absent",
-                advice="Return a tensor with a row for each value, a list, or a padded batch.",
+                f"the rule gave a {type_name(batch)}, and only a tensor or list with one entry for "
+                "each value can be given places for the absent ones",
             )
         if isinstance(batch, list):
             return self.arrange(batch)
@@ -63,7 +62,8 @@ class Spreader:
     def _with_lengths(self, batch: Any, column: Column) -> Any:
         lengths = self._rows(batch.lengths, 0, column)
         if isinstance(batch, PaddedBatch):
-            return batch._replace(data=self._rows(batch.data, 0, column), lengths=lengths)
+            self._check_fill(batch.data, column)
+            return batch._replace(data=self._rows(batch.data, self.fill, column), lengths=lengths)
         if isinstance(batch, RaggedBatch) and not self.rows:
             return batch._replace(values=batch.values.narrow(batch.axes[0], 0, 0), lengths=lengths)
         return batch._replace(lengths=lengths)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from padcollate.collate import columns, names
 from padcollate.collate.names import Route
-from padcollate.collate.nesting import NestingRule, is_optional, takes_by_default
+from padcollate.collate.nesting import NestingRule, takes_by_default
+from padcollate.collate.ruleset import is_optional
 from padcollate.collate.scope import RuleScope
 from padcollate.errors import CollateError, StructureMismatchError
 from padcollate.fields.column import Column
@@ -94,7 +95,7 @@ def walk(column: Column, scope: RuleScope, routes: Sequence[Route]) -> Leaf | Br
 def leaf(column: Column, scope: RuleScope, rule: Rule) -> Leaf:
     scope.chosen[column.path] = rule
     first = column.values[0]
-    if type(first) is Tensor and type(rule) is Stack and first.layout in SPARSE_LAYOUTS:
+    if type(rule) is Stack and isinstance(first, Tensor) and first.layout in SPARSE_LAYOUTS:
         return Leaf(column, StackSparse(rule.dtype, rule.shape))
     return Leaf(column, rule)
 
@@ -121,7 +122,13 @@ def _onward(
 
 def _unmatched(route: Route, scope: RuleScope) -> CollateError:
     sample = next((sample for sample in scope.samples if sample is not None), None)
-    return names.unmatched(route.name, sample, scope.noun)
+    error = names.unmatched(route.name, sample, scope.noun)
+    if is_optional(route.rule) and isinstance(route.rest, str) and "." in route.rest:
+        return CollateError(
+            f"{error} If {route.rest!r:.80} is one key that may be absent, name it by a tuple: "
+            f"({route.rest!r:.80},). If its parent may be absent, give the parent the Maybe."
+        )
+    return error
 
 
 def _optional_keys(column: Column, container: Container, routes: Sequence[Route]) -> list[Hashable]:
@@ -195,6 +202,8 @@ def _takes_whole(default: Rule | None, column: Column, scope: RuleScope) -> bool
 
 
 def _is_kept_whole(value: Any) -> bool:
+    if type(value) is list:
+        return not value
     kind = kind_of_type(type(value))
     return container_of(value).kept_whole if kind in CONTAINERS else kind is Kind.OTHER
 

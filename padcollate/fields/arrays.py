@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from padcollate._torch_compat import is_transforming
 from padcollate.errors import CollateError, DtypeMismatchError, ShapeMismatchError
 from padcollate.fields import dtypes
 from padcollate.fields.column import Column
@@ -55,7 +56,7 @@ class Arrays:
         self.device = device
         self.flat = flat
         # NumPy and `out=` serve neither autograd nor other devices.
-        self.needs_torch_ops = needs_grad or device != CPU
+        self.needs_torch_ops = needs_grad or device != CPU or is_transforming()
         self._pieces = pieces
         # The cast waits until the output's size has been accepted.
         self._needs_cast = needs_cast

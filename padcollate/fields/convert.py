@@ -1,7 +1,6 @@
 """Turn values of any mix of types into tensors and ndarrays."""
 
 from collections.abc import Hashable
-from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -82,13 +81,15 @@ def read_numbers(column: Column, rows: Any, spec: ArraySpec, *, single: bool) ->
 def format_of(value: Any) -> tuple[tuple[str, Hashable], ...]:
     """What an array-like says its numbers mean. A plain tensor would not say it."""
     if isinstance(value, Tensor):
-        own = {} if type(value) is Tensor else vars(value)
-        return tuple((k, v) for k, v in own.items() if k == "format" or isinstance(v, Enum))
+        is_box = inherits(type(value), "torchvision", "BoundingBoxes")
+        return (("format", vars(value)["format"]),) if is_box else ()
     if is_image(value):
         return (("mode", value.mode),)
-    return (
-        (("columns", tuple(value.columns)),) if inherits(type(value), "pandas", "DataFrame") else ()
-    )
+    if inherits(type(value), "pandas", "DataFrame"):
+        return (("columns", tuple(value.columns)),)
+    # A table's row is a Series, whose labels say which number is which.
+    is_row = inherits(type(value), "pandas", "Series") and value.index.inferred_type == "string"
+    return (("labels", tuple(value.index)),) if is_row else ()
 
 
 def require_one_format(column: Column) -> None:
@@ -133,21 +134,32 @@ def from_protocol(column: Column, position: int, dtype: torch.dtype | None) -> A
         return list(value)
     if isinstance(value, bytes):
         return np.frombuffer(value, np.uint8)
-    if _has_nulls(value):
-        raise column.make_error(
-            DtypeMismatchError,
+    is_table = inherits(type(value), "pandas", "DataFrame")
+    parts = [part for _, part in value.items()] if is_table else [value]
+    array = np.asarray(value)
+    if any(map(_has_nulls, parts)):
+        reason, advice = (
             "it has missing entries, which would become NaN",
-            column.describe_samples([position]),
-            Remedy.KEEP,
-            advice="Fill them in the dataset.",
+            "Fill them in the dataset.",
         )
-    return np.asarray(value)
+    elif is_table and array.dtype.kind in "fc" and any(map(_has_large_integers, parts)):
+        reason = f"a number does not fit: among floats, {array.dtype} would round an integer"
+        advice = "Return the table's integer columns as a field of their own."
+    else:
+        return array
+    lines = column.describe_samples([position])
+    raise column.make_error(DtypeMismatchError, reason, lines, Remedy.KEEP, advice=advice)
+
+
+def _has_large_integers(part: Any) -> bool:
+    array = np.asarray(part)
+    return array.dtype.kind in "iu" and any(float(n) != n for n in array.tolist())
 
 
 def _has_nulls(value: Any) -> bool:
     """Arrow's and Polars' nulls, and those of pandas' nullable types. Plain NaN is a number."""
-    if inherits(type(value), "pandas", "Series"):
-        return not isinstance(value.dtype, np.dtype) and bool(value.hasnans)
+    if hasattr(value, "isna") and hasattr(value, "dtype"):
+        return not isinstance(value.dtype, np.dtype) and bool(value.isna().any())
     count = getattr(value, "null_count", 0)
     count = count() if callable(count) else count
     return isinstance(count, int) and count > 0

@@ -38,6 +38,7 @@ class Field:
     _rule: Any = None
     _arrays: Arrays | None = None
     _checked = False
+    _refusal: CollateError | None = None
 
     def __init__(self, path: Path, values: Sequence[Any]) -> None:
         self.path = path
@@ -207,7 +208,11 @@ class Field:
 
     def _validated(self) -> Arrays:
         if self._arrays is None:
-            self._arrays = validate_arrays(self._column, ArraySpec.of(self._rule))
+            try:
+                self._arrays = validate_arrays(self._column, ArraySpec.of(self._rule))
+            except CollateError as error:
+                self._refusal = error
+                raise
         return self._arrays
 
     def _too_long(self, axis: int, limit: int) -> CollateError:
@@ -246,7 +251,14 @@ def column_of(field: Field) -> Column:
 def apply_checked(rule: Any, column: Column) -> Any:
     """Apply an `ArrayRule`. Its values are checked on first use, or else afterwards."""
     field = field_of(column, rule)
-    result = rule.apply(field)
+    try:
+        result = rule.apply(field)
+    except Exception:
+        # Whatever the rule made of it, the fault in the values is the one to report.
+        if field._refusal is None:
+            raise
+    if field._refusal is not None:
+        raise field._refusal
     if field._arrays is None and not field._checked:
         field._validated()
     return result

@@ -134,7 +134,7 @@ def read(
         raise TooLarge(position, fact, wider=wider) from None
     values, wider = exact, None
     if dtype.kind in "fc":
-        if wanted is None and _narrows(types, single) and not _has_double_row(rows, types):
+        if wanted is None and _narrows(types, single) and not _needs_double(rows, types):
             values, wider = _narrowed(exact, rows)
         rounding = wanted is not None and (wanted.is_floating_point or wanted.is_complex)
         if not rounding and any(issubclass(cls, _INTEGERS) for cls in types):
@@ -150,11 +150,14 @@ def dtype_for(types: Set[type], *, single: bool = False) -> str | None:
     return _SINGLE.get(name, name) if _narrows(types, single) else name
 
 
-def _has_double_row(rows: Sequence[list[Any]], types: Set[type]) -> bool:
+def _needs_double(rows: Sequence[list[Any]], types: Set[type]) -> bool:
     """A sample that is float64 alone must not be rounded for its neighbours' sake."""
-    if not any(issubclass(cls, np.inexact) for cls in types):
+    if types.isdisjoint([np.float64, np.complex128]):
         return False
-    return any(dtype_for(set(map(type, row)), single=True) in _SINGLE for row in rows)
+    doubles = [row for row in rows if dtype_for(set(map(type, row)), single=True) in _SINGLE]
+    exact = np.array(list(chain.from_iterable(doubles)), np.complex128)
+    with np.errstate(over="ignore"):
+        return not np.array_equal(exact, exact.astype(np.complex64), equal_nan=True)
 
 
 def _integer_dtype(rows: Sequence[list[Any]]) -> torch.dtype | None:

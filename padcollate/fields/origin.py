@@ -4,9 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch.utils.data import Subset
+
 from padcollate._frames import current_fetch
 from padcollate._text import printable, shortened
-from padcollate.structure.walk import equal
 
 
 def describe_sample(samples: Sequence[Any], position: int) -> str:
@@ -48,12 +49,11 @@ def _dataset_index(samples: Sequence[Any], position: int) -> Any:
     if len(matches) != 1:
         return None
     index = fetch.indices[matches[0]]
-    return index if fetch.direct or _holds(fetch.dataset, index, sample) else None
+    return index if fetch.in_order or _holds(fetch.dataset, index, sample) else None
 
 
 def _holds(dataset: Any, index: Any, sample: Any) -> bool:
-    """The user's own function may have reordered the fetcher's list, so read the sample again."""
-    try:
-        return equal(dataset[index], sample)
-    except Exception:  # the error being worded matters more than this one
-        return False
+    """Only a list is asked again. Reading any other dataset could change what it gives next."""
+    while type(dataset) is Subset and isinstance(index, int):
+        dataset, index = dataset.dataset, dataset.indices[index]
+    return type(dataset) in (list, tuple) and isinstance(index, int) and dataset[index] is sample

@@ -211,14 +211,15 @@ def _empty_shape(column: Column, present: list[Any], spec: ArraySpec) -> list[in
             advice="Give them to the rule, as in shape=(None, 32), dtype=torch.uint8.",
         )
     for dim in spec.dims():
-        if not isinstance(dim, int) or not -len(shape) <= dim < len(shape):
+        if isinstance(dim, int) and -len(shape) <= dim < len(shape):
+            shape[dim] = 0
+        elif all(shape):
             raise column.make_error(
                 ShapeMismatchError,
                 f"a sample is empty, and dim={dim!r} names no axis of {shape} to be empty on",
                 column.describe_samples(blank),
                 advice="Return an array of the full rank, such as torch.zeros(0, 4).",
             )
-        shape[dim] = 0
     return shape
 
 

@@ -12,6 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from padcollate._torch_compat import is_transforming
+
 
 class _Interface:
     __slots__ = ("__array_interface__", "tensor")
@@ -41,7 +43,9 @@ def to_bytes(tensor: Tensor) -> bytes:
 def write_bytes(out: Tensor, data: bytes) -> Tensor:
     if len(data) != out.nbytes:
         raise ValueError(f"{len(data)} bytes cannot fill a tensor of {out.nbytes}.")
-    if data:
+    if data and is_transforming():  # its tensors have no address
+        out.copy_(torch.frombuffer(bytearray(data), dtype=out.dtype).view(out.shape))
+    elif data:
         ctypes.memmove(_address(out), data, len(data))
     return out
 

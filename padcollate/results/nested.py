@@ -15,8 +15,8 @@ from torch.nn.utils.rnn import PackedSequence, unpack_sequence
 from padcollate.errors import CollateError
 from padcollate.results.base import Result, move_options, restore_as, saved_as
 from padcollate.results.padded import PaddedBatch, RaggedBatch, fill_padding, real_entries
-from padcollate.structure.containers import container_of, is_tensordict
-from padcollate.structure.kinds import CONTAINERS, has_axes, kind_of_type, type_name
+from padcollate.structure.containers import PerSample, container_of, is_tensordict
+from padcollate.structure.kinds import CONTAINERS, MAX_DEPTH, has_axes, kind_of_type, type_name
 from padcollate.structure.paths import Path
 from padcollate.structure.walk import children, map_leaves
 
@@ -144,7 +144,7 @@ def _unbind_fields(batch: Any, count: int) -> list[Any]:
         return [tuple(row) for row in rows]
     samples = [container.rebuild(batch, keys, row) for row in rows]
     for name, attribute in attributes.items():
-        if isinstance(attribute, list) and len(attribute) == count:
+        if isinstance(attribute, PerSample):
             for sample, own in zip(samples, attribute):
                 container.set_attribute(sample, name, own)
     return samples
@@ -155,36 +155,32 @@ def _moved(
 ) -> tuple[Any, Tensor]:
     how = move_options(args, kwargs)
     device = index.new_zeros(0).to(*args, **kwargs).device
-    several = has_fields((), batch)
 
-    def move(part: Any) -> Any:
-        if isinstance(part, list):
-            return [map_leaves(move, item, _is_kept_container) for item in part]
-        if is_tensordict(part):
-            return part.apply(move, device=device)
-        if not isinstance(part, (Tensor, *RESULTS)):
-            return part
-        movable: Any = part
-        if several and _changes_category(part, lambda tensor: tensor.to(*args, **kwargs)):
-            return movable.to(device, **how)
-        return movable.to(*args, **kwargs)
+    def move_tensor(tensor: Tensor, several: bool) -> Tensor:
+        there = "cpu" if tensor.is_meta else tensor.device
+        dtype = torch.zeros(0, dtype=tensor.dtype, device=there).to(*args, **kwargs).dtype
+        alike = torch.can_cast(tensor.dtype, dtype) and torch.can_cast(dtype, tensor.dtype)
+        return tensor.to(*args, **kwargs) if alike or not several else tensor.to(device, **how)
 
-    moved = map_leaves(move, batch, lambda path, v: has_fields(path, v) and not is_tensordict(v))
-    return moved, index.to(device, **how)
+    def move(part: Any, several: bool, depth: int) -> Any:
+        if isinstance(part, Tensor):
+            return move_tensor(part, several)
+        if isinstance(part, PackedSequence):
+            moved: Any = part
+            return moved.to(device, **how)._replace(data=move_tensor(part.data, several))
+        if isinstance(part, Result):
+            data, *others = part
+            others = [other.to(device, **how) for other in others]
+            return tuple.__new__(type(part), [move(data, several, depth + 1), *others])  # type: ignore[type-var]
+        if hasattr(part, "batch_dims") and has_fields((), part):  # a TensorDict or tensorclass
+            return part.apply(lambda tensor: move_tensor(tensor, True), device=device)
+        if depth < MAX_DEPTH and type(part) is list:
+            return [move(item, several, depth + 1) for item in part]
+        if depth < MAX_DEPTH and has_fields((), part):
+            return map_leaves(lambda v: move(v, True, depth + 1), part, lambda path, _: not path)
+        return part
 
-
-def _is_kept_container(path: Path, value: Any) -> bool:
-    return type(value) in (dict, tuple)
-
-
-def _changes_category(part: Any, cast: Callable[[Tensor], Tensor]) -> bool:
-    while isinstance(part, RESULTS):
-        part = part[0]  # type: ignore[index]
-    if not isinstance(part, Tensor):
-        return False
-    before = torch.zeros(0, dtype=part.dtype, device="cpu" if part.is_meta else part.device)
-    after = cast(before).dtype
-    return not (torch.can_cast(part.dtype, after) and torch.can_cast(after, part.dtype))
+    return move(batch, False, 0), index.to(device, **how)
 
 
 def _dense(

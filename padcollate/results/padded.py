@@ -15,7 +15,7 @@ from padcollate.results.base import Result, running_total, sample_axes, with_lay
 from padcollate.results.filler import filler
 from padcollate.results.pooling import How, pool_padded, pool_ragged
 
-# torch moves unsigned data of these widths only as signed.
+# torch moves data of these dtypes, and of 8-bit floats, only as signed integers.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
@@ -159,7 +159,7 @@ class RaggedBatch(Result, _Ragged):  # type: ignore[misc]
         shifts = shifts if side == "left" else shifts - (width - self.lengths)
         places = shifts.repeat_interleave(self.lengths, output_size=len(values)).to(values.device)
         places += torch.arange(len(values), device=values.device)
-        fill = as_signed(filler(value, self.values.dtype)).item()
+        fill = _as_dtype(filler(value, self.values.dtype), values.dtype).item()
         rows = values.new_full((count * width, *values.shape[1:]), fill)
         data = rows.index_copy_(0, places, values).unflatten(0, (count, width))
         data = _as_dtype(data.movedim(1, axis + 1).contiguous(), self.values.dtype)
@@ -186,7 +186,8 @@ def fill_padding(data: Tensor, real: Tensor, value: complex) -> Tensor:
 
 
 def as_signed(tensor: Tensor) -> Tensor:
-    return _as_dtype(tensor, _SIGNED.get(tensor.dtype, tensor.dtype))
+    is_float8 = tensor.itemsize == 1 and tensor.is_floating_point() and not tensor.requires_grad
+    return _as_dtype(tensor, torch.int8 if is_float8 else _SIGNED.get(tensor.dtype, tensor.dtype))
 
 
 def _as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:

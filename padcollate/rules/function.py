@@ -2,8 +2,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from padcollate.fields.column import Column
 from padcollate.fields.field import Field
 from padcollate.rules.base import Rule, code_by_name
+
+_ON_COLUMNS: list[tuple[Callable[..., Any], Callable[[Column], Any]]] = []
+
+
+def run_on_columns(function: Callable[..., Any], on_column: Callable[[Column], Any]) -> None:
+    """As a rule, one of padcollate's own functions is to know which samples its values are."""
+    _ON_COLUMNS.append((function, on_column))
 
 
 @dataclass(frozen=True, repr=False)
@@ -16,6 +24,10 @@ class FunctionRule(Rule):
 
     def apply(self, field: Field) -> Any:
         return self.function(field.values, **dict(self.options))
+
+    def _run(self, column: Column) -> Any:
+        on_column = next((own for known, own in _ON_COLUMNS if known is self.function), None)
+        return super()._run(column) if on_column is None or self.options else on_column(column)
 
     def __repr__(self) -> str:
         return self._code()

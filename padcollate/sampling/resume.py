@@ -62,7 +62,7 @@ class Epochs:
 
 class BatchIterator:
     def __init__(self, epochs: Epochs) -> None:
-        self._epochs = epochs
+        self._next_pass = epochs
         # Set at the first batch: a DataLoader with workers makes an iterator that it never uses.
         self._epoch: int | None = None
         self._position = 0
@@ -74,8 +74,8 @@ class BatchIterator:
     def __next__(self) -> list[int]:
         if self._batches is None:
             if self._epoch is None:
-                self._epoch, self._position = self._epochs.begin()
-            self._batches = self._epochs.schedule.batches(self._epoch)
+                self._epoch, self._position = self._next_pass.begin()
+            self._batches = self._next_pass.schedule.batches(self._epoch)
         plan, order = self._batches
         if self._position >= len(order):
             raise StopIteration
@@ -86,19 +86,19 @@ class BatchIterator:
         waiting = self._epoch is None
         return {
             "version": FORMAT_VERSION,
-            "epoch": self._epochs.epoch if waiting else self._epoch,
-            "position": self._epochs.skip if waiting else self._position,
-            "settings": self._epochs.schedule.settings(),
+            "epoch": self._next_pass.epoch if waiting else self._epoch,
+            "position": self._next_pass.skip if waiting else self._position,
+            "settings": self._next_pass.schedule.settings(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         _check_format(state)
-        _check_settings(state["settings"], self._epochs.schedule.settings())
+        _check_settings(state["settings"], self._next_pass.schedule.settings())
         epoch = check_int("The state's epoch", state["epoch"], least=0)
         position = check_int("The state's position", state["position"], least=0)
-        if position > self._epochs.schedule.steps():
+        if position > self._next_pass.schedule.steps():
             raise ValueError(f"The state's position, {position}, is past the end of an epoch.")
-        self._epochs.begin(epoch)
+        self._next_pass.begin(epoch)
         self._epoch, self._position, self._batches = epoch, position, None
 
     def __setstate__(self, state: dict[str, Any]) -> None:

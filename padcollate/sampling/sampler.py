@@ -15,7 +15,7 @@ class EpochSampler(Sampler[list[int]]):
     # Accelerate would drop its short batches.
 
     def __init__(self, schedule: Schedule) -> None:
-        self._epochs = Epochs(schedule)
+        self._next_pass = Epochs(schedule)
 
     @property
     def sampler(self) -> "EpochSampler":
@@ -25,22 +25,22 @@ class EpochSampler(Sampler[list[int]]):
     @property
     def skipped(self) -> list[int]:
         """The indices that `oversized="skip"` leaves out."""
-        indices: list[int] = self._epochs.schedule.planner.skipped.tolist()
+        indices: list[int] = self._next_pass.schedule.planner.skipped.tolist()
         return indices
 
     def set_epoch(self, epoch: int, skip_batches: int = 0) -> None:
         """Choose the epoch. The next pass leaves out this rank's first `skip_batches` batches."""
-        self._epochs.choose(epoch, skip_batches)
+        self._next_pass.choose(epoch, skip_batches)
 
     def stats(self) -> Stats:
         """The padding in the epoch that the next pass will give."""
-        return self._epochs.schedule.stats(self._epochs.epoch)
+        return self._next_pass.schedule.stats(self._next_pass.epoch)
 
     def __len__(self) -> int:
-        return self._epochs.schedule.steps()
+        return self._next_pass.schedule.steps()
 
     def __iter__(self) -> BatchIterator:
-        rank, ranks = self._epochs.schedule.ranks.place()
+        rank, ranks = self._next_pass.schedule.ranks.place()
         # The wrappers that would silently spoil the batches give no other sign of themselves.
         if _frames.read_by_batch_sampler():
             raise ValueError(
@@ -51,16 +51,16 @@ class EpochSampler(Sampler[list[int]]):
                 "Accelerate is sharding a sampler that already shards itself, which would lose "
                 "most of the data. Build the sampler with shard=False."
             )
-        return BatchIterator(self._epochs)
+        return BatchIterator(self._next_pass)
 
     def __getstate__(self) -> dict[str, Any]:
         # So that a shallow copy counts its own epochs.
-        return {**vars(self), "_epochs": copy.copy(self._epochs)}
+        return {**vars(self), "_next_pass": copy.copy(self._next_pass)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if "_cutter" in state:  # pickled by 0.1.0
-            self._epochs = _from_flat_state(vars(self))
+            self._next_pass = _from_flat_state(vars(self))
 
 
 def _from_flat_state(state: dict[str, Any]) -> Epochs:

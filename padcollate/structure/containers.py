@@ -4,7 +4,8 @@ import copy
 import dataclasses
 import functools
 import sys
-from collections import UserDict
+import types
+from collections import UserDict, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -44,7 +45,7 @@ class Container:
             return tuple(parts)
         built = tuple.__new__(cls, parts) if hasattr(cls, "_fields") else cls(parts)
         for name, attribute in self.attributes(model).items():
-            self.set_attribute(built, name, attribute)
+            vars(built).setdefault(name, attribute)
         return built
 
     def attributes(self, value: Any) -> dict[str, Any]:
@@ -52,16 +53,26 @@ class Container:
         own = vars(value) if type(value).__dictoffset__ else None
         if not own or own is value:
             return {}
-        cls, keys = type(value), set(self.keys(value))
+        keys = set(self.keys(value))
         return {
-            name: attribute
-            for name, attribute in own.items()
-            # A cached property is better computed again.
-            if not (name in keys or name.startswith("__") or hasattr(getattr(cls, name, 0), "func"))
+            name: found for name, found in own.items() if name not in keys and _is_own(value, name)
         }
 
     def set_attribute(self, value: Any, name: str, attribute: Any) -> None:
         object.__setattr__(value, name, attribute)
+
+
+def _is_own(value: Any, name: str) -> bool:
+    """False for what looks like a cache, which is better computed again."""
+    cls = type(value)
+    is_cache = hasattr(getattr(cls, name, None), "func") or (
+        name.startswith("_") and hasattr(cls, name) and not isinstance(value, Mapping)
+    )
+    return not is_cache and not name.startswith("__")
+
+
+class PerSample(list[Any]):
+    """An attribute of a batch that has one entry for each sample."""
 
 
 class _Mapping(Container):
@@ -108,12 +119,20 @@ class _Mapping(Container):
         return built
 
     def attributes(self, value: Any) -> dict[str, Any]:
-        def is_store(name: str, attribute: Any) -> bool:
-            return isinstance(attribute, Mapping) and (
-                name.startswith("_") or attribute.keys() == value.keys()
-            )
-
-        return {k: v for k, v in super().attributes(value).items() if not is_store(k, v)}
+        """Its inner store may be among them, unless it is a dict or a UserDict."""
+        own = dict(vars(value)) if type(value).__dictoffset__ and vars(value) is not value else {}
+        for cls in type(value).__mro__:
+            slots = (k for k, v in vars(cls).items() if isinstance(v, types.MemberDescriptorType))
+            own |= {name: getattr(value, name) for name in slots if hasattr(value, name)}
+        for name in ("data",) if isinstance(value, UserDict) else ():
+            own.pop(name, None)
+        for name in ("default_factory",) if isinstance(value, defaultdict) else ():
+            own.pop(name, None)
+        return {
+            name: attribute
+            for name, attribute in own.items()
+            if _is_own(value, name) and not (name in value and value[name] is attribute)
+        }
 
 
 class _Archive(_Mapping):
@@ -177,6 +196,21 @@ class _Dataclass(Container):
         return [field.name for field in dataclasses.fields(value)]
 
 
+class _TensorClass(_Dataclass):
+    def rebuild(self, model: Any, keys: Keys, parts: list[Any]) -> Any:
+        """With no batch axis, and so no indexing, if any part is not a tensor."""
+        sizes = {_batch_size(part, model.batch_dims + 1) for part in parts}
+        size = sizes.pop() if len(sizes) == 1 else None
+        built = type(model)(**dict.fromkeys(map(str, keys)), batch_size=size or ())
+        for key, part in zip(keys, parts):
+            is_result = isinstance(part, tuple)
+            built.set(key, sys.modules["tensordict"].NonTensorData(part) if is_result else part)
+        return built
+
+    def attributes(self, value: Any) -> dict[str, Any]:
+        return {}
+
+
 class _Attrs(_Dataclass):
     kept_whole = True
 
@@ -223,7 +257,7 @@ def _container_of_type(cls: type) -> Container:
     if issubclass(cls, tuple | list):
         return Container()
     if dataclasses.is_dataclass(cls):
-        return _Dataclass()
+        return _TensorClass() if hasattr(cls, "from_tensordict") else _Dataclass()
     if hasattr(cls, "__attrs_attrs__"):
         return _Attrs()
     return _Pydantic() if is_pydantic(cls) else Container()

@@ -113,7 +113,7 @@ def has_axes(value: Any) -> bool:
 
 
 def is_number_tuple(value: Any) -> bool:
-    return type(value) is tuple and all(isinstance(item, NUMBERS) for item in value)
+    return isinstance(value, tuple) and all(isinstance(item, NUMBERS) for item in value)
 
 
 def is_array_like(value: Any) -> bool:

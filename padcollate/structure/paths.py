@@ -1,7 +1,7 @@
 """Name the field that a tuple of keys leads to."""
 
 import operator
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 
 import numpy as np
 
@@ -23,10 +23,11 @@ def path_label(path: Path) -> str:
     return f"field {shortened(repr(path_name(path)), 120)}" if path else "the samples"
 
 
-def exact_name(path: Path) -> Hashable:
-    """A name that means the same field when there is no sample to match it with."""
-    keys = tuple(plain_key(key) if plain_key(key) == key else key for key in path)
-    return keys if any(isinstance(key, str) and "." in key for key in keys) else path_name(keys)
+def exact_names(paths: Collection[Path]) -> list[Hashable]:
+    """Names that mean the same fields when there is no sample to match them with."""
+    plain = [tuple(plain_key(key) if plain_key(key) == key else key for key in p) for p in paths]
+    has_dots = any(isinstance(key, str) and "." in key for keys in plain for key in keys)
+    return [keys if has_dots else path_name(keys) for keys in plain]
 
 
 def plain_key(key: Hashable) -> Hashable:

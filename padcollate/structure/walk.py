@@ -1,9 +1,10 @@
 """The one walk over nested containers, for samples and for batches."""
 
+import contextlib
+import pickle
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from padcollate.structure.containers import container_of
@@ -77,13 +78,12 @@ def equal(first: Any, second: Any) -> bool:
 
 
 def _equal_leaves(first: Any, second: Any) -> bool:
-    if first is second:
-        return True
-    try:
+    # Users' types compare in any way or not at all, and NaN is unequal to itself.
+    with contextlib.suppress(Exception):
         if isinstance(first, torch.Tensor):
-            return first.dtype == second.dtype and torch.equal(first, second)
-        if isinstance(first, np.ndarray):
-            return first.dtype == second.dtype and np.array_equal(first, second)
-        return type(first) is type(second) and bool(first == second)
-    except Exception:  # users' types compare in any way, or refuse to
-        return False
+            first, second = (first.dtype, first.tolist()), (second.dtype, second.tolist())
+        if first is second or (first == second) is True:
+            return True
+    with contextlib.suppress(Exception):
+        return pickle.dumps(first) == pickle.dumps(second)
+    return False

@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import PackedSequence, unpack_sequence
 from padcollate.fields import dtypes, lists
 from padcollate.results.nested import RESULTS, has_fields
 from padcollate.structure import walk
-from padcollate.structure.kinds import NUMBERS, Kind, is_array_like, is_scipy_sparse, kind_of
+from padcollate.structure.kinds import NUMBERS, Kind, is_scipy_sparse, kind_of
 from padcollate.structure.paths import Path
 
 
@@ -46,12 +46,9 @@ def as_array(value: Any) -> Tensor | None:
         value = value.toarray()
     if isinstance(value, Tensor):
         return None if value.is_nested else value.detach().cpu().to_dense()
-    if isinstance(value, list | tuple):
-        if not _is_rectangle(value):
-            return None
-    elif kind_of(value) is not Kind.NUMERIC and not (
-        kind_of(value) is Kind.OTHER and is_array_like(value)
-    ):
+    if kind_of(value) not in (Kind.NUMERIC, Kind.EMPTY_LIST):
+        return None
+    if isinstance(value, list) and not _is_rectangle(value):
         return None
     array = np.asarray(value)
     return None if dtypes.from_numpy(array.dtype) is None else dtypes.as_tensor(array)

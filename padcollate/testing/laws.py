@@ -127,7 +127,7 @@ class _Laws:
             raise Broken("its output changes when it is pickled")
         if self._round_trip and isinstance(output, RESULTS):
             check_unbinds(output, values, "its output")
-        mixed = len({tensor.dtype for tensor in _tensors(values, empty=True)}) > 1
+        mixed = _mixes_dtypes(values)
         singles = [_apply(self._rule, [value]) for value in values]
         rowwise = all(isinstance(one, Tensor) and one.shape[:1] == (1,) for one in singles)
         if (
@@ -200,11 +200,18 @@ def _families(shape: Any) -> Iterator[tuple[list[Any], SearchStrategy[Any], Sear
     yield ["ab", "c"], st.text(max_size=6), st.text(max_size=6)
 
 
-def _tensors(value: Any, *, empty: bool = False) -> Iterator[Tensor]:
+def _mixes_dtypes(values: list[Any]) -> bool:
+    """Among the values themselves, or among the items of their lists."""
+    outer = {getattr(value, "dtype", None) for value in values if value is not None}
+    inner = {getattr(leaf, "dtype", None) for _, leaf in leaves(values)} - {None}
+    return len(outer) > 1 or len(inner) > 1
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
     for _, leaf in leaves(value):
         if isinstance(leaf, RESULTS):
-            yield from _tensors(tuple(leaf), empty=empty)
-        elif isinstance(leaf, Tensor) and leaf.layout is torch.strided and (empty or leaf.numel()):
+            yield from _tensors(tuple(leaf))
+        elif isinstance(leaf, Tensor) and leaf.layout is torch.strided and leaf.numel():
             yield leaf
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from padcollate.collate import Collate
@@ -12,7 +13,7 @@ from padcollate.results import ListBatch, MaybeBatch
 from padcollate.results.nested import RESULTS
 from padcollate.rules.base import alters_values
 from padcollate.structure import walk
-from padcollate.structure.kinds import CONTAINERS, kind_of
+from padcollate.structure.kinds import CONTAINERS, Kind, is_array_like, is_number_tuple, kind_of
 from padcollate.structure.paths import Path, path_label
 from padcollate.testing.compare import as_array, digest, holds_padded, leaves, same_values, unbind
 
@@ -72,7 +73,8 @@ def check_unbinds(result: Any, values: list[Any], label: str) -> None:
 def holds(got: Any, given: Any) -> bool:
     """Whether a value that was unbound is the one that went in, as tensors and perhaps padded."""
     if isinstance(got, Tensor):
-        ours, theirs = as_array(got), as_array(given)
+        is_read = is_number_tuple(given) or (kind_of(given) is Kind.OTHER and is_array_like(given))
+        ours, theirs = as_array(got), as_array(np.asarray(given) if is_read else given)
         if ours is None or theirs is None:
             return given is None and not got.numel()
         return not theirs.numel() or holds_padded(ours, theirs)

@@ -136,3 +136,9 @@ def test_augmentation_differs_between_workers_and_epochs_and_repeats_under_a_see
     first = two_epochs()
     assert len(first.unique(dim=0)) == 8
     assert torch.equal(first, two_epochs())
+
+
+def test_a_hook_on_the_transform_is_obeyed():
+    transform, clip = Spectrogram(), torch.randn(900)
+    transform.register_forward_hook(lambda module, inputs, output: 2 * output)
+    assert torch.equal(PadFeatures(transform)([clip]).data[0], 2 * Spectrogram()(clip))

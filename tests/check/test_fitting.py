@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import enum
+import warnings
 
 import attrs
 import numpy as np
@@ -54,7 +55,7 @@ LEAVES = st.sampled_from(
         st.just(np.ma.array([1])),
         st.just(range(2)),
         st.just({1}),
-        st.just(torch.Size([1, 2])),
+        st.sampled_from([torch.Size([1, 2]), (1, 2)]),
         st.just(torch.ones(2).to_sparse()),
         st.just(scipy.sparse.identity(2, format="csr")),
         st.just(PIL.Image.new("L", (2, 2))),
@@ -79,6 +80,7 @@ KINDS = st.recursive(
 @settings(max_examples=6 * settings().max_examples)
 @given(KINDS.flatmap(lambda kind: st.lists(kind, min_size=1, max_size=6)), st.booleans())
 def test_a_clean_reports_collate_works_on_every_sample(samples, nested):
+    warnings.filterwarnings("ignore", ".*gives a dict where")
     report = pc.check_dataset(samples)
     assert str(report)
     if report.ok:
@@ -178,3 +180,31 @@ def test_hundreds_of_faulty_fields_cost_a_line_each(monkeypatch):
     assert (len(report.problems), made) == (400, [])
     assert max(len(problem.message) for problem in report.problems) < 400
     assert len(str(report).splitlines()) <= 30
+
+
+def test_a_literal_key_with_a_dot_inside_items_is_told_from_a_nested_one():
+    samples = [{"x": [{"a.b": 1, "a": {"b": 2}}]}] * 5
+    values = pc.check_dataset(samples).collate(nested=True)(samples[:1])["x"].values
+    assert plain(values) == {"a.b": [1], "a": {"b": [2]}}
+
+
+def test_a_grey_image_in_a_list_and_words_in_an_array_are_checked_too():
+    samples = [
+        {"views": [PIL.Image.new("RGB", (2, 2))], "words": np.array(["a"] * n), "tags": [0] * n}
+        for n in range(1, 60)
+    ]
+    samples[4]["views"], samples[9]["tags"] = [PIL.Image.new("L", (2, 2))], [0]
+    assert [problem.indices for problem in pc.check_dataset(samples).problems] == [[4], [9]]
+
+
+class Strict(dict):
+    def __setitem__(self, key, value):
+        assert not torch.is_tensor(value) or value.dtype == torch.int64
+        super().__setitem__(key, value)
+
+
+def test_a_container_that_validates_and_a_list_of_unlike_things_raise_no_alarm():
+    rest = {"pair": [torch.ones(2, 3), torch.ones(2)], "notes": [{"score": float("nan")}]}
+    report = pc.check_dataset([Strict(ids=torch.arange(n), **rest) for n in range(30)])
+    assert report.ok
+    assert report.collate() == pc.Collate({"ids": "pad", "pair": "keep", "notes": "keep"})

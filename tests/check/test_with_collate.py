@@ -101,3 +101,33 @@ def test_samples_that_cannot_be_read_are_still_reported():
     (problem,) = pc.check_dataset(Raising(), collate="stack").problems
     assert (problem.kind, problem.indices) == ("exception", [4, 61])
     assert pc.check_dataset([], collate="stack").problems[0].kind == "empty"
+
+
+def in_dicts(values):
+    return [{"x": value} for value in values]
+
+
+@pytest.mark.parametrize(
+    ("rule", "values"),
+    [
+        (pc.Maybe(), [None] * 5 + [1] * 30 + [1.5] * 3),
+        (pc.Each("stack"), [[[1, 2]]] * 30 + [[[1.5, 2]], []]),
+        (pc.Each(), [[{"a": []}]] * 30 + [[{"a": ["w"]}], []]),
+    ],
+)
+def test_the_collate_that_comes_back_takes_rare_values_too(rule, values):
+    samples = in_dicts(values)
+    report = pc.check_dataset(samples, collate={"x": rule})
+    assert report.ok
+    for batch in (samples, *([sample] for sample in samples)):
+        assert len(report.collate()(batch)["x"].unbind()) == len(batch)
+
+
+def test_rare_values_that_clash_only_with_one_another_are_found():
+    samples = in_dicts([[1]] * 10 + [[2**24 + 1]] + [[0.5]] * 2)
+    assert refused(pc.check_dataset(samples, collate="stack")) == [10]
+
+
+def test_empty_lists_do_not_make_the_first_sample_usual():
+    samples = in_dicts([[[1.0, 2.0]]] + [[[1.0, 2.0, 3.0]]] * 200 + [[]] * 300)
+    assert refused(pc.check_dataset(samples, collate={"x": pc.Each("stack")})) == [0]

@@ -13,7 +13,8 @@ import PIL.Image
 import pydantic
 import pytest
 import torch
-from tensordict import TensorDict
+from sortedcontainers import SortedDict
+from tensordict import TensorDict, tensorclass
 from torch.utils.data import DataLoader
 from torchvision import tv_tensors
 
@@ -56,7 +57,7 @@ def get(batch, key):
 @pytest.mark.parametrize("rules", [None, {"tokens": "pad"}, "report"])
 def test_it_is_a_container(samples, rules, workers):
     report = pc.check_dataset(samples)
-    collate = report.collate() if rules == "report" else pc.Collate(rules)
+    collate = report.collate(nested=True) if rules == "report" else pc.Collate(rules)
     (batch,) = DataLoader(samples, 3, num_workers=workers, collate_fn=collate)
     assert report.ok
     assert type(batch) is (type(samples[0]) if isinstance(samples[0], Slotted | Model) else dict)
@@ -69,6 +70,12 @@ def test_it_is_a_container(samples, rules, workers):
 def test_keep_and_functions_receive_it_whole(samples, rules):
     kept = pc.Collate(rules)([{"x": sample} for sample in samples])["x"]
     assert list(map(id, kept)) == list(map(id, samples))
+
+
+def test_a_report_keeps_objects_whole_unless_asked_and_still_knows_their_lengths():
+    samples = [Slotted([7] * count, 0) for count in (1, 2, 3)]
+    report = pc.check_dataset(samples)
+    assert (report.collate(), report.lengths("tokens").tolist()) == (pc.Collate("keep"), [1, 2, 3])
 
 
 @pytest.mark.parametrize("size", [[], [2]])
@@ -132,6 +139,10 @@ def test_boxes_in_two_formats_are_never_joined(collate):
         ([PIL.Image.new(mode, (2, 2)) for mode in ("RGB", "YCbCr")], "mode=YCbCr"),
         ([pd.DataFrame({"a": [1], "b": [2]}), pd.DataFrame({"b": [2], "a": [1]})], "'b', 'a'"),
         ([pd.Series([2**60 + 1, None], dtype="Int64")], "missing entries"),
+        ([pd.DataFrame({"a": pd.array([1, None], dtype="Int64")})], "missing entries"),
+        ([pd.array([1, None], dtype="Int64")], "missing entries"),
+        ([pd.DataFrame({"id": [2**60 + 1], "b": [0.5]})], "would round an integer"),
+        ([pd.Series({"a": 1, "b": 2}), pd.Series({"b": 2, "a": 1})], "labels='b', 'a'"),
         ([range(10**12)], "max_bytes"),
     ],
 )
@@ -179,9 +190,10 @@ def test_a_dataclass_keeps_what_post_init_set():
         assert pc.Collate({0: pc.Maybe()})([(None,), (samples[1],)])[0].data.double == [None, 4]
 
 
-def test_an_attribute_that_cannot_leave_a_worker_does_not_stop_the_batch():
+@pytest.mark.parametrize("make", [threading.Lock, lambda: torch.ones(1).to_mkldnn()])
+def test_an_attribute_that_cannot_leave_a_worker_does_not_stop_the_batch(make):
     sample = Derived(1)
-    sample.lock = threading.Lock()
+    sample.lock = make()
     (batch,) = DataLoader([sample], 1, num_workers=1, timeout=60, collate_fn=pc.Collate())
     assert (batch.double, batch.lock) == ([2], None)
 
@@ -197,3 +209,89 @@ def test_a_batch_encoding_keeps_every_samples_encoding(workers):
     samples = [tokenizer("a"), tokenizer("b b a")]
     (batch,) = DataLoader(samples, 2, num_workers=workers, collate_fn=pc.Collate())
     assert [batch.tokens(0), batch.tokens(1)] == [["a"], ["b", "b", "a"]]
+
+
+class Row(collections.abc.Mapping):
+    def __init__(self, items):
+        self.names, self.numbers = list(items), list(items.values())
+
+    def __getitem__(self, key):
+        return dict(zip(self.names, self.numbers))[key]
+
+    def __iter__(self):
+        return iter(self.names)
+
+    def __len__(self):
+        return len(self.names)
+
+
+@pytest.mark.filterwarnings("error:In ")
+@pytest.mark.parametrize("collate", [pc.Collate(), pc.default_collate], ids=["rules", "drop-in"])
+@pytest.mark.parametrize("make", [Row, lambda items: collections.ChainMap({}, items)])
+@pytest.mark.parametrize("second", [1, 10])
+def test_a_mappings_inner_store_is_no_attribute(collate, make, second):
+    batch = collate([make({"a": 1, "b": 2}), make({"a": second, "b": 2})])
+    assert plain(batch) == {"a": [1, second], "b": [2, 2]}
+
+
+class WithSlot(dict):
+    __slots__ = ("__dict__", "slot")
+
+
+@pytest.mark.parametrize("name", ["slot", "_meta", "x"])
+def test_no_attribute_is_silently_the_first_samples(name):
+    samples = [WithSlot(x=1), WithSlot(x=2)]
+    for number, sample in enumerate(samples):
+        setattr(sample, name, {"x": number})
+    with pytest.warns(UserWarning, match="differs"):
+        assert getattr(pc.Collate()(samples), name) == [{"x": 0}, {"x": 1}]
+
+
+def test_a_list_that_all_items_share_is_not_dealt_out_among_them():
+    batch = pc.Each()([[Tagged(x=number, source=["cat", "dog"])] for number in range(2)])
+    assert [item.source for (item,) in batch.unbind()] == [["cat", "dog"]] * 2
+
+
+@tensorclass
+class Clip:
+    x: torch.Tensor
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_tensorclass_comes_back_in_working_order(workers):
+    samples = [Clip(x=torch.full((2,), number), batch_size=[]) for number in range(3)]
+    (stacked,) = DataLoader(samples, 3, num_workers=workers, collate_fn=pc.Stack())
+    assert (stacked.batch_size, stacked.to("cpu")[1].x.tolist()) == (torch.Size([3]), [1, 1])
+    (padded,) = DataLoader(samples, 3, num_workers=workers, collate_fn=pc.Pad())
+    assert (padded.batch_size, padded.x.lengths.tolist()) == (torch.Size([]), [2, 2, 2])
+
+
+class Pair(tuple):
+    def __init__(self, parts):
+        self.first, self.second = self
+
+
+@dataclasses.dataclass
+class Cached:
+    x: int
+    _total = None
+
+    @property
+    def total(self):
+        self._total = torch.as_tensor(self.x).sum() if self._total is None else self._total
+        return self._total
+
+
+@pytest.mark.filterwarnings("error:In ")
+def test_what_a_container_derives_from_its_fields_is_derived_for_the_batch():
+    assert pc.Stack()([Pair((1, 0)), Pair((2, 1))]).first.tolist() == [1, 2]
+    assert plain(pc.Stack()([SortedDict(x=1), SortedDict(x=2)])) == {"x": [1, 2]}
+    samples = [Cached(1), Cached(2)]
+    assert (samples[0].total, pc.Stack()(samples).total) == (1, 3)
+
+
+@pytest.mark.filterwarnings("error:In ")
+@pytest.mark.parametrize("make", [lambda: float("nan"), lambda: pd.DataFrame([1]), object])
+def test_an_attribute_that_is_alike_in_all_samples_stays_as_it_is(make):
+    first = make()
+    assert pc.Stack()([Tagged(x=1, source=first), Tagged(x=2, source=make())]).source is first

@@ -210,3 +210,8 @@ def test_assert_collates_sees_an_item_in_the_wrong_sample():
     testing.assert_collates(documents, pc.Each(pc.Pad()))
     with pytest.raises(AssertionError, match="does not give back"):
         testing.assert_collates(documents, shifted)
+
+
+def test_items_that_are_packed_together_must_have_equal_lengths():
+    samples = [{"ids": [[1, 2, 3], [4]], "labels": [[1, 2], [3, 4]]}]
+    assert "item 0 has length 2 here and 3 there" in refusal(pc.Each(pc.PackRows(4)), samples)

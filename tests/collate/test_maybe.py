@@ -1,9 +1,11 @@
 import collections
+import warnings
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from tensordict import TensorDict
 
 import padcollate as pc
 from tests.collate.test_each import structure
@@ -175,3 +177,54 @@ def test_an_error_names_the_samples_own_position(rule):
 
 def test_bare_values_need_no_name():
     assert pc.Maybe(LABEL, fill=9)([1, None]).data.tolist() == [1, 9]
+
+
+@pytest.mark.parametrize(
+    "inner", [pc.default_collate, pc.Collate("stack")], ids=["drop-in", "rules"]
+)
+def test_a_collate_function_inside_keeps_samples_and_fields_apart(inner):
+    warnings.filterwarnings("ignore", "In field")
+    for values in ([[1, 2], None, [3, 4]], [("a", 1), ("b", 2)]):
+        assert plain(collated(pc.Maybe(inner), *values).unbind()) == plain(values)
+    assert plain(collated(pc.Each(inner), [[1, 2]], [[3, 4]]).unbind()) == [[[1, 2]], [[3, 4]]]
+    values = [None, torch.ones(1), torch.ones(1), torch.ones(2)]
+    message = refusal(lambda found: collated(pc.Maybe(inner), *found), values)
+    assert "field 'x'" in message
+    assert "batch position 3 has [2]" in message
+
+
+def test_a_collate_that_would_skip_items_is_refused_inside():
+    with pytest.raises(ValueError, match="outermost"):
+        pc.Each(pc.Collate(skip_none=True))
+
+
+class Labels(pc.ArrayRule):
+    def apply(self, field):
+        return field.pad(size=2, value=-100)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [pc.Maybe(Labels(**ROWS)), pc.Maybe(lambda values: Labels(**ROWS)(values or [[]]), fill=-100)],
+    ids=["plug-in", "function"],
+)
+def test_an_absent_row_of_another_rules_padded_batch_holds_its_pad_value(rule):
+    assert collated(rule, [1], None).data.data.tolist() == [[1, -100], [-100, -100]]
+    assert collated(rule, None).data.data.tolist() == [[-100, -100]]
+
+
+def test_the_offered_name_for_a_key_with_a_dot_holds_when_no_sample_has_it():
+    samples = [{"id": 0, "cls.txt": 1}, {"id": 1}] * 9
+    for message in (refusal(pc.Collate(), samples), pc.check_dataset(samples).problems[0].message):
+        assert fixes(message)[0]([{"id": 1}])["cls.txt"].present.tolist() == [False]
+    assert "('cls.txt',)" in refusal(pc.Collate({"cls.txt": pc.Maybe(LABEL)}), [{"id": 1}])
+
+
+def test_a_container_that_an_empty_batch_cannot_have_is_warned_of():
+    rule, point = pc.Maybe({"a": LABEL}), collections.namedtuple("Point", "a")(1)
+    with pytest.warns(UserWarning, match="a dict where this one gives a Point"):
+        collated(rule, point, None)
+    value = TensorDict(a=torch.tensor(1))
+    assert {type(collated(rule, *found).data) for found in ([value], [value, None], [None])} == {
+        dict
+    }

@@ -145,3 +145,13 @@ def test_outputs_are_ordinary_tensors_that_can_be_resized(rule, form, size):
     batch = pc.Collate(rule)([(form(size), 1)] * 2)
     for tensor in torch.utils._pytree.tree_leaves(batch):
         assert tensor.resize_(tensor.numel() + 9).ndim == 1
+
+
+def test_a_fault_in_the_values_is_reported_even_if_the_rule_catches_it():
+    def catching(field):
+        try:
+            return torch.stack(field.values)
+        except ValueError:
+            raise field.error(0, "cannot stack") from None
+
+    refusal(Using(work=catching), [torch.ones(1), torch.ones(1).long()], pc.DtypeMismatchError)

@@ -83,3 +83,7 @@ def test_shape_is_enforced_on_sparse_samples():
     samples = [torch.ones(4).to_sparse()] * 2
     assert "has [4]" in refusal(pc.Stack(shape=(5,)), samples, pc.ShapeMismatchError)
     assert pc.Stack(shape=(4,))(samples).shape == (2, 4)
+
+
+def test_float64_numbers_that_float32_holds_do_not_widen_the_batch():
+    assert pc.Pad()([[np.float64(0.5)], [0.0]]).data.dtype == torch.float32

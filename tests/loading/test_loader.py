@@ -82,22 +82,64 @@ def by_length(samples):
     samples.sort(key=len)
 
 
-class Fresh:
+class Counted:
+    reads = 0
+
     def __len__(self):
         return 3
 
     def __getitem__(self, index):
+        self.reads += 1
         return torch.full((1 if index == 2 else 2,), index)
 
 
-@pytest.mark.parametrize(("prepare", "index"), [(by_length, None), (len, "2")])
-def test_behind_a_users_function_the_index_is_right_or_absent(prepare, index):
-    def collate(samples):
-        prepare(samples)
-        return pc.Stack()(samples)
+STACK = pc.Stack()
 
-    message = loading_error(DataLoader(Fresh(), 3, collate_fn=collate))
+
+def through_a_helper(samples):
+    by_length(samples)
+    return STACK(samples)
+
+
+def in_place_and_returned(samples):
+    return STACK(by_length(samples) or samples)
+
+
+def in_a_closure(samples):
+    def prepare():
+        by_length(samples)
+
+    prepare()
+    return STACK(samples)
+
+
+def on_a_second_turn(samples):
+    for rule in (pc.Pad(), STACK):
+        rule(samples)
+        by_length(samples)
+
+
+def passing_on(samples):
+    return pc.Stack()(samples), len(samples)
+
+
+@pytest.mark.parametrize(
+    ("collate", "index"),
+    [
+        (through_a_helper, None),
+        (in_place_and_returned, None),
+        (in_a_closure, None),
+        (on_a_second_turn, None),
+        (lambda *arguments: by_length(*arguments) or STACK(*arguments), None),
+        (passing_on, "2"),
+        (lambda samples: passing_on(samples), "2"),
+    ],
+)
+def test_behind_a_users_function_the_index_is_right_or_absent(collate, index):
+    dataset = Counted()
+    message = loading_error(DataLoader(dataset, 3, collate_fn=collate))
     assert re.search(r"position \d(?: \(dataset index (\d)\))? has \[1\]", message)[1] == index
+    assert dataset.reads == 3
 
 
 def test_a_batch_sampler_needs_no_batch_size():

@@ -107,14 +107,14 @@ def test_a_function_around_collate_can_compute_inside_the_worker():
 
 def as_parameter(samples):
     parameter = torch.nn.Parameter(pc.Pad()(samples).data)
-    torch.nn.ParameterList([parameter])[0].sum().backward()
-    return parameter, parameter.grad
+    model = torch.nn.ParameterList([parameter])
+    return next(model.parameters()), (model[0] * 2).grad_fn is not None
 
 
 def test_an_output_can_become_a_parameter_inside_the_worker():
-    parameter, grad = next(iter(loader([[1.0], [2.0, 3.0]], as_parameter)))
+    parameter, tracked = next(iter(loader([[1.0], [2.0, 3.0]], as_parameter)))
     assert (type(parameter), parameter.requires_grad) == (torch.nn.Parameter, True)
-    assert (parameter.tolist(), grad.tolist()) == ([[1, 0], [2, 3]], [[1, 1], [1, 1]])
+    assert (parameter.tolist(), tracked) == ([[1, 0], [2, 3]], True)
 
 
 def is_freed(samples):

@@ -1,9 +1,12 @@
 """`ListBatch` and `MaybeBatch` go wherever the other results go."""
 
+import collections
+
 import pytest
 import torch
 from accelerate.utils import send_to_device
 from lightning.fabric.utilities import move_data_to_device
+from tensordict import TensorDict
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
@@ -11,6 +14,7 @@ import padcollate as pc
 from tests.oracles import outline, plain
 from tests.results.test_results import MOVES
 
+Item = collections.namedtuple("Item", "x y")
 ROWS = pc.Pad(shape=(2, None), dtype=torch.float32, side="left")
 ONE, TWO = torch.rand(2, 1), torch.rand(2, 2)
 LABEL = pc.Stack(shape=(), dtype=torch.int64)
@@ -70,9 +74,14 @@ def test_a_float_cast_leaves_integer_fields_and_counts_alone():
     assert batch_of("labels").to(torch.float32).present.dtype == torch.bool
 
 
-def test_kept_items_move_too():
-    batch = pc.Each("keep")([[{"x": ONE, "name": "a"}]]).to("meta")
-    assert (batch.values[0]["x"].is_meta, batch.values[0]["name"]) == (True, "a")
+@pytest.mark.parametrize("make", [lambda **parts: parts, Item, lambda **parts: TensorDict(parts)])
+def test_kept_items_move_too_and_keep_their_integers(make):
+    batch = pc.Each("keep")([[make(x=ONE, y=torch.tensor(1))]]).to("meta", torch.float16)
+    parts = batch.values[0] if make is Item else batch.values[0].values()
+    assert [(part.is_meta, part.dtype) for part in parts] == [
+        (True, torch.float16),
+        (True, torch.int64),
+    ]
 
 
 def test_to_dense_masks_absent_items():

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import padcollate as pc
 from tests.oracles import lists, refusal
@@ -114,3 +115,24 @@ def test_a_cast_allows_rounding_and_nothing_else(values, source, target, fits):
             assert torch.equal(rule([given]).data[0], sample.to(target))
         else:
             assert "batch position 0" in refusal(rule, [given], pc.DtypeMismatchError)
+
+
+def test_torch_func_and_forward_mode_follow_the_rules():
+    ones = torch.ones(3)
+    for rule in (pc.Pad(), pc.Ragged()):
+        gradient = torch.func.grad(lambda v, rule=rule: rule([v, v[:2]])[0].sum())(ones)
+        assert gradient.tolist() == [2, 2, 1]
+    assert torch.vmap(lambda v: pc.Stack()([(v, 1), (v, 2)])[0])(torch.ones(5, 3)).shape == (
+        5,
+        2,
+        3,
+    )
+    with forward_ad.dual_level():
+        stacked = pc.Stack()([forward_ad.make_dual(ones, ones * 2), ones])
+        assert forward_ad.unpack_dual(stacked).tangent.tolist() == [[2] * 3, [0] * 3]
+
+
+def test_a_sparse_subclass_is_stacked_and_eight_bit_floats_are_padded():
+    assert pc.Collate()([torch.nn.Parameter(torch.eye(2).to_sparse())] * 2).shape == (2, 2, 2)
+    ragged = pc.Ragged()([torch.ones(n).to(torch.float8_e4m3fn) for n in (1, 2)])
+    assert ragged.to_padded(2).data.float().tolist() == [[1, 2], [1, 1]]
