@@ -23,6 +23,22 @@ COLLATE_FUNCTIONS: dict[Any, Callable[..., Any]] = collate.default_collate_fn_ma
 _new_shared = getattr(torch.UntypedStorage, "_new_shared", None)
 
 
+def collate_function(value: Any) -> Callable[..., Any] | None:
+    """The entry that torch would take for this value: its exact type's, or the first that fits."""
+    found = COLLATE_FUNCTIONS.get(type(value))
+    if found is None:
+        for kind, function in COLLATE_FUNCTIONS.items():
+            if isinstance(value, kind):
+                return function
+    return found
+
+
+def registered_collate(value: Any) -> Callable[..., Any] | None:
+    """That entry, if a user or another library put it there."""
+    function = collate_function(value)
+    return None if function is None or is_torchs_own(function) else function
+
+
 def is_torchs_own(function: Callable[..., Any]) -> bool:
     """Whether an entry of `COLLATE_FUNCTIONS` is one that torch put there."""
     return getattr(function, "__globals__", None) is vars(collate)

@@ -11,19 +11,15 @@ from torch import Tensor
 
 from padcollate import _torch_compat
 from padcollate.collate import columns
-from padcollate.collate.advice import CodeAdvisor
 from padcollate.collate.assemble import check_sendable, guarded
 from padcollate.collate.collator import as_batch, collate_code, none_sample
-from padcollate.collate.names import Route, name_for
-from padcollate.collate.ruleset import RuleSet
-from padcollate.collate.scope import InnerScope, RuleScope
-from padcollate.collate.specs import resolve
+from padcollate.collate.default_scopes import DropInScope, FieldScope, is_nested
 from padcollate.collate.walk import different_types, no_rule, too_deep
 from padcollate.errors import CollateError, DtypeMismatchError
 from padcollate.fields.column import Column
 from padcollate.fields.convert import has_none
 from padcollate.fields.field import field_of
-from padcollate.fields.scope import DEFAULT_MAX_BYTES, Fault, Remedy, Scope
+from padcollate.fields.scope import Remedy
 from padcollate.fields.spec import ArraySpec
 from padcollate.fields.validate import validate_arrays
 from padcollate.memory.allocate import in_worker
@@ -33,11 +29,8 @@ from padcollate.rules import Stack
 from padcollate.rules.function import run_on_columns
 from padcollate.structure.containers import container_of, is_tensordict
 from padcollate.structure.kinds import MAX_DEPTH, NUMBERS, Kind, is_sparse, kind_of
-from padcollate.structure.paths import Path
-from padcollate.structure.walk import in_sample, leaves, loose_columns
+from padcollate.structure.walk import loose_columns
 
-_STACKING = RuleSet((), Stack())
-_ADVISOR = CodeAdvisor(collate_code, "padcollate.default_collate")
 _STACKED = (Tensor, int, float)
 
 
@@ -50,10 +43,12 @@ def default_collate(batch: Any) -> Any:
     It gives the same containers, types, dtypes and values. Where torch would crash, drop a key or
     cast one tensor to another's dtype, it raises a `CollateError`.
     """
-    if not isinstance(batch, list | tuple) and (function := _registered(batch)):
+    if not isinstance(batch, list | tuple) and (
+        function := _torch_compat.registered_collate(batch)
+    ):
         return function(batch, collate_fn_map=_torch_compat.COLLATE_FUNCTIONS)  # a ready batch
     samples = as_batch(batch)
-    scope = _Scope(samples, DEFAULT_MAX_BYTES, _STACKING, _ADVISOR)
+    scope = DropInScope(samples, default_collate)
     outbound = in_worker()
     result = _collate(Column((), batch if type(batch) is tuple else samples, scope), outbound)
     if outbound:
@@ -62,7 +57,7 @@ def default_collate(batch: Any) -> Any:
 
 
 def _as_rule(column: Column) -> Any:
-    scope = _FieldScope(column)
+    scope = FieldScope(column)
     return _collate(Column(column.path, list(column.values), scope), False)
 
 
@@ -72,13 +67,13 @@ run_on_columns(default_collate, _as_rule)
 def _collate(column: Column, outbound: bool) -> Any:
     first = column.values[0]
     column.scope.values[column.path] = column.values
-    function = _function_for(first)
+    function = _torch_compat.collate_function(first)
     if function is None:
         return _container(column, outbound)
     if not _torch_compat.is_torchs_own(function):
         result = _by_registered(column, function)
     elif isinstance(first, str | bytes):
-        result = list(column.values) if _is_nested(column) else column.values
+        result = list(column.values) if is_nested(column.scope) else column.values
     elif len(column.types) == 1 and type(first) in _STACKED and not is_sparse(first):
         result = _stack(column)
     elif type(None) in column.types:
@@ -90,22 +85,6 @@ def _collate(column: Column, outbound: bool) -> Any:
     else:
         result = _numbers(column, function)
     return guarded(column, "sending it", sendable, result) if outbound else result
-
-
-def _function_for(value: Any) -> Callable[..., Any] | None:
-    functions = _torch_compat.COLLATE_FUNCTIONS
-    found = functions.get(type(value))
-    if found is None:
-        for kind, function in functions.items():
-            if isinstance(value, kind):
-                return function
-    return found
-
-
-def _registered(value: Any) -> Callable[..., Any] | None:
-    """The function that a user or another library has registered for this value, if any."""
-    function = _function_for(value)
-    return None if function is None or _torch_compat.is_torchs_own(function) else function
 
 
 def _by_registered(column: Column, function: Callable[..., Any]) -> Any:
@@ -193,9 +172,9 @@ def _changed(given: Any, got: Any) -> bool:
 
 
 def _none(column: Column) -> CollateError:
-    if column.path or not isinstance(column.scope, _Scope):
+    if column.path or not isinstance(column.scope, DropInScope):
         return has_none(column)
-    return none_sample(column, collate_code(_like_torch(column.values, None), skip_none=True))
+    return none_sample(column, collate_code(column.scope.rules(), skip_none=True))
 
 
 def _container(column: Column, outbound: bool) -> Any:
@@ -219,7 +198,7 @@ def _container(column: Column, outbound: bool) -> Any:
         _collate(Column((*column.path, key), child, column.scope), outbound)
         for key, child in zip(keys, values)
     ]
-    if _is_nested(column) and not is_mapping and not hasattr(first, "_fields"):
+    if is_nested(column.scope) and not is_mapping and not hasattr(first, "_fields"):
         return as_fields(*parts)
     if type(first) is tuple or type(first) is list:
         return parts
@@ -265,61 +244,3 @@ def _sequence(column: Column, keys: Sequence[Any], parts: list[Any]) -> Any:
         if all(item is part for item, part in zip(batch, parts)):
             return batch
     return parts
-
-
-def _is_nested(column: Column) -> bool:
-    """Inside `Each` and `Maybe` a list means one entry for each value, and a tuple means fields."""
-    return isinstance(column.scope, _FieldScope) and isinstance(
-        column.scope.outer.scope, InnerScope
-    )
-
-
-class _FieldScope(Scope):
-    """For `default_collate` as the rule of the field `outer`. Any fix goes on that whole field."""
-
-    def __init__(self, outer: Column) -> None:
-        super().__init__(outer.values, outer.scope.max_bytes)
-        self.outer, self.noun = outer, outer.scope.noun
-
-    def where(self, position: int) -> str:
-        return self.outer.scope.where(position)
-
-    def advise(self, fault: Fault) -> list[str]:
-        remedies = (Remedy.PAD, Remedy.EACH, Remedy.KEEP, Remedy.SCAN)
-        return self.outer.scope.advise(Fault(self.outer.path, self.outer.values, {}, remedies))
-
-
-class _Scope(RuleScope):
-    """Offers a `Collate` that changes the faulty field, and leaves the others as torch has them."""
-
-    def verb(self, path: Path) -> str:
-        return "collate"
-
-    def advise(self, fault: Fault) -> list[str]:
-        sample = next((sample for sample in self.samples if sample is not None), None)
-        # Rules cannot name the items of a list, so a fix goes on the list as a whole.
-        fields = [path for path, _ in leaves(sample) if fault.path[: len(path)] == path]
-        if fields and fields[0] != fault.path:
-            remedies = (Remedy.EACH, Remedy.KEEP, Remedy.SCAN)
-            fault = Fault(fields[0], self.values[fields[0]], {}, remedies)
-        scope = RuleScope(
-            self.samples, self.max_bytes, _like_torch(self.samples, fault.path), _ADVISOR
-        )
-        scope.values, scope.chosen = self.values, {fault.path: Stack()}
-        return scope.advise(fault)
-
-
-def _like_torch(samples: Sequence[Any], without: Path | None) -> RuleSet:
-    """`Collate("stack")`, with `default_collate` for the fields where the two differ."""
-    rule = resolve(default_collate)
-    sample = next((sample for sample in samples if sample is not None), None)
-
-    def differs(value: Any) -> bool:
-        is_sequence = isinstance(value, Sequence) and not isinstance(value, str | bytes)
-        is_subclass = isinstance(value, Tensor) and type(value) is not Tensor
-        return is_sequence or is_subclass or _registered(value) is not None
-
-    found = leaves(sample, lambda path, value: in_sample(path, value) and not _registered(value))
-    paths = [path for path, value in found if differs(value)]
-    kept = [path for path in paths if without is None or without[: len(path)] != path]
-    return RuleSet(tuple(Route.start(name_for(p, samples, rule), rule) for p in kept), Stack())

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import padcollate as pc
-from tests.oracles import lists, paste
+from tests.oracles import lists, paste, plain
 from tests.processes import ROOT, python
 
 STORED = ROOT / "tests" / "stored"
@@ -189,3 +189,12 @@ def test_another_librarys_import_hook_on_torch_fires():
 def test_importing_padcollate_installs_no_import_hook():
     code = "import sys, padcollate; print([type(finder).__module__ for finder in sys.meta_path])"
     assert "padcollate" not in python("-c", code).stdout
+
+
+def test_stored_nested_configs_and_batches_load():
+    label = pc.Maybe(pc.Stack(shape=(), dtype=torch.int64), fill=-100)
+    rules = {"items": pc.Each({0: pc.Pad(value="min"), 1: label}, default="auto")}
+    config = json.loads((STORED / "config-v1-nested.json").read_text())
+    assert pc.Collate.from_config(config) == pc.Collate(rules)
+    batch = torch.load(STORED / "batches-v1-nested.pt", weights_only=True)
+    assert plain(batch.unbind()) == [[[[1, 2], 7], [[3], None]], [[[4], 8]]]
