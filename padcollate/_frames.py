@@ -16,7 +16,7 @@ from padcollate import _torch_compat
 
 _MOST_FRAMES = 200
 # The instructions that may lie between loading an argument and the call.
-_BEFORE_A_CALL = ("LOAD_", "PRECALL", "KW_NAMES")
+_BEFORE_A_CALL = ("LOAD_", "PRECALL")
 _COLLATING = ("padcollate.collate.", "padcollate.rules.")
 
 
@@ -51,14 +51,16 @@ def current_fetch() -> Fetch | None:
 
 
 def _only_passes_on(frame: FrameType, samples: list[Any]) -> bool:
-    """Whether a function's one use of `samples` so far is as an argument of its current call."""
+    """Whether a function's one use of `samples` so far is as the argument of its current call."""
     code = frame.f_code
     names = [name for name, value in frame.f_locals.items() if value is samples]
     if len(names) != 1 or names[0] not in code.co_varnames[: code.co_argcount]:
         return False
     steps = list(dis.get_instructions(code))
     # The last of those that have begun is the call itself.
-    done = [step for step in steps if step.offset <= frame.f_lasti][:-1]
+    *done, call = [step for step in steps if step.offset <= frame.f_lasti]
+    if call.arg != 1:  # with more, it may be reduce() or map(), which leave no frame
+        return False
     uses = [
         number
         for number, step in enumerate(done)

@@ -161,6 +161,14 @@ def _profile(path: Path, groups: dict[ValueSignature, Group]) -> Profile:
         return key.kind not in (Kind.NONE, Kind.EMPTY_LIST), sum(groups[f].count for f in same[key])
 
     usual = max(same, key=support)
+    uneven = groups[UNEVEN].count if UNEVEN in groups else 0
+    if (
+        uneven
+        and usual.type == "list"
+        and usual.rank > 1
+        and not is_rare(uneven, uneven + support(usual)[1])
+    ):
+        usual = UNEVEN  # most are rectangles only because they have a single row
     members = same[usual]
     indices = [groups[signature].indices() for signature in members]
     shapes = [groups[signature].shapes() for signature in members]

@@ -13,6 +13,7 @@ from padcollate.collate.scope import Advisor, InnerScope, RuleScope
 from padcollate.collate.walk import walk
 from padcollate.errors import CollateError
 from padcollate.fields.column import Column
+from padcollate.fields.origin import are_rebuilt
 from padcollate.fields.scope import Fault, Remedy
 from padcollate.rules import Rule
 from padcollate.structure.kinds import Kind, has_axes, kind_of
@@ -38,6 +39,7 @@ class CodeAdvisor(Advisor):
         self._code = code
         self._own_code = own_code
         self._told: set[Path] = set()
+        self._looked: set[Path] = set()
 
     def advise(self, scope: RuleScope, fault: Fault) -> list[str]:
         offers: dict[str, str] = {}
@@ -49,7 +51,8 @@ class CodeAdvisor(Advisor):
                 notes += [candidate.note] if candidate.note else []
         if Remedy.SCAN in fault.remedies:
             code = self._own_code or self._code(_outermost(scope).rules)
-            collate = code if is_pasteable(code) else "loader.collate_fn"
+            is_own = is_pasteable(code) and not are_rebuilt(_outermost(scope).samples)
+            collate = code if is_own else "loader.collate_fn"
             scan = f"padcollate.check_dataset(dataset, collate={collate})"
             offers["To find every such sample:"] = scan
         return [*_aligned(offers), *notes[:1]]
@@ -62,6 +65,11 @@ class CodeAdvisor(Advisor):
         warnings.warn("\n".join([text, *_aligned(dict(filter(None, offers)))]), stacklevel=2)
         if Remedy.SPELL_OUT in fault.remedies:
             self._told.add(fault.path)
+
+    def is_first_look(self, path: Path) -> bool:
+        is_first = path not in self._looked
+        self._looked.add(path)
+        return is_first
 
     def _offer(self, purpose: str, fix: _Fix) -> tuple[str, str] | None:
         if is_pasteable(code := self._code(fix.rules)):

@@ -21,7 +21,7 @@ from padcollate.errors import CollateError, StructureMismatchError
 from padcollate.fields.column import Column
 from padcollate.fields.scope import DEFAULT_MAX_BYTES, Remedy
 from padcollate.registry import AUTO
-from padcollate.rules import ArrayRule, PackRows
+from padcollate.rules import ArrayRule, PackRows, Rule
 from padcollate.structure.kinds import CONTAINERS, TEXTS, Kind, StreamBatch, kind_of
 
 
@@ -163,16 +163,20 @@ def dry_run(collate: Collate, samples: list[Any], advisor: Advisor) -> None:
 
 
 def spelled_out(collate: Collate, samples: list[Any]) -> Collate:
-    """`collate`, with each `Each` and `Maybe` given the shapes and dtypes of these samples."""
+    """`collate`, with these samples' shapes and dtypes wherever an empty batch needs them."""
     tree = walk_samples(collate, samples, Recorder())
     changes = {
         leaf.column.path: fitting.spelled_out(leaf.rule, leaf.column.values, not leaf.column.path)
         for leaf in (leaves_of(tree) if tree else ())
-        if isinstance(leaf.rule, NestingRule) and not knows_structure(leaf.rule)
+        if _needs_structure(leaf.rule) and not knows_structure(leaf.rule)
     }
     if not changes:
         return collate
     return Collate(**collate._arguments(collate._rules.replaced(changes, samples)))
+
+
+def _needs_structure(rule: Rule) -> bool:
+    return isinstance(rule, NestingRule) or (isinstance(rule, ArrayRule) and rule.none == "empty")
 
 
 def _takes_none(rules: RuleSet, others: list[Any]) -> bool:

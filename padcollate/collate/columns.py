@@ -11,8 +11,8 @@ from padcollate.fields.column import Column
 from padcollate.fields.scope import Remedy
 from padcollate.memory.allocate import in_worker
 from padcollate.memory.transport import check_picklable
-from padcollate.structure.containers import Container, Keys, PerSample, container_of
-from padcollate.structure.kinds import Kind, inherits
+from padcollate.structure.containers import Container, Keys, container_of
+from padcollate.structure.kinds import Kind
 from padcollate.structure.walk import equal, loose_columns
 
 # Puts a list with an entry for each container into the order and length of the batch.
@@ -109,22 +109,23 @@ def carry_attributes(
     found = [container.attributes(v) if type(v) is type(batch) else {} for v in column.values]
     for name in dict.fromkeys(name for attributes in found for name in attributes):
         values: list[Any] = [attributes.get(name) for attributes in found]
-        is_mapping = container.kind is Kind.MAPPING
-        if name == "_encodings" and _has_one_encoding_each(batch, values):
-            # A tokenizer's own batches have one for each row, so word_ids(row) works.
-            container.set_attribute(batch, name, arrange([value[0] for value in values]))
-        elif _is_derived(container, batch, name, values[0]):
+        always = container.is_always_per_sample(name)
+        if _is_derived(container, batch, name, values[0]):
             continue
-        elif is_mapping and all(equal(values[0], value) for value in values):
+        if not always and all(equal(values[0], value) for value in values):
             container.set_attribute(batch, name, values[0])
-        else:
-            kept = _if_sendable(column, name, PerSample(arrange(values)))
-            container.set_attribute(batch, name, kept)
-            if is_mapping:
+        elif _is_sendable(values):
+            container.set_per_sample(batch, name, arrange(values))
+            if not always:
                 column.warn(
                     f"the attribute {name!r:.60} differs between samples, so this batch has a "
                     "list of them in its place. Make it a key, to get a list in every batch"
                 )
+        else:
+            container.set_attribute(batch, name, None)
+            column.warn(
+                f"the attribute {name!r:.60} does not pickle, so a worker sends None for it"
+            )
 
 
 def _is_derived(container: Container, batch: Any, name: str, first: Any) -> bool:
@@ -134,17 +135,11 @@ def _is_derived(container: Container, batch: Any, name: str, first: Any) -> bool
     return own is not first and not isinstance(own, str | int | float | None)
 
 
-def _has_one_encoding_each(batch: Any, encodings: list[Any]) -> bool:
-    is_encoding = inherits(type(batch), "transformers", "BatchEncoding")
-    return is_encoding and all(found is not None and len(found) == 1 for found in encodings)
-
-
-def _if_sendable(column: Column, name: str, values: list[Any]) -> list[Any] | None:
+def _is_sendable(values: list[Any]) -> bool:
     try:
         if in_worker():
             pickle.loads(pickle.dumps(values))
             check_picklable(values)
     except Exception:  # users' types fail to pickle in any way
-        column.warn(f"the attribute {name!r:.60} does not pickle, so a worker sends None for it")
-        return None
-    return values
+        return False
+    return True

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from padcollate.collate.assemble import run
 from padcollate.collate.columns import Arrange, rebuild
+from padcollate.collate.functions import keeps_structure_with_nothing, run_inner
 from padcollate.collate.nesting import is_built_in, knows_structure, takes_whole
 from padcollate.collate.scope import InnerScope
 from padcollate.collate.spread import Spreader
@@ -18,6 +18,7 @@ from padcollate.results import PaddedBatch
 from padcollate.results.nested import as_fields
 from padcollate.rules import ArrayRule, Keep, Rule
 from padcollate.rules.base import empty_value
+from padcollate.rules.function import FunctionRule
 from padcollate.structure.containers import container_of, is_tensordict
 from padcollate.structure.kinds import Kind
 from padcollate.structure.paths import Path
@@ -57,17 +58,13 @@ def _gives_dict(container: Any) -> bool:
 
 def build_contents(node: Leaf | Branch, run: Callable[[Leaf], Any], arrange: Arrange = list) -> Any:
     if isinstance(node, Leaf):
-        return _as_nested(run(node))
+        return run(node)
     parts = [build_contents(child, run, arrange) for child in node.children]
     if is_tensordict(node.column.values[0]):  # whether one could hold these parts varies by batch
         return dict(zip(node.keys, parts))
     batch = rebuild(node.column, node.container, node.keys, parts, arrange)
     is_unnamed = node.container.kind is Kind.SEQUENCE and not hasattr(batch, "_fields")
     return as_fields(*batch) if is_unnamed else batch
-
-
-def _as_nested(result: Any) -> Any:
-    return as_fields(*result) if type(result) is tuple else result
 
 
 def warn_unless_spelled_out(scope: InnerScope, tree: Leaf | Branch, what: str) -> None:
@@ -78,12 +75,23 @@ def warn_unless_spelled_out(scope: InnerScope, tree: Leaf | Branch, what: str) -
     if not all_named or not knows_structure(scope.owner):
         fact = f"{what}. A batch of only such samples needs the inner rule's shape and dtype"
         scope.outer.warn(fact, None, Remedy.SPELL_OUT)
+    elif scope.advisor.is_first_look(scope.base) and (unsure := _unsure_function(tree)):
+        fact = (
+            f"{what}. For a batch of only such samples {unsure!r} gets an empty list, and then "
+            "fails or gives another structure. Handle that list, or use a rule with shape and dtype"
+        )
+        scope.outer.warn(fact, None, Remedy.SPELL_OUT)
     elif (other := _other_container(tree)) is not None:
         fact = (
             f"{what}. A batch of only such samples gives a dict where this one gives a {other}. "
             "Return dicts from the dataset to get one type in every batch"
         )
         scope.outer.warn(fact, None, Remedy.SPELL_OUT)
+
+
+def _unsure_function(tree: Leaf | Branch) -> Rule | None:
+    functions = (found for found in leaves_of(tree) if isinstance(found.rule, FunctionRule))
+    return next((f.rule for f in functions if not keeps_structure_with_nothing(f)), None)
 
 
 def _other_container(node: Leaf | Branch) -> str | None:
@@ -125,18 +133,18 @@ def _nothing(
         raise _unknown_structure(scope, what)
     empty = empty_value(rule, None)
     if empty is not NotImplemented and spreader.count:
-        return run(leaf(Column(path, [empty] * spreader.count, scope), scope, rule))
+        return run_inner(leaf(Column(path, [empty] * spreader.count, scope), scope, rule))
     # A rule for arrays is run on a stand-in, which is then left out.
     values = [] if empty is NotImplemented else [empty]
     if isinstance(rule, ArrayRule) and not values:
         values = [torch.zeros([size or 0 for size in rule.shape or ()], dtype=rule.dtype)]
     column = Column(path, values, scope)
     scope.chosen[path], scope.count, scope.stands_in = rule, len(values), True
-    result = run(Leaf(column, rule))
+    result = run_inner(Leaf(column, rule))
     scope.count, scope.stands_in = spreader.count, False
     if spreader.count and pads_arrays(rule, result):
-        return run(Leaf(Column(path, values * spreader.count, scope), rule))
-    return _as_nested(spreader.spread(result, column))
+        return run_inner(Leaf(Column(path, values * spreader.count, scope), rule))
+    return spreader.spread(result, column)
 
 
 def pads_arrays(rule: Rule, result: Any) -> bool:

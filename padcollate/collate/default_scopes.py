@@ -1,6 +1,6 @@
 """The scopes in which `default_collate` words its errors, alone and as a field's rule."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -42,10 +42,15 @@ class DropInScope(Scope):
         """`Collate("stack")`, with `default_collate` for the fields where the two differ."""
         rule = resolve(self._drop_in)
         found = leaves(self._sample(), lambda p, v: in_sample(p, v) and not registered_collate(v))
-        paths = [path for path, value in found if _differs(value)]
+        # A field that some samples lack is left to the Maybe that is offered for it.
+        paths = [path for path, value in found if _differs(value) and self._is_in_all(path)]
         kept = [path for path in paths if without is None or without[: len(path)] != path]
         routes = [Route.start(name_for(path, self.samples, rule), rule) for path in kept]
         return RuleSet(tuple(routes), Stack())
+
+    def _is_in_all(self, path: Path) -> bool:
+        parents = self.values.get(path[:-1], ()) if path else ()
+        return all(path[-1] in parent for parent in parents if isinstance(parent, Mapping))
 
     def _sample(self) -> Any:
         return next((sample for sample in self.samples if sample is not None), None)

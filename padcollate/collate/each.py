@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from padcollate.collate import contents
-from padcollate.collate.assemble import run
+from padcollate.collate.functions import run_inner
 from padcollate.collate.nesting import NestingRule, knows_structure
 from padcollate.collate.scope import InnerScope
 from padcollate.collate.spread import Spreader
@@ -53,7 +53,7 @@ class Each(NestingRule):
         scope.noun, scope.notes = "item", column.scope.notes.setdefault(Each, {})
         if items:
             tree = contents.walk_contents(scope)
-            values = contents.build_contents(tree, run)
+            values = contents.build_contents(tree, run_inner)
             if not all(counts) and not _have_one_array_type(lists):
                 contents.warn_unless_spelled_out(scope, tree, "a sample has no items")
         elif not knows_structure(self) and _have_one_array_type(lists):
@@ -111,5 +111,5 @@ def _like_nothing(scope: InnerScope, array: Any) -> Any:
     scope.samples, scope.count = [dtypes.as_tensor(array).new_zeros(array.shape[1:])], 1
     scope.stands_in, spreader = True, Spreader([], 0)
     return contents.build_contents(
-        contents.walk_contents(scope), lambda leaf: spreader.spread(run(leaf), leaf.column)
+        contents.walk_contents(scope), lambda leaf: spreader.spread(run_inner(leaf), leaf.column)
     )

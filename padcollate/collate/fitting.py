@@ -69,7 +69,7 @@ def spelled_out(rule: Rule, values: Sequence[Any], root: bool, depth: int = 0) -
         return _nested(rule, contents, RuleSet(routes, default), root, depth) if contents else rule
     if not isinstance(rule, ArrayRule) or (arrays := as_arrays(values, rule)) is None:
         return rule
-    free = set(arrays.varying())
+    free = set(arrays.varying()) | {a for a, size in enumerate(arrays.shape(0)) if not size}
     if not isinstance(rule, Stack) and arrays.rank:
         dims = ArraySpec.of(rule).dims()
         told = getattr(rule, "dim", 0) is not None or not free
@@ -108,7 +108,7 @@ def _nested(
     owner: NestingRule, contents: list[Any], rules: RuleSet, root: bool, depth: int
 ) -> Rule:
     fields = dict(_fields((), contents, rules, root, depth + 1))
-    if () in fields or not fields:
+    if not fields or (() in fields and takes_whole(fields[()], contents, root)):
         return with_rules(owner, RuleSet((), fields.get((), Keep())))
     return with_rules(owner, RuleSet.of(dict(zip(exact_names(fields), fields.values()))))
 
@@ -165,6 +165,6 @@ def _guess(values: Sequence[Any], rules: RuleSet, root: bool, depth: int) -> Rul
     if not arrays.rank:
         default = Stack()
     elif default is None or isinstance(default, Stack):
-        pads = arrays.varying() or (default is None and arrays.rank == 1)
+        pads = arrays.varying() or not arrays.sizes.all() or (default is None and arrays.rank == 1)
         default = Pad() if pads else default or Stack()
     return spelled_out(default, values, root, depth)

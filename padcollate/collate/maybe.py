@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from padcollate.collate import contents
-from padcollate.collate.assemble import run
+from padcollate.collate.functions import run_inner
 from padcollate.collate.nesting import NestingRule, rules_of
 from padcollate.collate.ruleset import TakesAbsent
 from padcollate.collate.scope import InnerScope, is_root
@@ -16,7 +16,7 @@ from padcollate.collate.spread import Spreader
 from padcollate.collate.walk import Leaf
 from padcollate.errors import CollateError
 from padcollate.fields.column import Column
-from padcollate.fields.field import Field, column_of
+from padcollate.fields.field import Field, column_of, field_of
 from padcollate.fields.padding import check_number
 from padcollate.registry import register
 from padcollate.results import MaybeBatch
@@ -99,16 +99,23 @@ def _with_places(leaf: Leaf, scope: InnerScope, spreader: Spreader) -> Any:
     path, values = leaf.column.path, leaf.column.values
     empty = empty_value(leaf.rule, values[0])
     if empty is NotImplemented or len(values) == spreader.count:
-        result = run(leaf)
+        result = run_inner(leaf)
         if empty is NotImplemented and not contents.pads_arrays(leaf.rule, result):
             return spreader.spread(result, leaf.column)
         if len(values) == spreader.count:
             return result
-        empty = []
+        empty = _empty_like(leaf, result.axes)
     padded = [empty] * spreader.count
     for row, value in zip(spreader.rows, values):
         padded[row] = value
-    return run(Leaf(Column(path, padded, _widened(scope, spreader)), leaf.rule))
+    return run_inner(Leaf(Column(path, padded, _widened(scope, spreader)), leaf.rule))
+
+
+def _empty_like(leaf: Leaf, axes: tuple[int, ...]) -> torch.Tensor:
+    """A plug-in need have no `dim` option, so its result tells which axes it pads."""
+    first: torch.Tensor = field_of(leaf.column, leaf.rule).values[0].detach()
+    padded = axes if max(axes) < first.ndim else (0,)
+    return first[tuple(slice(0 if axis in padded else None) for axis in range(first.ndim))]
 
 
 def _widened(scope: InnerScope, spreader: Spreader) -> InnerScope:

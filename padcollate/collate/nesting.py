@@ -105,9 +105,13 @@ def takes_whole(rule: Rule, contents: Sequence[Any], root: bool) -> bool:
     """Whether a single inner rule gets the contents themselves, and not each of their fields."""
     if isinstance(rule, Keep | FunctionRule | NestingRule):
         return True
-    return not any(kind_of(v, root=root) in CONTAINERS for v in contents[:1]) or all(
-        map(is_number_tuple, contents)
-    )
+    has_fields = any(kind_of(value, root=root) in CONTAINERS for value in contents[:1])
+    return not has_fields or all(map(_is_numbers, contents))
+
+
+def _is_numbers(value: Any) -> bool:
+    """Such as a point, or a list of points."""
+    return is_number_tuple(value) or (type(value) is list and all(map(is_number_tuple, value)))
 
 
 def knows_structure(rule: Rule | None) -> bool:

@@ -65,6 +65,7 @@ def _optional(scope: RuleScope, fault: Fault, rule: Rule | None) -> Iterator[Can
     if any(value is None for value in values):
         varies = isinstance(rule, ArrayRule) and not isinstance(rule, Stack)
         if rule and varies and (emptying := with_options(rule, {"none": "empty"})):
+            emptying = fitting.spelled_out(emptying, values, False)
             yield Candidate("To treat None as empty", {path: emptying})
         maybe = fitting.as_maybe(values, _rules_at(scope, path), scope.is_root(path))
         yield Candidate("To allow None", {path: maybe})
@@ -86,6 +87,8 @@ def _padding(path: Path, values: Sequence[Any], rule: Rule | None) -> Iterator[C
         return
     dim = suggested_dim(varying, arrays.rank)
     options = array_options(rule) if isinstance(rule, ArrayRule) else {}
+    if isinstance(rule, Stack) and rule.shape is not None:
+        options["shape"] = rule.shape
     if isinstance(rule, Pad):
         # Sizes and steps were chosen for the old axes.
         reset = {"size": None, "multiple_of": None, "truncate": False}

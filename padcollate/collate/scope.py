@@ -34,6 +34,10 @@ class Advisor:
     def over_limit(self, size: int) -> None:
         pass
 
+    def is_first_look(self, path: Path) -> bool:
+        """True once for each field, for a check that is too costly to make in every batch."""
+        return False
+
 
 class RuleScope(Scope):
     # The path of `samples` themselves, and whether a list there is a container of fields.
@@ -70,6 +74,8 @@ class RuleScope(Scope):
 
 class InnerScope(RuleScope):
     """Its samples are the contents of the field `outer`, whose rule is `owner`."""
+
+    dtype_tells_structure = True
 
     def __init__(
         self, outer: Column, owner: NestingRule, contents: Sequence[Any], locate: Locate

@@ -37,7 +37,16 @@ class Spreader:
         if has_fields((), batch):
             container = container_of(batch)
             parts = [self.spread(part, column) for _, part in children(batch)]
-            return container.rebuild(batch, container.keys(batch), parts)
+            placed = container.rebuild(batch, container.keys(batch), parts)
+            for name, entries in container.per_sample(batch).items():
+                container.set_per_sample(placed, name, self.arrange(entries))
+            return placed
+        if _entry_count(batch) != len(column.values):
+            raise column.make_error(
+                CollateError,
+                f"the rule gave a {type_name(batch)}, and only a tensor, list or result with one "
+                "entry for each value can be given places for the absent ones",
+            )
         if isinstance(batch, MaybeBatch):
             return batch._replace(
                 data=Spreader(self.rows, self.count).spread(batch.data, column),
@@ -45,13 +54,6 @@ class Spreader:
             )
         if isinstance(batch, PaddedBatch | RaggedBatch | PackedRows | ListBatch):
             return self._with_lengths(batch, column)
-        is_array = isinstance(batch, Tensor) and batch.ndim > 0
-        if not (is_array or isinstance(batch, list)) or len(batch) != len(column.values):
-            raise column.make_error(
-                CollateError,
-                f"the rule gave a {type_name(batch)}, and only a tensor or list with one entry for "
-                "each value can be given places for the absent ones",
-            )
         if isinstance(batch, list):
             return self.arrange(batch)
         if batch.layout is not torch.strided:
@@ -95,3 +97,10 @@ class Spreader:
                 advice="Choose another fill, or a wider dtype.",
                 fixes={"To widen the data": {"dtype": wider}} if wider else None,
             )
+
+
+def _entry_count(batch: Any) -> int | None:
+    if isinstance(batch, PaddedBatch | RaggedBatch | PackedRows | ListBatch | MaybeBatch):
+        return len(batch[-1])
+    is_array = isinstance(batch, Tensor) and batch.ndim > 0
+    return len(batch) if is_array or isinstance(batch, list) else None

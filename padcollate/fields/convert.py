@@ -72,10 +72,21 @@ def to_arrays(column: Column, spec: ArraySpec) -> list[Any]:
 
 def read_numbers(column: Column, rows: Any, spec: ArraySpec, *, single: bool) -> Tensor:
     flat, wider = lists.read(rows, spec.dtype, single=single)
-    if wider is not None:
-        fact = f"{dtypes.name(flat.dtype)} rounds some Python floats by more than 0.5"
-        column.warn(fact, {"To keep them exact": {"dtype": wider}})
+    warn_if_rounded(column, flat, spec, wider)
     return flat
+
+
+def warn_if_rounded(
+    column: Column, flat: Tensor, spec: ArraySpec, wider: torch.dtype | None = None
+) -> None:
+    """`wider` is given if reading the numbers has rounded them already."""
+    if column.scope.dtype_tells_structure and spec.dtype is torch.float32 and not flat.is_complex():
+        moved = (flat.float().double() - flat.double()).abs()
+        wider = torch.float64 if ((moved > 0.5) & moved.isfinite()).any() else None
+    if wider is not None:
+        rounded = dtypes.name(spec.dtype or flat.dtype)
+        fact = f"{rounded} rounds some Python numbers by more than 0.5"
+        column.warn(fact, {"To keep them exact": {"dtype": wider}})
 
 
 def format_of(value: Any) -> tuple[tuple[str, Hashable], ...]:

@@ -9,6 +9,8 @@ from torch.utils.data import Subset
 from padcollate._frames import current_fetch
 from padcollate._text import printable, shortened
 
+_IN_ORDER = ("padcollate.", "datasets.", "torch.")
+
 
 def describe_sample(samples: Sequence[Any], position: int) -> str:
     facts = []
@@ -40,7 +42,7 @@ def _dataset_index(samples: Sequence[Any], position: int) -> Any:
     `loader.dataset` and cost time on every batch, and this runs only when there is an error.
     """
     fetch = current_fetch()
-    if fetch is None:
+    if fetch is None or not _reads_in_order(fetch.dataset):
         return None
     sample = samples[position]
     matches = [i for i, fetched in enumerate(fetch.samples) if fetched is sample]
@@ -50,6 +52,20 @@ def _dataset_index(samples: Sequence[Any], position: int) -> Any:
         return None
     index = fetch.indices[matches[0]]
     return index if fetch.in_order or _holds(fetch.dataset, index, sample) else None
+
+
+def are_rebuilt(samples: Sequence[Any]) -> bool:
+    """Whether a user's function has made these from the samples that a DataLoader read."""
+    fetch = current_fetch()
+    return fetch is not None and not set(map(id, samples)) <= set(map(id, fetch.samples))
+
+
+def _reads_in_order(dataset: Any) -> bool:
+    """A user's own `__getitems__` may sort the indices, as HDF5 wants them."""
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    reader = getattr(dataset, "__getitems__", None)
+    return not reader or str(getattr(reader, "__module__", "")).startswith(_IN_ORDER)
 
 
 def _holds(dataset: Any, index: Any, sample: Any) -> bool:

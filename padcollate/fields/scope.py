@@ -41,6 +41,8 @@ class Scope:
 
     # What the values are, in messages.
     noun = "sample"
+    # Whether a rule's dtype may be there only to tell the structure of an empty batch.
+    dtype_tells_structure = False
     # Where each value stood in `samples`, if some were left out.
     positions: Sequence[int] | None = None
 

@@ -20,7 +20,7 @@ from padcollate.errors import (
 from padcollate.fields import dtypes, lists
 from padcollate.fields.arrays import Arrays, sizes_of
 from padcollate.fields.column import Column
-from padcollate.fields.convert import read_numbers, to_arrays
+from padcollate.fields.convert import read_numbers, to_arrays, warn_if_rounded
 from padcollate.fields.scope import Remedy
 from padcollate.fields.spec import ArraySpec, Pattern
 from padcollate.fields.tensors import join_small_tensors, stack_tensors
@@ -110,6 +110,7 @@ def _lists(column: Column, spec: ArraySpec) -> Arrays | None:
     values = column.values
     exact = lists.read_integers(values) if any(values) else None
     if exact is not None:
+        warn_if_rounded(column, exact, spec)
         sizes = np.fromiter(map(len, values), np.int64, len(values))[None]
     else:
         shapes, rows = zip(*map(lists.flatten, values, range(len(values))))
@@ -231,12 +232,14 @@ def require_shape(column: Column, sizes: Any, pattern: Pattern) -> None:
             fits &= found == wanted
     if not fits.all():
         odd = np.flatnonzero(~fits).tolist()
+        freed = tuple(p if (found == p).all() else None for found, p in zip(sizes, pattern))
         raise column.make_error(
             ShapeMismatchError,
             f"the rule asks for shape={pattern}",
             column.describe_samples(odd, lambda i: f"has {sizes[:, i].tolist()}"),
             Remedy.SCAN,
             advice="Fix those samples, or put None in shape for each axis that may vary.",
+            fixes={"If that axis varies": {"shape": freed}},
         )
 
 

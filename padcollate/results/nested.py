@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import PackedSequence, unpack_sequence
 from padcollate.errors import CollateError
 from padcollate.results.base import Result, move_options, restore_as, saved_as
 from padcollate.results.padded import PaddedBatch, RaggedBatch, fill_padding, real_entries
-from padcollate.structure.containers import PerSample, container_of, is_tensordict
+from padcollate.structure.containers import container_of, is_tensordict
 from padcollate.structure.kinds import CONTAINERS, MAX_DEPTH, has_axes, kind_of_type, type_name
 from padcollate.structure.paths import Path
 from padcollate.structure.walk import children, map_leaves
@@ -137,16 +137,15 @@ def unbind_batch(batch: Any, count: int) -> list[Any]:
 
 def _unbind_fields(batch: Any, count: int) -> list[Any]:
     container = container_of(batch)
-    keys, attributes = container.keys(batch), container.attributes(batch)
+    keys, attributes = container.keys(batch), container.per_sample(batch)
     columns = [unbind_batch(part, count) for _, part in children(batch)]
     rows = [[column[position] for column in columns] for position in range(count)]
     if type(batch).__module__ == __name__:
         return [tuple(row) for row in rows]
     samples = [container.rebuild(batch, keys, row) for row in rows]
-    for name, attribute in attributes.items():
-        if isinstance(attribute, PerSample):
-            for sample, own in zip(samples, attribute):
-                container.set_attribute(sample, name, own)
+    for name, entries in attributes.items():
+        for sample, own in zip(samples, entries):
+            container.set_attribute(sample, name, own)
     return samples
 
 

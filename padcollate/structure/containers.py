@@ -15,6 +15,8 @@ from padcollate.structure.kinds import Kind, inherits, is_pydantic
 
 Keys = Sequence[Hashable]
 
+_ENCODINGS = "_encodings"
+
 
 class Container:
     """The base reads tuples and lists."""
@@ -60,6 +62,18 @@ class Container:
 
     def set_attribute(self, value: Any, name: str, attribute: Any) -> None:
         object.__setattr__(value, name, attribute)
+
+    def per_sample(self, batch: Any) -> dict[str, list[Any]]:
+        """The attributes of a batch that have an entry for each sample, as each sample had it."""
+        found = self.attributes(batch).items()
+        return {name: list(entries) for name, entries in found if isinstance(entries, PerSample)}
+
+    def set_per_sample(self, batch: Any, name: str, entries: list[Any]) -> None:
+        self.set_attribute(batch, name, PerSample(entries))
+
+    def is_always_per_sample(self, name: str) -> bool:
+        """A mapping's attribute is more often a setting that all samples share."""
+        return self.kind is not Kind.MAPPING
 
 
 def _is_own(value: Any, name: str) -> bool:
@@ -133,6 +147,26 @@ class _Mapping(Container):
             for name, attribute in own.items()
             if _is_own(value, name) and not (name in value and value[name] is attribute)
         }
+
+
+class _Encoding(_Mapping):
+    """A tokenizer's output. In its own batches each row has an encoding, for `word_ids(row)`."""
+
+    def per_sample(self, batch: Any) -> dict[str, list[Any]]:
+        found = super().per_sample(batch)
+        if batch.encodings is not None and _ENCODINGS not in found:
+            found[_ENCODINGS] = [None if own is None else [own] for own in batch.encodings]
+        return found
+
+    def set_per_sample(self, batch: Any, name: str, entries: list[Any]) -> None:
+        if name != _ENCODINGS or any(own is not None and len(own) != 1 for own in entries):
+            super().set_per_sample(batch, name, entries)
+        else:
+            rows = [own and own[0] for own in entries]
+            self.set_attribute(batch, name, rows if any(own is not None for own in rows) else None)
+
+    def is_always_per_sample(self, name: str) -> bool:
+        return name == _ENCODINGS
 
 
 class _Archive(_Mapping):
@@ -252,6 +286,8 @@ def container_of(value: Any) -> Container:
 def _container_of_type(cls: type) -> Container:
     if inherits(cls, "tensordict", "TensorDictBase"):
         return _TensorDict()
+    if inherits(cls, "transformers", "BatchEncoding"):
+        return _Encoding()
     if issubclass(cls, Mapping):
         return _Archive() if inherits(cls, "numpy", "NpzFile") else _Mapping()
     if issubclass(cls, tuple | list):

@@ -208,3 +208,10 @@ def test_a_container_that_validates_and_a_list_of_unlike_things_raise_no_alarm()
     report = pc.check_dataset([Strict(ids=torch.arange(n), **rest) for n in range(30)])
     assert report.ok
     assert report.collate() == pc.Collate({"ids": "pad", "pair": "keep", "notes": "keep"})
+
+
+def test_documents_that_mostly_have_one_sentence_are_no_problem():
+    samples = [{"s": [[1] * (3 + i % 5)] + [[1, 2]] * (i % 4 == 0)} for i in range(100)]
+    report = pc.check_dataset(samples)
+    assert report.ok
+    assert plain(report.collate(nested=True)(samples)["s"].unbind()) == [s["s"] for s in samples]

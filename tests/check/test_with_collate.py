@@ -112,6 +112,8 @@ def in_dicts(values):
     [
         (pc.Maybe(), [None] * 5 + [1] * 30 + [1.5] * 3),
         (pc.Each("stack"), [[[1, 2]]] * 30 + [[[1.5, 2]], []]),
+        (pc.Pad(none="empty"), [[1.0], None, None]),
+        (pc.Each({(): pc.Pad(dim=0)}), [[[(0, 1), (2, 3)], [(4, 5)]]] * 3),
         (pc.Each(), [[{"a": []}]] * 30 + [[{"a": ["w"]}], []]),
     ],
 )

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from tensordict import TensorDict
+from torch.utils.data import default_collate
 
 import padcollate as pc
 from tests.collate.test_each import structure
@@ -205,7 +206,17 @@ class Labels(pc.ArrayRule):
 
 @pytest.mark.parametrize(
     "rule",
-    [pc.Maybe(Labels(**ROWS)), pc.Maybe(lambda values: Labels(**ROWS)(values or [[]]), fill=-100)],
+    [
+        pc.Maybe(Labels(**ROWS)),
+        pc.Maybe(
+            lambda values: (
+                Labels(**ROWS)(values)
+                if values
+                else pc.PaddedBatch(torch.ones(0, 2).long(), torch.ones(0).long())
+            ),
+            fill=-100,
+        ),
+    ],
     ids=["plug-in", "function"],
 )
 def test_an_absent_row_of_another_rules_padded_batch_holds_its_pad_value(rule):
@@ -228,3 +239,79 @@ def test_a_container_that_an_empty_batch_cannot_have_is_warned_of():
     assert {type(collated(rule, *found).data) for found in ([value], [value, None], [None])} == {
         dict
     }
+
+
+@pytest.mark.parametrize("function", [default_collate, lambda values: pc.default_collate(values)])
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_a_functions_columns_are_never_taken_for_rows(function, count):
+    warnings.filterwarnings("ignore", "In field")
+    values = [{"size": [n, 10 * n], "pair": (str(n), n)} for n in range(1, count + 1)]
+    assert plain(collated(pc.Maybe(function), None, *values).unbind()) == plain([None, *values])
+    assert plain(collated(pc.Each(function), values).unbind()) == plain([values])
+
+
+def test_a_functions_square_list_of_entries_stays_one():
+    values = [torch.tensor([1, 2]), None, torch.tensor([3, 4])]
+    assert plain(collated(pc.Maybe(list), *values).data) == plain(values)
+
+
+@pytest.mark.parametrize("rule", [pc.Pad(), pc.Ragged()], ids=repr)
+def test_a_result_with_other_entries_than_values_is_refused(rule):
+    flat = pc.Maybe(lambda documents: rule([row for document in documents for row in document]))
+    assert "one entry for each" in refusal(lambda v: collated(flat, *v), [[[1], [2]], None, [[3]]])
+
+
+@pytest.mark.parametrize("function", [torch.tensor, pc.default_collate])
+def test_a_function_that_cannot_take_an_empty_list_is_warned_of(function):
+    with pytest.warns(UserWarning, match="gets an empty list"):
+        collated(pc.Maybe(function), 1, None)
+
+
+def test_an_error_from_a_rule_inside_a_function_claims_no_batch_position():
+    rule = pc.Maybe(lambda values: pc.Stack()(values))
+    message = refusal(
+        lambda v: collated(rule, *v), [None, [1, 2], [1, 2], [1]], pc.ShapeMismatchError
+    )
+    assert ("field 'x'" in message, "its value 2 has [1]" in message) == (True, True)
+    assert "batch position" not in message
+
+
+class LastAxis(pc.ArrayRule):
+    def apply(self, field):
+        return field.pad(-1)
+
+
+def test_a_plug_in_that_pads_the_last_axis_needs_no_dim_option():
+    with pytest.warns(UserWarning, match="has no value"):
+        batch = collated(pc.Maybe(LastAxis()), torch.ones(8, 5), None).data
+    assert (batch.data.shape, batch.lengths.tolist()) == ((2, 8, 5), [5, 0])
+
+
+@pytest.mark.parametrize("row", [[1700000001.0], [20240131]])
+def test_a_dtype_that_is_there_for_the_structure_still_warns_of_rounding(row):
+    with pytest.warns(UserWarning, match="(?s)float32 rounds.*float64"):
+        collated(pc.Maybe(pc.Pad(shape=(None,), dtype=torch.float32)), row)
+
+
+@pytest.mark.parametrize(
+    ("collate", "values"),
+    [
+        (pc.default_collate, [{"y": [1, 2]}, {}, {}, {}]),
+        (pc.Collate(), [{"y": torch.ones(3)}, {"y": None}, {"y": None}, {"y": None}]),
+        (
+            pc.Collate(),
+            [{"y": torch.ones(2, 4)}, {}, {"y": torch.ones(3, 4)}, {"y": torch.ones(1, 4)}],
+        ),
+        (pc.Collate(), [{"y": [[(0, 1), (2, 3)], [(4, 5)]]}, {"y": []}, {"y": []}, {"y": []}]),
+    ],
+)
+def test_following_the_first_fix_each_time_gets_through_the_epoch(collate, values):
+    for batch in (values[:2], values[2:]):
+        try:
+            collate(batch)
+        except pc.CollateError as error:
+            collate = fixes(str(error))[0]
+    got = [y for batch in (values[:2], values[2:]) for y in collate(batch)["y"].unbind()]
+    assert [y or None for y in plain(got)] == [
+        y or None for y in plain([v.get("y") for v in values])
+    ]

@@ -1,3 +1,4 @@
+import functools
 import re
 
 import pytest
@@ -131,6 +132,10 @@ def passing_on(samples):
         (in_a_closure, None),
         (on_a_second_turn, None),
         (lambda *arguments: by_length(*arguments) or STACK(*arguments), None),
+        (
+            lambda batch: functools.reduce(lambda b, step: step(b) or b, [by_length, STACK], batch),
+            None,
+        ),
         (passing_on, "2"),
         (lambda samples: passing_on(samples), "2"),
     ],
@@ -140,6 +145,22 @@ def test_behind_a_users_function_the_index_is_right_or_absent(collate, index):
     message = loading_error(DataLoader(dataset, 3, collate_fn=collate))
     assert re.search(r"position \d(?: \(dataset index (\d)\))? has \[1\]", message)[1] == index
     assert dataset.reads == 3
+
+
+class Sorting(Counted):
+    def __getitems__(self, indices):
+        return [self[index] for index in sorted(indices)]
+
+
+def test_a_dataset_that_reads_in_its_own_order_gets_no_index():
+    assert "index" not in loading_error(
+        DataLoader(Sorting(), 3, sampler=[2, 0, 1], collate_fn=STACK)
+    )
+
+
+def test_behind_a_function_that_rebuilds_samples_the_check_is_of_that_function():
+    loader = DataLoader(Counted(), 3, collate_fn=lambda batch: STACK([2 * row for row in batch]))
+    assert "collate=loader.collate_fn" in loading_error(loader)
 
 
 def test_a_batch_sampler_needs_no_batch_size():
