@@ -10,6 +10,7 @@ from padcollate._options import check_int, check_positive
 from padcollate.errors import AudioError
 from padcollate.fields import dtypes
 from padcollate.results import PaddedBatch
+from padcollate.results.base import axes_of, side_of
 
 
 class SpecAugment(torch.nn.Module):
@@ -54,9 +55,9 @@ class SpecAugment(torch.nn.Module):
 
     def forward(self, features: Any, lengths: Any = None) -> Any:
         if isinstance(features, PaddedBatch):
-            if features.axes != (features.data.ndim - 2,):
+            if axes_of(features) != (features.data.ndim - 2,):
                 raise AudioError("SpecAugment needs [..., bins, frames] padded on the last axis.")
-            masked = self._masked(features.data, features.lengths, features.side == "left")
+            masked = self._masked(features.data, features.lengths, side_of(features) == "left")
             return type(features)(masked, features.lengths)
         if isinstance(features, np.ndarray):
             features = dtypes.as_tensor(features)

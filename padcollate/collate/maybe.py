@@ -20,6 +20,7 @@ from padcollate.fields.field import Field, column_of, field_of
 from padcollate.fields.padding import check_number
 from padcollate.registry import register
 from padcollate.results import MaybeBatch
+from padcollate.results.base import axes_of
 from padcollate.rules import Keep
 from padcollate.rules.base import empty_value
 from padcollate.structure.kinds import CONTAINERS, kind_of
@@ -104,7 +105,7 @@ def _with_places(leaf: Leaf, scope: InnerScope, spreader: Spreader) -> Any:
             return spreader.spread(result, leaf.column)
         if len(values) == spreader.count:
             return result
-        empty = _empty_like(leaf, result.axes)
+        empty = _empty_like(leaf, axes_of(result))
     padded = [empty] * spreader.count
     for row, value in zip(spreader.rows, values):
         padded[row] = value

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from padcollate.errors import CollateError
 from padcollate.results import PackedRows, PaddedBatch, RaggedBatch
+from padcollate.results.base import side_of
 
 _INPUTS = ("input_ids", "inputs_embeds", "input_values", "input_features")
 _PER_TOKEN = ("attention_mask", "token_type_ids", "position_ids")
@@ -49,7 +50,7 @@ def to_transformers(
     real = main.mask()
     _check_aligned(batch, lead, causal)
     inputs["attention_mask"] = inputs.get("attention_mask", 1) * real.long()
-    shifted = causal and main.side == "left" and lead in _INPUTS[:2]
+    shifted = causal and side_of(main) == "left" and lead in _INPUTS[:2]
     if shifted:
         inputs.setdefault("position_ids", (real.cumsum(1) - 1).clamp(min=0))
     if isinstance(decoder := batch.get("decoder_input_ids"), PaddedBatch):
@@ -95,7 +96,7 @@ def _check_aligned(batch: Mapping[str, Any], lead: str, causal: bool) -> None:
     for key, value in batch.items():
         if key in _PER_TOKEN or (key == "labels" and causal and lead in _INPUTS[:2]):
             padded = isinstance(value, PaddedBatch)
-            other_side = padded and value.side != main.side
+            other_side = padded and side_of(value) != side_of(main)
             shape = getattr(value.data if padded else value, "shape", None)
             if other_side or (key != "labels" and shape != main.mask().shape):
                 raise CollateError(

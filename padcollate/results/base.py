@@ -1,7 +1,7 @@
 """What the result types share: their layout, moves, pickling and misuse errors."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, TypeVar
 
 import torch
 
@@ -11,6 +11,7 @@ from padcollate._torch_compat import register_named_tuple
 FORMAT_VERSION = 1
 
 R = TypeVar("R", bound="Result")
+T = TypeVar("T")
 
 _layouts: dict[tuple[type, tuple[int, ...], str], type] = {}
 # What `_restore` makes for each name in a saved batch, given the axes and the side.
@@ -27,8 +28,8 @@ class Result:
     __slots__ = ()
 
     # The axes of a sample that vary in size, and the side that is padded.
-    axes: ClassVar[tuple[int, ...]] = (0,)
-    side: ClassVar[str] = "right"
+    _axes: ClassVar[tuple[int, ...]] = (0,)
+    _side: ClassVar[str] = "right"
     # The class that a layout's subclass was made from.
     _plain: ClassVar[type]
 
@@ -44,9 +45,9 @@ class Result:
             cls._plain = cls
         if Result in cls.__bases__:
             restore_as(cls.__name__, lambda axes, side: with_layout(cls, axes, side))
-        _layouts[cls._plain, cls.axes, cls.side] = cls
+        _layouts[cls._plain, cls._axes, cls._side] = cls
         package = "padcollate" if _is_ours(cls) else cls.__module__
-        register_named_tuple(cls, f"{package}.{cls.__name__}{list(cls.axes)}{cls.side}")
+        register_named_tuple(cls, f"{package}.{cls.__name__}{list(cls._axes)}{cls._side}")
 
     def to(self: R, *args: Any, **kwargs: Any) -> R:
         """Move or cast as `Tensor.to` does. A dtype applies to the data alone."""
@@ -58,9 +59,9 @@ class Result:
     def __reduce__(self) -> tuple[Any, ...]:
         parts: tuple[Any, ...] = tuple(self)
         if _is_ours(type(self)):
-            return saved_as(type(self).__name__, self.axes, self.side, parts)
+            return saved_as(type(self).__name__, self._axes, self._side, parts)
         state = getattr(self, "__dict__", None) or None
-        return _restore_subclass, (self._plain, self.axes, self.side, parts), state
+        return _restore_subclass, (self._plain, self._axes, self._side, parts), state
 
     @classmethod
     def _advice(cls) -> str:
@@ -91,6 +92,24 @@ class Result:
             raise TypeError(cls._advice())
 
 
+def axes_of(batch: Result) -> tuple[int, ...]:
+    return batch._axes
+
+
+def side_of(batch: Result) -> str:
+    return batch._side
+
+
+class Overridable(Generic[T]):
+    """A property whose name a subclass, or one of its instances, is free to use for itself."""
+
+    def __init__(self, getter: Callable[[Any], T]) -> None:
+        self._getter = getter
+
+    def __get__(self, batch: Any, owner: type | None = None) -> T:
+        return self._getter(owner if batch is None else batch)
+
+
 def _is_ours(cls: type[Result]) -> bool:
     return Result in cls._plain.__bases__
 
@@ -101,7 +120,7 @@ def with_layout(kind: type[R], axes: tuple[int, ...], side: str) -> type[R]:
     key = (plain, axes, side)
     if key not in _layouts:
         check_choice("side", side, ("right", "left"))
-        layout = {"axes": axes, "side": side, "_plain": plain}
+        layout = {"_axes": axes, "_side": side, "_plain": plain}
         type(plain.__name__, (plain,), {"__slots__": (), "__module__": plain.__module__, **layout})
     return _layouts[key]
 

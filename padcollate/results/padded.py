@@ -11,7 +11,15 @@ from torch.nn.utils.rnn import PackedSequence
 
 from padcollate._options import check_choice
 from padcollate.errors import CollateError
-from padcollate.results.base import Result, running_total, sample_axes, with_layout
+from padcollate.results.base import (
+    Overridable,
+    Result,
+    axes_of,
+    running_total,
+    sample_axes,
+    side_of,
+    with_layout,
+)
 from padcollate.results.filler import filler
 from padcollate.results.pooling import How, pool_padded, pool_ragged
 
@@ -42,6 +50,9 @@ class PaddedBatch(Result, _Padded):  # type: ignore[misc]
 
     __slots__ = ()
 
+    axes = Overridable(axes_of)
+    side = Overridable(side_of)
+
     def __new__(
         cls,
         data: Tensor,
@@ -52,20 +63,20 @@ class PaddedBatch(Result, _Padded):  # type: ignore[misc]
     ) -> PaddedBatch:
         if dim is None and side is None:
             return tuple.__new__(cls, (data, lengths))
-        axes = cls.axes if dim is None else sample_axes(dim, data.ndim - 1)
-        return tuple.__new__(with_layout(cls, axes, side or cls.side), (data, lengths))
+        axes = cls._axes if dim is None else sample_axes(dim, data.ndim - 1)
+        return tuple.__new__(with_layout(cls, axes, side or cls._side), (data, lengths))
 
     def mask(self) -> Tensor:
         """True on real data. Its shape is `[B, *padded axes]`, in the order the data has them."""
-        count = len(self.axes)
+        count = len(self._axes)
         lengths = self.lengths.to(self.data.device).reshape(self.data.shape[0], count)
         mask = None
-        for place, axis in enumerate(sorted(self.axes)):
+        for place, axis in enumerate(sorted(self._axes)):
             size = self.data.shape[axis + 1]
             steps = torch.arange(size, device=self.data.device)
-            if self.side == "left":
+            if self._side == "left":
                 steps = size - 1 - steps
-            real = steps < lengths[:, self.axes.index(axis), None]
+            real = steps < lengths[:, self._axes.index(axis), None]
             real = real.reshape(real.shape[0], *[size if i == place else 1 for i in range(count)])
             mask = real if mask is None else mask & real
         assert mask is not None
@@ -74,10 +85,10 @@ class PaddedBatch(Result, _Padded):  # type: ignore[misc]
     def unbind(self) -> list[Tensor]:
         """The samples without their padding, as views of `data`."""
         samples = []
-        lengths = self.lengths.reshape(len(self.data), len(self.axes)).tolist()
+        lengths = self.lengths.reshape(len(self.data), len(self._axes)).tolist()
         for sample, sizes in zip(self.data.unbind(), lengths):
-            for axis, size in zip(self.axes, sizes):
-                start = sample.shape[axis] - size if self.side == "left" else 0
+            for axis, size in zip(self._axes, sizes):
+                start = sample.shape[axis] - size if self._side == "left" else 0
                 sample = sample.narrow(axis, start, size)
             samples.append(sample)
         return samples
@@ -90,16 +101,16 @@ class PaddedBatch(Result, _Padded):  # type: ignore[misc]
 
         An empty sample gives 0. Integers give a float32 mean and an int64 sum.
         """
-        return pool_padded(self.data, real_entries(self), [axis + 1 for axis in self.axes], how)
+        return pool_padded(self.data, real_entries(self), [axis + 1 for axis in self._axes], how)
 
     def to_ragged(self) -> RaggedBatch:
         """The samples end to end."""
-        if len(self.axes) > 1:
+        if len(self._axes) > 1:
             raise CollateError(
-                f"This batch is padded on axes {self.axes}, and only one axis can be ragged or "
+                f"This batch is padded on axes {self._axes}, and only one axis can be ragged or "
                 "packed. Use unbind() to get the samples."
             )
-        (axis,) = self.axes
+        (axis,) = self._axes
         values = torch.cat(self.unbind(), axis)
         return RaggedBatch(values, self.lengths.reshape(-1), dim=axis)
 
@@ -117,6 +128,8 @@ class RaggedBatch(Result, _Ragged):  # type: ignore[misc]
 
     __slots__ = ()
 
+    axes = Overridable(axes_of)
+
     def __new__(cls, values: Tensor, lengths: Tensor, *, dim: int | None = None) -> RaggedBatch:
         if dim is None:
             return tuple.__new__(cls, (values, lengths))
@@ -131,11 +144,11 @@ class RaggedBatch(Result, _Ragged):  # type: ignore[misc]
     @property
     def batch_index(self) -> Tensor:
         """The sample that each entry along the joined axis belongs to."""
-        return torch.repeat_interleave(self.lengths, output_size=self.values.shape[self.axes[0]])
+        return torch.repeat_interleave(self.lengths, output_size=self.values.shape[self._axes[0]])
 
     def unbind(self) -> list[Tensor]:
         """The samples, as views of `values`."""
-        return list(self.values.split(self.lengths.tolist(), self.axes[0]))
+        return list(self.values.split(self.lengths.tolist(), self._axes[0]))
 
     def pool(self, how: How) -> Tensor:
         """The "mean", "sum" or "max" of each sample over the joined axis, as `PaddedBatch.pool`.
@@ -143,14 +156,14 @@ class RaggedBatch(Result, _Ragged):  # type: ignore[misc]
         >>> RaggedBatch(torch.tensor([7, 8, 9]), torch.tensor([2, 0, 1])).pool("max")
         tensor([8, 0, 9])
         """
-        values = self.values.movedim(self.axes[0], 0)
+        values = self.values.movedim(self._axes[0], 0)
         owners, lengths = self.batch_index.to(values.device), self.lengths.to(values.device)
         return pool_ragged(values, owners, lengths, how)
 
     def to_padded(self, value: complex = 0, *, side: str = "right") -> PaddedBatch:
         """The samples padded to the longest."""
         check_choice("side", side, ("right", "left"))
-        (axis,) = self.axes
+        (axis,) = self._axes
         values = as_signed(self.values).movedim(axis, 0)
         count, width = len(self.lengths), int(self.lengths.max()) if len(self.lengths) else 0
         # How far each sample moves, from its place among the values to its place in the rows.
@@ -169,14 +182,14 @@ class RaggedBatch(Result, _Ragged):  # type: ignore[misc]
         """A jagged nested tensor that shares `values`."""
         offsets = self.offsets.to(self.values.device)
         return torch.nested.nested_tensor_from_jagged(
-            self.values, offsets, jagged_dim=self.axes[0] + 1
+            self.values, offsets, jagged_dim=self._axes[0] + 1
         )
 
 
 def real_entries(batch: PaddedBatch) -> Tensor:
     """`batch.mask()`, in a shape that broadcasts to the data."""
     sizes = batch.data.shape[1:]
-    shape = [size if axis in batch.axes else 1 for axis, size in enumerate(sizes)]
+    shape = [size if axis in axes_of(batch) else 1 for axis, size in enumerate(sizes)]
     return batch.mask().reshape(batch.data.shape[0], *shape)
 
 
@@ -207,5 +220,5 @@ def pack(batch: RaggedBatch) -> PackedSequence:
     alive = steps < ordered
     sources = (running_total(lengths)[order] + steps)[alive]
     device = batch.values.device
-    data = batch.values.movedim(batch.axes[0], 0)[sources.to(device)]
+    data = batch.values.movedim(axes_of(batch)[0], 0)[sources.to(device)]
     return PackedSequence(data, alive.sum(1), order.to(device))
