@@ -82,9 +82,9 @@ def spelled_out(rule: Rule, values: Sequence[Any], root: bool, depth: int = 0) -
 def as_maybe(values: Sequence[Any], rules: RuleSet, root: bool, depth: int = 0) -> Rule:
     """`rules` are those that lead into the field, and the default."""
     present = [value for value in values if value is not None]
-    named = [route.rule for route in rules.routes if route.rest == ()]
     if not present:
-        return Maybe(named[0] if named else Keep())
+        named = rules.own_rule()
+        return Maybe(Keep() if named is None else named)
     return _nested(Maybe(), present, rules, root, depth)
 
 
@@ -93,15 +93,11 @@ def as_each(values: Sequence[Any], rules: RuleSet, depth: int = 0) -> Rule | Non
     if not all(isinstance(value, list | tuple) for value in values):
         return None
     items = contents_of(Each(), values)
-    if all(kind_of(item) is Kind.NUMERIC and not _has_parts(item) for item in items):
+    if all(kind_of(item) is Kind.NUMERIC and not hasattr(item, "__len__") for item in items):
         return None
-    named = [route.rule for route in rules.routes if route.rest == ()]
-    default = named[0] if named and isinstance(named[0], ArrayRule) else rules.default
+    named = rules.own_rule()
+    default = named if isinstance(named, ArrayRule) else rules.default
     return _nested(Each(), items, RuleSet((), default), True, depth)
-
-
-def _has_parts(value: Any) -> bool:
-    return isinstance(value, list) or hasattr(value, "__len__")
 
 
 def _nested(
@@ -116,7 +112,7 @@ def _nested(
 def _fields(
     path: Path, values: Sequence[Any], rules: RuleSet, root: bool, depth: int
 ) -> Iterator[tuple[Path, Rule]]:
-    named = next((route.rule for route in rules.routes if route.rest == ()), None)
+    named = rules.own_rule()
     has_none = any(value is None for value in values)
     if depth > _DEEPEST:
         yield path, Keep()

@@ -44,6 +44,10 @@ class RuleSet(NamedTuple):
     def named(self) -> dict[Hashable, Rule]:
         return {route.name: route.rule for route in self.routes}
 
+    def own_rule(self) -> Rule | None:
+        """The rule that names the field which these routes have reached."""
+        return next((route.rule for route in self.routes if route.rest == ()), None)
+
     def arguments(self) -> list[str]:
         """Code for the arguments that make this."""
         default = literal(AUTO) if self.default is None else code_of(self.default)

@@ -119,8 +119,10 @@ def unbind_batch(batch: Any, count: int) -> list[Any]:
     """The `count` samples of anything that a rule or a dict of rules gives."""
     if isinstance(batch, PackedSequence):
         samples: Sequence[Any] = unpack_sequence(batch)
-    elif isinstance(batch, Result) or is_tensordict(batch):
-        samples = batch.unbind() if isinstance(batch, Result) else batch.unbind(0)
+    elif isinstance(batch, Result):
+        samples = batch.unbind()
+    elif is_tensordict(batch):
+        samples = batch.unbind(0)
     elif has_fields((), batch):
         samples = _unbind_fields(batch, count)
     elif isinstance(batch, Tensor) and batch.ndim:

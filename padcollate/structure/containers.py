@@ -138,10 +138,10 @@ class _Mapping(Container):
         for cls in type(value).__mro__:
             slots = (k for k, v in vars(cls).items() if isinstance(v, types.MemberDescriptorType))
             own |= {name: getattr(value, name) for name in slots if hasattr(value, name)}
-        for name in ("data",) if isinstance(value, UserDict) else ():
-            own.pop(name, None)
-        for name in ("default_factory",) if isinstance(value, defaultdict) else ():
-            own.pop(name, None)
+        if isinstance(value, UserDict):
+            own.pop("data", None)
+        if isinstance(value, defaultdict):
+            own.pop("default_factory", None)
         return {
             name: attribute
             for name, attribute in own.items()
