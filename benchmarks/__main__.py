@@ -16,6 +16,7 @@ SECTIONS = (
     "collation",
     "nested",
     "workers",
+    "device",
     "audio",
     "bucketing",
     "packing",
@@ -34,7 +35,7 @@ def main() -> None:
         parser.error(f"no such section: {', '.join(sorted(unknown))}")
     if not DATA.is_dir():
         parser.error(f"{DATA} does not exist. Set PADCOLLATE_DATA: see docs/benchmarks.md")
-    peers = ("torch", "torchaudio", "numpy", "speechbrain", "lhotse", "transformers")
+    peers = ("torch", "torchaudio", "numpy", "speechbrain", "lhotse", "transformers", "spdl-core")
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in peers)
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {versions}")
     sys.stdout.flush()

@@ -66,6 +66,15 @@ def pairs_to_stack() -> dict[str, tuple[list[Any], int]]:
     }
 
 
+def large_batches() -> dict[str, list[Any]]:
+    """Two batches' worth of each."""
+    lengths = np.random.default_rng(0).integers(200, 1601, 64)
+    return {
+        "Stack 32 `([3, 224, 224], int)`": [(torch.randn(3, 224, 224), i) for i in range(64)],
+        "Pad 32 `[200-1600, 80]`": [torch.randn(n, 80) for n in lengths],
+    }
+
+
 def digits() -> list[Tensor]:
     paths = np.random.default_rng(0).permutation(data.fsdd())[:320]
     return [pc.audio.load(path)[0][0] for path in paths]

@@ -52,6 +52,24 @@ def shared_storage(size: int) -> torch.UntypedStorage:
     return storage
 
 
+def attach_to_storage(storage: torch.UntypedStorage, owner: object) -> None:
+    """Keep the owner of this shared memory alive for as long as any tensor has the storage.
+
+    torch keeps a storage's Python object, with its attributes, while C++ refers to the storage.
+    """
+    # torch would count only the shared memory that it mapped itself.
+    vars(storage).update(padcollate_owner=owner, is_shared=lambda: True)
+
+
+def attached_to(storage: torch.UntypedStorage) -> Any:
+    return vars(storage).get("padcollate_owner")
+
+
+def assert_async(condition: torch.Tensor, message: str) -> None:
+    """Fail on a CUDA device, later, without waiting for it now."""
+    torch._assert_async(condition, message)
+
+
 def as_subclass(cls: type[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
     """`Tensor.as_subclass`, but the result is a leaf of the autograd graph."""
     return torch.Tensor._make_subclass(cls, tensor, tensor.requires_grad)

@@ -15,7 +15,7 @@ from padcollate.check.observe import ITEM
 from padcollate.check.profile import Profile, Role, profiles
 from padcollate.check.record import ScanRecord
 from padcollate.errors import CollateError
-from padcollate.memory.allocate import free_shared_bytes
+from padcollate.memory.segment import free_shared_bytes
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.kinds import CONTAINERS
 from padcollate.structure.paths import Path, path_name

@@ -37,7 +37,7 @@ class Column:
         """An uninitialised output, if `max_bytes` allows it."""
         self.check_size(shape, dtype)
         try:
-            return allocate(shape, dtype, device)
+            return allocate(shape, dtype, device, self.path)
         except CollateError as error:
             raise self.make_error(CollateError, "no memory for it", advice=str(error)) from error
 

@@ -1,14 +1,13 @@
 """Allocate an output where its reader can use it without another copy."""
 
 import contextlib
-import ctypes
 import math
 import mmap
-import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -16,8 +15,12 @@ from torch.utils.data import get_worker_info
 
 from padcollate._torch_compat import shared_storage
 from padcollate.errors import CollateError
+from padcollate.memory import pool
+from padcollate.memory.segment import advise, free_shared_bytes
 
-# Up to here the worker's pipe is faster than passing a file descriptor and mapping fresh pages.
+T = TypeVar("T")
+
+# Up to here a worker's output arrives as an ordinary tensor, which holds no shared memory.
 PIPE_BYTES = 512 * 1024
 # From here huge pages fault in several times faster than ordinary ones.
 _HUGE_BYTES = 4 * 1024 * 1024
@@ -25,7 +28,6 @@ _SCRATCH_BYTES = 2 * 1024 * 1024
 
 CPU = torch.device("cpu")
 
-_madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
 _local = threading.local()
 _poison: int | None = None
 
@@ -45,15 +47,21 @@ def poisoned(byte: int) -> Iterator[None]:
         _poison = before
 
 
-def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device = CPU) -> torch.Tensor:
-    """An uninitialised, contiguous tensor with a storage of its own."""
+def allocate(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device = CPU, field: Hashable = None
+) -> torch.Tensor:
+    """An uninitialised, contiguous tensor with a storage of its own.
+
+    In a worker, the outputs of one `field` take turns in the same buffers.
+    """
     size = math.prod(shape) * dtype.itemsize
     if size > PIPE_BYTES and device == CPU and in_worker():
-        out = torch.empty(0, dtype=dtype, device=CPU).set_(_shared(size), 0, tuple(shape), ())
+        storage = _reused(size, (field, dtype)) or making_room(lambda: _fresh(size))
+        out = torch.empty(0, dtype=dtype, device=CPU).set_(storage, 0, tuple(shape), ())
     else:
         out = torch.empty(size=shape, dtype=dtype, device=device)  # parsed quicker by keyword
-        if size >= _HUGE_BYTES and device == CPU:
-            _ask_for_huge_pages(out.data_ptr(), size)
+        if size >= _HUGE_BYTES and device == CPU and sys.platform == "linux" and out.data_ptr():
+            advise(out.data_ptr(), size, mmap.MADV_HUGEPAGE)
     return out if _poison is None else _filled(out, _poison)
 
 
@@ -75,13 +83,13 @@ def scratch(count: int, dtype: torch.dtype) -> torch.Tensor:
     return out if _poison is None else _filled(out, _poison)
 
 
-def free_shared_bytes() -> int | None:
-    """The room left for workers' batches, or None where the system does not tell."""
+def making_room(share: Callable[[], T]) -> T:
+    """Call something that needs shared memory, and again after spare buffers are given up."""
     try:
-        area = os.statvfs("/dev/shm")
-    except (AttributeError, OSError):
-        return None
-    return area.f_bavail * area.f_frsize if area.f_blocks else None
+        return share()
+    except (CollateError, RuntimeError):
+        pool.give_up_spares()
+    return share()
 
 
 def out_of_descriptors() -> CollateError:
@@ -96,13 +104,13 @@ def _filled(tensor: torch.Tensor, byte: int) -> torch.Tensor:
     return tensor
 
 
-def _ask_for_huge_pages(address: int, size: int) -> None:
-    if _madvise is not None and address:
-        skip = -address % mmap.PAGESIZE
-        _madvise(ctypes.c_void_p(address + skip), ctypes.c_size_t(size - skip), mmap.MADV_HUGEPAGE)
+def _reused(size: int, field: Hashable) -> torch.UntypedStorage | None:
+    pool.count_batch()
+    loan = pool.lend(field, size)
+    return None if loan is None else loan.storage()
 
 
-def _shared(size: int) -> torch.UntypedStorage:
+def _fresh(size: int) -> torch.UntypedStorage:
     free = free_shared_bytes()
     # Older torch maps more than is free, and the worker then dies of a bus error.
     if free is not None and size > free:

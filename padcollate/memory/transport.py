@@ -4,24 +4,32 @@ A worker's queue pickles in a background thread. An exception there is printed a
 the training loop waits for ever, so whatever could fail there is tried here first.
 """
 
+import ctypes
+import functools
 import os
 import pickle
 import sys
+from multiprocessing import reduction
 from types import SimpleNamespace
 from typing import Any, SupportsIndex
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from padcollate._torch_compat import NO_TORCH_FUNCTION, as_subclass
 from padcollate.errors import CollateError
-from padcollate.memory.allocate import PIPE_BYTES, allocate, out_of_descriptors
+from padcollate.memory import pool, receive
+from padcollate.memory.allocate import PIPE_BYTES, allocate, making_room, out_of_descriptors
+from padcollate.memory.segment import lease_of
 from padcollate.memory.views import to_bytes, write_bytes
 from padcollate.structure.paths import Path
 from padcollate.structure.walk import map_leaves
 
 _TORCH_SAVE_PROTOCOL = 2
 _MANY_DESCRIPTORS = 16
+# From here a copy into a reused buffer and one out of it are quicker than the pipe.
+_STAGED_BYTES = 32 * 1024
 # Kept values are searched for tensors this deep.
 _DEPTH = 6
 _OWN_TUPLES = ("padcollate.results", "torch.nn.utils.rnn")
@@ -43,7 +51,7 @@ class _Piped(Tensor):
         if int(protocol) == _TORCH_SAVE_PROTOCOL:
             return Tensor.detach(self).__reduce_ex__(protocol)
         if self.layout in _SPARSE:
-            parts = [p if p.is_shared() else _piped(p) for p in _sparse_parts(Tensor.detach(self))]
+            parts = [p if _is_shared(p) else _piped(p) for p in _sparse_parts(Tensor.detach(self))]
             return _from_sparse_parts, (parts, self.shape)
         return _from_bytes, (to_bytes(self), self.dtype, tuple(self.shape), self.requires_grad)
 
@@ -69,6 +77,29 @@ def _from_bytes(data: bytes, dtype: torch.dtype, shape: tuple[int, ...], grad: b
     return out.requires_grad_() if grad else out
 
 
+@functools.cache
+def _stage_in_queues() -> None:
+    """A ticket is good in a queue, and not in the file that a plain pickle may go to."""
+    reduction.register(_Piped, _reduce_for_queue)
+
+
+def _reduce_for_queue(tensor: Tensor) -> Any:
+    pool.count_send()
+    is_plain = tensor.layout is torch.strided and not tensor.requires_grad and not vars(tensor)
+    if is_plain and (size := tensor.nbytes) >= _STAGED_BYTES:
+        loan = pool.lend(_Piped, size)
+        if loan and (ticket := loan.ticket()):
+            source = tensor.resolve_conj().resolve_neg().contiguous()
+            ctypes.memmove(loan.segment.address, source.data_ptr(), size)
+            return _from_staged, (ticket, tensor.dtype, tuple(tensor.shape))
+    return tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+
+
+def _from_staged(ticket: tuple[Any, ...], dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    lease = receive.open_reused(*ticket)
+    return write_bytes(allocate(shape, dtype), np.asarray(lease).data)
+
+
 def _sparse_parts(tensor: Tensor) -> list[Tensor]:
     if tensor.layout is torch.sparse_csr:
         return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
@@ -85,14 +116,28 @@ def _from_sparse_parts(parts: list[Tensor], shape: torch.Size) -> Tensor:
     )
 
 
+def _is_shared(tensor: Tensor) -> bool:
+    """Whether a queue can send it as it is, with no copy."""
+    lease = lease_of(tensor.untyped_storage())
+    return tensor.is_shared() if lease is None else isinstance(lease, pool.Loan)
+
+
 def _shared_if_large(tensor: Tensor) -> Tensor:
-    if tensor.nbytes <= PIPE_BYTES or tensor.is_shared():
+    # torch's reducer would lose a lazy conjugation or negation.
+    is_lazy = tensor.is_conj() or tensor.is_neg()
+    if tensor.nbytes <= PIPE_BYTES or (_is_shared(tensor) and not is_lazy):
         return tensor
-    return allocate(tensor.shape, tensor.dtype).copy_(tensor)
+    span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
+    if span >= tensor.numel():
+        return allocate(tensor.shape, tensor.dtype).copy_(tensor)
+    # It is expanded, or its windows overlap: send each entry once.
+    entries = allocate((span,), tensor.dtype).copy_(tensor.as_strided((span,), (1,)))
+    return entries.as_strided(tensor.shape, tensor.stride())
 
 
 def sendable(batch: Any) -> Any:
     """`batch` with its small tensors bound for the pipe and its large ones in shared memory."""
+    _stage_in_queues()
     if type(batch) is Tensor:
         return _sendable_leaf(batch)
     return map_leaves(_sendable_leaf, batch, _is_plain_container)
@@ -124,23 +169,30 @@ class _TestPickler(pickle.Pickler):
     """Pickles into nothing, and does for each tensor only the part that can fail."""
 
     def __init__(self) -> None:
-        super().__init__(_NOWHERE, protocol=5, buffer_callback=lambda buffer: False)
+        super().__init__(_NOWHERE)
         self.descriptors = 0
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray and not value.dtype.hasobject:
+            return int, ()  # it would be copied
         if not isinstance(value, Tensor):
             return NotImplemented
         if type(value) is not _Piped:
             if value.requires_grad and not value.is_leaf:
                 raise CollateError("a tensor in it carries gradients; detach() it")
+            if value.is_mkldnn:
+                raise CollateError("a tensor in it has the mkldnn layout; call to_dense() on it")
             if value.is_cpu and value.layout is torch.strided and not value.is_nested:
-                value.share_memory_()
+                if isinstance(lease_of(value.untyped_storage()), pool.Loan):
+                    return int, ()
+                making_room(value.share_memory_)
             self.descriptors += 1
         return int, ()
 
 
 def check_picklable(batch: Any) -> None:
     """Raise now what the worker's queue would swallow."""
+    pool.count_batch()
     pickler = _TestPickler()
     pickler.dump(batch)
     if pickler.descriptors >= _MANY_DESCRIPTORS and sys.platform != "win32":

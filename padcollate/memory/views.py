@@ -40,13 +40,14 @@ def to_bytes(tensor: Tensor) -> bytes:
     return ctypes.string_at(_address(plain), plain.nbytes) if plain.numel() else b""
 
 
-def write_bytes(out: Tensor, data: bytes) -> Tensor:
+def write_bytes(out: Tensor, data: bytes | memoryview) -> Tensor:
     if len(data) != out.nbytes:
         raise ValueError(f"{len(data)} bytes cannot fill a tensor of {out.nbytes}.")
     if data and is_transforming():  # its tensors have no address
         out.copy_(torch.frombuffer(bytearray(data), dtype=out.dtype).view(out.shape))
     elif data:
-        ctypes.memmove(_address(out), data, len(data))
+        source = data if isinstance(data, bytes) else np.frombuffer(data, np.uint8).ctypes.data
+        ctypes.memmove(_address(out), source, len(data))
     return out
 
 

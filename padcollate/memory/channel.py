@@ -1,0 +1,148 @@
+"""The socket through which other processes reach a worker's buffers.
+
+It is used when a buffer is made or given up, and not for each batch. Its address is in Linux's
+abstract namespace, so it leaves no file behind.
+"""
+
+import contextlib
+import os
+import re
+import selectors
+import socket
+import struct
+import threading
+import time
+from pathlib import Path
+from typing import Protocol
+
+_PREFIX = "padcollate-"
+# The requests. Any other is the key of a buffer.
+_WATCH, _GIVE_UP = b"watch", b"give up"
+_LONGEST_REQUEST = 64
+_IDLE_SECONDS = 0.25
+_PATIENCE_SECONDS = 2.0
+_CREDENTIALS = struct.Struct("iII")
+
+
+class Owner(Protocol):
+    def descriptor(self, key: bytes) -> int | None: ...
+
+    def give_up(self) -> None: ...
+
+    def trim(self) -> None: ...
+
+
+class Server:
+    """Answers for `owner` from a thread, since a worker may be idle or busy for a long time."""
+
+    def __init__(self, owner: Owner) -> None:
+        self.address = f"\0{_PREFIX}{os.getuid()}-{os.urandom(12).hex()}"
+        self._owner = owner
+        self._watchers: list[socket.socket] = []
+        self._listener = _new_socket(None)
+        self._listener.bind(self.address)
+        self._listener.listen()
+        self._selector = selectors.PollSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ, self._listener)
+        threading.Thread(target=self._serve, name="padcollate buffers", daemon=True).start()
+
+    def notify(self) -> None:
+        """Tell the receivers that some buffer has been retired."""
+        for watcher in self._watchers.copy():
+            with contextlib.suppress(OSError):
+                watcher.send(b"!", socket.MSG_NOSIGNAL)
+
+    def hang_up(self) -> None:
+        """Wait for the receivers to unmap, so that the memory is free when the loader has ended."""
+        for watcher in self._watchers.copy():
+            with contextlib.suppress(OSError):
+                watcher.shutdown(socket.SHUT_WR)
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while self._watchers and time.monotonic() < deadline:
+            time.sleep(0.0005)
+
+    def close_inherited(self) -> None:
+        """In a forked child, whose copies would hide the worker's death from the receivers."""
+        for key in self._selector.get_map().values():
+            key.data.close()
+
+    def _serve(self) -> None:
+        while True:
+            ready = self._selector.select(_IDLE_SECONDS)
+            for key, _ in ready:
+                if key.data is self._listener:
+                    self._accept()
+                else:
+                    self._answer(key.data)
+            if not ready:
+                self._owner.trim()
+
+    def _accept(self) -> None:
+        try:
+            peer, _ = self._listener.accept()
+        except OSError:  # no descriptor is free
+            self._owner.give_up()
+            time.sleep(_IDLE_SECONDS)
+            return
+        credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        if _CREDENTIALS.unpack(credentials)[1] in (0, os.getuid(), os.geteuid()):
+            peer.setblocking(False)
+            self._selector.register(peer, selectors.EVENT_READ, peer)
+        else:
+            peer.close()
+
+    def _answer(self, peer: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            request = peer.recv(_LONGEST_REQUEST)
+            if request == _WATCH:
+                self._watchers.append(peer)
+                self.notify()
+                return
+            if request == _GIVE_UP:
+                self._owner.give_up()
+            elif (descriptor := self._owner.descriptor(request)) is not None:
+                socket.send_fds(peer, [b"!"], [descriptor])
+        self._selector.unregister(peer)
+        if peer in self._watchers:
+            self._watchers.remove(peer)
+        peer.close()
+
+
+def fetch_descriptor(address: str, key: bytes) -> int | None:
+    with _request(address, key) as connection:
+        descriptors = socket.recv_fds(connection, 1, 1)[1]
+    return descriptors[0] if descriptors else None
+
+
+def watch(address: str) -> socket.socket:
+    """A connection that gets a byte when a buffer is retired, and closes when the worker ends."""
+    return _request(address, _WATCH)
+
+
+def ask_all_to_give_up() -> None:
+    """Ask this user's workers, of any loader or rank, for the memory that they can spare."""
+    try:
+        sockets = Path("/proc/net/unix").read_bytes()
+    except OSError:
+        return
+    for name in set(re.findall(rf"@({_PREFIX}{os.getuid()}-\w+)".encode(), sockets)):
+        address = f"\0{name.decode()}"
+        with contextlib.suppress(OSError), _request(address, _GIVE_UP, _PATIENCE_SECONDS) as reply:
+            reply.recv(1)
+
+
+def _new_socket(timeout: float | None) -> socket.socket:
+    made = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    made.settimeout(timeout)  # whatever `socket.setdefaulttimeout` was given
+    return made
+
+
+def _request(address: str, request: bytes, timeout: float | None = None) -> socket.socket:
+    connection = _new_socket(timeout)
+    try:
+        connection.connect(address)
+        connection.send(request, socket.MSG_NOSIGNAL)
+    except BaseException:
+        connection.close()
+        raise
+    return connection

@@ -1,0 +1,274 @@
+"""A worker's side of reused memory: which buffer an output gets, and when one is given up.
+
+Fresh shared memory costs ten times as much to map, fault in and unmap as to fill. A buffer is
+reused once both the worker and the receiver have dropped everything that points into it.
+"""
+
+import functools
+import io
+import multiprocessing.util
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Hashable
+from multiprocessing import reduction
+from typing import Any
+
+import torch
+from torch.utils.data import get_worker_info
+
+from padcollate.memory import channel, receive
+from padcollate.memory.segment import (
+    SHARED_FOLDER,
+    Lease,
+    Segment,
+    advise,
+    file_size,
+    free_shared_bytes,
+    lease_of,
+)
+
+# A buffer is given up after this many batches unused, or in the user's hands.
+_OLDEST = 8
+# And after this many uses in a row that filled less than half of it.
+_OVERSIZED_USES = 16
+# A field that has outgrown one buffer will probably grow again.
+_HEADROOM = 1.25
+_MOST_FOR_A_FIELD = 128
+# A loader's buffers leave this many times their own size free, for other users of the area.
+_RESERVE = 2
+_POPULATE_WRITE = 23  # for madvise, from Linux 5.14: much quicker than a fault for each page
+# After the worker's queue has been flushed, which has priority -5.
+_EXIT_PRIORITY = -10
+
+
+class _Buffer:
+    def __init__(self, capacity: int) -> None:
+        # It has no name, so nothing is left behind however the processes end.
+        with tempfile.TemporaryFile(dir=SHARED_FOLDER, buffering=0) as file:
+            # Reserved now: a page that cannot be had later is a bus error.
+            os.posix_fallocate(file.fileno(), 0, file_size(capacity))
+            self.segment = Segment(file.fileno())
+            self.descriptor = os.dup(file.fileno())
+        self._close = os.close
+        advise(self.segment.address, capacity, _POPULATE_WRITE)
+        self.key = os.urandom(16)
+        self.capacity, self.header = self.segment.capacity, self.segment.header
+        self.is_lent = False
+        self.used = self.age = self.oversized_uses = 0
+
+    @property
+    def is_spare(self) -> bool:
+        header = self.header
+        return not self.is_lent and header.released == header.sent and not header.retired
+
+    @property
+    def is_in_transit(self) -> bool:
+        return bool(self.header.opened != self.header.sent)
+
+    def retire(self) -> None:
+        if self.is_spare:
+            self.used = 0
+        self.header.retired = 1
+        self.segment.free_pages(self.used)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_close"):
+            self._close(self.descriptor)
+
+
+class Loan(Lease):
+    """A worker's lease on one of its own buffers."""
+
+    def __init__(self, buffer: _Buffer, size: int, address: str) -> None:
+        super().__init__(buffer.segment, size)
+        buffer.is_lent, buffer.used, buffer.age = True, size, 0
+        self._buffer, self._address = buffer, address
+        # Popped, which only one thread can do.
+        self._numbers = [buffer.header.sent + 1]
+
+    def ticket(self) -> tuple[Any, ...] | None:
+        """Arguments for `receive.open_reused`. A buffer has one receiver, so one ticket."""
+        pool, buffer = _pool, self._buffer
+        if pool is None or self.crossed_fork:
+            return None
+        with pool.lock:
+            if buffer.header.retired or not self._numbers:
+                return None
+            buffer.header.sent = number = self._numbers.pop()
+        return self._address, buffer.key, number, buffer.used
+
+    def reduce_storage(self) -> tuple[Any, ...]:
+        if ticket := self.ticket():
+            return receive.reused_storage, ticket
+        self._buffer.header.retired = 1
+        duplicate = reduction.DupFd(self._buffer.descriptor)
+        return receive.retired_storage, (duplicate, self._buffer.used)
+
+    def end(self) -> None:
+        self._buffer.is_lent = False
+
+
+class Pool:
+    """Used by three threads: the worker's own, its queue's, and the server's."""
+
+    def __init__(self, workers: int) -> None:
+        self.lock = threading.RLock()
+        # Whether anything has gone through a queue since the buffers last aged.
+        self.has_sent = False
+        self._workers = workers
+        self._fields: dict[Hashable, list[_Buffer]] = {}
+        self._server = channel.Server(self)
+        multiprocessing.util.Finalize(None, self._close, exitpriority=_EXIT_PRIORITY)
+
+    def lend(self, field: Hashable, size: int) -> Loan | None:
+        """None where memory or descriptors are too short to keep a buffer."""
+        with self.lock:
+            spares = [buffer for buffer in self._fields.get(field, ()) if buffer.is_spare]
+            fitting = [buffer for buffer in spares if buffer.capacity >= size]
+            best = min(fitting, key=lambda buffer: (buffer.capacity, buffer.age), default=None)
+            if best is not None:
+                best.oversized_uses = best.oversized_uses + 1 if 2 * size < best.capacity else 0
+            if best is None or best.oversized_uses > _OVERSIZED_USES:
+                # One is replaced, so a field never has more buffers than were in use at once.
+                if spares:
+                    (best or min(spares, key=lambda buffer: buffer.capacity)).retire()
+                self._remove_retired()
+                best = self._add(field, int(size * _HEADROOM) if spares else size)
+            return None if best is None else Loan(best, size, self._server.address)
+
+    def age(self) -> None:
+        with self.lock:
+            self.has_sent = False
+            for buffer in self._buffers():
+                buffer.age += not buffer.is_in_transit
+                if buffer.age > _OLDEST:
+                    buffer.retire()
+            self._remove_retired()
+
+    def descriptor(self, key: bytes) -> int | None:
+        with self.lock:
+            sent = (buffer for buffer in self._buffers() if buffer.is_in_transit)
+            return next((buffer.descriptor for buffer in sent if buffer.key == key), None)
+
+    def give_up(self) -> None:
+        """Free all but the bytes in use, and let those go with their batches."""
+        with self.lock:
+            for buffer in self._buffers():
+                buffer.retire()
+            self._remove_retired()
+
+    def trim(self) -> None:
+        """Give up the spare buffers if the area is filling up."""
+        with self.lock:
+            for buffer in self._buffers() if not self._has_room(0) else ():
+                if buffer.is_spare:
+                    buffer.retire()
+            self._remove_retired()
+
+    def close_inherited(self) -> None:
+        self._fields.clear()
+        self._server.close_inherited()
+
+    def _buffers(self) -> list[_Buffer]:
+        return [buffer for buffers in self._fields.values() for buffer in buffers]
+
+    def _has_room(self, more: int) -> bool:
+        free, held = free_shared_bytes(), sum(buffer.capacity for buffer in self._buffers())
+        return free is None or free - more >= _RESERVE * self._workers * (held + more)
+
+    def _add(self, field: Hashable, capacity: int) -> _Buffer | None:
+        if len(self._fields.get(field, ())) >= _MOST_FOR_A_FIELD:
+            return None
+        if not self._has_room(capacity):
+            self.trim()
+            return None
+        try:
+            buffer = _Buffer(capacity)
+        except OSError:
+            return None
+        # Descriptors are numbered from the lowest that is free.
+        if buffer.descriptor > os.sysconf("SC_OPEN_MAX") // 2:
+            return None
+        self._fields.setdefault(field, []).append(buffer)
+        return buffer
+
+    def _remove_retired(self) -> None:
+        gone = [b for b in self._buffers() if b.header.retired and not b.is_in_transit]
+        if gone:
+            for buffer in gone:
+                buffer.retire()
+            kept = {f: [b for b in each if b not in gone] for f, each in self._fields.items()}
+            self._fields = {field: buffers for field, buffers in kept.items() if buffers}
+            self._server.notify()
+
+    def _close(self) -> None:
+        self.give_up()
+        self._server.hang_up()
+
+
+_pool: Pool | None = None
+_starting = threading.Lock()
+
+
+def count_send() -> None:
+    if _pool is not None:
+        _pool.has_sent = True
+
+
+def count_batch() -> None:
+    """Age the buffers, once for each batch sent however often it is called."""
+    if _pool is not None and _pool.has_sent:
+        _pool.age()
+
+
+def lend(field: Hashable, size: int) -> Loan | None:
+    """A buffer from this worker's pool, or None where memory is not reused."""
+    pool = _worker_pool()
+    return None if pool is None else pool.lend(field, size)
+
+
+def _worker_pool() -> Pool | None:
+    global _pool
+    if sys.platform != "linux" or os.environ.get("PADCOLLATE_REUSE_MEMORY") == "0":
+        return None
+    if _pool is None and (worker := get_worker_info()) is not None:
+        with _starting:
+            try:
+                _pool = _pool or Pool(worker.num_workers)
+            except (OSError, RuntimeError):  # no socket or no thread is to be had
+                return None
+            _send_loans_by_ticket()
+    return _pool
+
+
+@functools.cache
+def _send_loans_by_ticket() -> None:
+    """Extend this worker's reducer for storages, which sees every view in any container."""
+    usual = reduction.ForkingPickler(io.BytesIO()).dispatch_table[torch.UntypedStorage]
+
+    def reduce_storage(storage: torch.UntypedStorage) -> Any:
+        count_send()
+        lease = lease_of(storage)
+        return lease.reduce_storage() if isinstance(lease, Loan) else usual(storage)
+
+    reduction.register(torch.UntypedStorage, reduce_storage)
+
+
+def give_up_spares() -> None:
+    """Free what can be freed, here and in every other worker."""
+    if _pool is not None:
+        _pool.give_up()
+    channel.ask_all_to_give_up()
+
+
+def _forget_inherited() -> None:
+    global _pool, _starting
+    if _pool is not None:
+        _pool.close_inherited()
+    _pool, _starting = None, threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_inherited)

@@ -1,0 +1,129 @@
+"""The training process's side of reused memory: map each buffer once, and release each batch."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from padcollate.errors import CollateError
+from padcollate.memory import channel
+from padcollate.memory.segment import Lease, Segment
+
+_local = threading.local()
+
+
+class Received(Lease):
+    def __init__(self, segment: Segment, size: int, number: int) -> None:
+        super().__init__(segment, size)
+        self._number = number
+
+    def end(self) -> None:
+        self.segment.header.released = self._number
+
+
+class _Worker:
+    """The segments of one worker, kept mapped until it retires them or ends."""
+
+    def __init__(self, address: str) -> None:
+        self.segments: dict[bytes, Segment] = {}
+        self.connection = channel.watch(address)
+        self._address = address
+        _workers[address] = self
+        threading.Thread(target=self._watch, name="padcollate watcher", daemon=True).start()
+
+    def segment(self, key: bytes) -> Segment:
+        segment = self.segments.get(key)
+        if segment is None:
+            descriptor = channel.fetch_descriptor(self._address, key)
+            if descriptor is None:
+                raise CollateError(
+                    "A worker's batch could not be mapped: it was unpickled before, or this "
+                    "process has run out of file descriptors. Raise the limit (ulimit -n)."
+                )
+            segment = self.segments[key] = _mapped(descriptor)
+            self._forget_retired()
+        return segment
+
+    def _forget_retired(self) -> None:
+        for key, segment in self.segments.copy().items():
+            if segment.header.retired:
+                self.segments.pop(key, None)
+
+    def _watch(self) -> None:
+        with self.connection, contextlib.suppress(OSError):
+            try:
+                while self.connection.recv(1):
+                    self._forget_retired()
+            finally:
+                _workers.pop(self._address, None)
+                self.segments.clear()
+
+
+_workers: dict[str, _Worker] = {}
+
+
+def _forget_inherited() -> None:
+    """A forked child would keep other loaders' memory for as long as it lives."""
+    for worker in _workers.values():
+        worker.connection.close()
+        worker.segments.clear()
+    _workers.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_inherited)
+
+
+@contextlib.contextmanager
+def keeping_locks() -> Iterator[None]:
+    """Batches that this thread receives in here stay page-locked, and must not reach user code.
+
+    A non-blocking copy from locked memory runs later, and torch does not know to keep the memory.
+    """
+    before, _local.keeps_locks = getattr(_local, "keeps_locks", False), True
+    try:
+        yield
+    finally:
+        _local.keeps_locks = before
+
+
+def unlock_all() -> None:
+    for worker in _workers.copy().values():
+        for segment in worker.segments.copy().values():
+            segment.unlock()
+
+
+def open_reused(address: str, key: bytes, number: int, size: int) -> Received:
+    try:
+        segment = (_workers.get(address) or _Worker(address)).segment(key)
+    except ConnectionError as error:
+        raise CollateError(
+            "The worker that made this batch ended before the batch was received. Take batches "
+            "from a queue while their loader runs, or set PADCOLLATE_REUSE_MEMORY=0."
+        ) from error
+    header = segment.header
+    if header.sent != number or header.opened == number:
+        raise CollateError("A worker's batch can be unpickled only once. Pass on the batch itself.")
+    header.opened = number
+    if not getattr(_local, "keeps_locks", False):
+        segment.unlock()
+    return Received(segment, size, number)
+
+
+def reused_storage(*ticket: Any) -> torch.UntypedStorage:
+    return open_reused(*ticket).storage()
+
+
+def retired_storage(duplicate: Any, size: int) -> torch.UntypedStorage:
+    """`duplicate` is a `multiprocessing.reduction.DupFd`."""
+    return Lease(_mapped(duplicate.detach()), size).storage()
+
+
+def _mapped(descriptor: int) -> Segment:
+    try:
+        return Segment(descriptor)
+    finally:
+        os.close(descriptor)

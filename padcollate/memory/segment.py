@@ -1,0 +1,146 @@
+"""A mapped block of shared memory, and the lease that keeps it from being reused."""
+
+import ctypes
+import mmap
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from padcollate._torch_compat import attach_to_storage, attached_to
+
+SHARED_FOLDER = "/dev/shm"
+
+_PAGE = mmap.PAGESIZE
+_MAP_FAILED = ctypes.c_void_p(-1).value
+# Python's mmap holds a file descriptor for each mapping, and cannot advise other memory.
+_libc: Any = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+if _libc is not None:
+    _libc.mmap.restype = ctypes.c_void_p
+    _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
+    _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+    _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    # Twice, since another thread may start a lease between the first call and the fork.
+    os.register_at_fork(before=_count_fork, after_in_parent=_count_fork, after_in_child=_count_fork)
+
+
+def advise(address: int, size: int, advice: int) -> None:
+    """`madvise` for the pages that start within this range. Failure is ignored."""
+    skip = -address % _PAGE
+    if size > skip:
+        _libc.madvise(address + skip, size - skip, advice)
+
+
+def free_shared_bytes() -> int | None:
+    """The room left for workers' batches, or None where the system does not tell."""
+    try:
+        area = os.statvfs(SHARED_FOLDER)
+    except (AttributeError, OSError):
+        return None
+    return area.f_bavail * area.f_frsize if area.f_blocks else None
+
+
+def file_size(capacity: int) -> int:
+    return _PAGE + capacity + -capacity % _PAGE
+
+
+class Header(ctypes.Structure):
+    """A segment's first page. Each count has one writer, so no lock is needed."""
+
+    _fields_ = (
+        # The number of the last batch that the worker sent in it,
+        ("sent", ctypes.c_uint64),
+        # and of the last that the receiver opened, and has finished with.
+        ("opened", ctypes.c_uint64),
+        ("released", ctypes.c_uint64),
+        # Set by either side, and never cleared: the segment must not be used again.
+        ("retired", ctypes.c_uint64),
+    )
+
+
+class Segment:
+    """Unmapped when the last reference to it goes. It does not keep `descriptor`."""
+
+    _size = 0
+
+    def __init__(self, descriptor: int) -> None:
+        size = os.fstat(descriptor).st_size
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        self._start: int = _libc.mmap(None, size, access, mmap.MAP_SHARED, descriptor, 0)
+        if self._start == _MAP_FAILED:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self._size, self._unmap = size, _libc.munmap
+        self.header = Header.from_address(self._start)
+        self.address, self.capacity = self._start + _PAGE, size - _PAGE
+        # While the pages are locked for a GPU: the call that unlocks them.
+        self.unlocker: Callable[[], None] | None = None
+
+    def free_pages(self, start: int) -> None:
+        """Give back the memory from `start` on, in every process that maps it."""
+        advise(self.address + start, self.capacity - start, mmap.MADV_REMOVE)
+
+    def unlock(self) -> None:
+        unlocker, self.unlocker = self.unlocker, None
+        if unlocker is not None:
+            unlocker()
+
+    def __del__(self) -> None:
+        if self._size:
+            self.unlock()
+            self._unmap(self._start, self._size)
+
+
+class Lease:
+    """One use of a segment. It lives for as long as any tensor or array can see the memory."""
+
+    def __init__(self, segment: Segment, size: int) -> None:
+        self.segment = segment
+        self.__array_interface__ = {
+            "data": (segment.address, False),
+            "shape": (size,),
+            "typestr": "|u1",
+            "version": 3,
+        }
+        self._pid, self._forks = os.getpid(), _forks
+
+    def storage(self) -> torch.UntypedStorage:
+        storage = torch.from_numpy(np.asarray(self)).untyped_storage()
+        # `share_memory_()` moves a storage's data and drops the array above, but arrays that
+        # `numpy()` gave earlier still point here.
+        attach_to_storage(storage, self)
+        return storage
+
+    @property
+    def crossed_fork(self) -> bool:
+        """Whether another process may have inherited it."""
+        return self._forks != _forks
+
+    def end(self) -> None:
+        """Called when nothing refers to the memory any more, unless it crossed a fork."""
+
+    # Not `weakref.finalize`, which also runs at exit, when a batch may still be in use.
+    def __del__(self) -> None:
+        # At shutdown a module's globals may be gone, and nothing is left to reuse the memory.
+        if os is None or self._pid != os.getpid():
+            return
+        if self.crossed_fork:
+            self.segment.header.retired = 1
+        else:
+            self.end()
+
+
+def lease_of(storage: torch.UntypedStorage) -> Lease | None:
+    """The lease on the memory that holds this storage's data now."""
+    lease: Lease | None = attached_to(storage)
+    return lease if lease is not None and lease.segment.address == storage.data_ptr() else None
