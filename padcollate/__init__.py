@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from padcollate.collate import Collate, Each, Maybe, default_collate
     from padcollate.fields.field import Field
     from padcollate.integrations.transformers import to_transformers
-    from padcollate.loading import BucketStream, PackingStream, SparseRows, make_loader
+    from padcollate.loading import BucketStream, PackingStream, SparseRows, make_loader, prefetch
     from padcollate.registry import available, register
     from padcollate.results import ListBatch, MaybeBatch, PackedRows, PaddedBatch, RaggedBatch
     from padcollate.rules import (
@@ -83,6 +83,7 @@ __all__ = [
     "default_collate",
     "make_loader",
     "pack_lengths",
+    "prefetch",
     "register",
     "to_transformers",
 ]

@@ -1,11 +1,13 @@
 """Slow, obvious versions of what padcollate does, and a way to paste its suggestions."""
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import padcollate as pc
 
@@ -76,3 +78,28 @@ def plain(value):
     if isinstance(value, list | tuple):
         return [plain(part) for part in value]
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def operations(work):
+    """The name of each operation that torch runs for `work`, backward passes included."""
+    names = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            names.append(str(function))
+            return function(*args, **(kwargs or {}))
+
+    with Recorder():
+        work()
+    assert names
+    return names
+
+
+@contextlib.contextmanager
+def without_waiting():
+    """Any wait for a CUDA device in here is an error."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from padcollate._options import check_int, check_positive
+from padcollate.audio.waveform import checked_lengths
 from padcollate.errors import AudioError
 from padcollate.fields import dtypes
 from padcollate.results import PaddedBatch
@@ -77,10 +78,8 @@ class SpecAugment(torch.nn.Module):
         *leading, bins, frames = data.shape
         if lengths is None:
             sizes = torch.full((*leading, 1, 1), frames, device=data.device)
-        elif lengths.numel() != len(data) or ((lengths < 0) | (lengths > frames)).any():
-            raise AudioError(f"lengths must give each of {len(data)} clips 0 to {frames} frames.")
         else:
-            sizes = lengths.to(data.device).reshape(-1, *[1] * (data.ndim - 1))
+            sizes = checked_lengths(lengths, data, "frames").view(-1, *[1] * (data.ndim - 1))
             sizes = sizes.expand(*leading, 1, 1)
         if not self.training or not data.numel():
             return data

@@ -19,7 +19,7 @@ from padcollate.audio import ffmpeg, headers
 from padcollate.audio.headers import Pcm16, Unreadable, cut_short
 from padcollate.errors import AudioError
 
-Samples = NDArray[np.float32]  # [channels, frames]
+Samples = NDArray[Any]  # [channels, frames]: float32 between -1 and 1, or int16
 FilePath = str | bytes | os.PathLike[Any]
 
 _UNKNOWN_FRAMES = 2**62
@@ -64,14 +64,25 @@ def unreadable_file(path: FilePath, cause: Unreadable) -> AudioError:
 
 
 def read(
-    path: FilePath, sample_rate: int | None, mono: bool, offset: float, duration: float | None
+    path: FilePath,
+    sample_rate: int | None,
+    mono: bool,
+    offset: float,
+    duration: float | None,
+    *,
+    keep_int16: bool = False,
 ) -> tuple[Samples, int]:
+    """float32, or with `keep_int16` the file's own 16-bit samples if they need no arithmetic."""
     file, size = _open(path)
     with file:
-        samples, rate = _decode(file, headers.route(file, size), offset, duration)
-    if mono and len(samples) > 1:
+        samples, rate = _decode(file, headers.route(file, size), offset, duration, keep_int16)
+    mixes, resamples = mono and len(samples) > 1, sample_rate not in (None, rate)
+    if samples.dtype.kind == "i" and (mixes or resamples or not keep_int16):
+        samples = samples.astype(np.float32, order="C")
+        samples *= 2.0**-15
+    if mixes:
         samples = samples.mean(0, keepdims=True)
-    if sample_rate is not None and sample_rate != rate:
+    if sample_rate is not None and resamples:
         return _resample(samples, rate, sample_rate), sample_rate
     return np.ascontiguousarray(samples), rate
 
@@ -141,7 +152,7 @@ def _cannot_open(error: Exception) -> Unreadable:
 
 
 def _decode(
-    file: BinaryIO, route: headers.Route, offset: float, duration: float | None
+    file: BinaryIO, route: headers.Route, offset: float, duration: float | None, keep_int16: bool
 ) -> tuple[Samples, int]:
     if isinstance(route, Pcm16):
         start, count = span(route.frames, route.rate, offset, duration)
@@ -156,7 +167,8 @@ def _decode(
             if start and seeks:
                 sound.seek(start)
             skip = 0 if seeks else start
-            samples = sound.read(skip + count, dtype="float32", always_2d=True)[skip:]
+            dtype = "int16" if keep_int16 and sound.subtype == "PCM_16" else "float32"
+            samples = sound.read(skip + count, dtype=dtype, always_2d=True)[skip:]
             if len(samples) < count:
                 raise cut_short(f"{len(samples):,} of {count:,} frames decode")
             return samples.T, sound.samplerate
@@ -174,9 +186,7 @@ def _pcm16(file: BinaryIO, pcm: Pcm16, start: int, count: int) -> Samples:
         if not got:
             raise cut_short("it shrank while it was read")
         rest = rest[got:]
-    samples = raw.T.astype(np.float32, order="C")
-    samples *= 2.0**-15
-    return samples
+    return raw.T
 
 
 @contextlib.contextmanager

@@ -19,9 +19,12 @@ from padcollate.audio.listing import Listing
 from padcollate.audio.survey import common_rate, segment, survey, unreadable_lines
 from padcollate.audio.waveform import expected_rate
 from padcollate.errors import AudioError
+from padcollate.fields import dtypes
 
 # Seconds. Manifests often round their durations.
 _DURATION_SLACK = 0.5
+# Lossy codecs and resampling overshoot full scale, but not by this factor.
+_OVERSHOOT = 2.0
 
 
 class AudioFiles(Dataset[dict[str, Any]]):
@@ -32,12 +35,14 @@ class AudioFiles(Dataset[dict[str, Any]]):
     Args:
         sample_rate: Resample to this rate. Without it, all files must have one rate.
         mono: Average the channels, and give `[frames]` instead of `[channels, frames]`.
+        dtype: torch.int16 gives 16-bit PCM as it is stored, and rounds any other audio.
         transform: Applied to each item's audio.
         unreadable: "skip" leaves out such files with a warning, and lists them in `skipped`.
         progress: Show a bar when reading the headers takes long.
     """
 
-    _warned = False
+    _warned = _warned_of_clipping = False
+    _dtype = torch.float32
 
     def __init__(
         self,
@@ -45,12 +50,15 @@ class AudioFiles(Dataset[dict[str, Any]]):
         *,
         sample_rate: int | None = None,
         mono: bool = False,
+        dtype: torch.dtype = torch.float32,
         transform: Callable[[torch.Tensor], Any] | None = None,
         unreadable: Literal["error", "skip"] = "error",
         progress: bool = True,
     ) -> None:
         check_choice("unreadable", unreadable, ("error", "skip"))
         check_choice("mono", mono, (False, True))
+        self._dtype = dtypes.parse(dtype)
+        check_choice("dtype", self._dtype, (torch.float32, torch.int16))
         if sample_rate is not None:
             sample_rate = check_int("sample_rate", sample_rate)
         if transform is not None and not callable(transform):
@@ -103,10 +111,10 @@ class AudioFiles(Dataset[dict[str, Any]]):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         listing, row = self._listing, int(self._rows[operator.index(index)])
-        path = listing.paths[row]
+        path, is_int16 = listing.paths[row], self._dtype is torch.int16
         try:
             samples, rate = decode.read(
-                path, self._rate or None, self._mono, *segment(listing, row)
+                path, self._rate or None, self._mono, *segment(listing, row), keep_int16=is_int16
             )
         except Unreadable as cause:
             raise AudioError(f"Cannot read {listing.where(row)}: {cause}.") from None
@@ -116,6 +124,8 @@ class AudioFiles(Dataset[dict[str, Any]]):
                 self._misstated(
                     f"{listing.where(row)} lasts {real:.2f} s, and is listed as {listed:g} s."
                 )
+        if is_int16 and samples.dtype.kind == "f":
+            samples = self._rounded(samples, listing.where(row))
         audio = torch.from_numpy(samples[0] if self._mono else samples)
         item: dict[str, Any] = {"audio": audio, "sample_rate": rate, "path": path}
         if self._transform is not None:
@@ -130,6 +140,18 @@ class AudioFiles(Dataset[dict[str, Any]]):
             if listing.offset_column:
                 item[listing.offset_column] = float(segment(listing, row)[0])
         return item
+
+    def _rounded(self, samples: decode.Samples, where: str) -> NDArray[np.int16]:
+        peak = float(np.abs(samples).max(initial=0))
+        fact = f"{where} peaks at {peak:.3g}, and int16 holds -1 to 1."
+        if not peak <= _OVERSHOOT:
+            raise AudioError(f"{fact} Read it with dtype=torch.float32.")
+        if peak > 1 and not self._warned_of_clipping:
+            self._warned_of_clipping = True
+            advice = "It is clipped, as others may be. dtype=torch.float32 keeps every value."
+            warnings.warn(f"{fact} {advice}", stacklevel=3)
+        rounded: NDArray[np.int16] = np.rint(samples * 2**15).clip(-(2**15), 2**15 - 1).astype("i2")
+        return rounded
 
     def _misstated(self, fact: str) -> None:
         if not self._warned:

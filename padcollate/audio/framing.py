@@ -1,4 +1,4 @@
-"""Cut waveforms into frames: one at a time with gradients, or many at once at speed."""
+"""Cut waveforms into frames: a clip or a padded batch on any device, or many clips at speed."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -38,6 +38,29 @@ class Framing:
         padded = torch.nn.functional.pad(padded, (0, max(0, self.n_fft - padded.shape[-1])))
         return padded.unfold(-1, self.n_fft, self.hop)
 
+    def counts(self, samples: Any) -> Any:
+        """`count` for a tensor or an array."""
+        spare = samples + 2 * (self.pad + self.edge) - self.n_fft
+        return (1 + spare * (spare > 0) // self.hop) * (samples > 0)
+
+    def batch_frames(self, rows: Tensor, lengths: Tensor) -> Tensor:
+        """`[rows, frames, n_fft]` of clips that start their rows, each extended at its own end.
+
+        No value is read, so a GPU is not waited for. Frames past a clip's last mean nothing.
+        """
+        width, margin, lengths = rows.shape[1], self.pad + self.edge, lengths[:, None]
+        real = torch.arange(width, device=rows.device) < lengths
+        margins = (margin, self._extended(width) - margin - width)
+        signal = torch.nn.functional.pad(torch.where(real, rows, 0), margins)
+        if self.edge and self.mode != "constant":
+            # Places count from the start of the clip with its `pad` zeros.
+            sizes = (lengths + 2 * self.pad).clamp(min=1)
+            steps = torch.arange(self.edge, device=rows.device).expand(len(rows), -1)
+            places = torch.cat([steps - self.edge, sizes + steps], 1)
+            edges = signal.gather(1, self._sources(places, sizes) + self.edge)
+            signal = signal.scatter(1, places + self.edge, edges)
+        return signal.unfold(1, self.n_fft, self.hop)
+
     def blocks(
         self, clips: Sequence[Tensor], counts: Sequence[int], window: Tensor, size: int
     ) -> Iterator[Tensor]:
@@ -63,6 +86,16 @@ class Framing:
     def _extended(self, samples: int) -> int:
         # A clip shorter than one frame is filled with zeros, so that it is not lost.
         return max(samples + 2 * (self.pad + self.edge), self.n_fft)
+
+    def _sources(self, places: Tensor, sizes: Tensor) -> Tensor:
+        """The places within each clip that `mode` repeats at these places outside it."""
+        if self.mode == "circular":
+            return places % sizes
+        if self.mode == "replicate":
+            return torch.minimum(places.clamp(min=0), sizes - 1)
+        period = (2 * sizes - 2).clamp(min=1)
+        folded = places % period
+        return torch.minimum(folded, period - folded)
 
     def _with_edges(self, values: NDArray[Any]) -> NDArray[Any]:
         extended: NDArray[Any] = np.pad(values, self.edge, PAD_MODES[self.mode])  # type: ignore[call-overload]

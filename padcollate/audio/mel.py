@@ -2,14 +2,15 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from padcollate._options import check_choice, check_int, check_positive
-from padcollate.audio.spectrogram import PadMode, Spectrogram
+from padcollate.audio.spectrogram import ClipMax, PadMode, Spectrogram
+from padcollate.results.base import copied_to
 
 _FLOOR = 1e-10
 _STRIP_BANDS = 20
@@ -115,10 +116,10 @@ class LogMel(MelSpectrogram):
         self._per_decade = 20 / (self._power or 1) if scale == "db" else None
         self._show(scale=(scale, "ln"), top_db=(top_db, None))
 
-    def _finish(self, features: Tensor, counts: Sequence[int]) -> Tensor:
+    def _finish(self, features: Tensor, clip_max: ClipMax) -> Tensor:
         if self._per_decade is None:
             return _clamped(features).log_()
-        return _decibels(features, counts, self._per_decade, self._top_db)
+        return _decibels(features, clip_max, self._per_decade, self._top_db)
 
 
 class MFCC(MelSpectrogram):
@@ -155,8 +156,8 @@ class MFCC(MelSpectrogram):
         self._shown = {"sample_rate": self._rate, "n_mfcc": n_mfcc}
         self._show(norm=(norm, "ortho"), log_mels=(log_mels, False), melkwargs=(melkwargs, None))
 
-    def _finish(self, features: Tensor, counts: Sequence[int]) -> Tensor:
-        logs = (features + 1e-6).log_() if self._log_mels else _decibels(features, counts, 10, 80)
+    def _finish(self, features: Tensor, clip_max: ClipMax) -> Tensor:
+        logs = (features + 1e-6).log_() if self._log_mels else _decibels(features, clip_max, 10, 80)
         return _product(self._basis, logs)
 
 
@@ -167,10 +168,10 @@ def _trimmed(weights: Tensor) -> tuple[Tensor, slice]:
 
 
 def _product(weights: Tensor, values: Tensor) -> Tensor:
-    weights = weights.to(values.device)
-    if torch.is_autocast_enabled(values.device.type):
+    weights, kind = copied_to(weights, values.device), values.device.type
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         # Power spans more orders of magnitude than half precision holds.
-        with torch.autocast(values.device.type, enabled=False):
+        with torch.autocast(kind, enabled=False):
             return weights @ values
     return weights @ values
 
@@ -180,14 +181,12 @@ def _clamped(features: Tensor) -> Tensor:
 
 
 def _decibels(
-    features: Tensor, counts: Sequence[int], per_decade: float, top_db: float | None
+    features: Tensor, clip_max: ClipMax, per_decade: float, top_db: float | None
 ) -> Tensor:
     decibels = _clamped(features).log10_().mul_(per_decade)
     if top_db is None:
         return decibels
-    peaks = decibels.amax(0).split(list(counts))
-    floors = torch.cat([(peak.max() - top_db).expand_as(peak) for peak in peaks])
-    return torch.maximum(decibels, floors)
+    return torch.maximum(decibels, clip_max(decibels.amax(0)) - top_db)
 
 
 def _corners(low: float, high: float, bands: int, scale: str) -> Tensor:

@@ -1,7 +1,7 @@
 """`PadFeatures`: waveforms in, padded features out."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,17 +11,18 @@ from torch import Tensor
 from padcollate._options import check_int
 from padcollate.audio.spectrogram import (
     Spectrogram,
+    batch_features,
     frame_counts,
     is_batchable,
     silence_of,
     write_features,
 )
-from padcollate.audio.waveform import as_waveform, expected_rate
+from padcollate.audio.waveform import as_waveform, as_waveforms, expected_rate
 from padcollate.errors import AudioError, CollateError, ShapeMismatchError
 from padcollate.fields.field import Field
 from padcollate.fields.padding import check_number
 from padcollate.registry import register
-from padcollate.results import PaddedBatch
+from padcollate.results import PaddedBatch, RaggedBatch
 from padcollate.rules import Bucket, Pad, Rule
 from padcollate.rules.pad import width_of
 from padcollate.structure.kinds import RATE_KEYS
@@ -43,6 +44,8 @@ class PadFeatures(Rule):
     padcollate's own transforms run on the whole batch at once, and any other callable clip by
     clip. `dim` is the frame axis of its output. `value` pads with a number instead of silence.
     `multiple_of` and `boundaries` round the number of frames as `Pad` and `Bucket` do.
+
+    It can also be called on a `PaddedBatch` or `RaggedBatch` of waveforms, on any device.
     """
 
     transform: Callable[[Tensor], Any] = dataclasses.field(kw_only=False)
@@ -67,6 +70,22 @@ class PadFeatures(Rule):
         padding = Pad(**options) if self.boundaries is None else Bucket(self.boundaries, **options)
         self._set("boundaries", getattr(padding, "boundaries", None))
         self._set("_padding", padding)
+
+    def __call__(self, samples: Iterable[Any]) -> Any:
+        """Collate samples, or compute the features of a batch of waveforms where it is."""
+        if not isinstance(samples, PaddedBatch | RaggedBatch):
+            return super().__call__(samples)
+        waveforms, lengths = as_waveforms(samples)
+        transform = self.transform
+        if self.dim == -1 and is_batchable(transform):
+            frames = transform.num_frames(waveforms.shape[-1])
+            if self.boundaries and frames > self.boundaries[-1] and len(lengths):
+                frames = transform.num_frames(int(lengths.max()))  # only the padding may be over
+            if not self.boundaries or frames <= self.boundaries[-1]:
+                width = width_of(self._pad, frames)
+                return batch_features(transform, waveforms, lengths, self.value, width)
+        clips = PaddedBatch(waveforms, lengths, dim=-1).unbind()
+        return super().__call__(clips).to(waveforms.device)
 
     def apply(self, field: Field) -> PaddedBatch:
         self._check_rates(field)

@@ -1,10 +1,9 @@
-"""`Spectrogram`, and the two ways that it and its subclasses are computed."""
+"""`Spectrogram`, and the ways that it and its subclasses are computed."""
 
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, Literal, TypeGuard
+from typing import Any, Literal, TypeGuard, overload
 
 import numpy as np
 import torch
@@ -15,11 +14,15 @@ from padcollate._code import literal
 from padcollate._options import check_choice, check_int, check_positive
 from padcollate._torch_compat import has_forward_hooks
 from padcollate.audio.framing import PAD_MODES, Framing
-from padcollate.audio.waveform import as_waveform
+from padcollate.audio.waveform import as_waveform, as_waveforms
 from padcollate.memory.allocate import CPU, allocate
 from padcollate.memory.views import numpy_view
+from padcollate.results import PaddedBatch, RaggedBatch
+from padcollate.results.base import copied_to
 
 PadMode = Literal["reflect", "constant", "replicate", "circular"]
+# Given a number for each frame, this gives each frame the largest in its own clip and channel.
+ClipMax = Callable[[Tensor], Tensor]
 
 # Frames of this many samples in all, with their spectra, stay in a core's cache.
 _BLOCK_SAMPLES = 192 * 1024
@@ -35,6 +38,9 @@ class Spectrogram(torch.nn.Module):
 
     It takes tensors and arrays of floats or int16. A clip shorter than the window gives at
     least one frame, and an empty clip none. `power=None` gives the complex spectrum.
+
+    A `PaddedBatch` or `RaggedBatch` of waveforms, on any device, gives the `PaddedBatch` that
+    `PadFeatures` would. A padded batch's own width sets the output's.
     """
 
     def __init__(
@@ -81,12 +87,18 @@ class Spectrogram(torch.nn.Module):
         if getattr(samples, "ndim", 0):
             if (samples < 0).any():
                 raise ValueError("A number of samples cannot be negative.")
-            framing = self._framing
-            spare = samples + 2 * (framing.pad + framing.edge) - framing.n_fft
-            return (1 + spare * (spare > 0) // framing.hop) * (samples > 0)
+            return self._framing.counts(samples)
         return self._framing.count(check_int("The number of samples", samples, least=0))
 
-    def forward(self, waveform: Tensor | NDArray[Any]) -> Tensor:
+    @overload
+    def forward(self, waveform: PaddedBatch | RaggedBatch) -> PaddedBatch: ...
+
+    @overload
+    def forward(self, waveform: Tensor | NDArray[Any]) -> Tensor: ...
+
+    def forward(self, waveform: Any) -> Any:
+        if isinstance(waveform, PaddedBatch | RaggedBatch):
+            return batch_features(self, *as_waveforms(waveform))
         clip = as_waveform(waveform)
         if clip.numel() and (
             clip.requires_grad or not clip.is_cpu or torch.compiler.is_compiling()
@@ -108,15 +120,15 @@ class Spectrogram(torch.nn.Module):
     def _silence(self) -> Tensor:
         """`[bins, 1]`: the features of a frame of zeros."""
         frame = self._window.new_zeros((1, self._framing.n_fft))
-        return self._finish(self._features(frame), [1])
+        return self._finish(self._features(frame), lambda values: values)
 
     def _features(self, frames: Tensor) -> Tensor:
         """Windowed `[frames, n_fft]` to `[bins, frames]`."""
         spectrum = self._spectrum(frames)
         return (spectrum if self._gain == 1 else spectrum * self._gain).T
 
-    def _finish(self, features: Tensor, counts: Sequence[int]) -> Tensor:
-        """Whatever needs whole clips. `features` holds clips of `counts` frames side by side."""
+    def _finish(self, features: Tensor, clip_max: ClipMax) -> Tensor:
+        """Whatever needs whole clips. `features` holds the frames of several side by side."""
         return features
 
     def _spectrum(self, frames: Tensor) -> Tensor:
@@ -130,11 +142,30 @@ class Spectrogram(torch.nn.Module):
 
     def _traced(self, clip: Tensor) -> Tensor:
         """The plain way, which autograd and every device can follow."""
-        frames = self._framing.frames(clip) * self._window.to(clip.device)
+        frames = self._framing.frames(clip) * copied_to(self._window, clip.device)
         count = frames.shape[-2]
         features = self._features(frames.reshape(-1, frames.shape[-1]))
-        features = self._finish(features, [count] * math.prod(clip.shape[:-1]))
+        features = self._finish(features, functools.partial(_row_max, count, None))
         return features.reshape(-1, *clip.shape[:-1], count).movedim(0, -2).contiguous()
+
+    def _padded(self, rows: Tensor, lengths: Tensor, real: Tensor) -> Tensor:
+        """`[bins, rows, frames]` of padded one-axis clips. `real` marks the frames that count."""
+        frames = self._framing.batch_frames(rows, lengths)
+        window = copied_to(self._window, rows.device)
+        if rows.is_cpu and not (rows.requires_grad or torch.compiler.is_compiling()):
+            # A CPU need not compute the padding, and is quicker with blocks that stay in cache.
+            places = real.flatten().nonzero()[:, 0]
+            size = max(1, _BLOCK_SAMPLES // len(window))
+            features = self._silence.new_zeros(len(self._features(window[None])), real.numel())
+            for block in places.split(size) if len(places) else ():
+                chosen = frames[block // real.shape[1], block % real.shape[1]]
+                features.index_copy_(1, block, self._features(chosen.mul_(window)))
+        else:
+            if rows.requires_grad:  # a frame of padding may have no finite gradient
+                frames = torch.where(real[..., None], frames, 0)
+            features = self._features((frames * window).flatten(0, 1))
+        clip_max = functools.partial(_row_max, real.shape[1], real)
+        return self._finish(features, clip_max).reshape(-1, *real.shape)
 
     def _write(self, clips: Sequence[Tensor], out: NDArray[Any], fill: float | None = None) -> None:
         """The fast way. Fills `[clips, bins, frames]` from one-axis clips, padding with silence."""
@@ -145,7 +176,7 @@ class Spectrogram(torch.nn.Module):
             blocks = self._framing.blocks([clips[row] for row in rows], sizes, self._window, size)
             parts = [self._features(block) for block in blocks]
             joined = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-            features = self._finish(joined, sizes).numpy()
+            features = self._finish(joined, functools.partial(_run_max, sizes)).numpy()
             for row, (start, end) in zip(rows, pairwise(accumulate(sizes, initial=0))):
                 out[row, :, : end - start] = features[:, start:end]
         silence = self._silence.numpy() if fill is None else fill
@@ -175,6 +206,45 @@ def write_features(
     if out.numel():
         rows = clips if clips[0].ndim == 1 else [row for clip in clips for row in _rows_of(clip)]
         transform._write(rows, numpy_view(out).reshape(-1, *out.shape[-2:]), fill)
+
+
+def batch_features(
+    transform: Spectrogram,
+    waveforms: Tensor,
+    lengths: Tensor,
+    fill: float | None = None,
+    width: int | None = None,
+) -> PaddedBatch:
+    """The features of what `as_waveforms` gives, cut or padded to `width` frames."""
+    *leading, samples = waveforms.shape
+    counts, frames = transform._framing.counts(lengths), transform._framing.count(samples)
+    width = frames if width is None else width
+    silence = copied_to(transform._silence, waveforms.device)
+    if not waveforms.numel():
+        features = silence.new_zeros(*leading, len(silence), 0)
+    else:
+        channels = waveforms[0].numel() // samples
+        steps = torch.arange(frames, device=waveforms.device)
+        sizes, ends = torch.stack([lengths, counts])[..., None].expand(-1, -1, channels).flatten(1)
+        features = transform._padded(waveforms.reshape(-1, samples), sizes, steps < ends[:, None])
+        features = features.unflatten(1, leading).movedim(0, -2)
+    if features.shape[-1] != width:
+        features = torch.nn.functional.pad(features, (0, width - features.shape[-1]))
+    real = torch.arange(width, device=counts.device) < counts.view(-1, *[1] * (len(leading) + 1))
+    data = torch.where(real, features, silence if fill is None else fill)
+    return PaddedBatch(data.contiguous(), counts, dim=-1)
+
+
+def _row_max(width: int, real: Tensor | None, values: Tensor) -> Tensor:
+    """A `ClipMax` for clips of `width` frames each."""
+    rows = values.view(-1, width)
+    counted = rows if real is None else rows.masked_fill(~real, -torch.inf)
+    return counted.amax(1, keepdim=True).expand_as(rows).flatten()
+
+
+def _run_max(counts: list[int], values: Tensor) -> Tensor:
+    """A `ClipMax` for clips of `counts` frames."""
+    return torch.cat([run.max().expand_as(run) for run in values.split(counts)])
 
 
 def _rows_of(clip: Tensor) -> Sequence[Tensor]:

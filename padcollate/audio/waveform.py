@@ -6,20 +6,60 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from padcollate._torch_compat import assert_async
 from padcollate.errors import AudioError
 from padcollate.fields import dtypes
-from padcollate.results.base import Result
+from padcollate.results import PaddedBatch, RaggedBatch
+from padcollate.results.base import Result, axes_of, copied_to, side_of
 
 _MOST_CHANNELS = 8
 
 
 def as_waveform(value: Any) -> Tensor:
     """`value` as float32 `[..., time]`, with int16 samples scaled to between -1 and 1."""
-    return _scaled(value if isinstance(value, Tensor) else _as_tensor(value))
+    clip = value if isinstance(value, Tensor) else _as_tensor(value)
+    _check_shape(clip.shape)
+    return _scaled(clip)
 
 
-def _scaled(value: Tensor) -> Tensor:
-    shape = value.shape
+def as_waveforms(batch: PaddedBatch | RaggedBatch) -> tuple[Tensor, Tensor]:
+    """float32 `[B, ..., time]` with each clip at the start of its row, and lengths beside it."""
+    if isinstance(batch, RaggedBatch):
+        batch = batch.to_padded()
+    data = batch.data
+    if axes_of(batch) != (data.ndim - 2,):
+        raise AudioError(
+            f"Time must be the last axis of a batch of waveforms, and the only one that varies. "
+            f"In these {list(data.shape[1:])} clips, axes {list(axes_of(batch))} vary. Collate "
+            "[channels, time] clips with Pad(dim=-1)."
+        )
+    width = data.shape[-1]
+    if width:
+        _check_shape(data.shape[1:])
+    if batch.lengths.is_floating_point():
+        raise AudioError("lengths must count samples, as integers, and not be shares of the width.")
+    lengths = checked_lengths(batch.lengths.long(), data, "samples")
+    data = _scaled(data)
+    if side_of(batch) == "left" and width:
+        places = (torch.arange(width, device=data.device) - lengths[:, None]) % width
+        data = data.gather(-1, places.view(-1, *[1] * (data.ndim - 2), width).expand_as(data))
+    return data, lengths
+
+
+def checked_lengths(lengths: Tensor, data: Tensor, unit: str) -> Tensor:
+    """`[B]` on the data's device. Lengths that are on a GPU are checked there, with no wait."""
+    message = f"lengths must give each of {len(data)} clips 0 to {data.shape[-1]} {unit}."
+    if lengths.numel() != len(data):
+        raise AudioError(message)
+    fit = (lengths >= 0) & (lengths <= data.shape[-1])
+    if lengths.is_cuda or torch.compiler.is_compiling():
+        assert_async(fit.all(), message)
+    elif not lengths.is_meta and not fit.all():
+        raise AudioError(message)
+    return copied_to(lengths.reshape(-1), data.device)
+
+
+def _check_shape(shape: torch.Size) -> None:
     if not shape:
         raise AudioError("A waveform has a time axis, and this is a single number.")
     if len(shape) > 1 and 0 < shape[-1] <= _MOST_CHANNELS < shape[-2]:
@@ -27,10 +67,13 @@ def _scaled(value: Tensor) -> Tensor:
             f"The axes of this {list(shape)} waveform look swapped: time must come last, and "
             "soundfile gives [time, channels]. Transpose it with .T, or use padcollate.audio.load."
         )
+
+
+def _scaled(value: Tensor) -> Tensor:
     if value.dtype is torch.float32:
         return value
     if value.dtype is torch.int16:
-        return value.to(torch.float32) / 2.0**15
+        return value.to(torch.float32).mul_(2.0**-15)
     if not value.is_floating_point():
         raise AudioError(
             f"The scale of a {dtypes.name(value.dtype)} waveform is unknown. "
@@ -42,8 +85,8 @@ def _scaled(value: Tensor) -> Tensor:
 def _as_tensor(value: Any) -> Tensor:
     if isinstance(value, Result):
         raise AudioError(
-            "Padding waveforms first would change their last frames. "
-            "Collate with PadFeatures(transform) instead."
+            f"A {type(value).__name__} is not a waveform. Give the transform a PaddedBatch or "
+            "RaggedBatch of waveforms, or collate with PadFeatures(transform)."
         )
     if isinstance(value, list) and all(isinstance(item, float) for item in value[:1]):
         value = np.array(value, np.float32)

@@ -7,6 +7,7 @@ reused once both the worker and the receiver have dropped everything that points
 import functools
 import io
 import multiprocessing.util
+import operator
 import os
 import sys
 import tempfile
@@ -29,10 +30,13 @@ from padcollate.memory.segment import (
     lease_of,
 )
 
-# A buffer is given up after this many batches unused, or in the user's hands.
-_OLDEST = 8
-# And after this many uses in a row that filled less than half of it.
-_OVERSIZED_USES = 16
+# In batches: how long the user may hold a buffer before it is theirs to keep, and the span over
+# which a field's need for buffers is measured.
+_WINDOW = 8
+# A field in use keeps one more buffer than it needed, and at least this many.
+_ALWAYS_KEPT = 4
+# A buffer is given up after this many batches in which nothing would have filled half of it.
+_OVERSIZED_BATCHES = 4 * _WINDOW
 # A field that has outgrown one buffer will probably grow again.
 _HEADROOM = 1.25
 _MOST_FOR_A_FIELD = 128
@@ -41,6 +45,7 @@ _RESERVE = 2
 _POPULATE_WRITE = 23  # for madvise, from Linux 5.14: much quicker than a fault for each page
 # After the worker's queue has been flushed, which has priority -5.
 _EXIT_PRIORITY = -10
+_CAPACITY = operator.attrgetter("capacity")
 
 
 class _Buffer:
@@ -56,7 +61,7 @@ class _Buffer:
         self.key = os.urandom(16)
         self.capacity, self.header = self.segment.capacity, self.segment.header
         self.is_lent = False
-        self.used = self.age = self.oversized_uses = 0
+        self.used = self.age = self.oversized_for = 0
 
     @property
     def is_spare(self) -> bool:
@@ -119,21 +124,27 @@ class Pool:
         self.has_sent = False
         self._workers = workers
         self._fields: dict[Hashable, list[_Buffer]] = {}
+        self._batches = 0
+        # The most buffers that each field has had in use at once, in this window.
+        self._needs: dict[Hashable, int] = {}
         self._server = channel.Server(self)
         multiprocessing.util.Finalize(None, self._close, exitpriority=_EXIT_PRIORITY)
 
     def lend(self, field: Hashable, size: int) -> Loan | None:
         """None where memory or descriptors are too short to keep a buffer."""
         with self.lock:
-            spares = [buffer for buffer in self._fields.get(field, ()) if buffer.is_spare]
+            buffers = self._fields.get(field, ())
+            spares = [buffer for buffer in buffers if buffer.is_spare]
+            self._needs[field] = max(self._needs.get(field, 0), len(buffers) - len(spares) + 1)
             fitting = [buffer for buffer in spares if buffer.capacity >= size]
-            best = min(fitting, key=lambda buffer: (buffer.capacity, buffer.age), default=None)
-            if best is not None:
-                best.oversized_uses = best.oversized_uses + 1 if 2 * size < best.capacity else 0
-            if best is None or best.oversized_uses > _OVERSIZED_USES:
+            best = min(fitting, key=_CAPACITY, default=None)
+            for buffer in buffers:
+                if 2 * size >= buffer.capacity:
+                    buffer.oversized_for = 0
+            if best is None:
                 # One is replaced, so a field never has more buffers than were in use at once.
                 if spares:
-                    (best or min(spares, key=lambda buffer: buffer.capacity)).retire()
+                    min(spares, key=_CAPACITY).retire()
                 self._remove_retired()
                 best = self._add(field, int(size * _HEADROOM) if spares else size)
             return None if best is None else Loan(best, size, self._server.address)
@@ -141,10 +152,14 @@ class Pool:
     def age(self) -> None:
         with self.lock:
             self.has_sent = False
+            self._batches += 1
             for buffer in self._buffers():
-                buffer.age += not buffer.is_in_transit
-                if buffer.age > _OLDEST:
+                buffer.age += not (buffer.is_spare or buffer.is_in_transit)
+                buffer.oversized_for += 1
+                if buffer.age > _WINDOW or buffer.oversized_for > _OVERSIZED_BATCHES:
                     buffer.retire()
+            if self._batches % _WINDOW == 0:
+                self._retire_surplus()
             self._remove_retired()
 
     def descriptor(self, key: bytes) -> int | None:
@@ -173,6 +188,14 @@ class Pool:
 
     def _buffers(self) -> list[_Buffer]:
         return [buffer for buffers in self._fields.values() for buffer in buffers]
+
+    def _retire_surplus(self) -> None:
+        for field, buffers in self._fields.items():
+            wanted = max(self._needs[field] + 1, _ALWAYS_KEPT) if field in self._needs else 0
+            spares = sorted((buffer for buffer in buffers if buffer.is_spare), key=_CAPACITY)
+            for buffer in spares[: max(0, len(buffers) - wanted)]:
+                buffer.retire()
+        self._needs.clear()
 
     def _has_room(self, more: int) -> bool:
         free, held = free_shared_bytes(), sum(buffer.capacity for buffer in self._buffers())

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -78,22 +79,17 @@ if hasattr(os, "register_at_fork"):
 
 
 @contextlib.contextmanager
-def keeping_locks() -> Iterator[None]:
+def keeping_locks(segments: weakref.WeakSet[Segment]) -> Iterator[None]:
     """Batches that this thread receives in here stay page-locked, and must not reach user code.
 
     A non-blocking copy from locked memory runs later, and torch does not know to keep the memory.
+    Their segments are added to `segments`.
     """
-    before, _local.keeps_locks = getattr(_local, "keeps_locks", False), True
+    before, _local.segments = getattr(_local, "segments", None), segments
     try:
         yield
     finally:
-        _local.keeps_locks = before
-
-
-def unlock_all() -> None:
-    for worker in _workers.copy().values():
-        for segment in worker.segments.copy().values():
-            segment.unlock()
+        _local.segments = before
 
 
 def open_reused(address: str, key: bytes, number: int, size: int) -> Received:
@@ -108,8 +104,10 @@ def open_reused(address: str, key: bytes, number: int, size: int) -> Received:
     if header.sent != number or header.opened == number:
         raise CollateError("A worker's batch can be unpickled only once. Pass on the batch itself.")
     header.opened = number
-    if not getattr(_local, "keeps_locks", False):
+    if (segments := getattr(_local, "segments", None)) is None:
         segment.unlock()
+    else:
+        segments.add(segment)
     return Received(segment, size, number)
 
 

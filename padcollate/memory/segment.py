@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -80,7 +81,7 @@ class Segment:
         self._start: int = _libc.mmap(None, size, access, mmap.MAP_SHARED, descriptor, 0)
         if self._start == _MAP_FAILED:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        self._size, self._unmap = size, _libc.munmap
+        self._size = size
         self.header = Header.from_address(self._start)
         self.address, self.capacity = self._start + _PAGE, size - _PAGE
         # While the pages are locked for a GPU: the call that unlocks them.
@@ -90,15 +91,23 @@ class Segment:
         """Give back the memory from `start` on, in every process that maps it."""
         advise(self.address + start, self.capacity - start, mmap.MADV_REMOVE)
 
+    def locked(self, unlocker: Callable[[], None]) -> None:
+        self.unlocker, self._locker = unlocker, os.getpid()
+        # A driver may keep locked pages from forked children, which unmap what they inherit.
+        advise(self.address, self.capacity, mmap.MADV_DOFORK)
+
     def unlock(self) -> None:
         unlocker, self.unlocker = self.unlocker, None
-        if unlocker is not None:
+        if unlocker is not None and self._locker == os.getpid():
             unlocker()
 
-    def __del__(self) -> None:
-        if self._size:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not self._size or is_finalizing():
+            return
+        # At exit, a call to CUDA from a daemon thread can abort the process.
+        if self.unlocker is None or threading.main_thread().is_alive():
             self.unlock()
-            self._unmap(self._start, self._size)
+            _libc.munmap(self._start, self._size)
 
 
 class Lease:
@@ -130,9 +139,8 @@ class Lease:
         """Called when nothing refers to the memory any more, unless it crossed a fork."""
 
     # Not `weakref.finalize`, which also runs at exit, when a batch may still be in use.
-    def __del__(self) -> None:
-        # At shutdown a module's globals may be gone, and nothing is left to reuse the memory.
-        if os is None or self._pid != os.getpid():
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_finalizing() or self._pid != os.getpid():
             return
         if self.crossed_fork:
             self.segment.header.retired = 1

@@ -4,7 +4,6 @@ A worker's queue pickles in a background thread. An exception there is printed a
 the training loop waits for ever, so whatever could fail there is tried here first.
 """
 
-import ctypes
 import functools
 import os
 import pickle
@@ -22,7 +21,7 @@ from padcollate.errors import CollateError
 from padcollate.memory import pool, receive
 from padcollate.memory.allocate import PIPE_BYTES, allocate, making_room, out_of_descriptors
 from padcollate.memory.segment import lease_of
-from padcollate.memory.views import to_bytes, write_bytes
+from padcollate.memory.views import bytes_of, write_bytes
 from padcollate.structure.paths import Path
 from padcollate.structure.walk import map_leaves
 
@@ -53,7 +52,12 @@ class _Piped(Tensor):
         if self.layout in _SPARSE:
             parts = [p if _is_shared(p) else _piped(p) for p in _sparse_parts(Tensor.detach(self))]
             return _from_sparse_parts, (parts, self.shape)
-        return _from_bytes, (to_bytes(self), self.dtype, tuple(self.shape), self.requires_grad)
+        return _from_bytes, (
+            bytes(bytes_of(self)),
+            self.dtype,
+            tuple(self.shape),
+            self.requires_grad,
+        )
 
     def detach(self) -> Tensor:
         # nn.Parameter takes a subclass only if this keeps the type.
@@ -89,8 +93,7 @@ def _reduce_for_queue(tensor: Tensor) -> Any:
     if is_plain and (size := tensor.nbytes) >= _STAGED_BYTES:
         loan = pool.lend(_Piped, size)
         if loan and (ticket := loan.ticket()):
-            source = tensor.resolve_conj().resolve_neg().contiguous()
-            ctypes.memmove(loan.segment.address, source.data_ptr(), size)
+            np.asarray(loan).data[:] = bytes_of(tensor)
             return _from_staged, (ticket, tensor.dtype, tuple(tensor.shape))
     return tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
 
@@ -155,7 +158,9 @@ def _sendable_leaf(value: Any) -> Any:
     if not value.is_cpu or value.is_nested or value.is_quantized or value.requires_grad:
         return value
     if value.layout is torch.strided:
-        return _piped(value) if value.nbytes <= PIPE_BYTES else _shared_if_large(value)
+        if value.nbytes > PIPE_BYTES:
+            return _shared_if_large(value)
+        return _piped(value.resolve_conj().resolve_neg())
     if value.layout in _SPARSE:
         parts = [_shared_if_large(part) for part in _sparse_parts(value)]
         return _piped(_from_sparse_parts(parts, value.shape))

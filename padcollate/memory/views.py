@@ -18,12 +18,12 @@ from padcollate._torch_compat import is_transforming
 class _Interface:
     __slots__ = ("__array_interface__", "tensor")
 
-    def __init__(self, tensor: Tensor, address: int) -> None:
+    def __init__(self, tensor: Tensor, shape: tuple[int, ...], typestr: str) -> None:
         self.tensor = tensor  # the array keeps this object, and so the memory, alive
         self.__array_interface__ = {
-            "data": (address, False),
-            "shape": tensor.shape,
-            "typestr": _typestr(tensor.dtype),
+            "data": (_address(tensor), False),
+            "shape": shape,
+            "typestr": typestr,
             "version": 3,
         }
 
@@ -32,12 +32,19 @@ def numpy_view(tensor: Tensor) -> NDArray[Any]:
     """A writable view of a contiguous CPU tensor. A dtype that NumPy lacks shows as integers."""
     if not tensor.numel():
         return np.zeros(tensor.shape, _typestr(tensor.dtype))
-    return np.asarray(_Interface(tensor, _address(tensor)))
+    return np.asarray(_Interface(tensor, tensor.shape, _typestr(tensor.dtype)))
 
 
-def to_bytes(tensor: Tensor) -> bytes:
-    plain = tensor.resolve_conj().resolve_neg().contiguous()
-    return ctypes.string_at(_address(plain), plain.nbytes) if plain.numel() else b""
+def bytes_of(tensor: Tensor) -> memoryview:
+    """A flat view of a CPU tensor with no lazy conjugation or negation, or of a contiguous copy.
+
+    Neither this nor copying through the view releases the GIL. A worker's two threads would pass
+    it back and forth, which costs more than copying a small tensor.
+    """
+    plain = tensor.contiguous()
+    if not plain.nbytes:
+        return memoryview(bytearray())
+    return np.asarray(_Interface(plain, (plain.nbytes,), "|u1")).data
 
 
 def write_bytes(out: Tensor, data: bytes | memoryview) -> Tensor:

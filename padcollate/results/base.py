@@ -170,5 +170,10 @@ def sample_axes(dim: int | Sequence[int], rank: int) -> tuple[int, ...]:
     return axes
 
 
+def copied_to(small: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A plain copy to a CUDA device would wait for all that the device has yet to do."""
+    return small.to(device, non_blocking=device.type == "cuda")
+
+
 def running_total(lengths: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))

@@ -15,6 +15,7 @@ from padcollate.results.base import (
     Overridable,
     Result,
     axes_of,
+    copied_to,
     running_total,
     sample_axes,
     side_of,
@@ -69,7 +70,7 @@ class PaddedBatch(Result, _Padded):  # type: ignore[misc]
     def mask(self) -> Tensor:
         """True on real data. Its shape is `[B, *padded axes]`, in the order the data has them."""
         count = len(self._axes)
-        lengths = self.lengths.to(self.data.device).reshape(self.data.shape[0], count)
+        lengths = copied_to(self.lengths, self.data.device).reshape(self.data.shape[0], count)
         mask = None
         for place, axis in enumerate(sorted(self._axes)):
             size = self.data.shape[axis + 1]
@@ -111,8 +112,17 @@ class PaddedBatch(Result, _Padded):  # type: ignore[misc]
                 "packed. Use unbind() to get the samples."
             )
         (axis,) = self._axes
-        values = torch.cat(self.unbind(), axis)
-        return RaggedBatch(values, self.lengths.reshape(-1), dim=axis)
+        lengths, width = self.lengths.reshape(-1), self.data.shape[axis + 1]
+        shortest, longest, total = _extremes_and_sum(lengths)
+        if len(lengths) != len(self.data) or shortest < 0 or longest > width:
+            raise CollateError(
+                f"lengths must give each of {len(self.data)} samples 0 to {width} entries, and "
+                f"it has {len(lengths)} numbers from {shortest} to {longest}."
+            )
+        rows = as_signed(self.data).movedim(0, axis).flatten(axis, axis + 1)
+        places = _places(lengths, width, total, self._side, rows.device)
+        values = rows.index_select(axis, places)
+        return RaggedBatch(_as_dtype(values, self.data.dtype), lengths, dim=axis)
 
     def to_packed(self) -> PackedSequence:
         """The input that torch's recurrent layers take, with the padded axis as time."""
@@ -157,7 +167,8 @@ class RaggedBatch(Result, _Ragged):  # type: ignore[misc]
         tensor([8, 0, 9])
         """
         values = self.values.movedim(self._axes[0], 0)
-        owners, lengths = self.batch_index.to(values.device), self.lengths.to(values.device)
+        lengths = copied_to(self.lengths, values.device)
+        owners = torch.repeat_interleave(lengths, output_size=len(values))
         return pool_ragged(values, owners, lengths, how)
 
     def to_padded(self, value: complex = 0, *, side: str = "right") -> PaddedBatch:
@@ -166,12 +177,7 @@ class RaggedBatch(Result, _Ragged):  # type: ignore[misc]
         (axis,) = self._axes
         values = as_signed(self.values).movedim(axis, 0)
         count, width = len(self.lengths), int(self.lengths.max()) if len(self.lengths) else 0
-        # How far each sample moves, from its place among the values to its place in the rows.
-        ends = self.lengths.cumsum(0)
-        shifts = torch.arange(1, count + 1, device=ends.device) * width - ends
-        shifts = shifts if side == "left" else shifts - (width - self.lengths)
-        places = shifts.repeat_interleave(self.lengths, output_size=len(values)).to(values.device)
-        places += torch.arange(len(values), device=values.device)
+        places = _places(self.lengths, width, len(values), side, values.device)
         fill = _as_dtype(filler(value, self.values.dtype), values.dtype).item()
         rows = values.new_full((count * width, *values.shape[1:]), fill)
         data = rows.index_copy_(0, places, values).unflatten(0, (count, width))
@@ -181,9 +187,32 @@ class RaggedBatch(Result, _Ragged):  # type: ignore[misc]
     def to_nested(self) -> Tensor:
         """A jagged nested tensor that shares `values`."""
         offsets = self.offsets.to(self.values.device)
+        # Without these, torch pads a nested tensor to its total length.
+        known = len(self.lengths) and not self.lengths.is_meta
+        shortest, longest = _extremes_and_sum(self.lengths)[:2] if known else (None, None)
         return torch.nested.nested_tensor_from_jagged(
-            self.values, offsets, jagged_dim=self._axes[0] + 1
+            self.values,
+            offsets,
+            jagged_dim=self._axes[0] + 1,
+            min_seqlen=shortest,
+            max_seqlen=longest,
         )
+
+
+def _extremes_and_sum(lengths: Tensor) -> list[int]:
+    """Read together, so that a GPU is waited for once."""
+    if not len(lengths):
+        return [0, 0, 0]
+    return torch.stack([*lengths.long().aminmax(), lengths.sum()]).tolist()
+
+
+def _places(lengths: Tensor, width: int, total: int, side: str, device: torch.device) -> Tensor:
+    """Where each of the samples' `total` entries is, among rows of `width` laid end to end."""
+    lengths = copied_to(lengths.long(), device)
+    gaps = width - lengths
+    shifts = gaps.cumsum(0) if side == "left" else gaps.cumsum(0) - gaps
+    places = shifts.repeat_interleave(lengths, output_size=total)
+    return places.add_(torch.arange(total, device=device))
 
 
 def real_entries(batch: PaddedBatch) -> Tensor:
@@ -220,5 +249,6 @@ def pack(batch: RaggedBatch) -> PackedSequence:
     alive = steps < ordered
     sources = (running_total(lengths)[order] + steps)[alive]
     device = batch.values.device
-    data = batch.values.movedim(axes_of(batch)[0], 0)[sources.to(device)]
-    return PackedSequence(data, alive.sum(1), order.to(device))
+    values = as_signed(batch.values).movedim(axes_of(batch)[0], 0)
+    data = _as_dtype(values.index_select(0, copied_to(sources, device)), batch.values.dtype)
+    return PackedSequence(data, alive.sum(1), copied_to(order, device))

@@ -111,7 +111,7 @@ def test_a_gpu_gives_the_same_features(transform):
         (torch.zeros(99, dtype=torch.uint8), "scale of a uint8"),
         (torch.tensor([101, 2023], dtype=torch.int32), "scale of a int32"),
         ((torch.zeros(99), 8000), "unpack it"),
-        (pc.Pad()([[0.5]]), "PadFeatures"),
+        (pc.Maybe(pc.Pad())([[0.5]]), "PadFeatures"),
     ],
 )
 def test_what_is_no_waveform_is_refused(clip, words):

@@ -1,0 +1,243 @@
+"""Features of a whole batch of waveforms, computed where it is."""
+
+import warnings
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+
+import padcollate as pc
+from padcollate.audio import (
+    MFCC,
+    AudioError,
+    AudioFiles,
+    LogMel,
+    MelSpectrogram,
+    PadFeatures,
+    SpecAugment,
+    Spectrogram,
+)
+from tests.oracles import operations, without_waiting
+
+MEL = {"n_fft": 256, "hop_length": 80, "n_mels": 40}
+LOG_MEL = LogMel(8000, **MEL)
+TRANSFORMS = [
+    Spectrogram(n_fft=64),
+    Spectrogram(n_fft=63, power=None, onesided=False, normalized=True),
+    MelSpectrogram(8000, **MEL),
+    LOG_MEL,
+    LogMel(8000, scale="db", top_db=30, **MEL),
+    MFCC(8000, n_mfcc=13, melkwargs=MEL),
+]
+AUGMENT = SpecAugment(2, 5, 2, 5)
+
+
+def clips(*channels):
+    sizes = [(900, 1e-3), (4000, 0.3), (0, 1), (1, 0.1), (100, 0.1), (3999, 0.01)]
+    return [torch.randn(*channels, size) * scale for size, scale in sizes]
+
+
+def assert_same(got, wanted, atol=2e-3):
+    assert type(got) is type(wanted)
+    assert got.data.is_contiguous()
+    torch.testing.assert_close(tuple(got.to("cpu")), tuple(wanted), rtol=1e-4, atol=atol)
+
+
+def as_on_a_gpu(batch):
+    """With gradients a CPU runs the code that other devices run."""
+    return type(batch)(batch[0].clone().requires_grad_(), batch.lengths)
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS, ids=repr)
+@pytest.mark.parametrize("channels", [(), (2,)])
+@pytest.mark.parametrize("route", [lambda batch: batch, as_on_a_gpu], ids=["cpu", "device"])
+@pytest.mark.parametrize(
+    "rule",
+    [pc.Pad(dim=-1, value=float("nan")), pc.Pad(dim=-1, side="left", value=9), pc.Ragged(dim=-1)],
+    ids=repr,
+)
+def test_a_batch_gives_what_pad_features_gives_for_its_clips(transform, channels, route, rule):
+    samples = clips(*channels)
+    assert_same(transform(route(rule(samples))), PadFeatures(transform)(samples))
+
+
+@given(
+    st.lists(st.integers(0, 40), min_size=1, max_size=4),
+    st.integers(1, 24),
+    st.integers(1, 30),
+    st.integers(0, 3),
+    st.sampled_from(["reflect", "constant", "replicate", "circular"]),
+    st.booleans(),
+)
+def test_each_clip_is_extended_at_its_own_ends(sizes, n_fft, hop, pad, mode, center):
+    options = {"pad": pad, "pad_mode": mode, "center": center, "window_fn": torch.ones}
+    transform = Spectrogram(n_fft=n_fft, hop_length=hop, power=None, **options)
+    samples = [torch.randn(size) for size in sizes]
+    batch = pc.Pad(value=7)(samples)
+    for given_batch in (batch, as_on_a_gpu(batch)):
+        assert_same(transform(given_batch), PadFeatures(transform)(samples), atol=1e-4)
+
+
+def test_the_last_frames_equal_those_of_torchs_stft():
+    samples, window = [torch.randn(size) for size in (333, 1000)], torch.hann_window(64)
+    found = Spectrogram(n_fft=64, power=None)(pc.Pad()(samples))
+    for got, clip in zip(found.unbind(), samples):
+        wanted = torch.stft(clip, 64, 32, window=window, return_complex=True)
+        torch.testing.assert_close(got, wanted, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"value": 0}, {"multiple_of": 8}, {"boundaries": [4, 64], "value": 2}], ids=str
+)
+@pytest.mark.parametrize("transform", [LOG_MEL, LOG_MEL.forward], ids=["at once", "one by one"])
+def test_pad_features_keeps_its_options_on_a_batch(transform, options):
+    rule, samples = PadFeatures(transform, **options), clips()
+    assert_same(rule(pc.Pad()(samples)), rule(samples))
+
+
+def test_a_padded_batchs_own_width_sets_the_outputs():
+    data, lengths = LOG_MEL(pc.Pad(size=8000)(clips()))
+    assert (data.shape, lengths.tolist()) == ((6, 40, 101), [12, 51, 0, 1, 2, 50])
+    assert torch.equal(data[1, :, 51:], LOG_MEL(torch.zeros(8000))[:, 51:])
+
+
+def test_only_real_frames_count_against_the_last_boundary():
+    samples = clips()
+    rule = PadFeatures(LOG_MEL, boundaries=[60])
+    assert_same(rule(pc.Pad(size=8000)(samples)), rule(samples))
+    with pytest.raises(pc.CollateError, match=r"(?s)last boundary is 50.*position 1"):
+        PadFeatures(LOG_MEL, boundaries=[50])(pc.Pad()(samples))
+
+
+@pytest.mark.parametrize("dtype", [torch.int16, torch.float64, torch.bfloat16])
+def test_other_dtypes_are_read_as_single_clips_are(dtype):
+    samples = [(clip * 9000).to(dtype) for clip in clips()]
+    batch = pc.Pad()(samples)
+    before = batch.data.clone()
+    assert_same(LOG_MEL(batch), PadFeatures(LOG_MEL)(samples))
+    assert torch.equal(batch.data, before)
+
+
+def test_a_batch_of_no_clips_has_no_rows():
+    data, lengths = LOG_MEL(pc.PaddedBatch(torch.zeros(0, 800), torch.zeros(0, dtype=torch.int64)))
+    assert (data.shape, lengths.shape) == ((0, 40, 11), (0,))
+
+
+@pytest.mark.parametrize("transform", [*TRANSFORMS[3:], Spectrogram(n_fft=64, power=0.5)], ids=repr)
+def test_gradients_equal_each_clips_own_and_skip_the_padding(transform):
+    samples = [(torch.randn(size) + 1).requires_grad_() for size in (449, 1000)]
+    batch = as_on_a_gpu(pc.Pad(value=float("nan"))([clip.detach() for clip in samples]))
+    transform(batch).pool("sum").sum().backward()
+    for row, clip in zip(batch.data.grad, samples):
+        transform(clip).sum().backward()
+        torch.testing.assert_close(row[: len(clip)], clip.grad, rtol=1e-2, atol=1e-2)
+        assert not row[len(clip) :].any()
+
+
+@pytest.mark.parametrize(
+    "step", [*TRANSFORMS, PadFeatures(LOG_MEL, multiple_of=8), lambda b: AUGMENT(LOG_MEL(b))]
+)
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_no_value_is_read_and_no_clip_is_visited(step, side):
+    def count(clips):
+        batch = pc.Pad(side=side)([torch.zeros(800, dtype=torch.int16)] * clips).to("meta")
+        assert step(batch).data.is_meta
+        return operations(lambda: step(batch))
+
+    assert count(2) == count(64)
+
+
+@pytest.mark.parametrize(
+    ("batch", "words"),
+    [
+        (pc.Pad(dim=0)([torch.zeros(900, 2)]), r"Pad\(dim=-1\)"),
+        (pc.Pad(dim=(0, 1))([torch.zeros(2, 900)]), "only one that varies"),
+        (pc.Pad()([[1, 2]]), "scale of a int64"),
+        (pc.PaddedBatch(torch.zeros(2, 900), torch.tensor([1.0, 0.5])), "integers"),
+        (pc.PaddedBatch(torch.zeros(2, 900), torch.tensor([901, 5])), "0 to 900 samples"),
+        (pc.PaddedBatch(torch.zeros(2, 900), torch.tensor([-1, 5])), "0 to 900 samples"),
+        (pc.PaddedBatch(torch.zeros(2, 900), torch.tensor([5])), "each of 2 clips"),
+    ],
+)
+def test_a_malformed_batch_is_refused(batch, words):
+    with pytest.raises(AudioError, match=words):
+        LOG_MEL(batch)
+
+
+def test_many_tiny_clips_do_not_look_like_swapped_axes():
+    assert LOG_MEL(pc.Pad()([torch.ones(3)] * 20)).data.shape == (20, 40, 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("transform", TRANSFORMS, ids=repr)
+def test_a_gpu_gives_the_same_and_is_not_waited_for(transform):
+    samples = clips()
+    batch = pc.Pad()(samples).to("cuda")
+    with without_waiting():
+        found = transform(batch)
+        if not found.data.is_complex():
+            AUGMENT(found)
+    assert_same(found, PadFeatures(transform)(samples), atol=2e-2)
+
+
+PCM = np.array([[-32768, 32767], [1, -1], [12345, 0]] * 200, np.int16)
+
+
+@pytest.mark.parametrize("name", ["a.wav", "a.flac", "a.aiff"])
+@pytest.mark.parametrize("channels", [1, 2])
+def test_int16_gives_the_stored_samples(tmp_path, name, channels):
+    soundfile.write(tmp_path / name, PCM[:, :channels], 8000, "PCM_16")
+    audio = AudioFiles(tmp_path, dtype=torch.int16)[0]["audio"]
+    assert (audio.dtype, audio.is_contiguous()) == (torch.int16, True)
+    assert audio.tolist() == PCM[:, :channels].T.tolist()
+    assert torch.equal(audio / 32768, AudioFiles(tmp_path)[0]["audio"])
+
+
+@pytest.mark.parametrize(
+    ("subtype", "options"),
+    [("PCM_24", {}), ("FLOAT", {}), ("PCM_16", {"mono": True}), ("PCM_16", {"sample_rate": 4000})],
+)
+def test_int16_rounds_any_other_audio_to_the_nearest(tmp_path, subtype, options):
+    soundfile.write(tmp_path / "a.wav", torch.rand(800, 2).numpy() - 0.5, 8000, subtype)
+    files = AudioFiles(tmp_path, dtype=torch.int16, **options)
+    audio, exact = files[0]["audio"], AudioFiles(tmp_path, **options)[0]["audio"]
+    assert (audio.dtype, audio.shape[-1]) == (torch.int16, files.lengths[0])
+    assert (audio - exact * 32768).abs().max() <= 0.5
+
+
+def test_int16_warns_once_of_overshoot_and_refuses_another_scale(tmp_path):
+    for name, peak in zip("abcde", (1.0, -1.1, 1.2, 30_000, float("nan"))):
+        soundfile.write(tmp_path / f"{name}.wav", np.array([peak, 0.5]), 8000, "FLOAT")
+    files = AudioFiles(tmp_path, mono=True, dtype=torch.int16)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert [files[i]["audio"][0] for i in range(3)] == [32767, -32768, 32767]
+    assert ["b.wav peaks at 1.1" in str(warning.message) for warning in caught] == [True]
+    for index in (3, 4):
+        with pytest.raises(AudioError, match=r"[de]\.wav peaks.*float32"):
+            files[index]
+
+
+def test_another_dtype_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="dtype must be one of"):
+        AudioFiles(tmp_path, dtype=torch.int32)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("folder", "rate", "count"), [("fsdd", 8000, 1200), ("speech", 16_000, 5)])
+def test_an_int16_epoch_through_prefetch_gives_pad_features_values(
+    data, folder, rate, count, device
+):
+    transform = LogMel(rate, n_fft=rate // 40, hop_length=rate // 100, n_mels=40)
+    pcm = AudioFiles(data / folder, mono=True, dtype=torch.int16)
+    loader = DataLoader(pcm, 32, num_workers=2, collate_fn=pc.Collate({"audio": pc.Pad()}))
+    floats, rule = AudioFiles(data / folder, mono=True), PadFeatures(transform)
+    wanted = DataLoader(floats, 32, collate_fn=pc.Collate({"audio": rule}))
+    found = list(pc.prefetch(loader, device, transform=lambda batch: transform(batch["audio"])))
+    assert sum(len(batch.lengths) for batch in found) == count
+    for ours, theirs in zip(found, wanted, strict=True):
+        assert_same(ours, theirs["audio"], atol=1e-4 if device == "cpu" else 5e-3)
