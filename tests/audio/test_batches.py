@@ -241,3 +241,12 @@ def test_an_int16_epoch_through_prefetch_gives_pad_features_values(
     assert sum(len(batch.lengths) for batch in found) == count
     for ours, theirs in zip(found, wanted, strict=True):
         assert_same(ours, theirs["audio"], atol=1e-4 if device == "cpu" else 5e-3)
+
+
+def test_a_compiled_transform_takes_a_batch_and_still_checks_its_lengths():
+    samples = clips()
+    compiled = torch.compile(LOG_MEL, backend="aot_eager")
+    data, lengths = pc.Pad()(samples)
+    assert_same(compiled(pc.PaddedBatch(data, lengths)), PadFeatures(LOG_MEL)(samples))
+    with pytest.raises(RuntimeError, match="0 to 4000 samples"):
+        compiled(pc.PaddedBatch(data, lengths + 1))

@@ -5,6 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_sequence, unpack_sequence
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import padcollate as pc
 from tests.oracles import lists, operations
@@ -88,3 +90,19 @@ def test_a_gpu_converts_as_the_cpu_does(name):
     rule, convert = CONVERSIONS[name]
     batch = rule([torch.randn(2, 1 + i % 3) for i in range(9)])
     torch.testing.assert_close(convert(batch.to("cuda")).cpu(), convert(batch))
+
+
+@pytest.mark.parametrize("rule", [pc.Pad(), pc.PackRows(4), pc.Each(pc.Maybe(pc.Pad()))], ids=repr)
+def test_a_positional_non_blocking_reaches_every_part(rule):
+    waits = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function is torch.ops.aten._to_copy.default and args[0].numel():
+                waits.append(not kwargs.get("non_blocking"))
+            return function(*args, **(kwargs or {}))
+
+    batch = rule([torch.ones(2, 2)] if isinstance(rule, pc.Each) else [torch.ones(2)])
+    with Recorder():
+        batch.to("meta", torch.float32, True)
+    assert waits == [False] * len(tree_leaves(batch))
