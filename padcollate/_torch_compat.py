@@ -1,14 +1,19 @@
 """Every use of a private torch name. Each has a public fallback, or a test that pins it."""
 
 import contextlib
+import functools
+import sys
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
 from torch.utils import _pytree
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils import collate, fetch, worker
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 # The frames from which a DataLoader calls its collate function.
 MAP_FETCH = fetch._MapDatasetFetcher.fetch.__code__
@@ -57,12 +62,30 @@ def attach_to_storage(storage: torch.UntypedStorage, owner: object) -> None:
 
     torch keeps a storage's Python object, with its attributes, while C++ refers to the storage.
     """
-    # torch would count only the shared memory that it mapped itself.
-    vars(storage).update(padcollate_owner=owner, is_shared=lambda: True)
+    # torch would count only the shared memory that it mapped itself, and move any other.
+    itself = weakref.ref(storage)
+    vars(storage).update(padcollate_owner=owner, is_shared=lambda: True, share_memory_=itself)
 
 
 def attached_to(storage: torch.UntypedStorage) -> Any:
-    return vars(storage).get("padcollate_owner")
+    return getattr(storage, "padcollate_owner", None)
+
+
+def never_compiled(function: F) -> F:
+    """`torch.compiler.disable`, without its slow import where nothing can be compiling."""
+    disabled = torch._compile._disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        return (disabled if "torch._dynamo" in sys.modules else function)(*arguments)
+
+    return call  # type: ignore[return-value]
+
+
+def needs_torch_ops(tensor: torch.Tensor) -> bool:
+    """Whether NumPy, or reading values, would hide the work from something that follows it."""
+    is_followed = torch.compiler.is_compiling() or torch._C._is_tracing() or is_transforming()
+    return is_followed or tensor.requires_grad or not tensor.is_cpu
 
 
 def assert_async(condition: torch.Tensor, message: str) -> None:

@@ -65,7 +65,7 @@ class SpecAugment(torch.nn.Module):
         if not isinstance(features, Tensor):
             raise AudioError(
                 f"SpecAugment takes features, not a {type(features).__name__}. "
-                'Pass one field of the batch, such as batch["audio"].'
+                'Pass one padded field of the batch, such as batch["audio"].'
             )
         return self._masked(features, None if lengths is None else torch.as_tensor(lengths), False)
 

@@ -130,6 +130,11 @@ class AudioFiles(Dataset[dict[str, Any]]):
         item: dict[str, Any] = {"audio": audio, "sample_rate": rate, "path": path}
         if self._transform is not None:
             item["audio"] = self._transform(audio)
+            if is_int16 and _is_float_waveform(item["audio"], audio):
+                raise AudioError(
+                    "The transform made floats of int16 samples, which would be read as 32,768 "
+                    "times too loud. Use dtype=torch.float32 with a transform that computes."
+                )
         if listing.lines:
             item |= json.loads(listing.columns[row] or "{}")
             if listing.duration_column:
@@ -158,6 +163,11 @@ class AudioFiles(Dataset[dict[str, Any]]):
             self._warned = True
             advice = "Batch budgets rely on the durations. padcollate check lists all such rows."
             warnings.warn(f"{fact} {advice}", stacklevel=3)
+
+
+def _is_float_waveform(result: Any, audio: torch.Tensor) -> bool:
+    is_waveform = isinstance(result, torch.Tensor | np.ndarray) and result.ndim == audio.ndim
+    return is_waveform and "float" in str(result.dtype)
 
 
 def file_at(files: AudioFiles, index: int) -> str:

@@ -22,7 +22,8 @@ from padcollate.errors import AudioError, CollateError, ShapeMismatchError
 from padcollate.fields.field import Field
 from padcollate.fields.padding import check_number
 from padcollate.registry import register
-from padcollate.results import PaddedBatch, RaggedBatch
+from padcollate.results import PaddedBatch
+from padcollate.results.base import Result
 from padcollate.rules import Bucket, Pad, Rule
 from padcollate.rules.pad import width_of
 from padcollate.structure.kinds import RATE_KEYS
@@ -73,7 +74,7 @@ class PadFeatures(Rule):
 
     def __call__(self, samples: Iterable[Any]) -> Any:
         """Collate samples, or compute the features of a batch of waveforms where it is."""
-        if not isinstance(samples, PaddedBatch | RaggedBatch):
+        if not isinstance(samples, Result):
             return super().__call__(samples)
         waveforms, lengths = as_waveforms(samples)
         transform = self.transform

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from padcollate._code import literal
 from padcollate._options import check_choice, check_int, check_positive
-from padcollate._torch_compat import has_forward_hooks
+from padcollate._torch_compat import has_forward_hooks, needs_torch_ops
 from padcollate.audio.framing import PAD_MODES, Framing
 from padcollate.audio.waveform import as_waveform, as_waveforms
 from padcollate.memory.allocate import CPU, allocate
 from padcollate.memory.views import numpy_view
 from padcollate.results import PaddedBatch, RaggedBatch
-from padcollate.results.base import copied_to
+from padcollate.results.base import Result, copied_to
 
 PadMode = Literal["reflect", "constant", "replicate", "circular"]
 # Given a number for each frame, this gives each frame the largest in its own clip and channel.
@@ -42,6 +42,8 @@ class Spectrogram(torch.nn.Module):
     A `PaddedBatch` or `RaggedBatch` of waveforms, on any device, gives the `PaddedBatch` that
     `PadFeatures` would. A padded batch's own width sets the output's.
     """
+
+    _known_silence: Tensor | None = None
 
     def __init__(
         self,
@@ -97,12 +99,10 @@ class Spectrogram(torch.nn.Module):
     def forward(self, waveform: Tensor | NDArray[Any]) -> Tensor: ...
 
     def forward(self, waveform: Any) -> Any:
-        if isinstance(waveform, PaddedBatch | RaggedBatch):
+        if isinstance(waveform, Result):
             return batch_features(self, *as_waveforms(waveform))
         clip = as_waveform(waveform)
-        if clip.numel() and (
-            clip.requires_grad or not clip.is_cpu or torch.compiler.is_compiling()
-        ):
+        if clip.numel() and needs_torch_ops(clip):
             return self._traced(clip)
         shape = (*clip.shape[:-1], len(self._silence), self._framing.count(clip.shape[-1]))
         out = allocate(shape, self._silence.dtype, clip.device)
@@ -116,11 +116,16 @@ class Spectrogram(torch.nn.Module):
         """Put in the repr each option whose value is not its default."""
         self._shown |= {key: value for key, (value, usual) in options.items() if value != usual}
 
-    @functools.cached_property
+    @property
     def _silence(self) -> Tensor:
         """`[bins, 1]`: the features of a frame of zeros."""
+        if self._known_silence is not None:
+            return self._known_silence
         frame = self._window.new_zeros((1, self._framing.n_fft))
-        return self._finish(self._features(frame), lambda values: values)
+        silence = self._finish(self._features(frame), lambda values: values)
+        if not needs_torch_ops(silence) and type(silence) is Tensor:  # not a tracer's stand-in
+            self._known_silence = silence
+        return silence
 
     def _features(self, frames: Tensor) -> Tensor:
         """Windowed `[frames, n_fft]` to `[bins, frames]`."""
@@ -135,7 +140,7 @@ class Spectrogram(torch.nn.Module):
         spectrum: Tensor = (torch.fft.rfft if self._onesided else torch.fft.fft)(frames)
         if self._power is None:
             return spectrum
-        if spectrum.requires_grad or not spectrum.is_cpu or torch.compiler.is_compiling():
+        if needs_torch_ops(spectrum):
             return spectrum.abs().pow(self._power)
         # NumPy's complex abs is many times quicker than torch's.
         return torch.from_numpy(np.abs(spectrum.numpy())).pow_(self._power)
@@ -152,7 +157,7 @@ class Spectrogram(torch.nn.Module):
         """`[bins, rows, frames]` of padded one-axis clips. `real` marks the frames that count."""
         frames = self._framing.batch_frames(rows, lengths)
         window = copied_to(self._window, rows.device)
-        if rows.is_cpu and not (rows.requires_grad or torch.compiler.is_compiling()):
+        if not needs_torch_ops(rows):
             # A CPU need not compute the padding, and is quicker with blocks that stay in cache.
             places = real.flatten().nonzero()[:, 0]
             size = max(1, _BLOCK_SAMPLES // len(window))

@@ -22,10 +22,15 @@ def as_waveform(value: Any) -> Tensor:
     return _scaled(clip)
 
 
-def as_waveforms(batch: PaddedBatch | RaggedBatch) -> tuple[Tensor, Tensor]:
+def as_waveforms(batch: Result) -> tuple[Tensor, Tensor]:
     """float32 `[B, ..., time]` with each clip at the start of its row, and lengths beside it."""
     if isinstance(batch, RaggedBatch):
         batch = batch.to_padded()
+    if not isinstance(batch, PaddedBatch):
+        raise AudioError(
+            f"A {type(batch).__name__} is not a batch of waveforms. Give the transform, or "
+            "PadFeatures, a PaddedBatch or RaggedBatch of them, such as the one inside it."
+        )
     data = batch.data
     if axes_of(batch) != (data.ndim - 2,):
         raise AudioError(
@@ -38,7 +43,7 @@ def as_waveforms(batch: PaddedBatch | RaggedBatch) -> tuple[Tensor, Tensor]:
         _check_shape(data.shape[1:])
     if batch.lengths.is_floating_point():
         raise AudioError("lengths must count samples, as integers, and not be shares of the width.")
-    lengths = checked_lengths(batch.lengths.long(), data, "samples")
+    lengths = checked_lengths(batch.lengths, data, "samples")
     data = _scaled(data)
     if side_of(batch) == "left" and width:
         places = (torch.arange(width, device=data.device) - lengths[:, None]) % width
@@ -51,7 +56,9 @@ def checked_lengths(lengths: Tensor, data: Tensor, unit: str) -> Tensor:
     message = f"lengths must give each of {len(data)} clips 0 to {data.shape[-1]} {unit}."
     if lengths.numel() != len(data):
         raise AudioError(message)
-    fit = (lengths >= 0) & (lengths <= data.shape[-1])
+    lengths = lengths if lengths.is_floating_point() else lengths.long()
+    # Between 0 and 1 it would be a share of the width, as SpeechBrain gives.
+    fit = (lengths == 0) | ((lengths >= 1) & (lengths <= data.shape[-1]))
     if lengths.is_cuda or torch.compiler.is_compiling():
         assert_async(fit.all(), message)
     elif not lengths.is_meta and not fit.all():
@@ -83,11 +90,6 @@ def _scaled(value: Tensor) -> Tensor:
 
 
 def _as_tensor(value: Any) -> Tensor:
-    if isinstance(value, Result):
-        raise AudioError(
-            f"A {type(value).__name__} is not a waveform. Give the transform a PaddedBatch or "
-            "RaggedBatch of waveforms, or collate with PadFeatures(transform)."
-        )
     if isinstance(value, list) and all(isinstance(item, float) for item in value[:1]):
         value = np.array(value, np.float32)
     if not isinstance(value, np.ndarray) or dtypes.from_numpy(value.dtype) is None:

@@ -182,6 +182,7 @@ def _common_dtype(column: Column, pieces: list[Any]) -> torch.dtype:
     if len(distinct) <= 1:
         return next(iter(distinct), torch.int64)
     exact = dtypes.exact([piece for piece in pieces if piece is not None])
+    is_pcm = torch.int16 in distinct and any(dtype.is_floating_point for dtype in distinct)
     raise column.mismatch(
         DtypeMismatchError,
         "the dtype differs",
@@ -189,6 +190,9 @@ def _common_dtype(column: Column, pieces: list[Any]) -> torch.dtype:
         [dtype and dtypes.name(dtype) for dtype in found],
         None,
         *([] if exact else [Remedy.KEEP]),
+        advice="A cast does not scale: if this is audio, read it all in one dtype instead."
+        if is_pcm
+        else None,
         fixes={"To cast them all": {"dtype": exact}} if exact else None,
     )
 

@@ -33,7 +33,7 @@ class CudaCopier:
         self._held: deque[tuple[Any, Any]] = deque()
         index = torch.cuda.current_device() if device.index is None else device.index
         self._device = torch.device("cuda", index)
-        self._stream = torch.cuda.Stream(self._device)
+        self._stream = _side_stream(self._device)
         self._segments: weakref.WeakSet[Segment] = weakref.WeakSet()
         self._from_workers = self._may_lock = from_workers
 
@@ -116,9 +116,15 @@ class CudaCopier:
                 segment.unlock()
 
 
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for good, since torch caches memory for each stream by itself."""
+    return torch.cuda.Stream(device)
+
+
 def _pinned(tensor: Tensor) -> Tensor:
     # torch cannot pin an expanded tensor. It copies one that is left as it is before returning.
-    return tensor.pin_memory() if tensor.is_contiguous() else tensor
+    return tensor if 0 in tensor.stride() else tensor.pin_memory()
 
 
 def _unlock(device: torch.device, address: int) -> None:

@@ -1,9 +1,11 @@
 """Find the tensors in a batch, and rebuild its containers around their replacements."""
 
+import copy
 import inspect
 import operator
-from collections import deque
-from collections.abc import Callable
+from collections import UserList, deque
+from collections.abc import Callable, Mapping
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from padcollate.structure.kinds import CONTAINERS, Kind, inherits, kind_of_type
 _ATOMS = frozenset([str, bytes, int, float, complex, bool, type(None)])
 # Beyond what `Collate` builds, which nests its results as well as the samples' containers.
 _DEEPEST = 128
+_ABSENT = object()
 
 
 class Mover:
@@ -32,24 +35,22 @@ class Mover:
         self._move_tensor = move_tensor
         self._move_other = move_other
         self._device = device
-        self._above: list[int] = []
-        # With the tensor itself, so that its id stays its own.
-        self._moved: dict[int, tuple[Tensor, Tensor]] = {}
+        self._depth = 0
+        # With the value itself, so that its id stays its own.
+        self._moved: dict[int, tuple[Any, Any]] = {}
 
     def move(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            if id(value) not in self._moved:
-                self._moved[id(value)] = value, self._move_tensor(value)
-            return self._moved[id(value)][1]
-        if type(value) in _ATOMS or id(value) in self._above:
+        if type(value) in _ATOMS:
             return value
-        if len(self._above) >= _DEEPEST:
-            raise CollateError(f"A batch has containers nested over {_DEEPEST} deep. Flatten it.")
-        self._above.append(id(value))
-        try:
-            return self._contents(value)
-        finally:
-            self._above.pop()
+        if id(value) not in self._moved:
+            if self._depth >= _DEEPEST:
+                raise CollateError(f"A batch has containers nested over {_DEEPEST} deep.")
+            self._moved[id(value)] = value, value  # in case it holds itself
+            self._depth += 1
+            found = self._move_tensor(value) if isinstance(value, Tensor) else self._contents(value)
+            self._depth -= 1
+            self._moved[id(value)] = value, found
+        return self._moved[id(value)][1]
 
     def _contents(self, value: Any) -> Any:
         kind = kind_of_type(type(value))
@@ -66,24 +67,39 @@ class Mover:
             return deque(parts, value.maxlen) if type(value) is deque else type(value)(parts)
         if is_tensordict(value) or (kind is Kind.DATACLASS and hasattr(value, "from_tensordict")):
             return self._tensordict(value)
-        if kind is None or kind in CONTAINERS:
+        if kind is None or kind in CONTAINERS or isinstance(value, SimpleNamespace | UserList):
             return self._container(value)
         return self._move_other(value)
 
     def _container(self, value: Any) -> Any:
-        container = container_of(value)
-        keys, parts = container.keys(value), [part for _, part in container.items(value)]
-        attributes = container.attributes(value)
+        """A shallow copy where that will do, since a constructor may want other arguments."""
+        attributes = _attributes(value)
+        moved_attributes = {name: self.move(part) for name, part in attributes.items()}
+        is_mapping = isinstance(value, Mapping)
+        keys = list(value) if is_mapping else []
+        parts = [value[key] for key in keys] if not isinstance(value, list | tuple) else [*value]
         moved = list(map(self.move, parts))
-        changed = {k: new for k, v in attributes.items() if (new := self.move(v)) is not v}
-        if not changed and all(map(operator.is_, moved, parts)):
+        before, after = [*parts, *attributes.values()], [*moved, *moved_attributes.values()]
+        if all(map(operator.is_, after, before)):
             return value
-        built = container.rebuild(value, keys, moved)
-        own = container.attributes(built)
-        for name, attribute in (attributes | changed).items():
-            # What a constructor made, unless it is a default, may be the inner store.
-            if name in changed or type(own.get(name)) in _ATOMS:
-                container.set_attribute(built, name, attribute)
+        built: Any
+        if isinstance(value, tuple):
+            is_struct = hasattr(type(value), "n_fields")  # such as what `torch.max` returns
+            built = type(value)(moved) if is_struct else tuple.__new__(type(value), moved)
+        elif is_mapping and (isinstance(value, dict) or not attributes):
+            built = container_of(value).rebuild(value, keys, moved)
+        else:
+            built = copy.copy(value)
+            if isinstance(value, list):
+                list.__setitem__(built, slice(None), moved)
+        for name, part in moved_attributes.items():
+            if getattr(built, name, _ABSENT) is not part:
+                object.__setattr__(built, name, part)
+        # Any other mapping has its items among its attributes, unless it hides or makes them.
+        if any(
+            built[key] is not new for key, new, old in zip(keys, moved, parts) if new is not old
+        ):
+            return container_of(value).rebuild(value, keys, moved)
         return built
 
     def _tensordict(self, value: Any) -> Any:
@@ -99,6 +115,16 @@ class Mover:
         return value.apply(entry, device=device, filter_empty=False, **leaves)
 
 
+def _attributes(value: Any) -> dict[str, Any]:
+    """All that an instance holds in its dict and its slots."""
+    own = getattr(value, "__dict__", value) if type(value).__dictoffset__ else value
+    found = {} if own is value else dict(own)
+    for cls in type(value).__mro__ if not isinstance(value, tuple) else ():
+        slots = [k for k, v in vars(cls).items() if isinstance(v, MemberDescriptorType)]
+        found |= {k: getattr(value, k) for k in slots if k != "__dict__" and hasattr(value, k)}
+    return found
+
+
 def is_plain_data(value: Any) -> bool:
     """Whether a value that is no container is known to hold no tensor."""
     if isinstance(value, np.ndarray):
@@ -112,9 +138,12 @@ def move_object(value: Any, device: torch.device) -> Any:
     to = getattr(type(value), "to", None)
     if not inspect.isfunction(to):
         return value
-    # Quantities with units, and some dates, have a `to` for another purpose.
-    parameters = inspect.signature(to).parameters
-    if "device" not in parameters and list(parameters)[1:2] != ["args"]:
-        return value
-    moved = value.to(device)
+    parameters = list(inspect.signature(to).parameters.values())[1:]
+    first = parameters[0] if parameters else None
+    if any(p.name == "device" and p.kind is not p.POSITIONAL_ONLY for p in parameters):
+        moved = value.to(device=device)
+    elif first and (first.kind is first.VAR_POSITIONAL or "dev" in first.name):
+        moved = value.to(device)
+    else:  # quantities with units, and some dates, have a `to` for another purpose
+        moved = None
     return value if moved is None else moved

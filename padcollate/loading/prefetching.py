@@ -68,6 +68,10 @@ class _Entry(NamedTuple):
     state: Any = None
 
 
+class _NoState(NamedTuple):
+    cause: str
+
+
 class Prefetcher:
     """What `prefetch` returns."""
 
@@ -94,6 +98,9 @@ class Prefetcher:
     def __len__(self) -> int:
         return len(self._loader)
 
+    def __bool__(self) -> bool:
+        return bool(self._loader)
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name in Prefetcher.__slots__:
             raise AttributeError(name)
@@ -115,6 +122,8 @@ class _StatefulPrefetcher(Prefetcher):
     __slots__ = ()
 
     def state_dict(self) -> Any:
+        if isinstance(self._state, _NoState):
+            raise RuntimeError(f"The loader's state could not be copied: {self._state.cause}")
         return self._loader.state_dict() if self._state is None else copy.deepcopy(self._state)
 
     def load_state_dict(self, state: Any) -> Any:
@@ -176,7 +185,10 @@ class _Epoch:
             return _Entry(None, error)
         if not isinstance(owner, _StatefulPrefetcher):
             return _Entry(finish)
-        return _Entry(finish, state=copy.deepcopy(owner._loader.state_dict()))
+        try:
+            return _Entry(finish, state=copy.deepcopy(owner._loader.state_dict()))
+        except Exception as error:  # it matters only if the user asks for the state
+            return _Entry(finish, state=_NoState(f"{type(error).__name__}: {error}"))
 
 
 def _has_workers(loader: Any) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from padcollate._torch_compat import shared_storage
+from padcollate._torch_compat import never_compiled, shared_storage
 from padcollate.errors import CollateError
 from padcollate.memory import pool
 from padcollate.memory.segment import advise, free_shared_bytes
@@ -104,9 +104,10 @@ def _filled(tensor: torch.Tensor, byte: int) -> torch.Tensor:
     return tensor
 
 
+@never_compiled
 def _reused(size: int, field: Hashable) -> torch.UntypedStorage | None:
-    pool.count_batch()
-    loan = pool.lend(field, size)
+    pool.count_batch(is_complete=False)
+    loan = pool.lend(field, size, pool.OUTPUTS)
     return None if loan is None else loan.storage()
 
 

@@ -19,7 +19,7 @@ _PREFIX = "padcollate-"
 # The requests. Any other is the key of a buffer.
 _WATCH, _GIVE_UP = b"watch", b"give up"
 _LONGEST_REQUEST = 64
-_IDLE_SECONDS = 0.25
+_RETRY_SECONDS = 0.25
 _PATIENCE_SECONDS = 2.0
 _CREDENTIALS = struct.Struct("iII")
 
@@ -29,7 +29,8 @@ class Owner(Protocol):
 
     def give_up(self) -> None: ...
 
-    def trim(self) -> None: ...
+    def trim(self) -> float:
+        """Gives the seconds until it should be called again."""
 
 
 class Server:
@@ -68,21 +69,18 @@ class Server:
 
     def _serve(self) -> None:
         while True:
-            ready = self._selector.select(_IDLE_SECONDS)
-            for key, _ in ready:
+            for key, _ in self._selector.select(self._owner.trim()):
                 if key.data is self._listener:
                     self._accept()
                 else:
                     self._answer(key.data)
-            if not ready:
-                self._owner.trim()
 
     def _accept(self) -> None:
         try:
             peer, _ = self._listener.accept()
         except OSError:  # no descriptor is free
             self._owner.give_up()
-            time.sleep(_IDLE_SECONDS)
+            time.sleep(_RETRY_SECONDS)
             return
         credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         if _CREDENTIALS.unpack(credentials)[1] in (0, os.getuid(), os.geteuid()):

@@ -4,8 +4,7 @@ Fresh shared memory costs ten times as much to map, fault in and unmap as to fil
 reused once both the worker and the receiver have dropped everything that points into it.
 """
 
-import functools
-import io
+import math
 import multiprocessing.util
 import operator
 import os
@@ -13,13 +12,11 @@ import sys
 import tempfile
 import threading
 from collections.abc import Hashable
-from multiprocessing import reduction
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch.utils.data import get_worker_info
 
-from padcollate.memory import channel, receive
+from padcollate.memory import channel, receive, reducer
 from padcollate.memory.segment import (
     SHARED_FOLDER,
     Lease,
@@ -27,7 +24,7 @@ from padcollate.memory.segment import (
     advise,
     file_size,
     free_shared_bytes,
-    lease_of,
+    is_affordable,
 )
 
 # In batches: how long the user may hold a buffer before it is theirs to keep, and the span over
@@ -39,13 +36,25 @@ _ALWAYS_KEPT = 4
 _OVERSIZED_BATCHES = 4 * _WINDOW
 # A field that has outgrown one buffer will probably grow again.
 _HEADROOM = 1.25
-_MOST_FOR_A_FIELD = 128
-# A loader's buffers leave this many times their own size free, for other users of the area.
-_RESERVE = 2
+# How fast others may fill the area, in bytes a second, and the bounds on the time between checks.
+_FILL_RATE, _SOONEST, _LATEST = 4e9, 0.004, 0.25
 _POPULATE_WRITE = 23  # for madvise, from Linux 5.14: much quicker than a fault for each page
 # After the worker's queue has been flushed, which has priority -5.
 _EXIT_PRIORITY = -10
 _CAPACITY = operator.attrgetter("capacity")
+
+
+class Allowance(NamedTuple):
+    """What one field may take."""
+
+    buffers: int
+    # A loader's buffers leave this many times their own size free, for other users of the area.
+    reserve: int
+
+
+OUTPUTS = Allowance(128, 2)
+# These bytes could go through the pipe, and cannot be given up on their way.
+COPIES = Allowance(24, 64)
 
 
 class _Buffer:
@@ -54,9 +63,7 @@ class _Buffer:
         with tempfile.TemporaryFile(dir=SHARED_FOLDER, buffering=0) as file:
             # Reserved now: a page that cannot be had later is a bus error.
             os.posix_fallocate(file.fileno(), 0, file_size(capacity))
-            self.segment = Segment(file.fileno())
-            self.descriptor = os.dup(file.fileno())
-        self._close = os.close
+            self.segment = Segment(os.dup(file.fileno()))
         advise(self.segment.address, capacity, _POPULATE_WRITE)
         self.key = os.urandom(16)
         self.capacity, self.header = self.segment.capacity, self.segment.header
@@ -77,10 +84,6 @@ class _Buffer:
             self.used = 0
         self.header.retired = 1
         self.segment.free_pages(self.used)
-
-    def __del__(self) -> None:
-        if hasattr(self, "_close"):
-            self._close(self.descriptor)
 
 
 class Loan(Lease):
@@ -104,12 +107,9 @@ class Loan(Lease):
             buffer.header.sent = number = self._numbers.pop()
         return self._address, buffer.key, number, buffer.used
 
-    def reduce_storage(self) -> tuple[Any, ...]:
-        if ticket := self.ticket():
-            return receive.reused_storage, ticket
-        self._buffer.header.retired = 1
-        duplicate = reduction.DupFd(self._buffer.descriptor)
-        return receive.retired_storage, (duplicate, self._buffer.used)
+    def reduce_once(self) -> tuple[Any, ...] | None:
+        ticket = self.ticket()
+        return None if ticket is None else (receive.reused_storage, ticket)
 
     def end(self) -> None:
         self._buffer.is_lent = False
@@ -121,7 +121,7 @@ class Pool:
     def __init__(self, workers: int) -> None:
         self.lock = threading.RLock()
         # Whether anything has gone through a queue since the buffers last aged.
-        self.has_sent = False
+        self.has_sent = self.has_ever_sent = False
         self._workers = workers
         self._fields: dict[Hashable, list[_Buffer]] = {}
         self._batches = 0
@@ -130,7 +130,7 @@ class Pool:
         self._server = channel.Server(self)
         multiprocessing.util.Finalize(None, self._close, exitpriority=_EXIT_PRIORITY)
 
-    def lend(self, field: Hashable, size: int) -> Loan | None:
+    def lend(self, field: Hashable, size: int, allowance: Allowance) -> Loan | None:
         """None where memory or descriptors are too short to keep a buffer."""
         with self.lock:
             buffers = self._fields.get(field, ())
@@ -146,7 +146,7 @@ class Pool:
                 if spares:
                     min(spares, key=_CAPACITY).retire()
                 self._remove_retired()
-                best = self._add(field, int(size * _HEADROOM) if spares else size)
+                best = self._add(field, int(size * _HEADROOM) if spares else size, allowance)
             return None if best is None else Loan(best, size, self._server.address)
 
     def age(self) -> None:
@@ -165,7 +165,7 @@ class Pool:
     def descriptor(self, key: bytes) -> int | None:
         with self.lock:
             sent = (buffer for buffer in self._buffers() if buffer.is_in_transit)
-            return next((buffer.descriptor for buffer in sent if buffer.key == key), None)
+            return next((buffer.segment.descriptor for buffer in sent if buffer.key == key), None)
 
     def give_up(self) -> None:
         """Free all but the bytes in use, and let those go with their batches."""
@@ -174,13 +174,15 @@ class Pool:
                 buffer.retire()
             self._remove_retired()
 
-    def trim(self) -> None:
+    def trim(self) -> float:
         """Give up the spare buffers if the area is filling up."""
         with self.lock:
-            for buffer in self._buffers() if not self._has_room(0) else ():
+            margin = self._margin(0, OUTPUTS)
+            for buffer in self._buffers() if margin < 0 else ():
                 if buffer.is_spare:
                     buffer.retire()
             self._remove_retired()
+            return min(max(margin / _FILL_RATE, _SOONEST), _LATEST) if self._fields else _LATEST
 
     def close_inherited(self) -> None:
         self._fields.clear()
@@ -197,22 +199,22 @@ class Pool:
                 buffer.retire()
         self._needs.clear()
 
-    def _has_room(self, more: int) -> bool:
+    def _margin(self, more: int, allowance: Allowance) -> float:
+        """The free bytes beyond the reserve, with a new buffer of `more`."""
         free, held = free_shared_bytes(), sum(buffer.capacity for buffer in self._buffers())
-        return free is None or free - more >= _RESERVE * self._workers * (held + more)
+        reserve = allowance.reserve * self._workers * (held + more)
+        return math.inf if free is None else free - more - reserve
 
-    def _add(self, field: Hashable, capacity: int) -> _Buffer | None:
-        if len(self._fields.get(field, ())) >= _MOST_FOR_A_FIELD:
+    def _add(self, field: Hashable, capacity: int, allowance: Allowance) -> _Buffer | None:
+        if len(self._fields.get(field, ())) >= allowance.buffers:
             return None
-        if not self._has_room(capacity):
-            self.trim()
+        if self._margin(capacity, allowance) < 0:
             return None
         try:
             buffer = _Buffer(capacity)
         except OSError:
             return None
-        # Descriptors are numbered from the lowest that is free.
-        if buffer.descriptor > os.sysconf("SC_OPEN_MAX") // 2:
+        if not is_affordable(buffer.segment.descriptor):
             return None
         self._fields.setdefault(field, []).append(buffer)
         return buffer
@@ -237,19 +239,25 @@ _starting = threading.Lock()
 
 def count_send() -> None:
     if _pool is not None:
-        _pool.has_sent = True
+        _pool.has_sent = _pool.has_ever_sent = True
 
 
-def count_batch() -> None:
-    """Age the buffers, once for each batch sent however often it is called."""
-    if _pool is not None and _pool.has_sent:
+reducer.listeners.append(count_send)
+
+
+def count_batch(*, is_complete: bool) -> None:
+    """Age the buffers, once for each batch sent however often it is called.
+
+    Where the user's function sends no tensor at all, each complete batch counts.
+    """
+    if _pool is not None and (_pool.has_sent or (is_complete and not _pool.has_ever_sent)):
         _pool.age()
 
 
-def lend(field: Hashable, size: int) -> Loan | None:
+def lend(field: Hashable, size: int, allowance: Allowance) -> Loan | None:
     """A buffer from this worker's pool, or None where memory is not reused."""
     pool = _worker_pool()
-    return None if pool is None else pool.lend(field, size)
+    return None if pool is None else pool.lend(field, size, allowance)
 
 
 def _worker_pool() -> Pool | None:
@@ -262,21 +270,8 @@ def _worker_pool() -> Pool | None:
                 _pool = _pool or Pool(worker.num_workers)
             except (OSError, RuntimeError):  # no socket or no thread is to be had
                 return None
-            _send_loans_by_ticket()
+            reducer.install()
     return _pool
-
-
-@functools.cache
-def _send_loans_by_ticket() -> None:
-    """Extend this worker's reducer for storages, which sees every view in any container."""
-    usual = reduction.ForkingPickler(io.BytesIO()).dispatch_table[torch.UntypedStorage]
-
-    def reduce_storage(storage: torch.UntypedStorage) -> Any:
-        count_send()
-        lease = lease_of(storage)
-        return lease.reduce_storage() if isinstance(lease, Loan) else usual(storage)
-
-    reduction.register(torch.UntypedStorage, reduce_storage)
 
 
 def give_up_spares() -> None:

@@ -9,9 +9,13 @@ from typing import Any
 
 import torch
 
+from padcollate._torch_compat import never_compiled
 from padcollate.errors import CollateError
-from padcollate.memory import channel
-from padcollate.memory.segment import Lease, Segment
+from padcollate.memory import channel, reducer
+from padcollate.memory.segment import Lease, Segment, is_affordable
+
+# Descriptors are kept, to send batches on with no copy, until this share of them is in use.
+_DESCRIPTOR_SHARE = 0.25
 
 _local = threading.local()
 
@@ -44,7 +48,9 @@ class _Worker:
                     "A worker's batch could not be mapped: it was unpickled before, or this "
                     "process has run out of file descriptors. Raise the limit (ulimit -n)."
                 )
-            segment = self.segments[key] = _mapped(descriptor)
+            segment = self.segments[key] = Segment(descriptor)
+            if not is_affordable(descriptor, _DESCRIPTOR_SHARE):
+                segment.close_descriptor()
             self._forget_retired()
         return segment
 
@@ -111,17 +117,7 @@ def open_reused(address: str, key: bytes, number: int, size: int) -> Received:
     return Received(segment, size, number)
 
 
+@never_compiled
 def reused_storage(*ticket: Any) -> torch.UntypedStorage:
+    reducer.install()
     return open_reused(*ticket).storage()
-
-
-def retired_storage(duplicate: Any, size: int) -> torch.UntypedStorage:
-    """`duplicate` is a `multiprocessing.reduction.DupFd`."""
-    return Lease(_mapped(duplicate.detach()), size).storage()
-
-
-def _mapped(descriptor: int) -> Segment:
-    try:
-        return Segment(descriptor)
-    finally:
-        os.close(descriptor)

@@ -52,6 +52,11 @@ def free_shared_bytes() -> int | None:
     return area.f_bavail * area.f_frsize if area.f_blocks else None
 
 
+def is_affordable(descriptor: int | None, share: float = 0.5) -> bool:
+    """Whether under this share of descriptors was in use when this, the lowest free one, opened."""
+    return descriptor is not None and descriptor < share * os.sysconf("SC_OPEN_MAX")
+
+
 def file_size(capacity: int) -> int:
     return _PAGE + capacity + -capacity % _PAGE
 
@@ -71,11 +76,12 @@ class Header(ctypes.Structure):
 
 
 class Segment:
-    """Unmapped when the last reference to it goes. It does not keep `descriptor`."""
+    """It owns `descriptor`, and is unmapped when the last reference to it goes."""
 
     _size = 0
 
     def __init__(self, descriptor: int) -> None:
+        self.descriptor: int | None = descriptor
         size = os.fstat(descriptor).st_size
         access = mmap.PROT_READ | mmap.PROT_WRITE
         self._start: int = _libc.mmap(None, size, access, mmap.MAP_SHARED, descriptor, 0)
@@ -86,6 +92,12 @@ class Segment:
         self.address, self.capacity = self._start + _PAGE, size - _PAGE
         # While the pages are locked for a GPU: the call that unlocks them.
         self.unlocker: Callable[[], None] | None = None
+
+    def close_descriptor(self) -> None:
+        """The memory stays mapped, but can then be sent on only as a copy."""
+        descriptor, self.descriptor = self.descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
 
     def free_pages(self, start: int) -> None:
         """Give back the memory from `start` on, in every process that maps it."""
@@ -102,10 +114,11 @@ class Segment:
             unlocker()
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not self._size or is_finalizing():
+        if is_finalizing():
             return
+        self.close_descriptor()
         # At exit, a call to CUDA from a daemon thread can abort the process.
-        if self.unlocker is None or threading.main_thread().is_alive():
+        if self._size and (self.unlocker is None or threading.main_thread().is_alive()):
             self.unlock()
             _libc.munmap(self._start, self._size)
 
@@ -125,8 +138,8 @@ class Lease:
 
     def storage(self) -> torch.UntypedStorage:
         storage = torch.from_numpy(np.asarray(self)).untyped_storage()
-        # `share_memory_()` moves a storage's data and drops the array above, but arrays that
-        # `numpy()` gave earlier still point here.
+        # If torch moved the storage's data it would drop the array above, but arrays that
+        # `numpy()` gave earlier would still point here.
         attach_to_storage(storage, self)
         return storage
 
@@ -134,6 +147,10 @@ class Lease:
     def crossed_fork(self) -> bool:
         """Whether another process may have inherited it."""
         return self._forks != _forks
+
+    def reduce_once(self) -> tuple[Any, ...] | None:
+        """How a queue can send the storage so that the segment is reused afterwards, if it can."""
+        return None
 
     def end(self) -> None:
         """Called when nothing refers to the memory any more, unless it crossed a fork."""

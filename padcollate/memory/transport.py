@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padcollate._torch_compat import NO_TORCH_FUNCTION, as_subclass
+from padcollate._torch_compat import NO_TORCH_FUNCTION, as_subclass, never_compiled
 from padcollate.errors import CollateError
 from padcollate.memory import pool, receive
 from padcollate.memory.allocate import PIPE_BYTES, allocate, making_room, out_of_descriptors
@@ -50,7 +50,7 @@ class _Piped(Tensor):
         if int(protocol) == _TORCH_SAVE_PROTOCOL:
             return Tensor.detach(self).__reduce_ex__(protocol)
         if self.layout in _SPARSE:
-            parts = [p if _is_shared(p) else _piped(p) for p in _sparse_parts(Tensor.detach(self))]
+            parts = [p if p.is_shared() else _piped(p) for p in _sparse_parts(Tensor.detach(self))]
             return _from_sparse_parts, (parts, self.shape)
         return _from_bytes, (
             bytes(bytes_of(self)),
@@ -91,15 +91,17 @@ def _reduce_for_queue(tensor: Tensor) -> Any:
     pool.count_send()
     is_plain = tensor.layout is torch.strided and not tensor.requires_grad and not vars(tensor)
     if is_plain and (size := tensor.nbytes) >= _STAGED_BYTES:
-        loan = pool.lend(_Piped, size)
+        loan = pool.lend(_Piped, size, pool.COPIES)
         if loan and (ticket := loan.ticket()):
             np.asarray(loan).data[:] = bytes_of(tensor)
             return _from_staged, (ticket, tensor.dtype, tuple(tensor.shape))
     return tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
 
 
+@never_compiled
 def _from_staged(ticket: tuple[Any, ...], dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
     lease = receive.open_reused(*ticket)
+    lease.segment.close_descriptor()
     return write_bytes(allocate(shape, dtype), np.asarray(lease).data)
 
 
@@ -119,16 +121,10 @@ def _from_sparse_parts(parts: list[Tensor], shape: torch.Size) -> Tensor:
     )
 
 
-def _is_shared(tensor: Tensor) -> bool:
-    """Whether a queue can send it as it is, with no copy."""
-    lease = lease_of(tensor.untyped_storage())
-    return tensor.is_shared() if lease is None else isinstance(lease, pool.Loan)
-
-
 def _shared_if_large(tensor: Tensor) -> Tensor:
     # torch's reducer would lose a lazy conjugation or negation.
     is_lazy = tensor.is_conj() or tensor.is_neg()
-    if tensor.nbytes <= PIPE_BYTES or (_is_shared(tensor) and not is_lazy):
+    if tensor.nbytes <= PIPE_BYTES or (tensor.is_shared() and not is_lazy):
         return tensor
     span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
     if span >= tensor.numel():
@@ -188,16 +184,17 @@ class _TestPickler(pickle.Pickler):
             if value.is_mkldnn:
                 raise CollateError("a tensor in it has the mkldnn layout; call to_dense() on it")
             if value.is_cpu and value.layout is torch.strided and not value.is_nested:
-                if isinstance(lease_of(value.untyped_storage()), pool.Loan):
-                    return int, ()
+                if lease_of(value.untyped_storage()) is not None:
+                    return int, ()  # it can go with no descriptor
                 making_room(value.share_memory_)
             self.descriptors += 1
         return int, ()
 
 
+@never_compiled
 def check_picklable(batch: Any) -> None:
     """Raise now what the worker's queue would swallow."""
-    pool.count_batch()
+    pool.count_batch(is_complete=True)
     pickler = _TestPickler()
     pickler.dump(batch)
     if pickler.descriptors >= _MANY_DESCRIPTORS and sys.platform != "win32":

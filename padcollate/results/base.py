@@ -9,6 +9,8 @@ from padcollate._options import check_choice
 from padcollate._torch_compat import register_named_tuple
 
 FORMAT_VERSION = 1
+# CUDA may wait before a larger copy from memory that is not pinned.
+_INLINE_BYTES = 32 * 1024
 
 R = TypeVar("R", bound="Result")
 T = TypeVar("T")
@@ -172,7 +174,10 @@ def sample_axes(dim: int | Sequence[int], rank: int) -> tuple[int, ...]:
 
 def copied_to(small: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A plain copy to a CUDA device would wait for all that the device has yet to do."""
-    return small.to(device, non_blocking=device.type == "cuda")
+    if device.type != "cuda" or not small.is_cpu or torch.compiler.is_compiling():
+        return small.to(device)
+    source = small.contiguous().pin_memory() if small.nbytes > _INLINE_BYTES else small
+    return source.to(device, non_blocking=True)
 
 
 def running_total(lengths: torch.Tensor) -> torch.Tensor:

@@ -113,14 +113,17 @@ class PaddedBatch(Result, _Padded):  # type: ignore[misc]
             )
         (axis,) = self._axes
         lengths, width = self.lengths.reshape(-1), self.data.shape[axis + 1]
-        shortest, longest, total = _extremes_and_sum(lengths)
-        if len(lengths) != len(self.data) or shortest < 0 or longest > width:
-            raise CollateError(
-                f"lengths must give each of {len(self.data)} samples 0 to {width} entries, and "
-                f"it has {len(lengths)} numbers from {shortest} to {longest}."
-            )
         rows = as_signed(self.data).movedim(0, axis).flatten(axis, axis + 1)
-        places = _places(lengths, width, total, self._side, rows.device)
+        if torch.compiler.is_compiling():
+            places = self.mask().flatten().nonzero()[:, 0]
+        else:
+            shortest, longest, total = _extremes_and_sum(lengths)
+            if len(lengths) != len(self.data) or shortest < 0 or longest > width:
+                raise CollateError(
+                    f"lengths must give each of {len(self.data)} samples 0 to {width} entries, "
+                    f"and it has {len(lengths)} numbers from {shortest} to {longest}."
+                )
+            places = _places(lengths, width, total, self._side, rows.device)
         values = rows.index_select(axis, places)
         return RaggedBatch(_as_dtype(values, self.data.dtype), lengths, dim=axis)
 
@@ -176,17 +179,26 @@ class RaggedBatch(Result, _Ragged):  # type: ignore[misc]
         check_choice("side", side, ("right", "left"))
         (axis,) = self._axes
         values = as_signed(self.values).movedim(axis, 0)
-        count, width = len(self.lengths), int(self.lengths.max()) if len(self.lengths) else 0
+        shortest, width, total = _extremes_and_sum(self.lengths)
+        if not torch.compiler.is_compiling() and (shortest < 0 or total != len(values)):
+            raise CollateError(
+                f"lengths must add up to the {len(values)} entries of values, with none negative. "
+                f"They add up to {total}, and the least is {shortest}."
+            )
         places = _places(self.lengths, width, len(values), side, values.device)
         fill = _as_dtype(filler(value, self.values.dtype), values.dtype).item()
-        rows = values.new_full((count * width, *values.shape[1:]), fill)
-        data = rows.index_copy_(0, places, values).unflatten(0, (count, width))
-        data = _as_dtype(data.movedim(1, axis + 1).contiguous(), self.values.dtype)
+        shape = [width if at == axis else size for at, size in enumerate(self.values.shape)]
+        data = values.new_full((len(self.lengths), *shape), fill)
+        if axis == 0:
+            data.flatten(0, 1).index_copy_(0, places, values)
+        else:
+            data.movedim(axis + 1, 1).index_put_((places // width, places % width), values)
+        data = _as_dtype(data, self.values.dtype)
         return PaddedBatch(data, self.lengths, dim=axis, side=side)
 
     def to_nested(self) -> Tensor:
         """A jagged nested tensor that shares `values`."""
-        offsets = self.offsets.to(self.values.device)
+        offsets = copied_to(self.offsets, self.values.device)
         # Without these, torch pads a nested tensor to its total length.
         known = len(self.lengths) and not self.lengths.is_meta
         shortest, longest = _extremes_and_sum(self.lengths)[:2] if known else (None, None)
@@ -203,7 +215,7 @@ def _extremes_and_sum(lengths: Tensor) -> list[int]:
     """Read together, so that a GPU is waited for once."""
     if not len(lengths):
         return [0, 0, 0]
-    return torch.stack([*lengths.long().aminmax(), lengths.sum()]).tolist()
+    return torch.stack([*(wide := lengths.long()).aminmax(), wide.sum()]).tolist()
 
 
 def _places(lengths: Tensor, width: int, total: int, side: str, device: torch.device) -> Tensor:
@@ -223,7 +235,8 @@ def real_entries(batch: PaddedBatch) -> Tensor:
 
 
 def fill_padding(data: Tensor, real: Tensor, value: complex) -> Tensor:
-    filled = torch.where(real, as_signed(data), as_signed(filler(value, data.dtype)))
+    fill = copied_to(filler(value, data.dtype), data.device)
+    filled = torch.where(real, as_signed(data), as_signed(fill))
     return _as_dtype(filled, data.dtype)
 
 

@@ -250,3 +250,48 @@ def test_a_compiled_transform_takes_a_batch_and_still_checks_its_lengths():
     assert_same(compiled(pc.PaddedBatch(data, lengths)), PadFeatures(LOG_MEL)(samples))
     with pytest.raises(RuntimeError, match="0 to 4000 samples"):
         compiled(pc.PaddedBatch(data, lengths + 1))
+
+
+def test_a_transform_may_crop_int16_but_not_make_floats_of_it(tmp_path):
+    soundfile.write(tmp_path / "a.wav", PCM[:, 0], 8000, "PCM_16")
+
+    def read(transform):
+        return AudioFiles(tmp_path, dtype=torch.int16, transform=transform)[0]["audio"]
+
+    assert read(lambda clip: clip[:, :2]).tolist() == [[-32768, 1]]
+    assert torch.equal(read(LOG_MEL), LOG_MEL(AudioFiles(tmp_path)[0]["audio"]))
+    with pytest.raises(AudioError, match="too loud"):
+        read(lambda clip: clip * 0.5)
+    with pytest.raises(pc.DtypeMismatchError, match="A cast does not scale"):
+        pc.Pad()([read(None)[0], torch.zeros(5)])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("tracer", ["export", "trace", "compile", "vmap"])
+def test_tracing_follows_the_input_and_leaves_the_transform_as_it_was(tracer):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.log_mel = LogMel(8000, **MEL)
+
+        def forward(self, data):
+            return self.log_mel(pc.PaddedBatch(data, torch.tensor([900, 500]))).data
+
+    model, (example, data) = Model(), torch.randn(2, 2, 900)
+    traced = {
+        "export": lambda: torch.export.export(model, (example,), strict=False).module(),
+        "trace": lambda: torch.jit.trace(model, example),
+        "compile": lambda: torch.compile(model, backend="eager"),
+        "vmap": lambda: lambda data: torch.vmap(model)(data[None])[0],
+    }[tracer]()
+    wanted = PadFeatures(LOG_MEL)([data[0], data[1, :500]]).data
+    for found in (traced(data), model(data)):
+        torch.testing.assert_close(found, wanted, rtol=0, atol=1e-3)
+
+
+def test_spec_augment_takes_narrow_lengths_and_refuses_relative_ones():
+    ones = torch.ones(2, 200, 300)
+    for dtype in (torch.uint8, torch.int16):
+        assert torch.equal(AUGMENT(ones, torch.tensor([250, 200], dtype=dtype)), ones)
+    with pytest.raises(AudioError, match="0 to 300 frames"):
+        AUGMENT(ones, torch.tensor([1.0, 0.6]))

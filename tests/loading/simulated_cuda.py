@@ -10,6 +10,7 @@ import types
 
 import torch
 
+from padcollate.loading import cuda
 from padcollate.memory.segment import lease_of
 
 
@@ -59,6 +60,7 @@ class SimulatedCuda:
             "cudart": lambda: runtime,
         }.items():
             monkeypatch.setattr(torch.cuda, name, value)
+        monkeypatch.setattr(cuda, "_side_stream", Stream)
         to, ones = torch.Tensor.to, torch.ones
 
         def routed(tensor, *args, **options):

@@ -3,9 +3,9 @@
 import copy
 import dataclasses
 import pickle
-from collections import OrderedDict, UserDict, defaultdict, deque, namedtuple
+from collections import OrderedDict, UserDict, UserList, defaultdict, deque, namedtuple
 from collections.abc import Mapping
-from types import MappingProxyType
+from types import MappingProxyType, SimpleNamespace
 
 import attrs
 import numpy as np
@@ -141,15 +141,49 @@ def test_what_holds_no_tensor_is_the_same_object():
     assert all(ours is theirs for ours, theirs in zip(found, values, strict=True))
 
 
-def test_an_object_with_a_to_method_moves_itself():
-    class Graph:
-        edges = torch.ones(2)
+def test_no_constructor_is_called_and_no_attribute_is_lost():
+    class Items(list):
+        def __init__(self, *items):
+            super().__init__(items)
+            self.ids = []
 
-        def to(self, device):
-            self.edges = self.edges.to(device)
-            return self
+    class Two(tuple):
+        def __new__(cls, first, second):
+            return super().__new__(cls, (first, second))
 
-    assert moved({"graph": Graph()})["graph"].edges.is_meta
+    class Tagged(ReadOnly):
+        def __init__(self, items):
+            super().__init__(items, note=[])
+
+    @dataclasses.dataclass
+    class Masked:
+        __slots__ = ("__dict__", "slot")
+        x: object
+        _mask = None
+
+    x = torch.ones(2)
+    items, tagged, masked = Items(x, x), Tagged({"x": x}), Masked(x)
+    items.ids = tagged.note = ["a"]
+    masked._mask = masked.slot = x
+    others = [Two(x, 1), x.max(0), SimpleNamespace(x=x), UserList([x])]
+    items, tagged, masked, two, top, space, listed = moved([items, tagged, masked, *others])
+    tensors = [*items, tagged["x"], masked.x, masked._mask, masked.slot, two[0], top.values]
+    assert all(tensor.is_meta for tensor in [*tensors, space.x, listed[0]])
+    assert (items.ids, tagged.note, len(items), type(two)) == (["a"], ["a"], 2, Two)
+
+
+@pytest.mark.parametrize(
+    "to",
+    [
+        lambda self, device: device,
+        lambda self, dev: dev,
+        lambda self, *given, **options: given[0],
+        lambda self, dtype=None, device=None: device,
+        lambda self, *, device: device,
+    ],
+)
+def test_an_object_with_a_to_method_moves_itself(to):
+    assert moved({"graph": type("Graph", (), {"to": to})()}) == {"graph": torch.device("meta")}
 
 
 def test_it_stands_in_for_its_loader_every_epoch():
@@ -161,6 +195,7 @@ def test_it_stands_in_for_its_loader_every_epoch():
     assert (len(batches), batches.dataset, batches.sampler) == (3, loader.dataset, loader.sampler)
     batches.collate_fn = len
     assert list(batches) == [-2] * 3
+    assert pc.prefetch(iter([]), "cpu")
     assert not hasattr(batches, "state_dict")
     assert isinstance(pc.prefetch(StatefulDataLoader([1]), "cpu"), Stateful)
 

@@ -160,15 +160,29 @@ def test_the_state_is_that_of_the_last_batch_handed_out(cuda, workers):
     assert read(plain) == second[2:]
 
 
+def test_a_state_that_cannot_be_had_matters_only_when_it_is_asked_for(cuda):
+    class Stateless(list):
+        def state_dict(self):
+            raise NotImplementedError("no state here")
+
+    batches = pc.prefetch(Stateless([1, 2]), "cuda")
+    for _ in batches:
+        with pytest.raises(RuntimeError, match="no state here"):
+            batches.state_dict()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("pin_memory", [False, True])
 def test_a_busy_gpu_is_not_waited_for(pin_memory):
     work = torch.randn(4096, 4096, device="cuda")
+    batches = pc.prefetch(loader(Marked(60, (30 * LARGE,)), pin_memory=pin_memory), "cuda")
     found = []
-    for batch in pc.prefetch(loader(Marked(60, (30 * LARGE,)), pin_memory=pin_memory), "cuda"):
-        with without_waiting():
+    with without_waiting():
+        for batch in batches:
             work @ work
             found.append(batch[:, ::1000] + 0)
+            if len(found) == 50:  # the end of an epoch waits for its last copies
+                break
     assert all_intact(torch.cuda, found)
 
 

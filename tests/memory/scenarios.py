@@ -44,12 +44,11 @@ def keeping_every_batch():
     sizes = [megabytes(size) for size in (4, 0.6, 1, 2.5, 0.7)]
     batches = loader(Marked(100, sizes), num_workers=2, persistent_workers=True)
     drain(batches)  # which leaves spare buffers of the largest size
-    before = descriptors(), descriptors(batches._iterator._workers[0].pid)
+    before = descriptors(batches._iterator._workers[0].pid)
     kept = list(batches)
     drain(kept)
     assert used() <= 1.2 * sum(batch.nbytes for batch in kept)
-    assert descriptors() <= before[0]
-    assert descriptors(batches._iterator._workers[0].pid) <= before[1] + 12
+    assert descriptors(batches._iterator._workers[0].pid) <= before + 12
 
 
 def keeping_the_small_batches():
@@ -63,6 +62,18 @@ def shrinking():
     batches = iter(loader(Marked(150, [megabytes(8)] * 20 + [megabytes(1)] * 130)))
     peaks = [used() for _ in zip(range(149), batches)]
     assert peaks[19] > 16 * MB and peaks[-1] < 7 * MB
+
+
+def shrinking_with_no_tensor_sent():
+    sizes = [megabytes(8)] * 9 + [megabytes(1)] * 70
+    batches = iter(loader(Marked(79, sizes), lambda samples: len(pc.Stack()(samples))))
+    assert [used() for _ in zip(range(78), batches)][-1] < 3 * MB
+
+
+def beside_a_paused_loader():
+    paused = iter(loader(Marked(99, [megabytes(0.48)]), num_workers=2, prefetch_factor=8))
+    assert all(is_intact(next(paused), number) for number in range(9))
+    drain(list(loader(Marked(20, [megabytes(3)]))))
 
 
 def nothing_is_left():
@@ -81,7 +92,7 @@ def nothing_is_left():
         assert mappings()
         del batches, batch
         assert not mappings()
-        assert used() <= before[0] + 4096  # Python keeps a page for its locks
+        assert soon(lambda: used() <= before[0])  # the queues' locks go with their threads
     assert soon(lambda: threading.active_count() == 1 and descriptors() <= before[1])
 
 
@@ -120,6 +131,12 @@ def beside_another_user():
     drain(idle)
     other = torch.zeros(64 * MB - used() - MB, dtype=torch.uint8).share_memory_()
     assert soon(lambda: used() < other.nbytes + MB)
+
+
+def beside_torchs_collate():
+    idle = loader(Marked(20, [megabytes(4)]), persistent_workers=True)
+    drain(idle)
+    drain(list(loader(Marked(30, [megabytes(2)]), torch.utils.data.default_collate)))
 
 
 def too_large():

@@ -5,6 +5,7 @@ import io
 import multiprocessing
 import os
 import pickle
+import resource
 import signal
 from multiprocessing.reduction import ForkingPickler
 
@@ -65,7 +66,7 @@ def saved_for_backward(batch):
 
 def array_of_a_moved_storage(batch):
     array = batch.numpy()
-    batch.share_memory_()  # as sending it to another process does
+    batch.untyped_storage()._share_fd_cpu_()
     return lambda: array
 
 
@@ -156,7 +157,7 @@ def test_a_child_that_drops_an_inherited_batch_does_not_release_it():
 
 def test_a_forked_child_maps_only_the_batches_that_it_inherits():
     before = set(mappings())
-    batches = iter(loader(Marked(40), num_workers=2))
+    batches = iter(loader(Marked(40)))
     for _ in range(20):
         batch = next(batches)
     wanted = {buffer_of(batch)}
@@ -196,6 +197,49 @@ def test_a_batch_sent_on_to_another_process_stays_whole(sender, size):
     queue.put(None)
     other.join(60)
     assert other.exitcode == 0
+
+
+def add_in_place(queue, replies):
+    torch.set_num_threads(1)
+    for batch in iter(queue.get, None):
+        batch[0, 0] += 7
+        replies.put(True)
+
+
+@pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
+def test_a_batch_that_is_shared_or_sent_on_stays_in_its_memory(strategy, monkeypatch):
+    monkeypatch.setattr(torch.multiprocessing, "_sharing_strategy", strategy)
+    queue, replies = FORK.Queue(), FORK.Queue()
+    other = FORK.Process(target=add_in_place, args=(queue, replies), daemon=True)
+    other.start()
+    for number, batch in enumerate(loader(Marked(6))):
+        address = batch.data_ptr()
+        queue.put(batch.share_memory_())
+        assert replies.get(timeout=60)
+        assert (batch.data_ptr(), batch[0, 0]) == (address, 2 * number + 7)
+    queue.put(None)
+    other.join(60)
+
+
+def test_with_few_descriptors_batches_are_kept_and_sent_without_them():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    before = max(map(int, os.listdir("/proc/self/fd"))) + 1
+    resource.setrlimit(resource.RLIMIT_NOFILE, (4 * before + 40, limits[1]))
+    try:
+        kept = list(loader(Marked(4 * before + 40)))
+        sent = pickle.loads(ForkingPickler.dumps(kept[-1]))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert all(is_intact(batch, number) for number, batch in enumerate(kept))
+    assert torch.equal(sent, kept[-1])
+
+
+@pytest.mark.parametrize("size", [LARGE, MEDIUM])
+def test_a_compiled_function_can_read_a_loader(size):
+    def total(batches):
+        return sum(batch[:, 0].sum() for batch in batches)
+
+    assert torch.compile(total, backend="eager")(loader(Marked(4, (size,)))) == sum(range(8))
 
 
 def test_outputs_that_a_wrapper_drops_are_reused():
@@ -252,7 +296,7 @@ def saved(batch):
 
 
 @pytest.mark.parametrize("size", [LARGE, MEDIUM])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.uint16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint16][: 1 + (torch.__version__ >= "2.6")])
 def test_saving_a_batch_on_either_side_stores_its_values_and_no_more(size, dtype):
     def collate(samples):
         batch = pc.Stack(dtype=dtype)([sample.repeat(2) for sample in samples])

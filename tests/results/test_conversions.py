@@ -69,6 +69,29 @@ def test_lengths_that_do_not_fit_never_take_another_samples_entries(lengths):
         pc.PaddedBatch(torch.ones(2, 3), torch.tensor(lengths)).to_ragged()
 
 
+@pytest.mark.parametrize("lengths", [[4, 1], [-1, 7]])
+def test_lengths_that_do_not_add_up_are_refused_on_any_device(lengths):
+    with pytest.raises(pc.CollateError, match="add up to the 6 entries"):
+        pc.RaggedBatch(torch.ones(6, device="meta"), torch.tensor(lengths)).to_padded()
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_padded_data_is_no_view_and_lengths_may_be_narrow(axis):
+    lengths = torch.tensor([1, 2], dtype=torch.uint16)
+    data = pc.RaggedBatch(torch.ones(3, 3), lengths, dim=axis).to_padded().data
+    assert (data._base, data.is_contiguous(), data.sum()) == (None, True, 9)
+
+
+def test_to_ragged_can_be_exported():
+    class Join(torch.nn.Module):
+        def forward(self, data, lengths):
+            return pc.PaddedBatch(data, lengths).to_ragged().values
+
+    data = torch.arange(6).view(2, 3)
+    exported = torch.export.export(Join(), (data, torch.tensor([3, 1])), strict=False).module()
+    assert exported(data, torch.tensor([1, 2])).tolist() == [0, 3, 4]
+
+
 def test_values_on_a_device_with_lengths_on_the_cpu_are_never_read():
     ragged = pc.RaggedBatch(torch.ones(6, 2, device="meta"), torch.tensor([1, 2, 3]))
     padded = ragged.to_padded()
@@ -77,6 +100,7 @@ def test_values_on_a_device_with_lengths_on_the_cpu_are_never_read():
     assert ragged.pool("mean").shape == padded.pool("max").shape == (3, 2)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="torch cannot pad a jagged tensor")
 def test_a_nested_tensor_is_padded_to_the_longest_sample():
     batch = pc.Ragged()([torch.ones(n, 2) for n in (5, 30, 9)])
     dense = torch.nested.to_padded_tensor(batch.to_nested(), 0.0)

@@ -1,0 +1,57 @@
+"""Send leased memory through a multiprocessing queue as it is.
+
+torch would move such a storage's data into memory of its own, from the queue's thread, and lose
+whatever was being written to it meanwhile.
+"""
+
+import functools
+import io
+import os
+from collections.abc import Callable
+from multiprocessing import reduction
+from typing import Any
+
+import torch
+
+from padcollate._torch_compat import never_compiled
+from padcollate.memory.segment import Lease, Segment, is_affordable, lease_of
+
+# Each is called when any storage is sent.
+listeners: list[Callable[[], None]] = []
+
+
+@functools.cache
+def install() -> None:
+    """Extend this process's reducer for storages, which sees every view in any container."""
+    usual = reduction.ForkingPickler(io.BytesIO()).dispatch_table[torch.UntypedStorage]
+
+    def reduce_storage(storage: torch.UntypedStorage) -> Any:
+        for listener in listeners:
+            listener()
+        lease = lease_of(storage)
+        if lease is None:
+            return usual(storage)
+        if (reduced := lease.reduce_once()) is not None:
+            return reduced
+        segment = lease.segment
+        if segment.descriptor is None or not _can_duplicate(segment.descriptor):
+            return usual(storage.clone())
+        # Nothing will tell when that process has finished with it.
+        segment.header.retired = 1
+        return _retired_storage, (reduction.DupFd(segment.descriptor), storage.nbytes())
+
+    reduction.register(torch.UntypedStorage, reduce_storage)
+
+
+def _can_duplicate(descriptor: int) -> bool:
+    try:
+        os.close(duplicate := os.dup(descriptor))
+    except OSError:
+        return False
+    return is_affordable(duplicate)
+
+
+@never_compiled
+def _retired_storage(duplicate: Any, size: int) -> torch.UntypedStorage:
+    install()
+    return Lease(Segment(duplicate.detach()), size).storage()
