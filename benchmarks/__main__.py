@@ -17,6 +17,7 @@ SECTIONS = (
     "nested",
     "workers",
     "device",
+    "tokens",
     "audio",
     "bucketing",
     "packing",

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from padcollate.collate import Collate, Each, Maybe, default_collate
     from padcollate.fields.field import Field
     from padcollate.integrations.transformers import to_transformers
+    from padcollate.integrations.transformers_collate import TransformersCollate
     from padcollate.loading import BucketStream, PackingStream, SparseRows, make_loader, prefetch
     from padcollate.registry import available, register
     from padcollate.results import ListBatch, MaybeBatch, PackedRows, PaddedBatch, RaggedBatch
@@ -77,6 +78,7 @@ __all__ = [
     "SparseRows",
     "Stack",
     "StructureMismatchError",
+    "TransformersCollate",
     "available",
     "bucket_boundaries",
     "check_dataset",
@@ -99,6 +101,7 @@ _HOMES = (
     "sampling",
     "loading",
     "integrations.transformers",
+    "integrations.transformers_collate",
     "check",
 )
 

@@ -46,7 +46,7 @@ class Column:
         if size <= self.scope.max_bytes:
             return
         self.scope.over_limit(size)
-        shapes = list(map(_shape_of, self.values))
+        shapes = list(map(shape_of, self.values))
         largest = sorted(range(len(shapes)), key=lambda i: -math.prod(shapes[i]))[:1]
         raise self.make_error(
             CollateError,
@@ -118,7 +118,8 @@ class Column:
         self.scope.warn(f"In {path_label(self.path)}, {fact}.", fault)
 
 
-def _shape_of(value: Any) -> list[int]:
+def shape_of(value: Any) -> list[int]:
+    """Of a list, as its first items tell it."""
     shape: list[int] = []
     while isinstance(value, list | tuple | range) and len(shape) < MAX_DEPTH:
         shape.append(len(value))

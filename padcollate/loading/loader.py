@@ -8,10 +8,12 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sa
 
 from padcollate._options import check_int
 from padcollate.collate import Collate
+from padcollate.loading.measuring import field_lengths
 from padcollate.loading.streams import Stream
 from padcollate.rules import Rule
 from padcollate.sampling.bucket_sampler import BucketBatchSampler
 from padcollate.sampling.lengths import as_lengths
+from padcollate.sampling.packing_sampler import PackingBatchSampler
 from padcollate.sampling.plan import random_for, shuffled
 from padcollate.sampling.ranks import Ranks
 
@@ -33,8 +35,9 @@ def make_loader(
     collate: CollateSpec = None,
     *,
     batch_size: int | None = None,
-    lengths: Iterable[float] | None = None,
+    lengths: Iterable[float] | str | None = None,
     budget: float | None = None,
+    capacity: float | None = None,
     shuffle: bool = False,
     seed: int = 0,
     shard: bool | None = None,
@@ -46,6 +49,8 @@ def make_loader(
     [tensor([1, 2]), tensor([1])]
 
     `collate` is a collate function, or whatever `Collate` takes. `seed` decides the order.
+    `lengths` may be the name of a field, which is then measured. `capacity` packs each batch
+    up to that many tokens in all, as for padding-free training.
     Other options go to the `BucketBatchSampler` if it has them, and else to the `DataLoader`.
     """
     if "collate_fn" in loader_options:
@@ -55,7 +60,12 @@ def make_loader(
     if bucketing and lengths is None:
         raise ValueError(f"{next(iter(bucketing))} is an option for bucketing: pass lengths too.")
     if isinstance(dataset, IterableDataset):
-        chosen = {"lengths": lengths, "budget": budget, "shuffle": shuffle or None}
+        chosen = {
+            "lengths": lengths,
+            "budget": budget,
+            "capacity": capacity,
+            "shuffle": shuffle or None,
+        }
         chosen |= {"shard": shard or None}
         if isinstance(dataset, Stream):
             chosen |= {"batch_size": batch_size}
@@ -69,7 +79,14 @@ def make_loader(
                 )
         return DataLoader(dataset, batch_size=batch_size, **options)
 
-    if options.get("batch_sampler") is not None and batch_size is None and budget is None:
+    if capacity is not None:
+        if lengths is None or batch_size is not None or budget is not None:
+            raise ValueError(
+                "capacity needs lengths, and takes the place of batch_size and budget."
+            )
+        if extra := bucketing.keys() - {"oversized", "rank", "world_size"}:
+            raise ValueError(f"{min(extra)} is an option for bucketing, and capacity packs.")
+    elif options.get("batch_sampler") is not None and batch_size is None and budget is None:
         if lengths is None and not shuffle and not shard:
             return DataLoader(dataset, **options)
     elif batch_size is None and budget is None:
@@ -89,7 +106,9 @@ def make_loader(
                 "drop_last has no meaning with lengths: bucketed batches differ in size by design, "
                 "and dropping the short ones would lose the same kind of sample every epoch."
             )
-        lengths = as_lengths(lengths)
+        lengths = as_lengths(
+            field_lengths(dataset, lengths) if isinstance(lengths, str) else lengths
+        )
         if len(lengths) != len(dataset):
             raise ValueError(
                 f"There are {len(lengths):,} lengths for {len(dataset):,} samples. "
@@ -102,14 +121,11 @@ def make_loader(
         if options.get("sampler") is None:
             options["sampler"] = _plain_sampler(dataset, shuffle, seed, shard)
         return DataLoader(dataset, batch_size=batch_size, **options)
-    sampler = BucketBatchSampler(
-        lengths,
-        budget=budget,
-        batch_size=batch_size,
-        shuffle=shuffle,
-        seed=seed,
-        shard=shard,
-        **bucketing,
+    common: dict[str, Any] = {"shuffle": shuffle, "seed": seed, "shard": shard, **bucketing}
+    sampler = (
+        BucketBatchSampler(lengths, budget=budget, batch_size=batch_size, **common)
+        if capacity is None
+        else PackingBatchSampler(lengths, capacity, **common)
     )
     return DataLoader(dataset, batch_sampler=sampler, **options)
 

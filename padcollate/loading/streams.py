@@ -10,14 +10,15 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from padcollate import _frames
-from padcollate._options import check_int
+from padcollate._options import check_choice, check_int
 from padcollate.errors import CollateError
 from padcollate.loading.sources import Source
+from padcollate.loading.splitting import Splitter
 from padcollate.rules import PackRows
 from padcollate.sampling.bucketing import BucketLimits, BucketPlanner
 from padcollate.sampling.lengths import Lengths, Namer, Oversized, as_lengths
 from padcollate.sampling.packing import PackingLimits, PackingPlanner
-from padcollate.sampling.plan import random_for
+from padcollate.sampling.plan import Random, random_for
 from padcollate.structure.kinds import StreamBatch
 
 Samples = Iterable[Any] | Callable[[], Iterable[Any]]
@@ -54,7 +55,9 @@ class Stream(IterableDataset[list[Any]]):
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
         random = random_for(self._seed, self._next_epoch(worker), self._source.rank(), worker)
-        samples = self._source.read(random, worker, workers)
+        yield from self._batches(self._source.read(random, worker, workers), random)
+
+    def _batches(self, samples: Iterator[Any], random: Random) -> Iterator[list[Any]]:
         buffer: list[Any] = []
         lengths: list[float] = []
         ended = False
@@ -140,8 +143,12 @@ class PackingStream(Stream):
     >>> [sum(map(len, batch)) for batch in PackingStream(["ab", "c", "de", "f"], len, 3)]
     [3, 3]
 
-    The options are those of `BucketStream` and `PackingBatchSampler`.
+    `split=True` fills every row but the last, by cutting samples across rows. Each piece is a
+    sample of its own, with all its per-token fields cut alike. The other options are those of
+    `BucketStream` and `PackingBatchSampler`.
     """
+
+    _split = False
 
     def __init__(
         self,
@@ -155,13 +162,37 @@ class PackingStream(Stream):
         shard: bool | None = None,
         reader: Callable[[Any], Iterable[Any]] | None = None,
         oversized: Oversized = "error",
+        split: bool = False,
     ) -> None:
         self._limits = PackingLimits(capacity, rows, oversized)
+        check_choice("split", split, (False, True))
+        if split:
+            self._split = True
+            check_int("With split=True, capacity", self._limits.capacity)
+            if oversized != "error":
+                raise ValueError("With split=True no sample is too long. Leave oversized out.")
         super().__init__(Source(source, reader, shard), length_fn, buffer_size, seed)
 
     def rule(self, **options: Any) -> PackRows:
         """The `PackRows` that lays these batches out."""
         return self._limits.rule(options)
+
+    def _batches(self, samples: Iterator[Any], random: Random) -> Iterator[list[Any]]:
+        if not self._split:
+            yield from super()._batches(samples, random)
+            return
+        splitter = Splitter(int(self._limits.capacity), self._limits.rows)
+        while True:
+            with self._source.unsplit():
+                buffer = list(islice(samples, self._buffer_size))
+            name = _namer(buffer)
+            lengths = as_lengths([self._length_fn(sample) for sample in buffer], name)
+            yield from splitter.fill(
+                buffer, lengths, random.permutation(len(buffer)).tolist(), name
+            )
+            if len(buffer) < self._buffer_size:
+                yield from splitter.finish()
+                return
 
     def _planner(self, lengths: Lengths, name: Namer) -> PackingPlanner:
         return PackingPlanner(lengths, self._limits, name)

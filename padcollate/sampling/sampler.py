@@ -1,6 +1,7 @@
 """What the batch samplers share: the interface that DataLoaders and trainers use."""
 
 import copy
+import warnings
 from typing import Any
 
 from torch.utils.data import Sampler
@@ -50,6 +51,13 @@ class EpochSampler(Sampler[list[int]]):
             raise ValueError(
                 "Accelerate is sharding a sampler that already shards itself, which would lose "
                 "most of the data. Build the sampler with shard=False."
+            )
+        is_untold = self._next_pass.automatic and self._next_pass.schedule.shuffle
+        if ranks > 1 and is_untold and _frames.read_by_accelerate():
+            warnings.warn(
+                "Accelerate has not told this sampler its epoch, as happens when training resumes, "
+                "so it gives epoch 0's batches. Call sampler.set_epoch(epoch) before each pass.",
+                stacklevel=2,
             )
         return BatchIterator(self._next_pass)
 

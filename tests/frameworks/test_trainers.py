@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.jobs.with_lightning import fit
-from tests.processes import ROOT, torchrun
+from tests.processes import ROOT, python, torchrun
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
@@ -42,3 +42,8 @@ def test_accelerate_on_two_processes_and_never_sharded_twice(tmp_path):
     ranks = on_two_processes("with_accelerate.py", tmp_path)
     assert_trained_on_everything(ranks)
     assert "shard=False" in ranks[0]["refusal"]
+
+
+@pytest.mark.parametrize(("launch", "ranks"), [(python, 1), (torchrun, 2)])
+def test_the_trainer_recipe_resumes_to_the_same_weights(tmp_path, launch, ranks):
+    assert launch(ROOT / "tests" / "jobs" / "with_trainer.py", tmp_path, ranks).returncode == 0

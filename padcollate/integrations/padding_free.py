@@ -1,0 +1,82 @@
+"""One row of documents end to end, with what keeps them apart in a transformers model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from padcollate.errors import CollateError
+from padcollate.results.base import running_total
+
+IGNORED = -100
+
+# Makes the error for a field, the batch positions at fault, the reason and the advice.
+Refusal = Callable[[str, list[int], str, str], CollateError]
+
+
+def one_row(
+    fields: dict[str, Tensor], lengths: Tensor, *, language_model: bool, refuse: Refusal
+) -> dict[str, Any]:
+    """`fields` hold an entry for each token of samples of these `lengths`, joined on axis 0."""
+    fields = dict(fields)
+    total = len(next(iter(fields.values())))
+    if not total:
+        raise CollateError("Every sample in this batch is empty, and a model needs a token.")
+    mask = fields.pop("attention_mask", None)
+    if mask is not None and not mask.all():
+        raise refuse(
+            "attention_mask",
+            _owners(mask == 0, lengths),
+            "a padding-free row has no mask, and this one hides some tokens",
+            "Tokenize with padding=False.",
+        )
+    if "position_ids" in fields:
+        lengths = _documents(fields["position_ids"], lengths, refuse)
+    lengths = lengths[lengths > 0]
+    bounds = running_total(lengths)
+    documents = torch.repeat_interleave(lengths.int(), output_size=total)
+    if "position_ids" not in fields:
+        steps = torch.arange(total, device=lengths.device)
+        fields["position_ids"] = steps.sub_(bounds.index_select(0, documents))
+    if language_model and "labels" in fields:
+        # Each would be predicted from the end of the document before.
+        fields["labels"] = signed(fields["labels"]).index_fill(0, bounds[:-1], IGNORED)
+    longest, bounds = int(lengths.max()), bounds.int()
+    return {key: value[None] for key, value in fields.items()} | {
+        "seq_idx": documents[None],
+        "cu_seq_lens_q": bounds,
+        "cu_seq_lens_k": bounds,
+        "max_length_q": longest,
+        "max_length_k": longest,
+        # With a cache, transformers would not look for documents in the positions.
+        "use_cache": False,
+    }
+
+
+def signed(labels: Tensor) -> Tensor:
+    """In a dtype that holds `IGNORED`."""
+    return labels if labels.is_floating_point() else labels.long()
+
+
+def _documents(positions: Tensor, lengths: Tensor, refuse: Refusal) -> Tensor:
+    """The lengths of the documents. A sample that was packed beforehand holds several."""
+    positions = positions.long()
+    firsts = positions == positions.min()
+    follows = positions.diff(prepend=positions[:1]) == 1
+    follows[running_total(lengths)[:-1][lengths > 0]] = False
+    if not (firsts | follows).all():
+        raise refuse(
+            "position_ids",
+            _owners(~(firsts | follows), lengths),
+            "a model finds documents by their positions, which must start from the same number in "
+            "each and rise by 1",
+            "Leave position_ids out, and they are made for you.",
+        )
+    starts = firsts.nonzero()[:, 0]
+    return starts.diff(append=starts.new_tensor([len(positions)]))
+
+
+def _owners(marked: Tensor, lengths: Tensor) -> list[int]:
+    """The samples that have a marked token."""
+    return sorted(set(torch.repeat_interleave(lengths)[marked].tolist()))

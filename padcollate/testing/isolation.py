@@ -1,0 +1,234 @@
+"""`assert_isolated`: a sample's logits do not depend on its batch."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from padcollate._options import check_positive
+from padcollate.integrations.padding_free import IGNORED
+from padcollate.loading.prefetching import prefetch
+from padcollate.structure.kinds import type_name
+
+_OUTPUTS = ("logits", "start_logits", "last_hidden_state")
+# What a collator adds to describe the layout. A sample alone needs none of it.
+_LAYOUT = ["attention_mask", "position_ids", "seq_idx"]
+_LAYOUT += [f"{name}_{side}" for name in ("cu_seq_lens", "max_length") for side in "qk"]
+_ADVICE = (
+    "Padding, or another sample, reaches it. Pad on the right, with "
+    "TransformersCollate(tokenizer, model=model), and check that too."
+)
+
+
+class _Span(NamedTuple):
+    row: int
+    start: int
+    end: int
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return tensor[self.row : self.row + 1, self.start : self.end]
+
+
+def assert_isolated(
+    model: torch.nn.Module,
+    collate: Callable[[list[Any]], Mapping[str, Any]],
+    samples: Iterable[Any],
+    *,
+    tolerance: float | None = None,
+) -> None:
+    """Fail if a sample's logits in `collate(samples)` differ from its logits alone.
+
+    `collate` gives the model's keyword arguments: padded, packed or padding-free. Alone, a sample
+    of tokens has no padding at all. Give several samples of different lengths, and one that is
+    longer than any sliding window. The model runs in evaluation mode, and is left as it was.
+
+    `tolerance` is a share of the sample's largest logit. By default it allows for float rounding,
+    which in half precision can hide a small leak.
+    """
+    samples = list(samples)
+    if len(samples) < 2:
+        raise ValueError("assert_isolated needs at least two samples, best of different lengths.")
+    if tolerance is not None:
+        check_positive("tolerance", tolerance, or_zero=True)
+    batch = _collated(collate, samples)
+    singles = [_collated(collate, [sample]) for sample in samples]
+    has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    target = next((k for k in ("labels", "decoder_input_ids") if _is_rows(batch.get(k))), None)
+    target = target if has_decoder else None
+    spans = targets = None
+    if _is_rows(batch.get("input_ids")):
+        singles = [_unpadded(single, sample) for single, sample in zip(singles, samples)]
+        spans = _locate([single["input_ids"][0] for single in singles], batch, "input_ids")
+    if target is not None:
+        singles = [_without_decoder_padding(single, target) for single in singles]
+        targets = _locate([single[target][0] for single in singles], batch, target)
+    with _evaluating(model):
+        together = _logits(model, batch, keeps_labels=target is not None)
+        alone = [_logits(model, single, keeps_labels=target is not None) for single in singles]
+    if spans is not None and targets is None:
+        pairs = list(zip(alone, spans))
+        is_per_token = together.shape[:2] == batch["input_ids"].shape and all(
+            logits.shape[1:2] == (span.end - span.start,) for logits, span in pairs
+        )
+        targets = spans if is_per_token else None
+    rows = [span.row for span in spans] if spans else range(len(samples))
+    if targets is None and (len(set(rows)) < len(samples) or max(rows) >= len(together)):
+        raise AssertionError(
+            f"The model gives {len(together)} results for {len(samples)} samples, since it reads "
+            f"each row as one sample. {_ADVICE}"
+        )
+    for number, wanted in enumerate(alone):
+        if targets is not None:
+            found = targets[number].of(together)
+        else:  # a shorter clip gives fewer frames
+            found = together[rows[number]][None][tuple(map(slice, wanted.shape))]
+        _compare(number, found, wanted, tolerance, _precision(model, together))
+
+
+def _collated(collate: Callable[[list[Any]], Any], samples: list[Any]) -> dict[str, Any]:
+    batch = collate(copy.deepcopy(samples))
+    if not isinstance(batch, Mapping) or any(
+        isinstance(value, tuple) and hasattr(value, "lengths") for value in batch.values()
+    ):
+        raise TypeError(
+            f"collate must give the model's keyword arguments, as a dict of tensors, and gave a "
+            f"{type_name(batch)} of something else. Pass a rule's batch through to_transformers."
+        )
+    return dict(batch)
+
+
+def _is_rows(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 2
+
+
+def _real(batch: Mapping[str, Any], key: str) -> Tensor:
+    """True where a cell may hold a token."""
+    mask = batch.get(key.replace("input_ids", "attention_mask"))
+    ids: Tensor = batch[key]
+    if key != "labels" and isinstance(mask, Tensor) and mask.shape == ids.shape:
+        return mask != 0
+    return ids != IGNORED
+
+
+def _extent(real: Tensor) -> _Span:
+    """From the first real cell to the last, in the first row."""
+    places = real[0].nonzero()[:, 0].tolist() or [0, -1]
+    return _Span(0, places[0], places[-1] + 1)
+
+
+def _unpadded(single: dict[str, Any], sample: Any) -> dict[str, Any]:
+    """A batch of one sample, cut to that sample's tokens."""
+    ids, own = single["input_ids"], sample if isinstance(sample, Mapping) else {}
+    real = _real(single, "input_ids")
+    span = _extent(real)
+    if "input_ids" in own and not _is_rows(single.get("attention_mask")):
+        # With no mask, only the sample can tell where its padding starts.
+        span = next(_matches(torch.as_tensor(own["input_ids"]).flatten(), ids, real), span)
+    if span.start == span.end:
+        raise ValueError("assert_isolated cannot check a sample that has no tokens.")
+    # The sample's own positions, and holes in its mask, are part of it.
+    dropped = [key for key in _LAYOUT if key not in own]
+    kept = {key: value for key, value in single.items() if key not in dropped}
+    if not _is_rows(kept.get("attention_mask")):
+        kept.pop("attention_mask", None)
+    for key, value in kept.items():
+        is_decoders = key == "labels" or key.startswith("decoder_")
+        if isinstance(value, Tensor) and value.shape[:2] == ids.shape and not is_decoders:
+            kept[key] = span.of(value)
+    return kept
+
+
+def _without_decoder_padding(single: dict[str, Any], target: str) -> dict[str, Any]:
+    span = _extent(_real(single, target))
+    keys = [key for key in ("labels", "decoder_input_ids") if _is_rows(single.get(key))]
+    kept = {key: value for key, value in single.items() if key != "decoder_attention_mask"}
+    if target == "labels" and span.start:
+        kept.pop("decoder_input_ids", None)  # they were made from padding
+    return kept | {key: span.of(single[key]) for key in keys if key in kept}
+
+
+def _matches(tokens: Tensor, ids: Tensor, real: Tensor) -> Iterator[_Span]:
+    count = len(tokens)
+    if 0 < count <= ids.shape[1]:
+        equal = (ids.unfold(1, count, 1) == tokens.to(ids.device)).all(2)
+        equal &= real[:, : equal.shape[1]] & real[:, count - 1 :]
+        yield from (_Span(row, start, start + count) for row, start in equal.nonzero().tolist())
+
+
+def _locate(sequences: list[Tensor], batch: Mapping[str, Any], key: str) -> list[_Span]:
+    """Where each sample's tokens are. Most collators keep the order, which settles repeats."""
+    real = _real(batch, key)
+    candidates = [list(_matches(tokens, batch[key], real)) for tokens in sequences]
+    spans: list[_Span] = []
+    for found in candidates:
+        after = (spans[-1].row, spans[-1].end) if spans else (0, 0)
+        spans += [span for span in found if span[:2] >= after][:1]
+    if len(spans) == len(sequences):
+        return spans
+    taken: dict[int, _Span] = {}
+    for number in sorted(range(len(sequences)), key=lambda i: -len(sequences[i])):
+        free = (s for s in candidates[number] if not any(_overlap(s, t) for t in taken.values()))
+        if (span := next(free, None)) is None:
+            raise AssertionError(
+                f"The {key} that sample {number} has alone are not in the batch. The collate "
+                "function drops or changes them: turn off any random masking."
+            )
+        taken[number] = span
+    return [taken[number] for number in range(len(sequences))]
+
+
+def _overlap(first: _Span, second: _Span) -> bool:
+    return first.row == second.row and first.start < second.end and second.start < first.end
+
+
+@contextlib.contextmanager
+def _evaluating(model: torch.nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+def _logits(model: torch.nn.Module, inputs: dict[str, Any], *, keeps_labels: bool) -> Tensor:
+    unused = ("offset_mapping", "special_tokens_mask", *([] if keeps_labels else ["labels"]))
+    inputs = {k: v for k, v in inputs.items() if k not in unused and not isinstance(v, list)}
+    weight = next(model.parameters(), None)
+    (moved,) = prefetch([inputs], "cpu" if weight is None else weight.device)
+    output = model(**moved)
+    if isinstance(output, Mapping):
+        output = next((output[key] for key in _OUTPUTS if key in output), output)
+    elif isinstance(output, tuple | list):  # a loss may come first
+        output = next((part for part in output if getattr(part, "ndim", 0)), output)
+    if not isinstance(output, Tensor):
+        raise TypeError(
+            f"The model gave a {type_name(output)}, with none of {', '.join(_OUTPUTS)}."
+        )
+    return output
+
+
+def _precision(model: torch.nn.Module, logits: Tensor) -> float:
+    tensors = [tensor for tensor in (logits, *model.parameters()) if tensor.is_floating_point()]
+    return max(torch.finfo(dtype).eps for dtype in {torch.float32, *(t.dtype for t in tensors)})
+
+
+def _compare(number: int, found: Tensor, wanted: Tensor, share: float | None, eps: float) -> None:
+    if found.shape != wanted.shape:
+        shapes = f"{list(found.shape[1:])} in the batch, and {list(wanted.shape[1:])} alone"
+        raise AssertionError(f"The logits of sample {number} have shape {shapes}.")
+    found, wanted = found.cpu().double(), wanted.cpu().double()
+    scale = float(wanted.nan_to_num(0, 0, 0).abs().max())
+    # Equal infinities agree, and NaN agrees with nothing.
+    gap = float(torch.where(found == wanted, 0, found - wanted).abs().max())
+    allowed = scale * (min(256 * eps, 0.05) if share is None else share)
+    if not gap <= allowed:
+        raise AssertionError(
+            f"The logits of sample {number} differ by {gap:.3g} between the batch and the sample "
+            f"alone, and rounding explains {allowed:.3g}. {_ADVICE}"
+        )

@@ -1,0 +1,99 @@
+"""Which route keeps samples apart in which family of models."""
+
+import re
+
+import pytest
+import torch
+import transformers
+
+import padcollate as pc
+from padcollate.integrations.models import PADDING_FREE_FAMILIES
+from padcollate.testing import assert_isolated
+from tests.frameworks.tiny_models import PAD, tiny_model, tiny_tokenizer
+from tests.processes import ROOT
+
+DOCUMENTS = [[5, 6, 7], [8, 9, 10, 11, 12, 13, 14, 15, 16], [20], [17, 18, 19, 21, 22, 23]]
+SAMPLES = [{"input_ids": ids, "labels": ids} for ids in DOCUMENTS]
+TOKENIZER = tiny_tokenizer()
+ROUTES = [pc.Pad(value=PAD), pc.Pad(value=PAD, side="left"), pc.PackRows(20), pc.Ragged()]
+HEADS = {"bert": "ForMaskedLM", "t5": "ForSeq2SeqLM"}
+TABLE = re.findall(
+    r"^\| [^|]*`(\w+)`[^|]* \|((?: (?:exact|wrong|error) \|){4})$",
+    (ROOT / "docs" / "transformers.md").read_text(),
+    re.MULTILINE,
+)
+
+
+def route(rule, causal=True):
+    attention = "varlen" if isinstance(rule, pc.Ragged) else "mask"
+    return lambda samples: pc.to_transformers(rule(samples), causal=causal, attention=attention)
+
+
+def outcome(model, collate):
+    try:
+        assert_isolated(model, collate, SAMPLES)
+    except AssertionError:
+        return "wrong"
+    except (RuntimeError, ValueError, TypeError):
+        return "error"
+    return "exact"
+
+
+def test_the_table_has_every_family():
+    assert len(TABLE) == 9
+
+
+@pytest.mark.parametrize(("family", "cells"), TABLE, ids=[row[0] for row in TABLE])
+def test_the_manuals_table_is_true(family, cells):
+    model = tiny_model(family, HEADS.get(family, "ForCausalLM"))
+    found = [outcome(model, route(rule, family not in HEADS)) for rule in ROUTES]
+    assert found == cells.replace("|", " ").split()
+    if found[-1] != "exact":
+        with pytest.raises(ValueError, match=r"(?s)To pad instead.*assert_isolated"):
+            pc.TransformersCollate(TOKENIZER, model=model, padding_free=True)
+
+
+def by_document(module, query, key, value, attention_mask, *, cu_seq_lens_q, **options):
+    """Like flash attention, it has no mask, and only `cu_seq_lens` to go by."""
+    sizes = cu_seq_lens_q.diff().tolist()
+    parts = zip(*(tensor.split(sizes, 2) for tensor in (query, key, value)))
+    attend = torch.nn.functional.scaled_dot_product_attention
+    found = torch.cat([attend(*part, is_causal=True) for part in parts], 2)
+    return found.transpose(1, 2).contiguous(), None
+
+
+@pytest.mark.parametrize("family", PADDING_FREE_FAMILIES)
+def test_each_accepted_family_is_isolated_by_masks_and_by_a_kernel(family):
+    model = tiny_model(family)
+    collate = pc.TransformersCollate(TOKENIZER, model=model, padding_free=True)
+    assert_isolated(model, collate, SAMPLES)
+    transformers.AttentionInterface.register("by_document", by_document)
+    model = tiny_model(family, attention="by_document")
+    with torch.no_grad():
+        alone = torch.cat([model(**collate([sample])).logits for sample in SAMPLES], 1)
+        torch.testing.assert_close(model(**collate(SAMPLES)).logits, alone, rtol=1e-3, atol=1e-3)
+    with pytest.raises(ValueError, match="not one of transformers' own"):
+        pc.TransformersCollate(TOKENIZER, model=model, padding_free=True)
+
+
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_next"])
+def test_a_leak_shows_with_the_usual_small_weights(family):
+    with pytest.raises(AssertionError, match="sample 1 differ"):
+        assert_isolated(tiny_model(family, initializer_range=0.02), route(ROUTES[2]), SAMPLES)
+
+
+def test_any_order_is_followed_and_the_model_is_left_as_it_was():
+    model = tiny_model("gpt2").train()
+    assert_isolated(model, lambda samples: route(ROUTES[2])(samples[::-1]), SAMPLES)
+    assert all(module.training for module in model.modules())
+
+
+def test_faults_that_a_batch_of_one_would_share_are_found():
+    stock = transformers.DataCollatorWithPadding(tiny_tokenizer("left"), "max_length", 12)
+    samples = [{"input_ids": ids} for ids in DOCUMENTS]
+    with pytest.raises(AssertionError, match="sample 0 differ"):
+        assert_isolated(tiny_model("gpt2"), stock, samples)
+    with pytest.raises(AssertionError, match="each row as one sample"):
+        assert_isolated(tiny_model("llama", "ForSequenceClassification"), route(ROUTES[3]), samples)
+    with pytest.raises(ValueError, match="at least two"):
+        assert_isolated(tiny_model("gpt2"), stock, samples[:1])

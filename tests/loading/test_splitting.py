@@ -1,0 +1,106 @@
+"""`PackingStream(split=True)`, and a field's name as `lengths`."""
+
+import datasets
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+
+import padcollate as pc
+
+
+def length(sample):
+    return len(sample["ids"])
+
+
+def documents(sizes):
+    for number, size in enumerate(sizes):
+        ids = [100 * number + place for place in range(size)]
+        yield {"ids": ids, "labels": -torch.tensor(ids), "pair": [number, 0], "text": "x" * size}
+
+
+@given(st.lists(st.integers(0, 30), max_size=12), st.integers(1, 9), st.integers(1, 3))
+def test_every_row_but_the_last_is_full_and_no_token_is_lost(sizes, capacity, rows):
+    samples = list(documents([5, 7, 9, *sizes]))
+    stream = pc.PackingStream(samples, length, capacity, rows=rows, split=True, buffer_size=4)
+    batches = list(stream)
+    for batch in batches[:-1]:
+        assert stream.rule()([piece["ids"] for piece in batch]).segment_ids.all()
+    pieces = [piece for batch in batches for piece in batch]
+    assert all(piece["labels"].tolist() == [-i for i in piece["ids"]] for piece in pieces)
+    for sample in samples:
+        own = [piece for piece in pieces if piece["pair"] == sample["pair"]]
+        assert [i for piece in own for i in piece["ids"]] == sample["ids"]
+        assert {piece["text"] for piece in own} == {sample["text"]}
+
+
+def test_each_worker_splits_its_own_share():
+    stream = pc.PackingStream([list(range(n, 2 * n)) for n in range(1, 30)], len, 16, split=True)
+    batches = list(DataLoader(stream, None, num_workers=2, collate_fn=stream.rule()))
+    assert sum(not batch.segment_ids.all() for batch in batches) <= 2
+    assert sum(int(batch.lengths.sum()) for batch in batches) == 435
+
+
+def test_what_cannot_be_cut_alike_is_refused():
+    samples = list(documents([5, 6, 7, 8]))
+    with pytest.raises(pc.CollateError, match="no field's first axis"):
+        list(pc.PackingStream(samples, lambda sample: 20, 4, split=True))
+    samples[2]["labels"] = samples[2]["labels"][1:]
+    with pytest.raises(pc.CollateError, match=r"'labels' has 6 entries for 7 tokens in .*200"):
+        list(pc.PackingStream(samples, length, 4, split=True))
+    with pytest.raises(ValueError, match="whole number"):
+        pc.PackingStream(samples, length, 4.5, split=True)
+
+
+SIZES = [3, 9, 1, 4, 7, 2, 8, 5]
+COLUMNS = {
+    "ids": [[1] * n for n in SIZES],
+    "wrapped": [[[1] * n] for n in SIZES],
+    "frames": [[[0.0] * 20] * n for n in SIZES],
+    "text": ["é" * n for n in SIZES],
+    "length": SIZES,
+}
+
+
+@pytest.mark.parametrize("name", COLUMNS)
+@pytest.mark.parametrize("limit", [{"budget": 12}, {"capacity": 12}], ids=str)
+@pytest.mark.parametrize(
+    "change",
+    [
+        list,
+        lambda table: table,
+        lambda table: table.shuffle(0).select([5, 0, 3, 3]),
+        lambda table: table.with_format("torch"),
+    ],
+)
+def test_a_fields_name_gives_the_batches_of_its_lengths(name, limit, change):
+    data = change(datasets.Dataset.from_dict(COLUMNS))
+    lengths = [int(row["length"]) for row in data]
+    named, given = (pc.make_loader(data, lengths=way, **limit) for way in (name, lengths))
+    assert list(named.batch_sampler) == list(given.batch_sampler)
+    assert all(sum(lengths[i] for i in batch) <= 12 for batch in named.batch_sampler)
+
+
+def test_a_table_is_measured_without_reading_rows_unless_it_has_a_transform(monkeypatch):
+    table = datasets.Dataset.from_dict(COLUMNS)
+    longer = table.with_transform(lambda rows: {"ids": [[1] * 10 for _ in rows["ids"]]})
+    assert len(pc.make_loader(longer, lengths="ids", budget=12)) == 8
+    shuffled = table.shuffle(0)
+    monkeypatch.setattr(datasets.Dataset, "__getitem__", None)
+    assert len(pc.make_loader(shuffled, lengths="ids", budget=12)) < 8
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (datasets.Dataset.from_dict({"y": [1]}), "no field 'x'.*'y'"),
+        (datasets.Dataset.from_dict({"x": [[1], None]}), "In sample 1"),
+        ([{"x": [1]}, {"y": [1]}], "Sample 1 has no field"),
+        ([{"x": [[1], [1, 2]]}], "no one length"),
+        ([{"x": torch.ones(1, 2)}, {"x": torch.ones(2, 3)}], "varies on the axes"),
+    ],
+)
+def test_a_field_that_cannot_be_measured_is_named(data, words):
+    with pytest.raises(ValueError, match=words):
+        pc.make_loader(data, lengths="x", budget=12)
