@@ -70,6 +70,7 @@ class ModelFacts:
     # Whether left padding needs `position_ids`, and whether it is exact with them or without.
     needs_positions: bool
     takes_left_padding: bool
+    takes_mask: bool
     # `Trainer` divides its loss by a count that has each row's first label, which is no target.
     counts_first_label: bool
     shift: Shift | None
@@ -103,20 +104,25 @@ def read_model(given: Any) -> ModelFacts:
     is_decoder = not config.is_encoder_decoder and (
         task is Task.LANGUAGE_MODEL or _is_decoder_family(model)
     )
-    takes_positions = "position_ids" in inspect.signature(model.forward).parameters
+    parameters = inspect.signature(model.forward).parameters
+    takes_positions = "position_ids" in parameters
     # Models that see images work out positions for themselves.
     has_own_positions = config.model_type in _RELATIVE_FAMILIES or hasattr(config, "vision_config")
     # RoBERTa's kind count from their pad id.
     counts_from_zero = not any(hasattr(m, "create_position_ids_from_input_ids") for m in modules)
     needs_positions = is_decoder and takes_positions and counts_from_zero and not has_own_positions
+    is_exact = (needs_positions and _passes_keywords(given, "position_ids")) or (
+        is_decoder and has_own_positions
+    )
     return ModelFacts(
         name=name,
         config=config,
         task=task,
         is_decoder=is_decoder,
         needs_positions=needs_positions,
-        takes_left_padding=(needs_positions and _passes_keywords(given, "position_ids"))
-        or (is_decoder and has_own_positions),
+        # An answer's positions count from the start of its sample.
+        takes_left_padding=is_exact and "ForQuestionAnswering" not in name,
+        takes_mask="attention_mask" in parameters and _passes_keywords(given, "attention_mask"),
         counts_first_label=task is Task.LANGUAGE_MODEL
         and getattr(model, "loss_type", None) != "ForCausalLM",
         shift=_shift(model) if task is Task.SEQ2SEQ else None,

@@ -41,6 +41,8 @@ class Layout:
         out = {role: batch.data for role, batch in batches.items()}
         if "attention_mask" not in out and (with_mask or "attention_mask" in self.fields):
             out["attention_mask"] = batches["input_ids"].mask().long()
+        if self.language_model and "position_ids" in out:
+            self._refuse_packed(out["position_ids"], out.get("attention_mask"))
         if side == "left":
             real = out["attention_mask"] != 0 if "attention_mask" in out else None
             real = batches["input_ids"].mask() if real is None else real
@@ -65,6 +67,18 @@ class Layout:
             fields = {role: self._extended(role, values, spare) for role, values in fields.items()}
             lengths = torch.cat([lengths, lengths.new_tensor([spare])])
         return one_row(fields, lengths, language_model=self.language_model, refuse=self._refuse)
+
+    def _refuse_packed(self, positions: Tensor, mask: Tensor | None) -> None:
+        if mask is None or positions.shape != mask.shape:
+            return
+        restarts = ((positions[:, 1:] == 0) & (mask[:, 1:] != 0) & (mask[:, :-1] != 0)).any(1)
+        if restarts.any():
+            raise self._refuse(
+                "position_ids",
+                restarts.nonzero()[:, 0].tolist(),
+                "a sample holds several documents, which would see each other in a padded batch",
+                "Use padding_free=True.",
+            )
 
     def _worth_reading(self) -> dict[str, TokenField]:
         """A mask of ones, which most samples bring, follows from the lengths."""

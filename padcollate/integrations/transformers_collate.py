@@ -102,6 +102,8 @@ class TransformersCollate:
     def _collate(self, fields: dict[Any, Column]) -> dict[str, Any]:
         """Each step takes the fields that it has used out of `fields`."""
         names = [key for key in fields if isinstance(key, str) and _IDS in key]
+        # Not such as "input_ids_length".
+        names = [key for key in names if key == _IDS or any(map(shape_of, fields[key].values))]
         media = [key for key in (*AUDIO_FIELDS, "pixel_values") if key in fields]
         if not names and not media:
             raise CollateError(
@@ -124,6 +126,10 @@ class TransformersCollate:
         owner = "decoder_input_ids" if "decoder_input_ids" in fields else _IDS
         if "labels" in fields and not self._are_per_token(fields["labels"], fields.get(owner)):
             batch |= self._own_labels(fields.pop("labels"), fields.get(_IDS), owner in names)
+        if "decoder_input_ids" in batch and "decoder_attention_mask" in fields:
+            rows = without_batch_axis(fields.pop("decoder_attention_mask"), 1)
+            padded = named_fields.padded(rows, 0, "right", self._multiple_of, torch.int64)
+            batch["decoder_attention_mask"] = padded.data
         for name in sorted(names, key=_IDS.__eq__):
             batch |= self._token_fields(name, fields, takes_labels=name == owner)
         return batch | {key: self._per_sample(column) for key, column in fields.items()}
@@ -196,14 +202,15 @@ class TransformersCollate:
             is_label = role == "labels"
             dtype = label_dtype(rows) if is_label else torch.int64
             found[role] = TokenField(rows, IGNORED if is_label else values[role], dtype)
-        if name == _IDS:
-            found |= _other_token_fields(tokens, fields)
+        found |= _other_token_fields(tokens, fields)
         layout = Layout(tokens, found, self._multiple_of, self._task is Task.LANGUAGE_MODEL)
         if self._padding_free:
             return layout.one_row()
+        side = "right" if name.startswith("decoder") else self._side()
+        is_needed = side == "left" if self._model is None else self._model.takes_mask
         out = layout.padded(
-            "right" if name.startswith("decoder") else self._side(),
-            with_mask="attention_mask" in self._text.model_input_names,
+            side,
+            with_mask=is_needed or "attention_mask" in self._text.model_input_names,
             with_positions=self._model is not None and self._model.needs_positions,
         )
         if self._model is not None and self._model.counts_first_label and "labels" in out:
@@ -281,7 +288,9 @@ def _part(given: Any, base: str, attribute: str) -> Any:
 def _other_token_fields(tokens: Tokens, fields: dict[Any, Column]) -> dict[Any, TokenField]:
     """Take the user's own fields that have an entry for each token, such as a loss mask."""
     found = {}
-    for key in [key for key, column in fields.items() if named_fields.is_numeric(column)]:
+    before, _, after = tokens.name.partition(_IDS)
+    own = [key for key in fields if str(key).startswith(before) and str(key).endswith(after)]
+    for key in [key for key in own if named_fields.is_numeric(fields[key])]:
         column = fields[key]
         rows = tokens.rows(column)
         fields[key] = column = Column(column.path, tokens.unwrapped(column), column.scope)

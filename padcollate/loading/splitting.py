@@ -6,9 +6,13 @@ from typing import Any
 
 from padcollate.errors import CollateError
 from padcollate.sampling.lengths import Lengths, Namer
-from padcollate.structure.kinds import StreamBatch, has_axes, is_number_tuple
+from padcollate.structure.kinds import NUMBERS, StreamBatch, has_axes
 from padcollate.structure.paths import Path, path_label
 from padcollate.structure.walk import in_sample, leaves, map_leaves
+
+_ALWAYS_CUT = [("input_ids",), ("labels",), ("attention_mask",)]
+# Samples that agree on a field's length, beyond chance.
+_ENOUGH = 4
 
 
 class Splitter:
@@ -21,6 +25,8 @@ class Splitter:
         self._used = 0
         # Fields that have been seen with another length than their sample's.
         self._others: set[Path] = set()
+        # And those that have followed samples of several lengths.
+        self._followers: set[Path] = set()
 
     def fill(
         self, samples: Sequence[Any], lengths: Lengths, order: list[int], name: Namer
@@ -57,12 +63,17 @@ class Splitter:
         seen: dict[Path, list[tuple[int, int]]] = {}
         for index, found in enumerate(fields):
             for path, value in found:
-                if has_axes(value) or (not path and isinstance(value, str | bytes)):
+                if (
+                    has_axes(value)
+                    or isinstance(value, range)
+                    or (not path and isinstance(value, str | bytes))
+                ):
                     seen.setdefault(path, []).append((index, len(value)))
         for path, counts in seen.items():
             odd = [(index, count) for index, count in counts if count != sizes[index]]
             varies = len({count for _, count in counts}) > 1
-            if odd and varies and 2 * len(odd) <= len(counts) and path not in self._others:
+            mostly = varies and 2 * len(odd) < len(counts) and path not in self._others
+            if odd and (mostly or path in self._followers or path[-1:] in _ALWAYS_CUT):
                 index, count = odd[0]
                 raise CollateError(
                     f"split=True cuts all per-token fields alike, and {path_label(path)} has "
@@ -70,6 +81,8 @@ class Splitter:
                 )
             if odd:
                 self._others.add(path)
+            elif varies and len(counts) >= _ENOUGH and path not in self._others:
+                self._followers.add(path)
         wanted = seen.keys() - self._others
         return [
             {n for n, (path, v) in enumerate(found) if path in wanted and hasattr(v, "__len__")}
@@ -78,7 +91,11 @@ class Splitter:
 
 
 def _is_container(path: Path, value: Any) -> bool:
-    return in_sample(path, value) and not (path and is_number_tuple(value))
+    return in_sample(path, value) and not (path and _is_flat_tuple(value))
+
+
+def _is_flat_tuple(value: Any) -> bool:
+    return type(value) is tuple and all(isinstance(item, (*NUMBERS, str)) for item in value)
 
 
 def _piece(sample: Any, cut: set[int], start: int, end: int) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor
 from padcollate._options import check_positive
 from padcollate.integrations.padding_free import IGNORED
 from padcollate.loading.prefetching import prefetch
-from padcollate.structure.kinds import type_name
+from padcollate.structure.kinds import Kind, kind_of, type_name
 
 _OUTPUTS = ("logits", "start_logits", "last_hidden_state")
 # What a collator adds to describe the layout. A sample alone needs none of it.
@@ -60,7 +60,8 @@ def assert_isolated(
     target = target if has_decoder else None
     spans = targets = None
     if _is_rows(batch.get("input_ids")):
-        singles = [_unpadded(single, sample) for single, sample in zip(singles, samples)]
+        is_fixed = len({single["input_ids"].shape for single in singles}) == 1
+        singles = [_unpadded(one, sample, is_fixed) for one, sample in zip(singles, samples)]
         spans = _locate([single["input_ids"][0] for single in singles], batch, "input_ids")
     if target is not None:
         singles = [_without_decoder_padding(single, target) for single in singles]
@@ -119,14 +120,30 @@ def _extent(real: Tensor) -> _Span:
     return _Span(0, places[0], places[-1] + 1)
 
 
-def _unpadded(single: dict[str, Any], sample: Any) -> dict[str, Any]:
-    """A batch of one sample, cut to that sample's tokens."""
-    ids, own = single["input_ids"], sample if isinstance(sample, Mapping) else {}
-    real = _real(single, "input_ids")
+def _own_span(single: dict[str, Any], sample: Any, is_fixed: bool) -> _Span:
+    """Where the sample's tokens are. The collator's mask is under test, and may be wrong."""
+    ids, real = single["input_ids"], _real(single, "input_ids")
     span = _extent(real)
-    if "input_ids" in own and not _is_rows(single.get("attention_mask")):
-        # With no mask, only the sample can tell where its padding starts.
-        span = next(_matches(torch.as_tensor(own["input_ids"]).flatten(), ids, real), span)
+    own = sample.get("input_ids") if isinstance(sample, Mapping) else sample
+    if own is not None and kind_of(own, root=True) is Kind.NUMERIC:
+        found = next(_matches(torch.as_tensor(own).flatten(), ids, real), span)
+        rest = [*ids[0, span.start : found.start].tolist(), *ids[0, found.end : span.end].tolist()]
+        # Under a mask, what is no run of one id is what the collator adds, such as an end token.
+        is_padding = len(rest) > 1 and len(set(rest)) == 1
+        return found if is_padding or not _is_rows(single.get("attention_mask")) else span
+    if len(bounds := single.get("cu_seq_lens_q", ())) > 1:
+        return _Span(0, 0, int(bounds[1]))
+    runs = span.of(ids)[0].unique_consecutive(return_counts=True)[1].tolist()
+    if not is_fixed or len(runs) < 2:
+        return span
+    before, after = (run if run > 1 else 0 for run in (runs[0], runs[-1]))
+    return _Span(0, span.start + before * (not after), span.end - after)
+
+
+def _unpadded(single: dict[str, Any], sample: Any, is_fixed: bool) -> dict[str, Any]:
+    """A batch of one sample, cut to its tokens. `is_fixed` says that all had one width."""
+    ids, own = single["input_ids"], sample if isinstance(sample, Mapping) else {}
+    span = _own_span(single, sample, is_fixed)
     if span.start == span.end:
         raise ValueError("assert_isolated cannot check a sample that has no tokens.")
     # The sample's own positions, and holes in its mask, are part of it.

@@ -1,5 +1,6 @@
 """Which route keeps samples apart in which family of models."""
 
+import json
 import re
 
 import pytest
@@ -97,3 +98,21 @@ def test_faults_that_a_batch_of_one_would_share_are_found():
         assert_isolated(tiny_model("llama", "ForSequenceClassification"), route(ROUTES[3]), samples)
     with pytest.raises(ValueError, match="at least two"):
         assert_isolated(tiny_model("gpt2"), stock, samples[:1])
+
+
+@pytest.mark.parametrize("form", [list, lambda ids: {"input_ids": ids}, json.dumps])
+def test_the_collators_own_mask_is_not_trusted(form):
+    def rows(samples):
+        found = [json.loads(s) if isinstance(s, str) else s for s in samples]
+        return [ids if isinstance(ids, dict) else {"input_ids": ids} for ids in found]
+
+    def unmasked(samples):
+        ids = pc.Pad(size=12, value=PAD)(rows(samples))["input_ids"].data
+        return {"input_ids": ids, "attention_mask": (ids != 0).long()}
+
+    samples, llama = list(map(form, DOCUMENTS)), tiny_model("llama")
+    with pytest.raises(AssertionError, match="sample 0 differ"):
+        assert_isolated(tiny_model("bert", "ForSequenceClassification"), unmasked, samples)
+    right = pc.TransformersCollate(TOKENIZER, model=llama, padding_free=True, multiple_of=8)
+    assert_isolated(llama, lambda samples: right(rows(samples)), samples)
+    assert_isolated(llama, lambda samples: route(ROUTES[2])(rows(samples)), samples)

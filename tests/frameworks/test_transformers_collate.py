@@ -278,3 +278,38 @@ def test_a_real_model_has_one_loss_padded_packed_and_padding_free(tmp_path):
     ids = [torch.tensor([row["labels"]]) for row in rows if row["labels"][1:]]
     total = sum(model(row, labels=row).loss.item() * (row.shape[1] - 1) for row in ids)
     assert losses == pytest.approx([total / sum(row.shape[1] - 1 for row in ids)] * 3, rel=1e-4)
+
+
+def test_answer_positions_keep_pointing_at_their_tokens():
+    with pytest.warns(UserWarning, match="padded on the right"):
+        model = tiny_model("llama", "ForQuestionAnswering")
+        collate = pc.TransformersCollate(tiny_tokenizer("left"), model=model)
+    batch = collate([sample | {"start_positions": 0} for sample in PLAIN])
+    assert batch["input_ids"][range(4), batch["start_positions"]].tolist() == [5, 8, 20, 17]
+
+
+def test_a_model_gets_its_mask_whatever_the_tokenizer_lists():
+    model, tokenizer = (
+        tiny_model("bert", "ForMaskedLM"),
+        tiny_tokenizer(model_input_names=["input_ids"]),
+    )
+    assert_isolated(model, pc.TransformersCollate(tokenizer, model=model), PLAIN)
+
+
+def test_samples_that_were_packed_before_are_not_padded():
+    collate = pc.TransformersCollate(tiny_tokenizer("left"), model=tiny_model("llama"))
+    samples = [{"input_ids": [5] * len(p), "position_ids": p} for p in ([0], [0, 1, 2], [0, 1, 0])]
+    assert collate(samples[:2])["position_ids"].tolist() == [[0, 0, 0], [0, 1, 2]]
+    assert "position 2\nUse padding_free=True" in refusal(collate, samples)
+
+
+def test_companion_fields_follow_their_own_tokens():
+    samples = [
+        {"input_ids": [5], "input_ids_length": 1, "labels": ids, "chosen_input_ids": ids}
+        | {key: [1] * len(ids) for key in ("decoder_attention_mask", "chosen_loss_mask")}
+        for ids in ([5], [6, 7])
+    ]
+    batch = pc.TransformersCollate(TINY, model=tiny_model("t5", "ForSeq2SeqLM"))(samples)
+    assert batch["input_ids_length"].tolist() == [1, 1]
+    for key in ("decoder_attention_mask", "chosen_loss_mask"):
+        assert batch[key].tolist() == [[1, 0], [1, 1]]

@@ -45,7 +45,7 @@ def test_each_worker_splits_its_own_share():
 def test_what_cannot_be_cut_alike_is_refused():
     samples = list(documents([5, 6, 7, 8]))
     with pytest.raises(pc.CollateError, match="no field's first axis"):
-        list(pc.PackingStream(samples, lambda sample: 20, 4, split=True))
+        list(pc.PackingStream([{"ids": [1]}], lambda sample: 20, 4, split=True))
     samples[2]["labels"] = samples[2]["labels"][1:]
     with pytest.raises(pc.CollateError, match=r"'labels' has 6 entries for 7 tokens in .*200"):
         list(pc.PackingStream(samples, length, 4, split=True))
@@ -104,3 +104,16 @@ def test_a_table_is_measured_without_reading_rows_unless_it_has_a_transform(monk
 def test_a_field_that_cannot_be_measured_is_named(data, words):
     with pytest.raises(ValueError, match=words):
         pc.make_loader(data, lengths="x", budget=12)
+
+
+@pytest.mark.parametrize("key", ["labels", "tags"])
+def test_a_misaligned_field_is_refused_even_alone_in_the_last_buffer(key):
+    samples = [{"ids": [1] * n, key: [1] * (n - (n == 10))} for n in range(2, 11)]
+    with pytest.raises(pc.CollateError, match="9 entries for 10 tokens"):
+        list(pc.PackingStream(samples, length, 4, split=True, buffer_size=8))
+
+
+def test_ranges_and_tuples_are_cut_too():
+    sample = {"ids": (1, 2, 3), "places": range(3), "words": ("a", "b", "c")}
+    (_,), (last,) = pc.PackingStream([sample], length, 2, split=True)
+    assert last == {"ids": (3,), "places": range(2, 3), "words": ("c",)}
