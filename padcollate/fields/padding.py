@@ -19,7 +19,7 @@ from padcollate.errors import DtypeMismatchError
 from padcollate.fields import dtypes
 from padcollate.fields.arrays import Arrays
 from padcollate.fields.column import Column
-from padcollate.memory.views import numpy_view
+from padcollate.memory.views import are_plain_bytes, numpy_view, pad_bytes
 from padcollate.results.filler import filler
 
 PadValue = complex | Literal["min", "edge", "wrap"]
@@ -102,6 +102,9 @@ def _pad_with(out: Tensor, arrays: Arrays, axes: list[int], fill: Tensor, left: 
     if isinstance(pieces[0], np.ndarray):
         _place(target, pieces, axes, lengths, filling, left)
     elif out.nbytes > SMALL_SAMPLE * len(pieces) and out.dtype in _DLPACK_DTYPES:
+        if axes == [0] and not any(filling.tobytes()) and are_plain_bytes(pieces):
+            pad_bytes(out, pieces, left)
+            return
         # DLPack lends NumPy the memory, whose memcpy is quicker than torch's copy.
         lent = [np.from_dlpack(piece.resolve_neg()) for piece in pieces]
         _place(target, lent, axes, lengths, filling, left)

@@ -5,6 +5,7 @@
 
 import ctypes
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,25 @@ def write_bytes(out: Tensor, data: bytes | memoryview) -> Tensor:
         source = data if isinstance(data, bytes) else np.frombuffer(data, np.uint8).ctypes.data
         ctypes.memmove(_address(out), source, len(data))
     return out
+
+
+def are_plain_bytes(tensors: Sequence[Tensor]) -> bool:
+    """Whether the memory of each of these real CPU tensors is just its values, in order."""
+    is_plain = set(map(type, tensors)) == {Tensor} and all(map(Tensor.is_contiguous, tensors))
+    return is_plain and not any(map(Tensor.is_neg, tensors))
+
+
+def pad_bytes(out: Tensor, samples: Sequence[Tensor], left: bool) -> None:
+    """Copy each sample, which `are_plain_bytes`, to its row of `out`, and zero the rest."""
+    row, width = _address(out), out.nbytes // len(samples)
+    for sample in samples:
+        size = sample.nbytes
+        if size > width:
+            raise ValueError(f"A sample of {size} bytes does not fit a row of {width}.")
+        if size:
+            ctypes.memmove(row + (width - size) * left, _address(sample), size)
+        ctypes.memset(row + size * (not left), 0, width - size)
+        row += width
 
 
 def _address(tensor: Tensor) -> int:

@@ -139,3 +139,14 @@ def test_the_default_ladder_has_few_shapes_and_adds_under_half():
     widths = {n: pc.Bucket()([torch.ones(n)]).data.shape[1] for n in range(8, 1025)}
     assert len(set(widths.values())) == 15
     assert all(n <= width < 1.5 * n for n, width in widths.items())
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("value", [0, -0.0, 3])
+@pytest.mark.parametrize(
+    "view", [lambda t: t, lambda t: t[1:], lambda t: t.T.contiguous().T, torch._neg_view]
+)
+def test_large_samples_are_padded_whatever_their_memory_layout(side, value, view):
+    samples = [view(torch.randn(size, 40)) for size in (900, 1, 2000, 0)]
+    data = pc.Pad(dim=0, side=side, value=value)(samples).data
+    assert data.tolist() == padded(samples, [0], value, side == "left")
