@@ -133,20 +133,10 @@ class Pool:
     def lend(self, field: Hashable, size: int, allowance: Allowance) -> Loan | None:
         """None where memory or descriptors are too short to keep a buffer."""
         with self.lock:
-            buffers = self._fields.get(field, ())
-            spares = [buffer for buffer in buffers if buffer.is_spare]
-            self._needs[field] = max(self._needs.get(field, 0), len(buffers) - len(spares) + 1)
-            fitting = [buffer for buffer in spares if buffer.capacity >= size]
-            best = min(fitting, key=_CAPACITY, default=None)
-            for buffer in buffers:
-                if 2 * size >= buffer.capacity:
-                    buffer.oversized_for = 0
+            best, outgrown = self._choose(field, size)
             if best is None:
-                # One is replaced, so a field never has more buffers than were in use at once.
-                if spares:
-                    min(spares, key=_CAPACITY).retire()
-                self._remove_retired()
-                best = self._add(field, int(size * _HEADROOM) if spares else size, allowance)
+                self._remove_retired()  # first, so that the old and the new are never both mapped
+                best = self._add(field, int(size * _HEADROOM) if outgrown else size, allowance)
             return None if best is None else Loan(best, size, self._server.address)
 
     def age(self) -> None:
@@ -190,6 +180,21 @@ class Pool:
 
     def _buffers(self) -> list[_Buffer]:
         return [buffer for buffers in self._fields.values() for buffer in buffers]
+
+    def _choose(self, field: Hashable, size: int) -> tuple[_Buffer | None, bool]:
+        """The smallest spare buffer that fits, and whether one that does not was retired."""
+        buffers = self._fields.get(field, ())
+        spares = [buffer for buffer in buffers if buffer.is_spare]
+        self._needs[field] = max(self._needs.get(field, 0), len(buffers) - len(spares) + 1)
+        for buffer in buffers:
+            if 2 * size >= buffer.capacity:
+                buffer.oversized_for = 0
+        fitting = [buffer for buffer in spares if buffer.capacity >= size]
+        if fitting or not spares:
+            return min(fitting, key=_CAPACITY, default=None), False
+        # One is replaced, so a field never has more buffers than were in use at once.
+        min(spares, key=_CAPACITY).retire()
+        return None, True
 
     def _retire_surplus(self) -> None:
         for field, buffers in self._fields.items():

@@ -63,5 +63,7 @@ def test_a_worker_holds_three_buffers_a_field_more_than_it_prefetches(prefetch_f
     counts = []
     for number, batch in zip(range(12, 80), batches):
         assert is_intact(batch["b"][:, ::999], number)
-        counts.append(len(set(mappings(batches._workers[0].pid)) - before))
+        # Twice, since one reading is not atomic and may show a buffer and its replacement.
+        first, second = (set(mappings(batches._workers[0].pid)) for _ in range(2))
+        counts.append(len(first & second - before))
     assert 2 <= max(counts[25:]) <= 2 * (prefetch_factor + 3)
