@@ -21,6 +21,9 @@ _PADDING_FREE_FAMILIES = """
     qwen3_moe seed_oss smollm3 starcoder2
 """
 PADDING_FREE_FAMILIES = tuple(_PADDING_FREE_FAMILIES.split())
+# The oldest transformers in which each was seen to be safe. These five leak in 5.3.
+_SAFE_FROM = dict.fromkeys(["afmoe", "biogpt", "gpt_bigcode", "gpt_oss", "opt"], (5, 27))
+_OTHERS_SAFE_FROM = (5, 3)
 _BASE = "PreTrainedModel"
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 _MASKING_KERNELS = ("eager", "sdpa", "flex_attention")
@@ -195,6 +198,7 @@ def _leak(given: Any, model: Any, task: Task) -> str | None:
         return "its attention is not causal"
     if kernel not in _MASKING_KERNELS and "flash" not in kernel:
         return f"its attention, {kernel!r}, is not one of transformers' own"
-    if int(version.partition(".")[0]) < 5:
-        return f"transformers {version} does not keep them apart in every model"
+    oldest = _SAFE_FROM.get(config.model_type, _OTHERS_SAFE_FROM)
+    if tuple(map(int, version.split(".")[:2])) < oldest:
+        return f"it needs transformers {oldest[0]}.{oldest[1]} or later, and this is {version}"
     return None

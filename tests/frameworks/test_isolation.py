@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import pytest
 import torch
@@ -116,3 +117,11 @@ def test_the_collators_own_mask_is_not_trusted(form):
     right = pc.TransformersCollate(TOKENIZER, model=llama, padding_free=True, multiple_of=8)
     assert_isolated(llama, lambda samples: right(rows(samples)), samples)
     assert_isolated(llama, lambda samples: route(ROUTES[2])(rows(samples)), samples)
+
+
+@pytest.mark.parametrize(("family", "version"), [("opt", "5.3.0"), ("llama", "4.57.1")])
+def test_a_transformers_that_may_leak_is_refused(family, version, monkeypatch):
+    model = tiny_model(family)
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", version)
+    with pytest.raises(ValueError, match="or later"):
+        pc.TransformersCollate(TOKENIZER, model=model, padding_free=True)
