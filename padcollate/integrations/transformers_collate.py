@@ -125,7 +125,7 @@ class TransformersCollate:
         # The labels go with the decoder's tokens if there are any. The model's own come last.
         owner = "decoder_input_ids" if "decoder_input_ids" in fields else _IDS
         if "labels" in fields and not self._are_per_token(fields["labels"], fields.get(owner)):
-            batch |= self._own_labels(fields.pop("labels"), fields.get(_IDS), owner in names)
+            batch |= self._own_labels(fields.pop("labels"), has_ids=owner in names)
         if "decoder_input_ids" in batch and "decoder_attention_mask" in fields:
             rows = without_batch_axis(fields.pop("decoder_attention_mask"), 1)
             padded = named_fields.padded(rows, 0, "right", self._multiple_of, torch.int64)
@@ -154,7 +154,7 @@ class TransformersCollate:
             return type(self._text).__name__.startswith(_SEQ2SEQ_TOKENIZERS)
         return bool(self._model.config.is_encoder_decoder)
 
-    def _own_labels(self, labels: Column, ids: Column | None, has_ids: bool) -> dict[str, Any]:
+    def _own_labels(self, labels: Column, *, has_ids: bool) -> dict[str, Any]:
         """Labels that are not for each token: classes, scores, or a sequence of their own."""
         if self._padding_free:
             raise _not_flattened(labels)

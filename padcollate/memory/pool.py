@@ -93,8 +93,7 @@ class Loan(Lease):
         super().__init__(buffer.segment, size)
         buffer.is_lent, buffer.used, buffer.age = True, size, 0
         self._buffer, self._address = buffer, address
-        # Popped, which only one thread can do.
-        self._numbers = [buffer.header.sent + 1]
+        self._is_sent = False
 
     def ticket(self) -> tuple[Any, ...] | None:
         """Arguments for `receive.open_reused`. A buffer has one receiver, so one ticket."""
@@ -102,9 +101,10 @@ class Loan(Lease):
         if pool is None or self.crossed_fork:
             return None
         with pool.lock:
-            if buffer.header.retired or not self._numbers:
+            if buffer.header.retired or self._is_sent:
                 return None
-            buffer.header.sent = number = self._numbers.pop()
+            self._is_sent = True
+            buffer.header.sent = number = buffer.header.sent + 1
         return self._address, buffer.key, number, buffer.used
 
     def reduce_once(self) -> tuple[Any, ...] | None:
