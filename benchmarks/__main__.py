@@ -39,7 +39,8 @@ def main() -> None:
     if not DATA.is_dir():
         parser.error(f"{DATA} does not exist. Set PADCOLLATE_DATA: see docs/benchmarks.md")
     peers = ("torch", "torchaudio", "numpy", "speechbrain", "lhotse", "transformers", "spdl-core")
-    versions = ", ".join(f"{name} {metadata.version(name)}" for name in peers)
+    installed = [found for name in peers for found in metadata.distributions(name=name)]
+    versions = ", ".join(f"{found.name} {found.version}" for found in installed)
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {versions}")
     sys.stdout.flush()
     for section in sections:

@@ -8,13 +8,13 @@ from lhotse.dataset.collation import collate_matrices, collate_vectors
 from speechbrain.dataio.batch import PaddedBatch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
-from transformers import DataCollatorWithPadding, PreTrainedTokenizerFast, SequenceFeatureExtractor
+from transformers import DataCollatorWithPadding, SequenceFeatureExtractor
 
 import padcollate as pc
 from benchmarks import report
 from benchmarks.measure import OURS, race
 from benchmarks.report import LIMIT
-from benchmarks.samples import to_pad, to_stack
+from benchmarks.samples import padding_tokenizer, to_pad, to_stack
 
 PEERS = ("torch", "speechbrain", "lhotse", "transformers")
 
@@ -22,15 +22,6 @@ PEERS = ("torch", "speechbrain", "lhotse", "transformers")
 def by_hand(samples: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:
     tensors = [torch.tensor(s) for s in samples] if isinstance(samples[0], list) else samples
     return pad_sequence(tensors, batch_first=True), torch.tensor([len(s) for s in samples])
-
-
-def token_collator() -> DataCollatorWithPadding:
-    from tokenizers import Tokenizer, models
-
-    words = Tokenizer(models.WordLevel({"[PAD]": 0}, unk_token="[PAD]"))
-    return DataCollatorWithPadding(
-        PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]")
-    )
 
 
 def _peers(samples: list[Any]) -> dict[str, Callable[[], Any]]:
@@ -47,7 +38,7 @@ def _peers(samples: list[Any]) -> dict[str, Callable[[], Any]]:
         def transformers() -> Any:
             return extractor.pad({"input_values": arrays}, return_tensors="pt")
     else:
-        collator = token_collator()
+        collator = DataCollatorWithPadding(padding_tokenizer())
 
         def transformers() -> Any:
             return collator([{"input_ids": sample} for sample in samples])

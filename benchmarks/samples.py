@@ -31,6 +31,15 @@ def to_stack() -> dict[str, list[Any]]:
     }
 
 
+def padding_tokenizer() -> Any:
+    """A transformers tokenizer that knows only its pad token."""
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({"[PAD]": 0}, unk_token="[PAD]"))
+    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]")
+
+
 def dicts_to_pad() -> dict[str, list[Any]]:
     random = np.random.default_rng(0)
     tokens = [

@@ -11,8 +11,8 @@ import transformers
 
 import padcollate as pc
 from benchmarks import report
-from benchmarks.collation import token_collator
 from benchmarks.measure import OURS, race
+from benchmarks.samples import padding_tokenizer
 
 _STOCK = "stock"
 
@@ -49,7 +49,7 @@ def _training(collates: dict[str, Any], samples: list[Any]) -> None:
 
 def run() -> None:
     report.table("transformers", "Work", "Time", "vs the stock collator", "Target")
-    random, tokenizer = np.random.default_rng(0), token_collator().tokenizer
+    random, tokenizer = np.random.default_rng(0), padding_tokenizer()
     rows = [random.integers(30_000, size=n).tolist() for n in random.integers(20, 901, 32)]
     samples = [{"input_ids": r, "attention_mask": [1] * len(r), "labels": r[:]} for r in rows]
     config = transformers.LlamaConfig(hidden_size=32, intermediate_size=32, num_hidden_layers=1)
