@@ -16,7 +16,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(
     r"^```(python|console)\n(.*?)^```\n(?:```text\n(.*?)^```\n)?", re.DOTALL | re.MULTILINE
 )
-RELEASED = json.loads((ROOT / "tests" / "stored" / "manual-0.1.0.json").read_text())
+RELEASED = json.loads((ROOT / "tests/stored/0.1.0/manual-0.1.0.json").read_text())
 MARK = "<next example>"
 
 

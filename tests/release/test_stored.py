@@ -13,10 +13,10 @@ from tests.processes import ROOT, python
 from tests.release import objects, settings
 
 STORED = ROOT / "tests" / "stored"
-EPOCHS = [case for path in STORED.glob("epochs-*.json") for case in json.loads(path.read_text())]
-STREAM_STATES = json.loads((STORED / "stream-states-v1.json").read_text())
-PICKLES = pickle.loads((STORED / "pickles-0.1.0.pkl").read_bytes())
-CHECKPOINTS = pickle.loads((STORED / "stream-checkpoints-0.1.0.pkl").read_bytes())
+EPOCHS = [case for path in STORED.glob("*/epochs-*.json") for case in json.loads(path.read_text())]
+STREAM_STATES = json.loads((STORED / "0.2.0/stream-states-v1.json").read_text())
+PICKLES = pickle.loads((STORED / "0.1.0/pickles-0.1.0.pkl").read_bytes())
+CHECKPOINTS = pickle.loads((STORED / "0.1.0/stream-checkpoints-0.1.0.pkl").read_bytes())
 
 
 @pytest.mark.parametrize("make", sorted({case["make"] for case in EPOCHS}))

@@ -80,7 +80,9 @@ def removals(now, then):
     return [line for line, name, old in pairs if not still_accepts(found.get(name, "gone"), old)]
 
 
-@pytest.mark.parametrize("record", sorted(STORED.glob("surface*.txt")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "record", sorted(STORED.glob("*/surface*.txt")), ids=lambda path: path.name
+)
 def test_no_recorded_name_or_argument_is_removed(record):
     assert removals(surface(), record.read_text().splitlines()) == []
 
@@ -106,7 +108,7 @@ def test_the_surface_check_allows_additions_and_nothing_else(now, removed):
     "case",
     [
         case
-        for path in sorted(STORED.glob("sampler-states-*"))
+        for path in sorted(STORED.glob("*/sampler-states-*"))
         for case in json.loads(path.read_text())
     ],
     ids=lambda case: case["sampler"],
@@ -129,14 +131,14 @@ def test_a_stored_config_loads():
         "steps": pc.PackSequence(),
         "meta": pc.Keep(),
     }
-    config = json.loads((STORED / "config-v1.json").read_text())
+    config = json.loads((STORED / "0.1.0/config-v1.json").read_text())
     assert pc.Collate.from_config(config) == pc.Collate(
         rules, default="auto", skip_none=True, max_bytes=4096
     )
 
 
 def test_stored_batches_load():
-    batches = torch.load(STORED / "batches-v1.pt", weights_only=True)
+    batches = torch.load(STORED / "0.1.0/batches-v1.pt", weights_only=True)
     assert [type(batch).__name__ for batch in batches] == [
         "PaddedBatch",
         "RaggedBatch",
@@ -202,7 +204,7 @@ def test_importing_padcollate_installs_no_import_hook():
 def test_stored_nested_configs_and_batches_load():
     label = pc.Maybe(pc.Stack(shape=(), dtype=torch.int64), fill=-100)
     rules = {"items": pc.Each({0: pc.Pad(value="min"), 1: label}, default="auto")}
-    config = json.loads((STORED / "config-v1-nested.json").read_text())
+    config = json.loads((STORED / "0.2.0/config-v1-nested.json").read_text())
     assert pc.Collate.from_config(config) == pc.Collate(rules)
-    batch = torch.load(STORED / "batches-v1-nested.pt", weights_only=True)
+    batch = torch.load(STORED / "0.2.0/batches-v1-nested.pt", weights_only=True)
     assert plain(batch.unbind()) == [[[[1, 2], 7], [[3], None]], [[[4], 8]]]
