@@ -16,7 +16,6 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(
     r"^```(python|console)\n(.*?)^```\n(?:```text\n(.*?)^```\n)?", re.DOTALL | re.MULTILINE
 )
-RELEASED = json.loads((ROOT / "tests/stored/0.1.0/manual-0.1.0.json").read_text())
 MARK = "<next example>"
 
 
@@ -51,10 +50,19 @@ def test_examples(page, tmp_path):
         assert printed == shown or not shown
 
 
+def released_examples():
+    """Each release's pages, but for those whose examples `test_examples` runs unchanged."""
+    today = [[[kind, code] for kind, code, _ in BLOCK.findall(p.read_text())] for p in PAGES]
+    for path in sorted(ROOT.glob("tests/stored/*/manual-*.json")):
+        for name, blocks in json.loads(path.read_text()).items():
+            if blocks not in today:
+                yield pytest.param(name, blocks, id=f"{path.parent.name}-{name}")
+
+
 @pytest.mark.integration
-@pytest.mark.parametrize("name", RELEASED)
-def test_the_examples_of_the_first_releases_manual_still_run(name, tmp_path):
-    assert len(run(RELEASED[name], name, tmp_path)) > len(RELEASED[name])
+@pytest.mark.parametrize(("name", "blocks"), list(released_examples()))
+def test_the_examples_of_each_released_manual_still_run(name, blocks, tmp_path):
+    assert len(run(blocks, name, tmp_path)) > len(blocks)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -297,3 +297,22 @@ def test_a_hook_on_the_transform_is_obeyed():
     transform, clip = Spectrogram(), torch.randn(900)
     transform.register_forward_hook(lambda module, inputs, output: 2 * output)
     assert torch.equal(PadFeatures(transform)([clip]).data[0], 2 * Spectrogram()(clip))
+
+
+def dithered(clip):
+    return LOG_MEL(clip + 1e-4 * torch.randn_like(clip))
+
+
+@pytest.mark.parametrize(
+    "function", [lambda clip: LOG_MEL(clip), dithered], ids=["plain", "random"]
+)
+@pytest.mark.parametrize("sizes", [(900, 400), (900, 900), (900, 0)], ids=str)
+def test_probing_a_function_leaves_the_global_generator_as_it_was(function, sizes):
+    clips = [torch.ones(size) for size in sizes]
+    torch.manual_seed(7)
+    for clip in filter(len, clips):
+        function(clip)
+    wanted = torch.get_rng_state()
+    torch.manual_seed(7)
+    PadFeatures(function)(clips)
+    assert torch.equal(torch.get_rng_state(), wanted)

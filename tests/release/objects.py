@@ -1,4 +1,7 @@
-"""One of each object that users pickle, as code, with a way to see what it does."""
+"""One of each object that users of 0.1.0 pickle, as code, with a way to see what it does.
+
+A stored pickle names this module, so it cannot be renamed.
+"""
 
 import scipy.sparse
 import torch

@@ -16,6 +16,8 @@ SHAPES = {
     "fractions": lambda i: 0.5 + i * 104729 % 3989 / 8,
     "with zeros": lambda i: i * 37 % 11 * 40,
     "long": lambda i: 16_000 + i * 48271 % 200_003,
+    "bell": lambda i: 300 + i * 7919 % 499 + i * 613 % 389 + i * i % 997,
+    "few": lambda i: (1000, 640, 410, 390, 390, 410, 640)[i * i % 101 % 7],
 }
 
 

@@ -4,18 +4,18 @@ import json
 import pickle
 
 import pytest
-import soundfile
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import padcollate as pc
 from tests.oracles import paste
 from tests.processes import ROOT, python
-from tests.release import objects, settings
+from tests.release import objects, objects_0_2, settings
 
 STORED = ROOT / "tests" / "stored"
 EPOCHS = [case for path in STORED.glob("*/epochs-*.json") for case in json.loads(path.read_text())]
 STREAM_STATES = json.loads((STORED / "0.2.0/stream-states-v1.json").read_text())
-PICKLES = pickle.loads((STORED / "0.1.0/pickles-0.1.0.pkl").read_bytes())
+OBJECTS = {"0.1.0": objects.OBJECTS, "0.2.0": objects_0_2.OBJECTS}
+PICKLES = {r: pickle.loads((STORED / r / f"pickles-{r}.pkl").read_bytes()) for r in OBJECTS}
 CHECKPOINTS = pickle.loads((STORED / "0.1.0/stream-checkpoints-0.1.0.pkl").read_bytes())
 
 
@@ -43,19 +43,37 @@ def test_a_stored_stream_state_continues_with_the_same_batches(case):
     assert list(batches) == case["rest"]
 
 
-@pytest.mark.parametrize("name", PICKLES)
-def test_a_released_pickle_loads_and_behaves_as_it_did(name, tmp_path, monkeypatch):
+def stored_pickles():
+    for release, pickles in PICKLES.items():
+        for name in pickles:
+            needs_transformers = name.startswith("TransformersCollate")
+            marks = [pytest.mark.integration] if needs_transformers else []
+            yield pytest.param(release, name, marks=marks)
+
+
+@pytest.mark.filterwarnings("ignore:.*a sample has no value")
+@pytest.mark.parametrize(("release", "name"), list(stored_pickles()))
+def test_a_released_pickle_loads_and_behaves_as_it_did(release, name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    soundfile.write("clip.wav", [0.0] * 80, 8000)
-    use = objects.OBJECTS[name][1] if name in objects.OBJECTS else objects.rows
-    loaded = pickle.loads(PICKLES[name]["pickle"])
+    objects_0_2.write_recordings()
+    saved = PICKLES[release][name]
+    _, use = OBJECTS[release].get(name, (None, objects.rows))
+    loaded = pickle.loads(saved["pickle"])
     again = pickle.loads(pickle.dumps(loaded))
-    assert json.dumps(use(loaded)) == json.dumps(use(again)) == PICKLES[name]["gives"]
+    assert json.dumps(use(loaded)) == json.dumps(use(again)) == saved["gives"]
 
 
-@pytest.mark.parametrize("name", ["batch pickled in a worker", "BucketStream", "report"])
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [
+        ("0.1.0", "batch pickled in a worker"),
+        ("0.1.0", "BucketStream"),
+        ("0.1.0", "report"),
+        ("0.2.0", "ListBatch"),
+    ],
+)
 @pytest.mark.integration
-def test_a_released_pickle_loads_before_padcollate_is_imported(name, tmp_path):
-    (tmp_path / "saved").write_bytes(PICKLES[name]["pickle"])
+def test_a_released_pickle_loads_before_padcollate_is_imported(release, name, tmp_path):
+    (tmp_path / "saved").write_bytes(PICKLES[release][name]["pickle"])
     code = "import pickle; print(type(pickle.load(open('saved', 'rb'))).__module__)"
     assert python("-c", code, cwd=tmp_path).stdout.startswith("padcollate.")
