@@ -82,6 +82,21 @@ def never_compiled(function: F) -> F:
     return call  # type: ignore[return-value]
 
 
+def run_while_compiling(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without its slow import.
+
+    `torch.compile` calls the function for real as it traces, and keeps the result as a constant.
+    """
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def is_recording() -> bool:
+    """Whether new tensors may be stand-ins, or hold no values until a CUDA graph is replayed."""
+    is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return is_capturing or torch._C._is_tracing() or is_transforming()
+
+
 def needs_torch_ops(tensor: torch.Tensor) -> bool:
     """Whether NumPy, or reading values, would hide the work from something that follows it."""
     is_followed = torch.compiler.is_compiling() or torch._C._is_tracing() or is_transforming()

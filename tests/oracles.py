@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import padcollate as pc
 
@@ -80,19 +81,24 @@ def plain(value):
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def operations(work):
-    """The name of each operation that torch runs for `work`, backward passes included."""
-    names = []
+def recorded(work):
+    """Each operation that torch runs for `work`, backward passes included, with its tensors."""
+    calls = []
 
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            names.append(str(function))
+            tensors = [arg for arg in tree_leaves(args) if isinstance(arg, torch.Tensor)]
+            calls.append((str(function), tensors))
             return function(*args, **(kwargs or {}))
 
     with Recorder():
         work()
-    assert names
-    return names
+    assert calls
+    return calls
+
+
+def operations(work):
+    return [name for name, _ in recorded(work)]
 
 
 @contextlib.contextmanager

@@ -181,10 +181,11 @@ def sample_axes(dim: int | Sequence[int], rank: int) -> tuple[int, ...]:
 
 def copied_to(small: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copy a small tensor without blocking, since a plain copy waits for all queued CUDA work."""
-    if device.type != "cuda" or not small.is_cpu or torch.compiler.is_compiling():
+    if device.type != "cuda" or not small.is_cpu:
         return small.to(device)
-    source = small.contiguous().pin_memory() if small.nbytes > _INLINE_BYTES else small
-    return source.to(device, non_blocking=True)
+    if not torch.compiler.is_compiling() and small.nbytes > _INLINE_BYTES:
+        small = small.contiguous().pin_memory()
+    return small.to(device, non_blocking=True)
 
 
 def running_total(lengths: torch.Tensor) -> torch.Tensor:

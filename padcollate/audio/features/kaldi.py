@@ -11,7 +11,6 @@ from padcollate._torch_compat import needs_torch_ops
 from padcollate.audio.features import kernels
 from padcollate.audio.features.framing import Framing
 from padcollate.audio.features.transform import FrameTransform
-from padcollate.results.base import copied_to
 
 WindowType = Literal["povey", "hanning", "hamming", "rectangular", "blackman"]
 
@@ -31,6 +30,8 @@ class KaldiFbank(FrameTransform):
     The waveform is multiplied by `scale` first. int16 is read as between -1 and 1, like any other
     waveform, so a model that was trained on Kaldi's own features needs `scale=32768`.
     """
+
+    _CONSTANTS = (*FrameTransform._CONSTANTS, "_filters")
 
     def __init__(
         self,
@@ -142,7 +143,7 @@ class KaldiFbank(FrameTransform):
             source, gain = (frames, self._scale**2) if self._raw_energy else (windowed, 1)
             energy = kernels.floored_log(source.square().sum(1)[None] * gain, self._energy_floor)
         power = kernels.magnitude(torch.fft.rfft(windowed, self._fft_size), self._power, windowed)
-        bands = kernels.sum_bands(self._strips, power)
+        bands = self._sum_bands(power)
         bands = kernels.floored_log(bands, _FLOOR) if self._use_log else bands
         if energy is None:
             return bands
@@ -152,7 +153,7 @@ class KaldiFbank(FrameTransform):
         # A frame's first sample stands in for the one before it.
         previous = torch.cat([frames[:, :1], frames[:, :-1]], 1)
         emphasized = torch.sub(frames, previous, alpha=self._emphasis)
-        return emphasized * copied_to(self._window, frames.device)
+        return emphasized * self._constant("_window", frames.device)
 
     def _windowed_quickly(self, frames: Tensor) -> Tensor:
         """As `_windowed`, but written straight into the FFT's zero-padded input."""

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from padcollate._torch_compat import needs_torch_ops
-from padcollate.results.base import copied_to
+from padcollate._torch_compat import needs_torch_ops, run_while_compiling
 
 # Some neighbouring bands' weights, and the frequency bins that they cover.
 Strip = tuple[Tensor, slice]
@@ -69,13 +68,31 @@ def floored_log(values: Tensor, least: float) -> Tensor:
 
 
 def product(weights: Tensor, values: Tensor) -> Tensor:
-    """`weights @ values` in float32, on the device of `values`."""
-    weights, kind = copied_to(weights, values.device), values.device.type
+    """`weights @ values` at float32's full precision, whatever the model's own settings are."""
+    kind = values.device.type
+    if rounds_products(kind):
+        return (weights.double() @ values.double()).float()
     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         # Power spans more orders of magnitude than half precision holds.
         with torch.autocast(kind, enabled=False):
             return weights @ values
     return weights @ values
+
+
+@run_while_compiling
+def rounds_products(device_type: str) -> bool:
+    """Whether torch may round the factors of a float32 product: to TF32, or on a CPU to bfloat16.
+
+    The setting belongs to the whole process, so turning it off for a moment would affect other
+    threads.
+    """
+    backends: Any = torch.backends
+    if not hasattr(backends, "fp32_precision"):  # before torch 2.9
+        rounding = {"cuda": ("high", "medium"), "cpu": ("medium",)}
+        return torch.get_float32_matmul_precision() in rounding.get(device_type, ())
+    if device_type == "cuda":
+        return bool(backends.cuda.matmul.fp32_precision == "tf32")
+    return device_type == "cpu" and backends.mkldnn.matmul.fp32_precision == "bf16"
 
 
 def triangles(corners: Tensor, bins: Tensor) -> Tensor:
@@ -101,13 +118,16 @@ def split_bands(filters: Tensor, advice: str) -> list[Strip]:
     return strips
 
 
+def joined_bands(strips: list[Strip]) -> Tensor:
+    """`[bands, bins]` weights, up to the last bin that any band covers."""
+    width = max(bins.stop for _, bins in strips)
+    return torch.cat([pad(weights, (bins.start, width - bins.stop)) for weights, bins in strips])
+
+
 def sum_bands(strips: list[Strip], power: Tensor) -> Tensor:
-    """`[frames, bins]` to `[bands, frames]`."""
-    power = power.T
-    if needs_torch_ops(power):
-        # On a GPU, one copy and one product cost less than a launch for each strip.
-        rows = [pad(weights, (bins.start, len(power) - bins.stop)) for weights, bins in strips]
-        return product(torch.cat(rows), power)
+    """`[bins, frames]` to `[bands, frames]`, on a CPU."""
+    if rounds_products("cpu"):
+        return torch.cat([product(weights, power[bins]) for weights, bins in strips])
     heights = [weights.shape[0] for weights, _ in strips]
     bands = power.new_empty((sum(heights), power.shape[1]))
     for (weights, bins), part in zip(strips, bands.split_with_sizes(heights)):

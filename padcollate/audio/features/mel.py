@@ -23,6 +23,8 @@ class MelSpectrogram(Spectrogram):
     81
     """
 
+    _CONSTANTS = (*Spectrogram._CONSTANTS, "_filters")
+
     def __init__(
         self,
         sample_rate: int,
@@ -82,7 +84,7 @@ class MelSpectrogram(Spectrogram):
 
     def _features(self, frames: Tensor) -> Tensor:
         power = kernels.magnitude(torch.fft.rfft(frames), self._power or 1, frames)
-        return kernels.sum_bands(self._strips, power)
+        return self._sum_bands(power)
 
 
 class LogMel(MelSpectrogram):
@@ -132,6 +134,8 @@ class MFCC(MelSpectrogram):
     The 80 dB floor is set by each clip and channel's own loudest value.
     """
 
+    _CONSTANTS = (*MelSpectrogram._CONSTANTS, "_basis")
+
     def __init__(
         self,
         sample_rate: int,
@@ -163,7 +167,7 @@ class MFCC(MelSpectrogram):
 
     def _finish(self, features: Tensor) -> Tensor:
         logs = (features + 1e-6).log_() if self._log_mels else _decibels(features, 10)
-        return kernels.product(self._basis, logs)
+        return kernels.product(self._constant("_basis", logs.device), logs)
 
 
 def _decibels(features: Tensor, per_decade: float) -> Tensor:

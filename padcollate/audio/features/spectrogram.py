@@ -11,7 +11,6 @@ from padcollate.audio.features.framing import PAD_MODES, Framing
 from padcollate.audio.features.kernels import magnitude
 from padcollate.audio.features.transform import FrameTransform
 from padcollate.memory.allocate import CPU
-from padcollate.results.base import copied_to
 
 PadMode = Literal["reflect", "constant", "replicate", "circular"]
 
@@ -57,7 +56,6 @@ class Spectrogram(FrameTransform):
         self._framing = Framing(n_fft, hop, check_int("pad", pad, least=0), edge, pad_mode)
         self._power = None if power is None else check_positive("power", power)
         self._onesided = bool(onesided)
-        # Not buffers: model.half() would round them.
         window = torch.as_tensor(window_fn(width, **(wkwargs or {}))).to(CPU, torch.float32)
         before = (n_fft - width) // 2
         self._window = torch.nn.functional.pad(window, (before, n_fft - width - before))
@@ -73,7 +71,7 @@ class Spectrogram(FrameTransform):
 
     def _prepare(self, frames: Tensor, out: Tensor | None) -> Tensor:
         if out is None:
-            return frames * copied_to(self._window, frames.device)
+            return frames * self._constant("_window", frames.device)
         return torch.mul(frames, self._window, out=out)
 
     def _features(self, frames: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, TypeGuard, overload
+from typing import Any, ClassVar, TypeGuard, overload
 
 import numpy as np
 import torch
@@ -11,9 +11,14 @@ from torch import Tensor
 
 from padcollate._code import literal
 from padcollate._options import check_int
-from padcollate._torch_compat import has_forward_hooks, needs_torch_ops
+from padcollate._torch_compat import (
+    has_forward_hooks,
+    is_recording,
+    needs_torch_ops,
+    run_while_compiling,
+)
+from padcollate.audio.features import kernels
 from padcollate.audio.features.framing import Framing
-from padcollate.audio.features.kernels import BLOCK_SAMPLES
 from padcollate.audio.features.layout import Layout, normalized
 from padcollate.audio.features.waveform import as_waveform, as_waveforms, expected_rate, require
 from padcollate.errors import AudioError
@@ -33,6 +38,24 @@ class FrameTransform(torch.nn.Module):
     # The options that the repr shows.
     _shown: dict[str, Any]
     _known_silence: Tensor | None = None
+    # The weights of the mel bands, in the transforms that have bands.
+    _strips: list[kernels.Strip]
+    # The attributes that hold CPU tensors for `_constant` to copy. They are not buffers, which
+    # `model.half()` would round.
+    _CONSTANTS: ClassVar[tuple[str, ...]] = ("_window", "_silence")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._on_devices: dict[str, dict[str, Tensor]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker, or a machine with no GPU, must be able to unpickle it.
+        state: dict[str, Any] = super().__getstate__()
+        del state["_on_devices"]
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "_on_devices": {}})
 
     def num_frames(self, samples: Any) -> Any:
         """The number of frames for a clip of this many samples, or for an array of such numbers."""
@@ -69,6 +92,39 @@ class FrameTransform(torch.nn.Module):
         """Put in the repr each option whose value is not its default."""
         self._shown |= {key: value for key, (value, usual) in options.items() if value != usual}
 
+    def _constant(self, name: str, device: torch.device) -> Tensor:
+        """One of `_CONSTANTS` on a device, to which it is copied only once."""
+        if device.type != "cpu":
+            self._keep_constants(str(device))
+            if str(device) in self._on_devices:
+                return self._on_devices[str(device)][name]
+        return copied_to(getattr(self, name), device)
+
+    # A compiled graph then reads the copies as it would read buffers, and makes none itself.
+    @run_while_compiling
+    def _keep_constants(self, device: str) -> None:
+        if device in self._on_devices or is_recording():
+            return
+        with torch.inference_mode(False):  # a later call may need gradients
+            copies = {
+                name: copied_to(getattr(self, name), torch.device(device))
+                for name in self._CONSTANTS
+            }
+        if all(type(copy) is Tensor for copy in copies.values()):  # not a tracer's stand-ins
+            self._on_devices[device] = copies
+
+    @property
+    def _filters(self) -> Tensor:
+        return kernels.joined_bands(self._strips)
+
+    def _sum_bands(self, power: Tensor) -> Tensor:
+        """`[frames, bins]` to `[bands, frames]`."""
+        if not needs_torch_ops(power):
+            return kernels.sum_bands(self._strips, power.T)
+        # On a GPU, one product costs less than a launch for each strip.
+        filters = self._constant("_filters", power.device)
+        return kernels.product(filters, power.T[: filters.shape[1]])
+
     def _prepare(self, frames: Tensor, out: Tensor | None) -> Tensor:
         """The first step on `[..., n_fft]` frames, which must not change unless they are `out`."""
         raise NotImplementedError
@@ -98,7 +154,7 @@ class FrameTransform(torch.nn.Module):
 
     def _compute(self, rows: Tensor, lengths: Tensor, layout: Layout) -> Tensor:
         """`[rows, bins, width]` of padded one-axis clips, in a way that any device can follow."""
-        framing, padding = self._framing, copied_to(self._silence, rows.device)
+        framing, padding = self._framing, self._constant("_silence", rows.device)
         steps = torch.arange(layout.width, device=rows.device)
         counts = framing.counts(lengths)[:, None]
         if len(rows) and framing.counts(rows.shape[1]):
@@ -127,7 +183,7 @@ class FrameTransform(torch.nn.Module):
         """Fill `[clips, bins, width]` from one-axis CPU clips, computing no frame of padding."""
         framing, value = self._framing, layout.value
         counts = [framing.counts(clip.shape[0]) for clip in clips]
-        size = max(1, BLOCK_SAMPLES // framing.n_fft)
+        size = max(1, kernels.BLOCK_SAMPLES // framing.n_fft)
         silence = self._silence.numpy() if value is None else value
         for rows in _groups(counts, size):
             sizes = [counts[row] for row in rows]
