@@ -26,6 +26,8 @@ class CudaCopier:
     torch does not know when a copy from memory that padcollate has locked is finished. Each host
     batch is therefore held until an event recorded after its copies has completed, and buffers are
     locked only while no user code can see them.
+
+    It waits only on events. torch's sync debug mode would report a wait on a stream.
     """
 
     def __init__(self, device: torch.device, *, from_workers: bool) -> None:
@@ -70,8 +72,9 @@ class CudaCopier:
         return finish
 
     def close(self) -> None:
-        if self._held and self._pid == os.getpid():
-            self._stream.synchronize()
+        if self._pid == os.getpid():
+            for _, done in self._held:
+                done.synchronize()
         self._held.clear()
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -112,7 +115,9 @@ class CudaCopier:
     def _stop_locking(self) -> None:
         if self._may_lock:
             self._may_lock = False
-            self._stream.synchronize()
+            started = torch.cuda.Event()
+            started.record(self._stream)
+            started.synchronize()
             for segment in list(self._segments):
                 segment.unlock()
 

@@ -17,6 +17,7 @@ from padcollate.memory.segment import lease_of
 class Stream:
     def __init__(self, device=None):
         self.copies, self.awaited = [], []
+        self.waits = 0
 
     def run(self, end):
         for number, copy in enumerate(self.copies[:end]):
@@ -25,6 +26,7 @@ class Stream:
                 copy()
 
     def synchronize(self):
+        self.waits += 1
         while self.awaited:
             self.awaited.pop().synchronize()
         self.run(len(self.copies))
@@ -48,6 +50,7 @@ class SimulatedCuda:
     def __init__(self, monkeypatch):
         self.locked, self.locks, self.pins, self.refuses_locks = {}, 0, 0, False
         self.default = self.current = Stream()
+        self.side = Stream()
         runtime = types.SimpleNamespace(cudaHostRegister=self.lock, cudaHostUnregister=self.unlock)
         for name, value in {
             "Stream": Stream,
@@ -60,7 +63,7 @@ class SimulatedCuda:
             "cudart": lambda: runtime,
         }.items():
             monkeypatch.setattr(torch.cuda, name, value)
-        monkeypatch.setattr(cuda, "_side_stream", Stream)
+        monkeypatch.setattr(cuda, "_side_stream", lambda device: self.side)
         to, ones = torch.Tensor.to, torch.ones
 
         def routed(tensor, *args, **options):

@@ -69,11 +69,13 @@ class Box:
         self.tensor = tensor
 
 
-def test_user_code_never_sees_locked_memory(simulated):
-    def collate(samples):
-        batch = pc.Stack()(samples)
-        return batch, Box(batch) if samples[0][0] == 30 else None
+def with_a_box(samples):
+    batch = pc.Stack()(samples)
+    return batch, Box(batch) if samples[0][0] == 30 else None
 
+
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_user_code_never_sees_locked_memory(simulated, method):
     def looking(batches):
         for batch in batches:
             seen.append(simulated.is_locked(batch[0]))
@@ -83,14 +85,24 @@ def test_user_code_never_sees_locked_memory(simulated):
         def __iter__(self):
             return looking(super().__iter__())
 
-    seen, batches = [], loader(Marked(20), collate, persistent_workers=True)
+    seen = []
+    options = {"multiprocessing_context": method, "persistent_workers": True}
+    batches = loader(Marked(20), with_a_box, **options)
     for again in (looking(batches), pc.prefetch(looking(batches), "cuda")):
         list(itertools.islice(pc.prefetch(batches, "cuda"), 9))
         assert simulated.locked
         list(again)
-    list(pc.prefetch(Looking(Marked(20), 2, num_workers=1, collate_fn=collate), "cuda"))
+    subclass = Looking(Marked(20), 2, num_workers=1, collate_fn=with_a_box, **options)
+    list(pc.prefetch(subclass, "cuda"))
     seen += [simulated.is_locked(box.tensor) for _, box in pc.prefetch(batches, "cuda") if box]
     assert seen == [False] * 61
+
+
+@pytest.mark.parametrize("stop", [3, 20])
+def test_ending_or_leaving_an_epoch_waits_on_no_stream(simulated, stop):
+    found = list(itertools.islice(pc.prefetch(loader(Marked(20), with_a_box), "cuda"), stop + 1))
+    assert simulated.side.waits == 0
+    assert all_intact(simulated, [batch for batch, _ in found])
 
 
 def test_a_source_may_reuse_its_own_pinned_tensor(cuda):
@@ -172,8 +184,10 @@ def test_a_state_that_cannot_be_had_matters_only_when_it_is_asked_for(cuda):
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("stop", [50, None])
 @pytest.mark.parametrize("pin_memory", [False, True])
-def test_a_busy_gpu_is_not_waited_for(pin_memory):
+def test_a_busy_gpu_is_not_waited_for(pin_memory, stop):
     work = torch.randn(4096, 4096, device="cuda")
     batches = pc.prefetch(loader(Marked(60, (30 * LARGE,)), pin_memory=pin_memory), "cuda")
     found = []
@@ -181,7 +195,7 @@ def test_a_busy_gpu_is_not_waited_for(pin_memory):
         for batch in batches:
             work @ work
             found.append(batch[:, ::1000] + 0)
-            if len(found) == 50:  # the end of an epoch waits for its last copies
+            if len(found) == stop:
                 break
     assert all_intact(torch.cuda, found)
 
