@@ -138,7 +138,8 @@ def _nothing(
     # Run an array rule on a placeholder sample, which is then removed from the result.
     values = [] if empty is NotImplemented else [empty]
     if isinstance(rule, ArrayRule) and not values:
-        values = [torch.zeros([size or 0 for size in rule.shape or ()], dtype=rule.dtype)]
+        shape = [size or 0 for size in rule.shape or ()]
+        values = [torch.zeros(shape, dtype=rule.dtype, device="cpu")]
     column = Column(path, values, scope)
     scope.chosen[path], scope.count, scope.stands_in = rule, len(values), True
     result = run_inner(Leaf(column, rule))

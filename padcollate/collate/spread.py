@@ -87,7 +87,9 @@ class Spreader:
         indices = entries.indices().clone()
         indices[0] = torch.tensor(self.rows, device=indices.device)[indices[0]]
         size = (self.count, *batch.shape[1:])
-        placed = torch.sparse_coo_tensor(indices, entries.values(), size, check_invariants=False)
+        placed = torch.sparse_coo_tensor(
+            indices, entries.values(), size, device=batch.device, check_invariants=False
+        )
         return placed.coalesce().to_sparse(layout=batch.layout)
 
     def _check_fill(self, batch: Tensor, column: Column) -> None:

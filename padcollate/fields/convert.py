@@ -177,7 +177,7 @@ def _has_nulls(value: Any) -> bool:
 
 
 def _from_objects(array: Any, dtype: torch.dtype) -> Any:
-    return array.tolist() if array.size else torch.zeros(array.shape, dtype=dtype)
+    return array.tolist() if array.size else torch.zeros(array.shape, dtype=dtype, device="cpu")
 
 
 def _not_arrays(column: Column, positions: list[int]) -> CollateError:

@@ -266,9 +266,9 @@ def real_entries(batch: PaddedBatch) -> Tensor:
 
 
 def fill_padding(data: Tensor, real: Tensor, value: complex) -> Tensor:
-    fill = copied_to(filler(value, data.dtype), data.device)
-    filled = torch.where(real, as_signed(data), as_signed(fill))
-    return _as_dtype(filled, data.dtype)
+    values = as_signed(data)
+    fill = _as_dtype(filler(value, data.dtype), values.dtype).item()
+    return _as_dtype(torch.where(real, values, values.new_full((), fill)), data.dtype)
 
 
 def as_signed(tensor: Tensor) -> Tensor:
@@ -289,7 +289,7 @@ def pack(batch: RaggedBatch) -> PackedSequence:
             f"{int(lengths.argmin())} is empty. Keep the batch padded, or leave that sample out."
         )
     ordered, order = lengths.sort(descending=True, stable=True)
-    steps = torch.arange(int(ordered[0]))[:, None]
+    steps = torch.arange(int(ordered[0]), device="cpu")[:, None]
     alive = steps < ordered
     sources = (running_total(lengths)[order] + steps)[alive]
     device = batch.values.device

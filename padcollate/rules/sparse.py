@@ -93,7 +93,7 @@ def _joined(
     sample = torch.repeat_interleave(counts).to(where.device)
     size = (len(values), *(shape[-1:] if row else shape))
     return torch.sparse_coo_tensor(
-        torch.cat([sample[None], where]), joined, size, check_invariants=False
+        torch.cat([sample[None], where]), joined, size, device=joined.device, check_invariants=False
     ).coalesce()
 
 

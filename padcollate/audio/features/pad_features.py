@@ -12,7 +12,7 @@ from padcollate._options import check_choice, check_int
 from padcollate._torch_compat import needs_torch_ops
 from padcollate.audio.features import config
 from padcollate.audio.features.layout import Layout, normalized
-from padcollate.audio.features.probing import Probe
+from padcollate.audio.features.probing import Probe, to_tensor
 from padcollate.audio.features.transform import (
     SPLIT_ADVICE,
     FrameTransform,
@@ -192,7 +192,7 @@ class PadFeatures(Rule):
         probe = Probe(self._features, clips[shortest])
         if any(found is None for found in features):
             model = features[shortest]
-            nothing = probe.of_zeros if model is None else torch.as_tensor(model)
+            nothing = probe.of_zeros if model is None else to_tensor(model)
             if -nothing.ndim <= self.dim < nothing.ndim:
                 nothing = nothing.narrow(self.dim, 0, 0)
             features = [nothing if found is None else found for found in features]

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -95,7 +96,12 @@ class Probe:
             if amplitude:
                 noise = torch.randn(samples // 2, dtype=clip.dtype, device="cpu")
                 clip[..., : samples // 2] = noise * amplitude
-            return torch.as_tensor(self._function(clip))
+            return to_tensor(self._function(clip))
+
+
+def to_tensor(output: Any) -> Tensor:
+    """`torch.as_tensor`, which by itself would move the output to torch's default device."""
+    return output if isinstance(output, Tensor) else torch.as_tensor(output, device="cpu")
 
 
 def _fits(output: Tensor, shape: tuple[int, ...], dim: int) -> bool:
