@@ -26,3 +26,30 @@ class StructureMismatchError(CollateError):
 
 class AudioError(CollateError):
     """A recording, a manifest or a waveform cannot be used. The message names it and the cause."""
+
+
+def _combine(ours: type[CollateError], builtin: type[Exception]) -> type[CollateError]:
+    # A worker's exception travels with its class, which pickle finds by this qualified name.
+    name = ours.__name__.removesuffix("Error") + builtin.__name__
+    # A KeyError would show its message as a repr, on one line.
+    members = {"__qualname__": name, "__module__": __name__, "__str__": Exception.__str__}
+    combined = globals()[name] = type(ours.__name__, (ours, builtin), members)
+    return combined
+
+
+_OURS = (CollateError, ShapeMismatchError, DtypeMismatchError, StructureMismatchError)
+# Besides ValueError, these are the types that torch's default_collate raises.
+_TORCHS = (RuntimeError, TypeError, KeyError, IndexError, AttributeError, OverflowError)
+_COMBINED: dict[tuple[type, type], type[CollateError]] = {
+    (ours, builtin): _combine(ours, builtin) for ours in _OURS for builtin in _TORCHS
+}
+
+
+def also(ours: type[CollateError], other: type[Exception]) -> type[CollateError]:
+    """A subclass of `ours` that a handler of the built-in `other` catches too, if there is one."""
+    found = (_COMBINED[ours, base] for base in other.__mro__ if (ours, base) in _COMBINED)
+    return next(found, ours)
+
+
+# For an output that is too large, or finds no memory. torch raises RuntimeError for those.
+NoRoomError = also(CollateError, RuntimeError)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from padcollate._text import shortened
-from padcollate.errors import CollateError
+from padcollate.errors import CollateError, NoRoomError
 from padcollate.fields.scope import Fault, Remedy, Scope
 from padcollate.memory.allocate import CPU, allocate
 from padcollate.structure.kinds import MAX_DEPTH
@@ -39,7 +39,7 @@ class Column:
         try:
             return allocate(shape, dtype, device, self.path)
         except CollateError as error:
-            raise self.make_error(CollateError, "no memory for it", advice=str(error)) from error
+            raise self.make_error(NoRoomError, "no memory for it", advice=str(error)) from error
 
     def check_size(self, shape: Sequence[int], dtype: torch.dtype) -> None:
         size = math.prod(shape) * dtype.itemsize
@@ -49,7 +49,7 @@ class Column:
         shapes = list(map(shape_of, self.values))
         largest = sorted(range(len(shapes)), key=lambda i: -math.prod(shapes[i]))[:1]
         raise self.make_error(
-            CollateError,
+            NoRoomError,
             f"its output {list(shape)} would take {size:,} bytes, and max_bytes is "
             f"{self.scope.max_bytes:,}",
             self.describe_samples(largest, lambda i: f"is the largest, with shape {shapes[i]}"),
