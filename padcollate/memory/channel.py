@@ -43,6 +43,7 @@ class Server:
         self._listener = _new_socket(None)
         self._listener.bind(self.address)
         self._listener.listen()
+        _user_of(self._listener)  # a sandbox may refuse this, and then nobody could be let in
         self._selector = selectors.PollSelector()
         self._selector.register(self._listener, selectors.EVENT_READ, self._listener)
         threading.Thread(target=self._serve, name="padcollate buffers", daemon=True).start()
@@ -82,12 +83,12 @@ class Server:
             self._owner.give_up()
             time.sleep(_RETRY_SECONDS)
             return
-        credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        if _CREDENTIALS.unpack(credentials)[1] in (0, os.getuid(), os.geteuid()):
-            peer.setblocking(False)
-            self._selector.register(peer, selectors.EVENT_READ, peer)
-        else:
-            peer.close()
+        with contextlib.suppress(OSError):
+            if _user_of(peer) in (0, os.getuid(), os.geteuid()):
+                peer.setblocking(False)
+                self._selector.register(peer, selectors.EVENT_READ, peer)
+                return
+        peer.close()
 
     def _answer(self, peer: socket.socket) -> None:
         with contextlib.suppress(OSError):
@@ -127,6 +128,12 @@ def ask_all_to_give_up() -> None:
         address = f"\0{name.decode()}"
         with contextlib.suppress(OSError), _request(address, _GIVE_UP, _PATIENCE_SECONDS) as reply:
             reply.recv(1)
+
+
+def _user_of(connection: socket.socket) -> int:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    user: int = _CREDENTIALS.unpack(credentials)[1]
+    return user
 
 
 def _new_socket(timeout: float | None) -> socket.socket:
