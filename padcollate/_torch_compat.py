@@ -14,6 +14,7 @@ from torch.utils.data import get_worker_info
 from torch.utils.data._utils import collate, fetch, worker
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T", bound=torch.Tensor)
 
 # The frames from which a DataLoader calls its collate function.
 MAP_FETCH = fetch._MapDatasetFetcher.fetch.__code__
@@ -42,6 +43,11 @@ def registered_collate(value: Any) -> Callable[..., Any] | None:
     """That entry, if a user or another library put it there."""
     function = collate_function(value)
     return None if function is None or is_torchs_own(function) else function
+
+
+def torchs_collate(batch: Any) -> Any:
+    """torch's `default_collate`, even where that name has been patched to be padcollate's."""
+    return collate.collate(batch, collate_fn_map=COLLATE_FUNCTIONS)
 
 
 def is_torchs_own(function: Callable[..., Any]) -> bool:
@@ -108,7 +114,7 @@ def assert_async(condition: torch.Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
-def as_subclass(cls: type[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+def as_subclass(cls: type[T], tensor: torch.Tensor) -> T:
     """`Tensor.as_subclass`, but the result is a leaf of the autograd graph."""
     return torch.Tensor._make_subclass(cls, tensor, tensor.requires_grad)
 

@@ -14,15 +14,15 @@ import torch
 from torch.utils.data import get_worker_info
 
 from padcollate._torch_compat import never_compiled, shared_storage
-from padcollate.errors import CollateError
+from padcollate.errors import CollateError, NoRoomError
 from padcollate.memory import pool
 from padcollate.memory.segment import advise, free_shared_bytes
 
 T = TypeVar("T")
 
-# Up to this size a worker's output is sent through the pipe, and arrives as an ordinary tensor that
-# holds no shared memory.
-PIPE_BYTES = 512 * 1024
+# Up to this size a worker's output is sent as a copy, and arrives as an ordinary tensor that holds
+# no shared memory.
+COPIED_BYTES = 512 * 1024
 # From this size on, huge pages are faulted in several times faster than ordinary ones.
 _HUGE_BYTES = 4 * 1024 * 1024
 _SCRATCH_BYTES = 2 * 1024 * 1024
@@ -56,8 +56,8 @@ def allocate(
     In a worker, successive outputs of one `field` reuse the same shared-memory buffers.
     """
     size = math.prod(shape) * dtype.itemsize
-    if size > PIPE_BYTES and device == CPU and in_worker():
-        storage = _reused(size, (field, dtype)) or making_room(lambda: _fresh(size))
+    if size > COPIED_BYTES and device == CPU and in_worker():
+        storage = _reused(size, (field, dtype)) or making_room(lambda: fresh_storage(size))
         out = torch.empty(0, dtype=dtype, device=CPU).set_(storage, 0, tuple(shape), ())
     else:
         out = torch.empty(size=shape, dtype=dtype, device=device)  # parsed quicker by keyword
@@ -94,7 +94,7 @@ def making_room(share: Callable[[], T]) -> T:
 
 
 def out_of_descriptors() -> CollateError:
-    return CollateError(
+    return NoRoomError(
         "The worker has run out of file descriptors, and each large tensor it sends needs one. "
         "Raise the limit (ulimit -n), or put fewer separate tensors in a batch."
     )
@@ -108,11 +108,12 @@ def _filled(tensor: torch.Tensor, byte: int) -> torch.Tensor:
 @never_compiled
 def _reused(size: int, field: Hashable) -> torch.UntypedStorage | None:
     pool.count_batch(is_complete=False)
-    loan = pool.lend(field, size, pool.OUTPUTS)
+    loan = pool.lend(field, size)
     return None if loan is None else loan.storage()
 
 
-def _fresh(size: int) -> torch.UntypedStorage:
+def fresh_storage(size: int) -> torch.UntypedStorage:
+    """New shared memory of torch's, which is used once."""
     free = free_shared_bytes()
     # Older torch maps more than is free, and the worker then dies of a bus error.
     if free is not None and size > free:
@@ -126,7 +127,7 @@ def _fresh(size: int) -> torch.UntypedStorage:
 
 
 def _no_room(size: int, detail: str) -> CollateError:
-    return CollateError(
+    return NoRoomError(
         f"Shared memory (/dev/shm) has no room for {size:,} bytes: {detail}. "
         "Enlarge it (docker run --shm-size=8g), or lower the batch size, prefetch_factor or "
         "num_workers. With num_workers=0 none is needed."

@@ -9,22 +9,22 @@ import multiprocessing.util
 import operator
 import os
 import sys
-import tempfile
 import threading
+import time
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.utils.data import get_worker_info
 
 from padcollate.memory import channel, receive, reducer
 from padcollate.memory.segment import (
-    SHARED_FOLDER,
     Lease,
     Segment,
     advise,
     file_size,
     free_shared_bytes,
     is_affordable,
+    nameless_file,
 )
 
 # A number of batches. A buffer that the user holds for longer is never reused. It is also the
@@ -34,6 +34,14 @@ _WINDOW = 8
 _ALWAYS_KEPT = 4
 # A buffer is freed after this many batches in which no output would have filled half of it.
 _OVERSIZED_BATCHES = 4 * _WINDOW
+_MOST_BUFFERS = 128
+# A smaller buffer would save little, and be outgrown more often.
+_SMALLEST = 32 * 1024
+# A loader's buffers leave this many times their own size free, for other users of /dev/shm.
+_RESERVE = 2
+# A worker with nothing to do frees its spare buffers after this long. It waits longer while one of
+# its batches is still unread, since among many workers each one's turn comes seldom.
+_IDLE_SECONDS, _PAUSED_SECONDS = 5.0, 30.0
 # A field that has outgrown one buffer will probably grow again.
 _HEADROOM = 1.25
 # How fast other processes may fill /dev/shm, in bytes per second, and the shortest and longest time
@@ -44,28 +52,22 @@ _POPULATE_WRITE = 23  # for madvise, from Linux 5.14: much quicker than a fault 
 _EXIT_PRIORITY = -10
 _CAPACITY = operator.attrgetter("capacity")
 
-
-class Allowance(NamedTuple):
-    """The limits on one field's buffers."""
-
-    buffers: int
-    # A loader's buffers leave this many times their own size free, for other users of /dev/shm.
-    reserve: int
-
-
-OUTPUTS = Allowance(128, 2)
-# Copies get stricter limits: they could go through the pipe instead, and cannot be freed while in
-# transit.
-COPIES = Allowance(24, 64)
+# The field whose buffers carry copies of small tensors. They are kept outside /dev/shm, which is
+# often small, so that they never take room that a large output needs.
+COPIES = object()
 
 
 class _Buffer:
-    def __init__(self, capacity: int) -> None:
-        # The file has no name, so nothing is left behind however the processes end.
-        with tempfile.TemporaryFile(dir=SHARED_FOLDER, buffering=0) as file:
+    def __init__(self, capacity: int, *, in_shared_folder: bool) -> None:
+        descriptor = nameless_file(in_shared_folder=in_shared_folder)
+        try:
             # Reserve the pages now, since a page that is unavailable later causes a bus error.
-            os.posix_fallocate(file.fileno(), 0, file_size(capacity))
-            self.segment = Segment(os.dup(file.fileno()))
+            os.posix_fallocate(descriptor, 0, file_size(capacity))
+        except OSError:
+            os.close(descriptor)
+            raise
+        self.segment = Segment(descriptor)
+        self.in_shared_folder = in_shared_folder
         advise(self.segment.address, capacity, _POPULATE_WRITE)
         self.key = os.urandom(16)
         self.capacity, self.header = self.segment.capacity, self.segment.header
@@ -127,18 +129,21 @@ class Pool:
         self._workers = workers
         self._fields: dict[Hashable, list[_Buffer]] = {}
         self._batches = 0
+        self._last_lent = time.monotonic()
         # The most buffers that each field has had in use at once, in this window.
         self._needs: dict[Hashable, int] = {}
         self._server = channel.Server(self)
         multiprocessing.util.Finalize(None, self._close, exitpriority=_EXIT_PRIORITY)
 
-    def lend(self, field: Hashable, size: int, allowance: Allowance) -> Loan | None:
+    def lend(self, field: Hashable, size: int) -> Loan | None:
         """Lend a buffer, or return None if memory or file descriptors are too scarce."""
         with self.lock:
-            best, outgrown = self._choose(field, size)
+            self._last_lent = time.monotonic()
+            needed = max(size, _SMALLEST)
+            best, outgrown = self._choose(field, needed)
             if best is None:
                 self._remove_retired()  # first, so that the old and the new are never both mapped
-                best = self._add(field, int(size * _HEADROOM) if outgrown else size, allowance)
+                best = self._add(field, int(needed * _HEADROOM) if outgrown else needed)
             return None if best is None else Loan(best, size, self._server.address)
 
     def age(self) -> None:
@@ -167,14 +172,14 @@ class Pool:
             self._remove_retired()
 
     def trim(self) -> float:
-        """Free the spare buffers if /dev/shm is filling up."""
+        """Free the spare buffers if the worker is idle, or if /dev/shm is filling up."""
         with self.lock:
-            margin = self._margin(0, OUTPUTS)
-            for buffer in self._buffers() if margin < 0 else ():
-                if buffer.is_spare:
+            is_idle, margin = self._is_idle(), self._margin(0)
+            for buffer in self._buffers():
+                if buffer.is_spare and (is_idle or (margin < 0 and buffer.in_shared_folder)):
                     buffer.retire()
             self._remove_retired()
-            return min(max(margin / _FILL_RATE, _SOONEST), _LATEST) if self._fields else _LATEST
+            return min(max(margin / _FILL_RATE, _SOONEST), _LATEST)
 
     def close_inherited(self) -> None:
         self._fields.clear()
@@ -206,19 +211,25 @@ class Pool:
                 buffer.retire()
         self._needs.clear()
 
-    def _margin(self, more: int, allowance: Allowance) -> float:
-        """The free bytes beyond the reserve, with a new buffer of `more`."""
-        free, held = free_shared_bytes(), sum(buffer.capacity for buffer in self._buffers())
-        reserve = allowance.reserve * self._workers * (held + more)
-        return math.inf if free is None else free - more - reserve
+    def _is_idle(self) -> bool:
+        is_in_epoch = any(buffer.is_in_transit for buffer in self._buffers())
+        patience = _PAUSED_SECONDS if is_in_epoch else _IDLE_SECONDS
+        return time.monotonic() - self._last_lent > patience
 
-    def _add(self, field: Hashable, capacity: int, allowance: Allowance) -> _Buffer | None:
-        if len(self._fields.get(field, ())) >= allowance.buffers:
+    def _margin(self, more: int) -> float:
+        """The free bytes in /dev/shm beyond the reserve, with a new buffer of `more`."""
+        wanted = more + sum(b.capacity for b in self._buffers() if b.in_shared_folder)
+        free = free_shared_bytes() if wanted else None
+        return math.inf if free is None else free - more - _RESERVE * self._workers * wanted
+
+    def _add(self, field: Hashable, capacity: int) -> _Buffer | None:
+        in_shared_folder = field is not COPIES
+        if len(self._fields.get(field, ())) >= _MOST_BUFFERS:
             return None
-        if self._margin(capacity, allowance) < 0:
+        if in_shared_folder and self._margin(capacity) < 0:
             return None
         try:
-            buffer = _Buffer(capacity)
+            buffer = _Buffer(capacity, in_shared_folder=in_shared_folder)
         except OSError:
             return None
         if not is_affordable(buffer.segment.descriptor):
@@ -261,10 +272,10 @@ def count_batch(*, is_complete: bool) -> None:
         _pool.age()
 
 
-def lend(field: Hashable, size: int, allowance: Allowance) -> Loan | None:
+def lend(field: Hashable, size: int) -> Loan | None:
     """A buffer from this worker's pool, or None where memory is not reused."""
     pool = _worker_pool()
-    return None if pool is None else pool.lend(field, size, allowance)
+    return None if pool is None else pool.lend(field, size)
 
 
 def _worker_pool() -> Pool | None:

@@ -6,7 +6,6 @@ whatever was being written to it meanwhile.
 
 import functools
 import io
-import os
 from collections.abc import Callable
 from multiprocessing import reduction
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 import torch
 
 from padcollate._torch_compat import never_compiled
-from padcollate.memory.segment import Lease, Segment, is_affordable, lease_of
+from padcollate.memory.segment import Lease, Segment, has_spare_descriptors, lease_of
 
 # Each is called when any storage is sent.
 listeners: list[Callable[[], None]] = []
@@ -34,21 +33,13 @@ def install() -> None:
         if (reduced := lease.reduce_once()) is not None:
             return reduced
         segment = lease.segment
-        if segment.descriptor is None or not _can_duplicate(segment.descriptor):
+        if segment.descriptor is None or not has_spare_descriptors():
             return usual(storage.clone())
         # There is no way to know when the other process has finished with it, so never reuse it.
         segment.header.retired = 1
         return _retired_storage, (reduction.DupFd(segment.descriptor), storage.nbytes())
 
     reduction.register(torch.UntypedStorage, reduce_storage)
-
-
-def _can_duplicate(descriptor: int) -> bool:
-    try:
-        os.close(duplicate := os.dup(descriptor))
-    except OSError:
-        return False
-    return is_affordable(duplicate)
 
 
 @never_compiled

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import sys
+import tempfile
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,7 @@ from padcollate._torch_compat import attach_to_storage, attached_to
 SHARED_FOLDER = "/dev/shm"
 
 _PAGE = mmap.PAGESIZE
+_CLOSE_ON_EXEC = 1
 _MAP_FAILED = ctypes.c_void_p(-1).value
 # Python's mmap holds a file descriptor for each mapping, and cannot advise other memory.
 _libc: Any = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
@@ -60,6 +62,29 @@ def is_affordable(descriptor: int | None, share: float = 0.5) -> bool:
     return descriptor is not None and descriptor < share * os.sysconf("SC_OPEN_MAX")
 
 
+def has_spare_descriptors() -> bool:
+    if sys.platform == "win32":  # it shares memory by name
+        return True
+    try:
+        os.close(descriptor := os.open(os.devnull, os.O_RDONLY))
+    except OSError:
+        return False
+    return is_affordable(descriptor)
+
+
+def nameless_file(*, in_shared_folder: bool) -> int:
+    """The descriptor of a new file in memory. Nothing is left of it, however the processes end."""
+    if in_shared_folder:
+        with tempfile.TemporaryFile(dir=SHARED_FOLDER, buffering=0) as file:
+            return os.dup(file.fileno())
+    # Not `os.memfd_create`, which conda's Python lacks.
+    create = getattr(_libc, "memfd_create", None)
+    descriptor: int = create(b"padcollate", _CLOSE_ON_EXEC) if create else -1
+    if descriptor < 0:
+        raise OSError("memfd_create failed")
+    return descriptor
+
+
 def file_size(capacity: int) -> int:
     return _PAGE + capacity + -capacity % _PAGE
 
@@ -85,6 +110,7 @@ class Segment:
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor: int | None = descriptor
+        os.set_inheritable(descriptor, False)  # one that came through a socket would be
         size = os.fstat(descriptor).st_size
         access = mmap.PROT_READ | mmap.PROT_WRITE
         self._start: int = _libc.mmap(None, size, access, mmap.MAP_SHARED, descriptor, 0)

@@ -5,9 +5,11 @@ training loop then waits forever, so whatever could fail there is tried here fir
 """
 
 import functools
+import operator
 import os
 import pickle
 import sys
+import weakref
 from multiprocessing import reduction
 from types import SimpleNamespace
 from typing import Any, SupportsIndex
@@ -18,8 +20,9 @@ from torch import Tensor
 
 from padcollate._torch_compat import NO_TORCH_FUNCTION, as_subclass, never_compiled
 from padcollate.errors import CollateError
-from padcollate.memory import pool, receive
-from padcollate.memory.allocate import PIPE_BYTES, allocate, making_room, out_of_descriptors
+from padcollate.memory import pool
+from padcollate.memory.allocate import COPIED_BYTES, allocate, making_room, out_of_descriptors
+from padcollate.memory.copies import reduce_copies
 from padcollate.memory.segment import lease_of
 from padcollate.memory.views import bytes_of, write_bytes
 from padcollate.structure.paths import Path
@@ -27,82 +30,99 @@ from padcollate.structure.walk import map_leaves
 
 _TORCH_SAVE_PROTOCOL = 2
 _MANY_DESCRIPTORS = 16
-# From this size on, copying into and out of a reused buffer is faster than the pipe.
-_STAGED_BYTES = 32 * 1024
 # Kept values are searched for tensors this deep.
 _DEPTH = 6
 _OWN_TUPLES = ("padcollate.results", "torch.nn.utils.rnn")
 _SPARSE = (torch.sparse_coo, torch.sparse_csr)
+_DROPPED = torch.zeros(0, device="cpu")
 
 
-class _Piped(Tensor):
-    """A tensor that pickles as its bytes, and unpickles as a plain tensor.
+class _Copied(Tensor):
+    """A tensor whose values are copied when it is sent, and which arrives as a plain tensor.
 
     The queue picks torch's shared-memory reducer by exact type, so only a subclass can avoid it.
     Operations on one give plain tensors.
     """
 
+    __slots__ = ("_place",)
     __torch_function__ = NO_TORCH_FUNCTION
 
+    # Its parcel, and its number there. One that is sparse or was detached has none.
+    _place: tuple["Parcel", int]
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        if vars(self) and isinstance(self, torch.nn.Parameter):
+        """For a plain pickle, which holds the values since it may be saved."""
+        if _is_parameter(self):
             return torch.nn.Parameter, (Tensor.detach(self), self.requires_grad)
         if int(protocol) == _TORCH_SAVE_PROTOCOL:
             return Tensor.detach(self).__reduce_ex__(protocol)
         if self.layout in _SPARSE:
-            parts = [p if p.is_shared() else _piped(p) for p in _sparse_parts(Tensor.detach(self))]
+            parcel, parts = Parcel(), _sparse_parts(Tensor.detach(self))
+            parts = [part if part.is_shared() else parcel.add(part) for part in parts]
             return _from_sparse_parts, (parts, self.shape)
-        return _from_bytes, (
-            bytes(bytes_of(self)),
-            self.dtype,
-            tuple(self.shape),
-            self.requires_grad,
-        )
+        values = bytes(bytes_of(self))
+        return _from_bytes, (values, self.dtype, tuple(self.shape), self.requires_grad)
 
     def detach(self) -> Tensor:
         # nn.Parameter takes a subclass only if this keeps the type.
-        return _piped(Tensor.detach(self))
+        return _copied(Tensor.detach(self))
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(Tensor.detach(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copied = Tensor.detach(self).clone().requires_grad_(self.requires_grad)
-        is_parameter = isinstance(self, torch.nn.Parameter)
-        return torch.nn.Parameter(copied, self.requires_grad) if is_parameter else copied
+        return torch.nn.Parameter(copied, self.requires_grad) if _is_parameter(self) else copied
 
 
-def _piped(tensor: Tensor) -> Tensor:
-    return as_subclass(_Piped, tensor)
+class Parcel:
+    """The small tensors of one batch, which leave the worker together.
+
+    A queue pickles each of them as an item of the parcel, and the parcel itself only once. Their
+    values are read only then, since a function around the collate function may change them.
+    """
+
+    def __init__(self) -> None:
+        # Weak, so that a tensor which that function drops is freed, and is not sent.
+        self._tensors: list[weakref.ref[Tensor]] = []
+
+    def add(self, tensor: Tensor) -> Tensor:
+        """An alias of this dense CPU tensor that travels in the parcel."""
+        alias = _copied(tensor)
+        alias._place = self, len(self._tensors)
+        self._tensors.append(weakref.ref(alias))
+        return alias
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        tensors = [reference() for reference in self._tensors]
+        return reduce_copies([_DROPPED if tensor is None else tensor for tensor in tensors])
+
+
+def _copied(tensor: Tensor) -> _Copied:
+    return as_subclass(_Copied, tensor)
+
+
+def _is_parameter(tensor: Tensor) -> bool:
+    return bool(vars(tensor)) and isinstance(tensor, torch.nn.Parameter)
 
 
 def _from_bytes(data: bytes, dtype: torch.dtype, shape: tuple[int, ...], grad: bool) -> Tensor:
-    out = write_bytes(allocate(shape, dtype), bytes(data))
+    out = write_bytes(allocate(shape, dtype), data)
     return out.requires_grad_() if grad else out
 
 
 @functools.cache
-def _stage_in_queues() -> None:
-    """Use reused buffers only in queues: a plain pickle may be saved, and outlive the buffer."""
-    reduction.register(_Piped, _reduce_for_queue)
+def _send_parcels_in_queues() -> None:
+    reduction.register(_Copied, _reduce_for_queue)
 
 
-def _reduce_for_queue(tensor: Tensor) -> Any:
+def _reduce_for_queue(tensor: _Copied) -> Any:
     pool.count_send()
-    is_plain = tensor.layout is torch.strided and not tensor.requires_grad and not vars(tensor)
-    if is_plain and (size := tensor.nbytes) >= _STAGED_BYTES:
-        loan = pool.lend(_Piped, size, pool.COPIES)
-        if loan and (ticket := loan.ticket()):
-            np.asarray(loan).data[:] = bytes_of(tensor)
-            return _from_staged, (ticket, tensor.dtype, tuple(tensor.shape))
-    return tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
-
-
-@never_compiled
-def _from_staged(ticket: tuple[Any, ...], dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    lease = receive.open_reused(*ticket)
-    lease.segment.close_descriptor()
-    return write_bytes(allocate(shape, dtype), np.asarray(lease).data)
+    if tensor.layout in _SPARSE or _is_parameter(tensor):
+        return tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    if not hasattr(tensor, "_place"):  # send an alias that has a parcel to itself
+        return operator.getitem, ([Parcel().add(tensor)], 0)
+    return operator.getitem, tensor._place
 
 
 def _sparse_parts(tensor: Tensor) -> list[Tensor]:
@@ -113,18 +133,16 @@ def _sparse_parts(tensor: Tensor) -> list[Tensor]:
 
 
 def _from_sparse_parts(parts: list[Tensor], shape: torch.Size) -> Tensor:
+    options: dict[str, Any] = {"size": shape, "device": "cpu", "check_invariants": False}
     if len(parts) == 3:
-        return torch.sparse_csr_tensor(parts[0], parts[1], parts[2], shape, check_invariants=False)
-    indices, values = parts
-    return torch.sparse_coo_tensor(
-        indices, values, shape, check_invariants=False, is_coalesced=True
-    )
+        return torch.sparse_csr_tensor(parts[0], parts[1], parts[2], **options)
+    return torch.sparse_coo_tensor(parts[0], parts[1], is_coalesced=True, **options)
 
 
 def _shared_if_large(tensor: Tensor) -> Tensor:
     # torch's reducer would lose a lazy conjugation or negation.
     is_lazy = tensor.is_conj() or tensor.is_neg()
-    if tensor.nbytes <= PIPE_BYTES or (tensor.is_shared() and not is_lazy):
+    if tensor.nbytes <= COPIED_BYTES or (tensor.is_shared() and not is_lazy):
         return tensor
     span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
     if span >= tensor.numel():
@@ -134,12 +152,12 @@ def _shared_if_large(tensor: Tensor) -> Tensor:
     return entries.as_strided(tensor.shape, tensor.stride())
 
 
-def sendable(batch: Any) -> Any:
-    """`batch` with its small tensors marked for the pipe and its large ones in shared memory."""
-    _stage_in_queues()
+def sendable(batch: Any, parcel: Parcel) -> Any:
+    """`batch` with its small tensors in `parcel` and its large ones in shared memory."""
+    _send_parcels_in_queues()
     if type(batch) is Tensor:
-        return _sendable_leaf(batch)
-    return map_leaves(_sendable_leaf, batch, _is_plain_container)
+        return _sendable_leaf(parcel, batch)
+    return map_leaves(functools.partial(_sendable_leaf, parcel), batch, _is_plain_container)
 
 
 def _is_plain_container(path: Path, value: Any) -> bool:
@@ -148,18 +166,20 @@ def _is_plain_container(path: Path, value: Any) -> bool:
     return isinstance(value, tuple) and type(value).__module__.startswith(_OWN_TUPLES)
 
 
-def _sendable_leaf(value: Any) -> Any:
+def _sendable_leaf(parcel: Parcel, value: Any) -> Any:
+    if type(value) is _Copied and not (value.requires_grad or _is_parameter(value)):
+        value = Tensor.detach(value)  # from an inner call, whose parcel would travel separately
     if type(value) is not Tensor:
         return value
     if not value.is_cpu or value.is_nested or value.is_quantized or value.requires_grad:
         return value
     if value.layout is torch.strided:
-        if value.nbytes > PIPE_BYTES:
+        if value.nbytes > COPIED_BYTES:
             return _shared_if_large(value)
-        return _piped(value.resolve_conj().resolve_neg())
+        return parcel.add(value.resolve_conj().resolve_neg())
     if value.layout in _SPARSE:
         parts = [_shared_if_large(part) for part in _sparse_parts(value)]
-        return _piped(_from_sparse_parts(parts, value.shape))
+        return _copied(_from_sparse_parts(parts, value.shape))
     return value
 
 
@@ -178,7 +198,7 @@ class _TestPickler(pickle.Pickler):
             return int, ()  # it would be copied
         if not isinstance(value, Tensor):
             return NotImplemented
-        if type(value) is not _Piped:
+        if type(value) is not _Copied:
             if value.requires_grad and not value.is_leaf:
                 raise CollateError("a tensor in it carries gradients; detach() it")
             if value.is_mkldnn:

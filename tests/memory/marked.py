@@ -9,8 +9,10 @@ from torch.utils.data import DataLoader
 
 import padcollate as pc
 
-# float32 entries in a sample. Two make a large batch, or one that is only staged.
+# float32 entries in a sample. Two make a large batch, or one that is sent as a copy.
 LARGE, MEDIUM = 100_000, 10_000
+# How the two kinds of buffer are named in a process's memory map.
+OUTPUTS, COPIES = "/dev/shm/#", "/memfd:padcollate"
 
 
 class Marked:
@@ -38,10 +40,10 @@ def is_intact(batch, number, first=0):
     return rows.size > 0 and bool((rows == [[first + 2 * number + i] for i in (0, 1)]).all())
 
 
-def mappings(pid="self"):
+def mappings(pid="self", kinds=(OUTPUTS, COPIES)):
     """The inode and address range of each nameless file in shared memory."""
     rows = [line.split() for line in Path(f"/proc/{pid}/maps").read_text().splitlines()]
-    ours = [row for row in rows if row[5:] and row[5].startswith("/dev/shm/#")]
+    ours = [row for row in rows if row[5:] and row[5].startswith(kinds)]
     return {row[4]: range(*(int(end, 16) for end in row[0].split("-"))) for row in ours}
 
 

@@ -139,6 +139,18 @@ def beside_torchs_collate():
     drain(list(loader(Marked(30, [megabytes(2)]), torch.utils.data.default_collate)))
 
 
+def idle_between_epochs():
+    def three_fields(samples):
+        return pc.Stack()([(sample,) * 3 for sample in samples])
+
+    batches = loader(
+        Marked(64, [megabytes(8)]), three_fields, num_workers=8, persistent_workers=True
+    )
+    assert all(is_intact(batch[2], number) for number, batch in enumerate(batches))
+    assert used() > 8 * 3 * 8 * MB
+    assert soon(lambda: used() < MB)
+
+
 def too_large():
     try:
         drain(loader(Marked(2, [megabytes(65)])))

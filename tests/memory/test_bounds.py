@@ -11,18 +11,19 @@ from tests.memory.marked import LARGE, Marked, is_intact, loader, mappings
 from tests.processes import ROOT, environment
 
 
-def with_own_area(megabytes, *command):
+def in_own_area(megabytes, *command):
+    """The command, run with a /dev/shm of its own."""
     mount = f'mount -t tmpfs -o size={megabytes}m tmpfs /dev/shm && exec "$@"'
-    return subprocess.run(
-        ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh", *command],
-        capture_output=True,
-        text=True,
-        timeout=280,
-        cwd=ROOT,
-        env=environment(),
-    )
+    return ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh", *command]
 
 
+needs_own_area = pytest.mark.skipif(
+    not shutil.which("unshare") or subprocess.run(in_own_area(1, "true")).returncode != 0,
+    reason="needs unshare, to mount a /dev/shm of its own",
+)
+
+
+@needs_own_area
 @pytest.mark.parametrize(
     ("scenario", "megabytes"),
     [
@@ -32,6 +33,7 @@ def with_own_area(megabytes, *command):
         ("shrinking_with_no_tensor_sent", 1024),
         ("nothing_is_left", 1024),
         ("killed", 1024),
+        ("idle_between_epochs", 4096),
         ("soak", 1024),
         ("tight", 64),
         ("beside_an_idle_loader", 64),
@@ -43,9 +45,14 @@ def with_own_area(megabytes, *command):
 )
 @pytest.mark.integration
 def test_in_a_shared_memory_area_of_known_size(scenario, megabytes):
-    if not shutil.which("unshare") or with_own_area(1, "true").returncode:
-        pytest.skip("needs unshare, to mount a /dev/shm of its own")
-    done = with_own_area(megabytes, sys.executable, "-m", "tests.memory.scenarios", scenario)
+    done = subprocess.run(
+        in_own_area(megabytes, sys.executable, "-m", "tests.memory.scenarios", scenario),
+        capture_output=True,
+        text=True,
+        timeout=280,
+        cwd=ROOT,
+        env=environment(),
+    )
     assert done.returncode == 0, done.stderr[-3000:]
 
 

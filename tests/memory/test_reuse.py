@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import padcollate as pc
+from padcollate.memory import pool
 from tests.memory.marked import LARGE, MEDIUM, Marked, buffer_of, is_intact, loader, mappings, soon
 from tests.oracles import lists, loading_error
 
@@ -379,3 +380,38 @@ def test_a_kept_view_is_sent_at_the_size_of_its_entries(tensor, size):
     ((found,),) = loader([tensor], pc.Keep())
     assert torch.equal(found, tensor)
     assert found.untyped_storage().nbytes() == size
+
+
+def soon_idle(worker):
+    pool._IDLE_SECONDS, pool._PAUSED_SECONDS = 0.5, 3
+
+
+def buffers_of(batches):
+    return set().union(*(mappings(worker.pid) for worker in batches._workers))
+
+
+def test_idle_workers_free_their_buffers_and_the_next_epoch_is_whole():
+    before = set(mappings())
+    options = {"num_workers": 2, "persistent_workers": True, "worker_init_fn": soon_idle}
+    batches = loader(Marked(24, (LARGE, LARGE, MEDIUM, MEDIUM)), **options)
+    for _ in range(2):
+        kept = [batch for n, batch in enumerate(batches) if is_intact(batch, n) and n == 21]
+        assert soon(lambda: buffers_of(batches._iterator) <= {*before, buffer_of(kept[0])})  # noqa: B023
+        assert soon(lambda: set(mappings()) <= {*before, buffer_of(kept[0])})  # noqa: B023
+        assert is_intact(kept[0], 21)
+
+
+def test_a_paused_worker_frees_its_spares_and_keeps_its_unread_batches():
+    before = set(mappings())
+    batches = iter(loader(Marked(20), worker_init_fn=soon_idle))
+    burst = [next(batches) for _ in range(3)]
+    assert soon(lambda: len(buffers_of(batches) - before) == 5)
+    del burst
+    assert soon(lambda: len(buffers_of(batches) - before) == 2)
+    assert [is_intact(batch, n) for n, batch in enumerate(batches, 3)] == [True] * 17
+
+
+def test_an_epoch_that_follows_at_once_starts_in_the_last_ones_buffers():
+    batches = loader(Marked(20), persistent_workers=True)
+    first = set(map(buffer_of, batches))
+    assert buffer_of(next(iter(batches))) in first

@@ -50,12 +50,12 @@ class FrameTransform(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker, or a machine with no GPU, must be able to unpickle it.
-        state: dict[str, Any] = super().__getstate__()
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         del state["_on_devices"]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "_on_devices": {}})
+        super().__setstate__({**state, "_on_devices": {}})  # type: ignore[no-untyped-call]
 
     def num_frames(self, samples: Any) -> Any:
         """The number of frames for a clip of this many samples, or for an array of such numbers."""
