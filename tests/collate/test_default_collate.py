@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import pickle
 import types
 import warnings
 
@@ -17,7 +18,7 @@ from torchvision import tv_tensors
 
 import padcollate as pc
 from padcollate import testing
-from tests.oracles import fixes, loading_error, outline, refusal
+from tests.oracles import fixes, loading_error, operations, outline, refusal
 
 Point = collections.namedtuple("Point", "x y")
 
@@ -218,3 +219,63 @@ def test_tensordicts_are_batched_as_torch_batches_them(workers):
     assert (type(ours), ours.batch_size) == (type(theirs), theirs.batch_size)
     assert (ours == theirs).all()
     assert "dtype differs" in refusal(pc.default_collate, [samples[0], samples[1].float()])
+
+
+REFUSED_BY_TORCH = {
+    "lists of different lengths": [["x"], ["x", "x"]],
+    "arrays of strings": [np.array(["a"]), np.array(["b"])],
+    "shapes": [torch.ones(3), torch.ones(1)],
+    "a missing key": [{"a": 1, "b": 2}, {"a": 1}],
+    "None first": [None, torch.ones(1)],
+    "None later": [torch.ones(1), None],
+    "an unknown type": [object(), object()],
+    "a huge int": [2**70, 1],
+    "no samples": [],
+    "a later field": [(torch.ones(1), None), (torch.ones(1).double(), None)],
+}
+
+
+def raised(collate, samples, workers=0):
+    batches = iter(DataLoader([samples], None, num_workers=workers, collate_fn=collate))
+    with pytest.raises(Exception) as caught:
+        next(batches)
+    getattr(batches, "_shutdown_workers", list)()
+    return caught.value
+
+
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("name", REFUSED_BY_TORCH)
+def test_an_error_is_also_of_the_type_that_torch_raises(name, workers):
+    samples = REFUSED_BY_TORCH[name]
+    error = raised(pc.default_collate, samples, workers)
+    assert isinstance(error, pc.CollateError)
+    assert isinstance(error, type(raised(default_collate, samples, workers)))
+    assert "cannot " in str(error) and "\\n" not in str(error)
+    assert type(pickle.loads(pickle.dumps(error))) is type(error)
+
+
+@settings(max_examples=5 * settings().max_examples)
+@given(st.lists(templates().flatmap(lambda sample: sample) | st.none(), min_size=2, max_size=3))
+def test_a_handler_for_torchs_error_catches_ours(samples):
+    try:
+        default_collate(samples)
+    except Exception as theirs:
+        with pytest.raises(type(theirs)):
+            pc.default_collate(samples)
+
+
+def test_an_error_keeps_its_own_type_and_gains_none_where_torch_is_silent():
+    assert isinstance(raised(pc.default_collate, REFUSED_BY_TORCH["shapes"]), pc.ShapeMismatchError)
+    extra_key = [{"a": 1}, {"a": 1, "b": 2}]
+    assert type(raised(pc.default_collate, extra_key)) is pc.StructureMismatchError
+
+
+def test_an_output_over_the_limit_is_refused_without_being_made():
+    samples = [torch.zeros(1).expand(2**31)] * 2
+
+    def refuse():
+        assert isinstance(raised(pc.default_collate, samples), RuntimeError)
+        torch.ones(1)  # so that there is something to record
+
+    assert not {"aten.stack.default", "aten.cat.default"} & set(operations(refuse))
