@@ -26,7 +26,7 @@ import padcollate
 from benchmarks import data, report, samples
 from benchmarks.measure import race
 
-RELEASE = "24406b1"
+RELEASE = "9c5c002"
 
 _OTHER = "padcollate_before"
 
@@ -48,9 +48,9 @@ def _package_at(commit: str) -> Iterator[Any]:
         yield importlib.import_module(_OTHER)
 
 
-def _collating(rule: Callable[[Any], Any], batch: list[Any]) -> Prepare:
+def _collating(make: Callable[[Any], Any], batch: list[Any]) -> Prepare:
     def prepare(pc: Any) -> Callable[[], Any]:
-        collate = pc.Collate(rule(pc))
+        collate = make(pc)
         return lambda: collate(batch)
 
     return prepare
@@ -64,30 +64,32 @@ def _loading(make: Callable[[Any], DataLoader[Any]]) -> Prepare:
     return prepare
 
 
-def _through_a_worker(rule: Callable[[Any], Any], rows: list[Any], batches: int) -> Prepare:
+def _through_a_worker(collate: Callable[[Any], Any], rows: list[Any], batches: int) -> Prepare:
     dataset = rows * (batches * 32 // len(rows))
     options: Any = {"num_workers": 1, "persistent_workers": True}
-    return _loading(lambda pc: DataLoader(dataset, 32, collate_fn=pc.Collate(rule(pc)), **options))
+    return _loading(lambda pc: DataLoader(dataset, 32, collate_fn=collate(pc), **options))
 
 
 def _pad(pc: Any) -> Any:
-    return pc.Pad(dim=0)
+    return pc.Collate(pc.Pad(dim=0))
 
 
 def _stack(pc: Any) -> Any:
-    return pc.Stack()
+    return pc.Collate(pc.Stack())
 
 
 def _log_mel(settings: dict[str, int]) -> Callable[[Any], Any]:
-    return lambda pc: pc.audio.PadFeatures(pc.audio.LogMel(**settings))
+    return lambda pc: pc.Collate(pc.audio.PadFeatures(pc.audio.LogMel(**settings)))
 
 
 def _fsdd_epoch(**options: Any) -> Prepare:
     def make(pc: Any) -> DataLoader[Any]:
         files = pc.audio.AudioFiles(data.fsdd(), mono=True)
         lengths = None if options.get("num_workers") else files.lengths
-        rule = _log_mel(samples.DIGITS)(pc)
-        return pc.make_loader(files, rule, batch_size=32, shuffle=True, lengths=lengths, **options)
+        collate = _log_mel(samples.DIGITS)(pc)
+        return pc.make_loader(
+            files, collate, batch_size=32, shuffle=True, lengths=lengths, **options
+        )
 
     return _loading(make)
 
@@ -113,6 +115,12 @@ def _works() -> Iterator[tuple[str, Prepare]]:
         yield f"1 worker: {name}", _through_a_worker(_pad, rows, 200)
     for name, (rows, batches) in samples.pairs_to_stack().items():
         yield f"1 worker: {name}", _through_a_worker(_stack, rows, batches)
+    (_, images), (name, frames) = samples.large_batches().items()
+    yield (
+        "1 worker: the 19 MB, drop-in",
+        _through_a_worker(lambda pc: pc.default_collate, images, 20),
+    )
+    yield f"1 worker: {name}", _through_a_worker(_pad, frames, 20)
     yield "LogMel, 32 FSDD clips", _collating(_log_mel(samples.DIGITS), samples.digits()[:32])
     yield "LogMel, 32 long clips", _collating(_log_mel(samples.SPEECH), samples.speech())
     yield "FSDD epoch, 2 persistent workers", _fsdd_epoch(num_workers=2, persistent_workers=True)

@@ -72,7 +72,9 @@ class _Buffer:
         self.key = os.urandom(16)
         self.capacity, self.header = self.segment.capacity, self.segment.header
         self.is_lent = False
-        self.used = self.age = self.oversized_for = 0
+        self.used = self.age = 0
+        # The number of the last batch with an output that would have filled half of it.
+        self.last_well_used = 0
 
     @property
     def is_spare(self) -> bool:
@@ -150,12 +152,16 @@ class Pool:
         with self.lock:
             self.has_sent = False
             self._batches += 1
+            is_window_over = self._batches % _WINDOW == 0
+            # Nobody can hold a buffer of copies, so small batches are spared the time.
+            if not is_window_over and all(field is COPIES for field in self._fields):
+                return
             for buffer in self._buffers():
                 buffer.age += not (buffer.is_spare or buffer.is_in_transit)
-                buffer.oversized_for += 1
-                if buffer.age > _WINDOW or buffer.oversized_for > _OVERSIZED_BATCHES:
+                is_oversized = self._batches - buffer.last_well_used > _OVERSIZED_BATCHES
+                if buffer.age > _WINDOW or is_oversized:
                     buffer.retire()
-            if self._batches % _WINDOW == 0:
+            if is_window_over:
                 self._retire_surplus()
             self._remove_retired()
 
@@ -195,7 +201,7 @@ class Pool:
         self._needs[field] = max(self._needs.get(field, 0), len(buffers) - len(spares) + 1)
         for buffer in buffers:
             if 2 * size >= buffer.capacity:
-                buffer.oversized_for = 0
+                buffer.last_well_used = self._batches
         fitting = [buffer for buffer in spares if buffer.capacity >= size]
         if fitting or not spares:
             return min(fitting, key=_CAPACITY, default=None), False
@@ -234,6 +240,7 @@ class Pool:
             return None
         if not is_affordable(buffer.segment.descriptor):
             return None
+        buffer.last_well_used = self._batches
         self._fields.setdefault(field, []).append(buffer)
         return buffer
 
@@ -274,15 +281,15 @@ def count_batch(*, is_complete: bool) -> None:
 
 def lend(field: Hashable, size: int) -> Loan | None:
     """A buffer from this worker's pool, or None where memory is not reused."""
-    pool = _worker_pool()
+    pool = _pool or _start_pool()
     return None if pool is None else pool.lend(field, size)
 
 
-def _worker_pool() -> Pool | None:
+def _start_pool() -> Pool | None:
     global _pool
     if sys.platform != "linux" or os.environ.get("PADCOLLATE_REUSE_MEMORY") == "0":
         return None
-    if _pool is None and (worker := get_worker_info()) is not None:
+    if (worker := get_worker_info()) is not None:
         with _starting:
             try:
                 _pool = _pool or Pool(worker.num_workers)

@@ -156,14 +156,13 @@ class Lease:
     """One use of a segment. It lives for as long as any tensor or array can see the memory."""
 
     def __init__(self, segment: Segment, size: int) -> None:
-        self.segment = segment
-        self.__array_interface__ = {
-            "data": (segment.address, False),
-            "shape": (size,),
-            "typestr": "|u1",
-            "version": 3,
-        }
+        self.segment, self._size = segment, size
         self._pid, self._forks = os.getpid(), _forks
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        data = (self.segment.address, False)
+        return {"data": data, "shape": (self._size,), "typestr": "|u1", "version": 3}
 
     def storage(self) -> torch.UntypedStorage:
         storage = torch.from_numpy(np.asarray(self)).untyped_storage()

@@ -60,8 +60,7 @@ class _Copied(Tensor):
             parcel, parts = Parcel(), _sparse_parts(Tensor.detach(self))
             parts = [part if part.is_shared() else parcel.add(part) for part in parts]
             return _from_sparse_parts, (parts, self.shape)
-        values = bytes(bytes_of(self))
-        return _from_bytes, (values, self.dtype, tuple(self.shape), self.requires_grad)
+        return _from_bytes, (bytes_of(self), self.dtype, tuple(self.shape), self.requires_grad)
 
     def detach(self) -> Tensor:
         # nn.Parameter takes a subclass only if this keeps the type.
@@ -215,6 +214,8 @@ class _TestPickler(pickle.Pickler):
 def check_picklable(batch: Any) -> None:
     """Test-pickle a batch, to raise the errors that the worker's queue would swallow."""
     pool.count_batch(is_complete=True)
+    if type(batch) in (list, tuple) and all(type(field) is _Copied for field in batch):
+        return  # nothing can fail, and for so small a batch the test would be a tenth of the work
     pickler = _TestPickler()
     pickler.dump(batch)
     if pickler.descriptors >= _MANY_DESCRIPTORS and sys.platform != "win32":

@@ -15,6 +15,13 @@ from torch import Tensor
 
 from padcollate._torch_compat import is_transforming
 
+# memmove, without releasing the GIL. A worker's two threads would pass it back and forth, which
+# costs more than copying a small tensor.
+_copy: Any = ctypes.cast(
+    ctypes.memmove,
+    ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t),
+)
+
 
 class _Interface:
     __slots__ = ("__array_interface__", "tensor")
@@ -36,27 +43,34 @@ def numpy_view(tensor: Tensor) -> NDArray[Any]:
     return np.asarray(_Interface(tensor, tensor.shape, _typestr(tensor.dtype)))
 
 
-def bytes_of(tensor: Tensor) -> memoryview:
-    """A flat view of a CPU tensor with no lazy conjugation or negation, or of a contiguous copy.
-
-    Neither this nor copying through the view releases the GIL. A worker's two threads would pass
-    it back and forth, which costs more than copying a small tensor.
-    """
+def bytes_of(tensor: Tensor) -> bytes:
+    """The values of a CPU tensor with no lazy conjugation or negation, in order."""
     plain = tensor.contiguous()
-    if not plain.nbytes:
-        return memoryview(bytearray())
-    return np.asarray(_Interface(plain, (plain.nbytes,), "|u1")).data
+    return ctypes.string_at(_address(plain), plain.nbytes) if plain.nbytes else b""
 
 
-def write_bytes(out: Tensor, data: bytes | memoryview) -> Tensor:
+def write_bytes(out: Tensor, data: bytes) -> Tensor:
     if len(data) != out.nbytes:
         raise ValueError(f"{len(data)} bytes cannot fill a tensor of {out.nbytes}.")
     if data and is_transforming():  # its tensors have no address
         out.copy_(torch.frombuffer(bytearray(data), dtype=out.dtype).view(out.shape))
     elif data:
-        source = data if isinstance(data, bytes) else np.frombuffer(data, np.uint8).ctypes.data
-        ctypes.memmove(_address(out), source, len(data))
+        _copy(_address(out), data, len(data))
     return out
+
+
+def copy_to_address(address: int, tensor: Tensor) -> None:
+    """Write what `bytes_of` gives, with no copy in between."""
+    plain = tensor.contiguous()
+    if plain.nbytes:
+        _copy(address, _address(plain), plain.nbytes)
+
+
+def copy_from_address(out: Tensor, address: int) -> None:
+    if is_transforming():
+        write_bytes(out, ctypes.string_at(address, out.nbytes))
+    elif out.nbytes:
+        _copy(_address(out), address, out.nbytes)
 
 
 def are_plain_bytes(tensors: Sequence[Tensor]) -> bool:
