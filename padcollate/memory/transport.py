@@ -105,8 +105,11 @@ def _is_parameter(tensor: Tensor) -> bool:
     return bool(vars(tensor)) and isinstance(tensor, torch.nn.Parameter)
 
 
-def _from_bytes(data: bytes, dtype: torch.dtype, shape: tuple[int, ...], grad: bool) -> Tensor:
-    out = write_bytes(allocate(shape, dtype), data)
+def _from_bytes(
+    data: bytes | bytearray, dtype: torch.dtype, shape: tuple[int, ...], grad: bool
+) -> Tensor:
+    """Saved pickles name this function, and those from 0.1.0 give it a bytearray."""
+    out = write_bytes(allocate(shape, dtype), bytes(data))
     return out.requires_grad_() if grad else out
 
 

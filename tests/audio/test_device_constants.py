@@ -10,8 +10,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import padcollate as pc
 from padcollate.audio import MFCC, LogMel, PadFeatures
+from padcollate.audio.features.kernels import product
 from tests.audio.test_batches import MEL, TRANSFORMS, assert_same, clips
 from tests.oracles import recorded, without_waiting
+from tests.processes import python
 
 DEVICES = ["meta", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -136,9 +138,20 @@ def test_a_lower_precision_for_products_changes_no_feature(transform, setting, d
 )
 def test_products_are_widened_only_where_torch_may_round_them(device, setting, dtype):
     """Most CPUs ignore the setting, so this looks at the operations and not at their results."""
-    from padcollate.audio.features.kernels import product
-
     with matmul_precision(setting), FakeTensorMode():
         factor = torch.empty(4, 4, device=device)
         found = recorded(lambda: product(factor, factor))
     assert [tensors[0].dtype for name, tensors in found if name == "aten.mm.default"] == [dtype]
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="before torch 2.9")
+def test_tf32_is_noticed_when_it_is_set_as_trainer_sets_it():
+    # In another process, since torch's older getters raise from then on.
+    code = """
+import torch
+from padcollate.audio.features.kernels import rounds_products
+before = rounds_products("cuda")
+torch.backends.fp32_precision = "tf32"
+print(before, rounds_products("cuda"), rounds_products("cpu"))
+"""
+    assert python("-c", code).stdout == "False True False\n"
