@@ -92,6 +92,8 @@ def run_while_compiling(function: F) -> F:
     """`torch.compiler.assume_constant_result`, without its slow import.
 
     `torch.compile` calls the function for real as it traces, and keeps the result as a constant.
+    torch 2.5 stores that result in a global of the function's name, so call a module's own
+    function by another name.
     """
     vars(function)["_dynamo_marked_constant"] = True
     return function

@@ -17,7 +17,7 @@ WORKS = {
     "lists": (pc.Pad(), [[1, 2], [3]]),
     "arrays": (pc.Pad(dtype="float32"), [np.ones(2), np.zeros(0, object)]),
     "packed rows": (pc.PackRows(4), [[1, 2], [3]]),
-    "packed sequence": (pc.PackSequence(), [[1], [2, 3]]),
+    "packed sequence": (lambda samples: pc.PackSequence()(samples).data, [[1], [2, 3]]),
     "sparse": (pc.Sparse(layout="coo"), [SPARSE, SPARSE]),
     "absent sparse": (pc.Maybe(pc.Stack(dtype="float32", shape=(2, 2))), [SPARSE, None]),
     "no items": (pc.Each(pc.Pad(dtype="int64", shape=(None,))), [[], []]),

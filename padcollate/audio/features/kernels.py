@@ -54,14 +54,14 @@ def magnitude(spectrum: Tensor, power: float, spare: Tensor | None = None) -> Te
 
 def clamped(values: Tensor, least: float) -> Tensor:
     """`values`, raised to at least `least`."""
-    return values.clamp(min=least) if values.requires_grad else values.clamp_(min=least)
+    return values.clamp(min=least) if needs_torch_ops(values) else values.clamp_(min=least)
 
 
 def floored_log(values: Tensor, least: float) -> Tensor:
     """The natural log of `values`, raised to at least `least`."""
     values = clamped(values, least)
     if needs_torch_ops(values):
-        return values.log_()
+        return values.log()
     array = values.numpy()
     np.log(array, out=array)
     return values
@@ -79,8 +79,7 @@ def product(weights: Tensor, values: Tensor) -> Tensor:
     return weights @ values
 
 
-@run_while_compiling
-def rounds_products(device_type: str) -> bool:
+def _read_precision_setting(device_type: str) -> bool:
     """Whether torch may round the factors of a float32 product: to TF32, or on a CPU to bfloat16.
 
     The setting belongs to the whole process, so turning it off for a moment would affect other
@@ -93,6 +92,9 @@ def rounds_products(device_type: str) -> bool:
     if device_type == "cuda":
         return bool(backends.cuda.matmul.fp32_precision == "tf32")
     return device_type == "cpu" and backends.mkldnn.matmul.fp32_precision == "bf16"
+
+
+rounds_products = run_while_compiling(_read_precision_setting)
 
 
 def triangles(corners: Tensor, bins: Tensor) -> Tensor:
