@@ -14,7 +14,6 @@ from torch.utils.data import get_worker_info
 from torch.utils.data._utils import collate, fetch, worker
 
 F = TypeVar("F", bound=Callable[..., Any])
-T = TypeVar("T", bound=torch.Tensor)
 
 # The frames from which a DataLoader calls its collate function.
 MAP_FETCH = fetch._MapDatasetFetcher.fetch.__code__
@@ -25,6 +24,8 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 # torch documents this table, but only under its private path.
 COLLATE_FUNCTIONS: dict[Any, Callable[..., Any]] = collate.default_collate_fn_map
+# What `default_collate` runs, with such a table.
+torchs_collate = collate.collate
 
 _new_shared = getattr(torch.UntypedStorage, "_new_shared", None)
 
@@ -43,11 +44,6 @@ def registered_collate(value: Any) -> Callable[..., Any] | None:
     """That entry, if a user or another library put it there."""
     function = collate_function(value)
     return None if function is None or is_torchs_own(function) else function
-
-
-def torchs_collate(batch: Any) -> Any:
-    """torch's `default_collate`, even where that name has been patched to be padcollate's."""
-    return collate.collate(batch, collate_fn_map=COLLATE_FUNCTIONS)
 
 
 def is_torchs_own(function: Callable[..., Any]) -> bool:
@@ -116,7 +112,7 @@ def assert_async(condition: torch.Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
-def as_subclass(cls: type[T], tensor: torch.Tensor) -> T:
+def as_subclass(cls: type[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
     """`Tensor.as_subclass`, but the result is a leaf of the autograd graph."""
     return torch.Tensor._make_subclass(cls, tensor, tensor.requires_grad)
 

@@ -9,7 +9,7 @@ from padcollate.errors import CollateError
 from padcollate.fields.column import Column
 from padcollate.fields.scope import Remedy, Scope
 from padcollate.memory.allocate import in_worker
-from padcollate.memory.transport import Parcel, check_picklable, sendable
+from padcollate.memory.transport import check_picklable, sendable
 from padcollate.rules.base import code_of, run_rule
 from padcollate.structure.kinds import type_name
 from padcollate.structure.paths import Path
@@ -19,12 +19,7 @@ from padcollate.structure.walk import leaves
 def assemble(tree: Leaf | Branch) -> Any:
     if not in_worker():
         return build(tree, run)
-    parcel = Parcel()
-
-    def run_for_sending(leaf: Leaf) -> Any:
-        return guarded(leaf.column, "sending it", sendable, run(leaf), parcel)
-
-    batch = build(tree, run_for_sending)
+    batch = build(tree, lambda leaf: guarded(leaf.column, "sending it", sendable, run(leaf)))
     check_sendable(batch, tree.column.scope)
     return batch
 

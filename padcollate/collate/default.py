@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import warnings
 from collections.abc import Callable, Mapping, MutableSequence, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from padcollate.collate import columns
 from padcollate.collate.assemble import check_sendable, guarded
 from padcollate.collate.collator import as_batch, collate_code, none_sample
 from padcollate.collate.default_scopes import DropInScope, FieldScope, is_nested
+from padcollate.collate.torch_errors import error_type_in_torch
 from padcollate.collate.walk import different_types, no_rule, too_deep
 from padcollate.errors import CollateError, DtypeMismatchError, NoRoomError, also
 from padcollate.fields.column import Column
@@ -24,7 +24,7 @@ from padcollate.fields.scope import Remedy
 from padcollate.fields.spec import ArraySpec
 from padcollate.fields.validate import validate_arrays
 from padcollate.memory.allocate import in_worker
-from padcollate.memory.transport import Parcel, sendable
+from padcollate.memory.transport import sendable
 from padcollate.results.nested import as_fields
 from padcollate.rules import Stack
 from padcollate.rules.function import run_on_columns
@@ -48,23 +48,12 @@ def default_collate(batch: Any) -> Any:
     try:
         return _collate_batch(batch)
     except NoRoomError:
-        raise  # torch would try to allocate it
+        raise
     except CollateError as error:
-        kind = also(type(error), _what_torch_raises(batch))
+        kind = also(type(error), error_type_in_torch(batch) or CollateError)
         if kind is type(error):
             raise
         raise kind(*error.args).with_traceback(error.__traceback__) from error.__cause__
-
-
-def _what_torch_raises(batch: Any) -> type[Exception]:
-    """The type depends on the values, on torch's version, and on whether this is a worker."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            _torch_compat.torchs_collate(batch)
-    except Exception as error:
-        return type(error)
-    return CollateError
 
 
 def _collate_batch(batch: Any) -> Any:
@@ -74,27 +63,27 @@ def _collate_batch(batch: Any) -> Any:
         return function(batch, collate_fn_map=_torch_compat.COLLATE_FUNCTIONS)  # already batched
     samples = as_batch(batch)
     scope = DropInScope(samples, default_collate)
-    parcel = Parcel() if in_worker() else None
-    result = _collate(Column((), batch if type(batch) is tuple else samples, scope), parcel)
-    if parcel is not None:
+    outbound = in_worker()
+    result = _collate(Column((), batch if type(batch) is tuple else samples, scope), outbound)
+    if outbound:
         check_sendable(result, scope)
     return result
 
 
 def _as_rule(column: Column) -> Any:
     scope = FieldScope(column)
-    return _collate(Column(column.path, list(column.values), scope), None)
+    return _collate(Column(column.path, list(column.values), scope), False)
 
 
 run_on_columns(default_collate, _as_rule)
 
 
-def _collate(column: Column, parcel: Parcel | None) -> Any:
+def _collate(column: Column, outbound: bool) -> Any:
     first = column.values[0]
     column.scope.values[column.path] = column.values
     function = _torch_compat.collate_function(first)
     if function is None:
-        return _container(column, parcel)
+        return _container(column, outbound)
     if not _torch_compat.is_torchs_own(function):
         result = _by_registered(column, function)
     elif isinstance(first, str | bytes):
@@ -106,10 +95,10 @@ def _collate(column: Column, parcel: Parcel | None) -> Any:
     elif isinstance(first, Tensor):
         result = _tensors(column)
     elif isinstance(first, np.ndarray):
-        return _collate(_as_tensors(column), parcel)
+        return _collate(_as_tensors(column), outbound)
     else:
         result = _numbers(column, function)
-    return result if parcel is None else guarded(column, "sending it", sendable, result, parcel)
+    return guarded(column, "sending it", sendable, result) if outbound else result
 
 
 def _by_registered(column: Column, function: Callable[..., Any]) -> Any:
@@ -202,7 +191,7 @@ def _none(column: Column) -> CollateError:
     return none_sample(column, collate_code(column.scope.rules(), skip_none=True))
 
 
-def _container(column: Column, parcel: Parcel | None) -> Any:
+def _container(column: Column, outbound: bool) -> Any:
     first = column.values[0]
     is_mapping = isinstance(first, Mapping)
     if type(None) in column.types:
@@ -220,7 +209,7 @@ def _container(column: Column, parcel: Parcel | None) -> Any:
         raise too_deep(column)
     keys, values = columns.split(column, container_of(first))
     parts = [
-        _collate(Column((*column.path, key), child, column.scope), parcel)
+        _collate(Column((*column.path, key), child, column.scope), outbound)
         for key, child in zip(keys, values)
     ]
     if is_nested(column.scope) and not is_mapping and not hasattr(first, "_fields"):

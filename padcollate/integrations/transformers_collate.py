@@ -20,7 +20,7 @@ from padcollate.integrations.padding_free import IGNORED
 from padcollate.integrations.text_batch import Layout, TokenField
 from padcollate.integrations.tokens import Tokens
 from padcollate.memory.allocate import in_worker
-from padcollate.memory.transport import Parcel, sendable
+from padcollate.memory.transport import sendable
 from padcollate.structure.kinds import inherits, type_name
 
 _IDS = "input_ids"
@@ -92,7 +92,7 @@ class TransformersCollate:
         batch = self._collate(fields)
         batch = {key: batch[key] for key in order if key in batch} | batch
         if in_worker():
-            batch = sendable(batch, Parcel())
+            batch = sendable(batch)
             check_sendable(batch, scope)
         return batch
 

@@ -57,7 +57,7 @@ def allocate(
     """
     size = math.prod(shape) * dtype.itemsize
     if size > COPIED_BYTES and device == CPU and in_worker():
-        storage = _reused(size, (field, dtype)) or making_room(lambda: fresh_storage(size))
+        storage = _reused(size, (field, dtype)) or making_room(lambda: _fresh(size))
         out = torch.empty(0, dtype=dtype, device=CPU).set_(storage, 0, tuple(shape), ())
     else:
         out = torch.empty(size=shape, dtype=dtype, device=device)  # parsed quicker by keyword
@@ -112,8 +112,7 @@ def _reused(size: int, field: Hashable) -> torch.UntypedStorage | None:
     return None if loan is None else loan.storage()
 
 
-def fresh_storage(size: int) -> torch.UntypedStorage:
-    """New shared memory of torch's, which is used once."""
+def _fresh(size: int) -> torch.UntypedStorage:
     free = free_shared_bytes()
     # Older torch maps more than is free, and the worker then dies of a bus error.
     if free is not None and size > free:

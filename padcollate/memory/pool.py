@@ -35,8 +35,6 @@ _ALWAYS_KEPT = 4
 # A buffer is freed after this many batches in which no output would have filled half of it.
 _OVERSIZED_BATCHES = 4 * _WINDOW
 _MOST_BUFFERS = 128
-# A smaller buffer would save little, and be outgrown more often.
-_SMALLEST = 32 * 1024
 # A loader's buffers leave this many times their own size free, for other users of /dev/shm.
 _RESERVE = 2
 # A worker with nothing to do frees its spare buffers after this long. It waits longer while one of
@@ -59,22 +57,15 @@ COPIES = object()
 
 class _Buffer:
     def __init__(self, capacity: int, *, in_shared_folder: bool) -> None:
-        descriptor = nameless_file(in_shared_folder=in_shared_folder)
-        try:
-            # Reserve the pages now, since a page that is unavailable later causes a bus error.
-            os.posix_fallocate(descriptor, 0, file_size(capacity))
-        except OSError:
-            os.close(descriptor)
-            raise
-        self.segment = Segment(descriptor)
+        size = file_size(capacity)
+        self.segment = Segment(nameless_file(size, in_shared_folder=in_shared_folder))
         self.in_shared_folder = in_shared_folder
-        advise(self.segment.address, capacity, _POPULATE_WRITE)
+        if in_shared_folder:  # a block of copies is mostly left empty
+            advise(self.segment.address, capacity, _POPULATE_WRITE)
         self.key = os.urandom(16)
         self.capacity, self.header = self.segment.capacity, self.segment.header
         self.is_lent = False
-        self.used = self.age = 0
-        # The number of the last batch with an output that would have filled half of it.
-        self.last_well_used = 0
+        self.used = self.age = self.oversized_for = 0
 
     @property
     def is_spare(self) -> bool:
@@ -141,11 +132,10 @@ class Pool:
         """Lend a buffer, or return None if memory or file descriptors are too scarce."""
         with self.lock:
             self._last_lent = time.monotonic()
-            needed = max(size, _SMALLEST)
-            best, outgrown = self._choose(field, needed)
+            best, outgrown = self._choose(field, size)
             if best is None:
                 self._remove_retired()  # first, so that the old and the new are never both mapped
-                best = self._add(field, int(needed * _HEADROOM) if outgrown else needed)
+                best = self._add(field, int(size * _HEADROOM) if outgrown else size)
             return None if best is None else Loan(best, size, self._server.address)
 
     def age(self) -> None:
@@ -158,8 +148,8 @@ class Pool:
                 return
             for buffer in self._buffers():
                 buffer.age += not (buffer.is_spare or buffer.is_in_transit)
-                is_oversized = self._batches - buffer.last_well_used > _OVERSIZED_BATCHES
-                if buffer.age > _WINDOW or is_oversized:
+                buffer.oversized_for += 1
+                if buffer.age > _WINDOW or buffer.oversized_for > _OVERSIZED_BATCHES:
                     buffer.retire()
             if is_window_over:
                 self._retire_surplus()
@@ -201,7 +191,7 @@ class Pool:
         self._needs[field] = max(self._needs.get(field, 0), len(buffers) - len(spares) + 1)
         for buffer in buffers:
             if 2 * size >= buffer.capacity:
-                buffer.last_well_used = self._batches
+                buffer.oversized_for = 0
         fitting = [buffer for buffer in spares if buffer.capacity >= size]
         if fitting or not spares:
             return min(fitting, key=_CAPACITY, default=None), False
@@ -240,7 +230,6 @@ class Pool:
             return None
         if not is_affordable(buffer.segment.descriptor):
             return None
-        buffer.last_well_used = self._batches
         self._fields.setdefault(field, []).append(buffer)
         return buffer
 

@@ -72,17 +72,21 @@ def has_spare_descriptors() -> bool:
     return is_affordable(descriptor)
 
 
-def nameless_file(*, in_shared_folder: bool) -> int:
+def nameless_file(size: int, *, in_shared_folder: bool) -> int:
     """The descriptor of a new file in memory. Nothing is left of it, however the processes end."""
     if in_shared_folder:
         with tempfile.TemporaryFile(dir=SHARED_FOLDER, buffering=0) as file:
+            # Reserve the pages now, since a page that is unavailable later causes a bus error.
+            os.posix_fallocate(file.fileno(), 0, size)
             return os.dup(file.fileno())
     # Not `os.memfd_create`, which conda's Python lacks.
     create = getattr(_libc, "memfd_create", None)
     descriptor: int = create(b"padcollate", _CLOSE_ON_EXEC) if create else -1
     if descriptor < 0:
         raise OSError("memfd_create failed")
-    return descriptor
+    with open(descriptor, "wb", buffering=0) as memory:
+        memory.truncate(size)
+        return os.dup(descriptor)
 
 
 def file_size(capacity: int) -> int:

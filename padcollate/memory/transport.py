@@ -5,11 +5,9 @@ training loop then waits forever, so whatever could fail there is tried here fir
 """
 
 import functools
-import operator
 import os
 import pickle
 import sys
-import weakref
 from multiprocessing import reduction
 from types import SimpleNamespace
 from typing import Any, SupportsIndex
@@ -22,7 +20,7 @@ from padcollate._torch_compat import NO_TORCH_FUNCTION, as_subclass, never_compi
 from padcollate.errors import CollateError
 from padcollate.memory import pool
 from padcollate.memory.allocate import COPIED_BYTES, allocate, making_room, out_of_descriptors
-from padcollate.memory.copies import reduce_copies
+from padcollate.memory.copies import reduce_copy
 from padcollate.memory.segment import lease_of
 from padcollate.memory.views import bytes_of, write_bytes
 from padcollate.structure.paths import Path
@@ -34,7 +32,6 @@ _MANY_DESCRIPTORS = 16
 _DEPTH = 6
 _OWN_TUPLES = ("padcollate.results", "torch.nn.utils.rnn")
 _SPARSE = (torch.sparse_coo, torch.sparse_csr)
-_DROPPED = torch.zeros(0, device="cpu")
 
 
 class _Copied(Tensor):
@@ -44,11 +41,7 @@ class _Copied(Tensor):
     Operations on one give plain tensors.
     """
 
-    __slots__ = ("_place",)
     __torch_function__ = NO_TORCH_FUNCTION
-
-    # Its parcel, and its number there. One that is sparse or was detached has none.
-    _place: tuple["Parcel", int]
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """For a plain pickle, which holds the values since it may be saved."""
@@ -57,8 +50,8 @@ class _Copied(Tensor):
         if int(protocol) == _TORCH_SAVE_PROTOCOL:
             return Tensor.detach(self).__reduce_ex__(protocol)
         if self.layout in _SPARSE:
-            parcel, parts = Parcel(), _sparse_parts(Tensor.detach(self))
-            parts = [part if part.is_shared() else parcel.add(part) for part in parts]
+            parts = _sparse_parts(Tensor.detach(self))
+            parts = [part if part.is_shared() else _copied(part) for part in parts]
             return _from_sparse_parts, (parts, self.shape)
         return _from_bytes, (bytes_of(self), self.dtype, tuple(self.shape), self.requires_grad)
 
@@ -74,30 +67,7 @@ class _Copied(Tensor):
         return torch.nn.Parameter(copied, self.requires_grad) if _is_parameter(self) else copied
 
 
-class Parcel:
-    """The small tensors of one batch, which leave the worker together.
-
-    A queue pickles each of them as an item of the parcel, and the parcel itself only once. Their
-    values are read only then, since a function around the collate function may change them.
-    """
-
-    def __init__(self) -> None:
-        # Weak, so that a tensor which that function drops is freed, and is not sent.
-        self._tensors: list[weakref.ref[Tensor]] = []
-
-    def add(self, tensor: Tensor) -> Tensor:
-        """An alias of this dense CPU tensor that travels in the parcel."""
-        alias = _copied(tensor)
-        alias._place = self, len(self._tensors)
-        self._tensors.append(weakref.ref(alias))
-        return alias
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        tensors = [reference() for reference in self._tensors]
-        return reduce_copies([_DROPPED if tensor is None else tensor for tensor in tensors])
-
-
-def _copied(tensor: Tensor) -> _Copied:
+def _copied(tensor: Tensor) -> Tensor:
     return as_subclass(_Copied, tensor)
 
 
@@ -114,17 +84,15 @@ def _from_bytes(
 
 
 @functools.cache
-def _send_parcels_in_queues() -> None:
+def _use_blocks_in_queues() -> None:
     reduction.register(_Copied, _reduce_for_queue)
 
 
-def _reduce_for_queue(tensor: _Copied) -> Any:
+def _reduce_for_queue(tensor: Tensor) -> Any:
     pool.count_send()
-    if tensor.layout in _SPARSE or _is_parameter(tensor):
-        return tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
-    if not hasattr(tensor, "_place"):  # send an alias that has a parcel to itself
-        return operator.getitem, ([Parcel().add(tensor)], 0)
-    return operator.getitem, tensor._place
+    is_plain = tensor.layout is torch.strided and not _is_parameter(tensor)
+    reduced = reduce_copy(tensor) if is_plain else None
+    return reduced or tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
 
 
 def _sparse_parts(tensor: Tensor) -> list[Tensor]:
@@ -154,12 +122,12 @@ def _shared_if_large(tensor: Tensor) -> Tensor:
     return entries.as_strided(tensor.shape, tensor.stride())
 
 
-def sendable(batch: Any, parcel: Parcel) -> Any:
-    """`batch` with its small tensors in `parcel` and its large ones in shared memory."""
-    _send_parcels_in_queues()
+def sendable(batch: Any) -> Any:
+    """`batch` with its small tensors marked to be copied, and its large ones in shared memory."""
+    _use_blocks_in_queues()
     if type(batch) is Tensor:
-        return _sendable_leaf(parcel, batch)
-    return map_leaves(functools.partial(_sendable_leaf, parcel), batch, _is_plain_container)
+        return _sendable_leaf(batch)
+    return map_leaves(_sendable_leaf, batch, _is_plain_container)
 
 
 def _is_plain_container(path: Path, value: Any) -> bool:
@@ -168,9 +136,7 @@ def _is_plain_container(path: Path, value: Any) -> bool:
     return isinstance(value, tuple) and type(value).__module__.startswith(_OWN_TUPLES)
 
 
-def _sendable_leaf(parcel: Parcel, value: Any) -> Any:
-    if type(value) is _Copied and not (value.requires_grad or _is_parameter(value)):
-        value = Tensor.detach(value)  # from an inner call, whose parcel would travel separately
+def _sendable_leaf(value: Any) -> Any:
     if type(value) is not Tensor:
         return value
     if not value.is_cpu or value.is_nested or value.is_quantized or value.requires_grad:
@@ -178,7 +144,7 @@ def _sendable_leaf(parcel: Parcel, value: Any) -> Any:
     if value.layout is torch.strided:
         if value.nbytes > COPIED_BYTES:
             return _shared_if_large(value)
-        return parcel.add(value.resolve_conj().resolve_neg())
+        return _copied(value.resolve_conj().resolve_neg())
     if value.layout in _SPARSE:
         parts = [_shared_if_large(part) for part in _sparse_parts(value)]
         return _copied(_from_sparse_parts(parts, value.shape))

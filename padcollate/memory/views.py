@@ -59,17 +59,16 @@ def write_bytes(out: Tensor, data: bytes) -> Tensor:
     return out
 
 
-def copy_to_address(address: int, tensor: Tensor) -> None:
-    """Write what `bytes_of` gives, with no copy in between."""
+def copy_to_address(address: int, tensor: Tensor, size: int) -> None:
+    """Write the `size` bytes that `bytes_of` gives, with no copy in between."""
     plain = tensor.contiguous()
-    if plain.nbytes:
-        _copy(address, _address(plain), plain.nbytes)
+    _copy(address, _address(plain), size)
 
 
 def copy_from_address(out: Tensor, address: int) -> None:
     if is_transforming():
         write_bytes(out, ctypes.string_at(address, out.nbytes))
-    elif out.nbytes:
+    else:
         _copy(_address(out), address, out.nbytes)
 
 

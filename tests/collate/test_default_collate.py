@@ -18,7 +18,7 @@ from torchvision import tv_tensors
 
 import padcollate as pc
 from padcollate import testing
-from tests.oracles import fixes, loading_error, operations, outline, refusal
+from tests.oracles import fixes, loading_error, outline, refusal
 
 Point = collections.namedtuple("Point", "x y")
 
@@ -271,11 +271,37 @@ def test_an_error_keeps_its_own_type_and_gains_none_where_torch_is_silent():
     assert type(raised(pc.default_collate, extra_key)) is pc.StructureMismatchError
 
 
-def test_an_output_over_the_limit_is_refused_without_being_made():
-    samples = [torch.zeros(1).expand(2**31)] * 2
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_error_allocates_no_output(workers):
+    huge = torch.zeros(1).expand(2**50)
+    assert isinstance(raised(pc.default_collate, [huge] * 2, workers), RuntimeError)
+    mixed = raised(pc.default_collate, [huge, torch.zeros(1).half().expand(2**50)], workers)
+    assert type(mixed) is pc.DtypeMismatchError  # torch would run out of memory
 
-    def refuse():
-        assert isinstance(raised(pc.default_collate, samples), RuntimeError)
-        torch.ones(1)  # so that there is something to record
 
-    assert not {"aten.stack.default", "aten.cat.default"} & set(operations(refuse))
+class Record(collections.abc.MutableMapping):
+    """A shallow copy of it shares its items."""
+
+    def __init__(self, **items):
+        self.stored = items
+
+    def __getitem__(self, key):
+        return self.stored[key]
+
+    def __setitem__(self, key, value):
+        self.stored[key] = value
+
+    def __delitem__(self, key):
+        del self.stored[key]
+
+    def __iter__(self):
+        return iter(self.stored)
+
+    def __len__(self):
+        return len(self.stored)
+
+
+def test_an_error_changes_no_sample():
+    samples = [(Record(y=number), torch.ones(number + 1)) for number in range(3)]
+    assert isinstance(raised(pc.default_collate, samples), RuntimeError)
+    assert [type(record["y"]) for record, _ in samples] == [int] * 3

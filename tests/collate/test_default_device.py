@@ -1,12 +1,14 @@
 """`torch.set_default_device` moves no batch, and breaks no conversion."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
 import padcollate as pc
-from padcollate.audio import KaldiFbank, LogMel, PadFeatures
+from padcollate.audio import MFCC, KaldiFbank, LogMel, PadFeatures
 from tests.results.test_conversions import CONVERSIONS
 
 DEFAULTS = ["meta", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -48,3 +50,14 @@ def test_a_conversion_stays_on_its_batchs_device(name, default):
     with torch.device(default):
         found = convert(batch)
     torch.testing.assert_close(found, convert(batch))
+
+
+@pytest.mark.parametrize("default", DEFAULTS)
+@pytest.mark.parametrize("kind", [LogMel, MFCC, KaldiFbank])
+def test_a_transform_can_be_built_under_a_default_device(kind, default):
+    clip = torch.randn(900)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about the default number of mel bands
+        with torch.device(default):
+            transform = kind(16_000)
+        assert torch.equal(transform(clip), kind(16_000)(clip))

@@ -1,8 +1,11 @@
 """A worker writes no more to the loader's pipe than it would for torch's own batches."""
 
+import io
 import os
+import pickle
 import sys
 from multiprocessing import connection
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -54,7 +57,8 @@ def received(batches):
 
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize(
-    ("count", "size"), [(1, 1), (1, 4), (1, 5), (3, 256), (150, 1), (40, 600), (2, 8192), (2, 9000)]
+    ("count", "size"),
+    [(1, 1), (1, 2), (3, 256), (150, 1), (150, 2), (40, 600), (5, 8192), (2, 9000)],
 )
 def test_the_drop_in_writes_about_as_little_as_torch(route, count, size):
     samples = fields(count, size)
@@ -66,6 +70,10 @@ def test_the_drop_in_writes_about_as_little_as_torch(route, count, size):
 
 def field_by_field(samples):
     return {key: pc.Pad()([sample[key] for sample in samples]) for key in samples[0]}
+
+
+def sample_by_sample(samples):
+    return [pc.Stack()([sample])["f0"] for sample in samples]
 
 
 def detached(samples):
@@ -85,6 +93,7 @@ COLLATES = {
     "Maybe": pc.Maybe(pc.Pad()),
     "a rule that calls a rule": pc.Collate({"f0": lambda values: pc.Pad()(values)}),
     "field by field": field_by_field,
+    "sample by sample": sample_by_sample,
     "detached": detached,
     "sparse": sparse_rows,
 }
@@ -114,7 +123,7 @@ def test_a_kept_label_holds_no_shared_memory_or_descriptor(route):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-def test_a_parcel_keeps_every_dtype_shape_and_late_change(route):
+def test_a_copy_keeps_every_dtype_shape_and_late_change(route):
     def collate(samples):
         batch = pc.Keep()(samples)
         del batch[1]
@@ -147,3 +156,55 @@ def test_small_batches_arrive_even_with_no_shared_memory_to_be_had(fault, reuse,
     samples = fields(60, 256)
     found = list(loader(samples, field_by_field, fault))
     torch.testing.assert_close(found[-1], field_by_field(samples[-8:]), rtol=0, atol=0)
+
+
+class KeepingPartOfTheLast:
+    """It goes on changing, and then drops, a field that it did not return."""
+
+    kept = None
+
+    def __call__(self, samples):
+        if self.kept is not None:
+            self.kept[0].resize_(3)
+        batch = pc.default_collate(samples)
+        self.kept = batch["f0"], batch["f1"][0]
+        return batch["f2"]
+
+
+@pytest.mark.parametrize("route", ["reused", "off"])
+def test_a_field_that_a_wrapper_holds_back_does_not_affect_those_that_it_sends(route):
+    samples = fields(3, 256)[:8]
+    wanted = default_collate(samples)["f2"]
+    batches = loader(samples * 600, KeepingPartOfTheLast(), ROUTES[route], prefetch_factor=8)
+    assert sum(torch.equal(batch, wanted) for batch in batches) == 600
+
+
+class Nested:
+    """It pickles its tensor with a queue's pickler of its own."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __reduce__(self):
+        return pickle.loads, (bytes(ForkingPickler.dumps(self.tensor)),)
+
+
+def with_a_pickler_inside(samples):
+    batch = pc.Stack()(samples)
+    return batch["f0"], Nested(batch["f1"]), batch["f2"]
+
+
+def after_an_unfinished_message(samples):
+    batch = pc.Stack()(samples)
+    unfinished = ForkingPickler(io.BytesIO())
+    unfinished.dump(batch["f0"])
+    return pickle.loads(ForkingPickler.dumps(tuple(batch.values())))
+
+
+@pytest.mark.parametrize("route", ["reused", "off"])
+@pytest.mark.parametrize("collate", [with_a_pickler_inside, after_an_unfinished_message])
+def test_two_picklers_at_once_keep_their_tensors_apart(collate, route):
+    samples = fields(3, 256)
+    wanted = [list(batch.values()) for batch in DataLoader(samples, 8)]
+    found = [list(batch) for batch in loader(samples, collate, ROUTES[route])]
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)

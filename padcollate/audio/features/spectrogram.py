@@ -56,7 +56,8 @@ class Spectrogram(FrameTransform):
         self._framing = Framing(n_fft, hop, check_int("pad", pad, least=0), edge, pad_mode)
         self._power = None if power is None else check_positive("power", power)
         self._onesided = bool(onesided)
-        window = torch.as_tensor(window_fn(width, **(wkwargs or {}))).to(CPU, torch.float32)
+        with CPU:  # a model may be built with "meta" as the default device
+            window = torch.as_tensor(window_fn(width, **(wkwargs or {}))).to(CPU, torch.float32)
         before = (n_fft - width) // 2
         self._window = torch.nn.functional.pad(window, (before, n_fft - width - before))
         energy = n_fft if normalized == "frame_length" else float(window.square().sum())
