@@ -20,7 +20,13 @@ from torch import Tensor
 from padcollate._torch_compat import never_compiled, shared_storage
 from padcollate.memory import pool, receive
 from padcollate.memory.allocate import COPIED_BYTES, allocate
-from padcollate.memory.segment import Segment, file_size, has_spare_descriptors, nameless_file
+from padcollate.memory.segment import (
+    Segment,
+    file_size,
+    has_spare_descriptors,
+    nameless_file,
+    populate,
+)
 from padcollate.memory.views import copy_from_address, copy_to_address
 
 # A tensor up to this size takes about as much of the pipe as torch's note about it would.
@@ -53,6 +59,8 @@ class _Block:
     def append(self, tensor: Tensor, size: int) -> int:
         """Copy the tensor's values in, and return their offset."""
         offset = self._used
+        if isinstance(self._memory.owner, Segment):  # a fresh one, with no pages yet
+            populate(self._memory.address + offset, size)
         copy_to_address(self._memory.address + offset, tensor, size)
         self._used += size
         self.room -= size

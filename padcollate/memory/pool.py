@@ -20,11 +20,11 @@ from padcollate.memory import channel, receive, reducer
 from padcollate.memory.segment import (
     Lease,
     Segment,
-    advise,
     file_size,
     free_shared_bytes,
     is_affordable,
     nameless_file,
+    populate,
 )
 
 # A number of batches. A buffer that the user holds for longer is never reused. It is also the
@@ -45,7 +45,6 @@ _HEADROOM = 1.25
 # How fast other processes may fill /dev/shm, in bytes per second, and the shortest and longest time
 # between checks, in seconds.
 _FILL_RATE, _SOONEST, _LATEST = 4e9, 0.004, 0.25
-_POPULATE_WRITE = 23  # for madvise, from Linux 5.14: much quicker than a fault for each page
 # After the worker's queue has been flushed, which has priority -5.
 _EXIT_PRIORITY = -10
 _CAPACITY = operator.attrgetter("capacity")
@@ -61,7 +60,7 @@ class _Buffer:
         self.segment = Segment(nameless_file(size, in_shared_folder=in_shared_folder))
         self.in_shared_folder = in_shared_folder
         if in_shared_folder:  # a block of copies is mostly left empty
-            advise(self.segment.address, capacity, _POPULATE_WRITE)
+            populate(self.segment.address, capacity)
         self.key = os.urandom(16)
         self.capacity, self.header = self.segment.capacity, self.segment.header
         self.is_lent = False

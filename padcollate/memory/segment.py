@@ -18,6 +18,7 @@ SHARED_FOLDER = "/dev/shm"
 
 _PAGE = mmap.PAGESIZE
 _CLOSE_ON_EXEC = 1
+_POPULATE_WRITE = 23  # for madvise, from Linux 5.14
 _MAP_FAILED = ctypes.c_void_p(-1).value
 # Python's mmap holds a file descriptor for each mapping, and cannot advise other memory.
 _libc: Any = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
@@ -43,6 +44,11 @@ def advise(address: int, size: int, advice: int) -> None:
     skip = -address % _PAGE
     if size > skip:
         _libc.madvise(address + skip, size - skip, advice)
+
+
+def populate(address: int, size: int) -> None:
+    """Get the pages of this range at once, which is much quicker than a fault for each."""
+    advise(address, size, _POPULATE_WRITE)
 
 
 def free_shared_bytes() -> int | None:
