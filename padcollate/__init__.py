@@ -8,7 +8,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from padcollate import _old_modules
+from padcollate._compat import old_pickles
 from padcollate.errors import (
     CollateError,
     DtypeMismatchError,
@@ -22,18 +22,12 @@ if TYPE_CHECKING:
     from padcollate import vision as vision
     from padcollate.check import Problem, Report, check_dataset
     from padcollate.collate import Collate, Each, Maybe, default_collate
+    from padcollate.device.prefetcher import Prefetcher, prefetch
     from padcollate.fields.field import Field
-    from padcollate.integrations.transformers import to_transformers
-    from padcollate.integrations.transformers_collate import TransformersCollate
-    from padcollate.loading import (
-        BucketStream,
-        PackingStream,
-        Prefetcher,
-        SparseRows,
-        StreamIterator,
-        make_loader,
-        prefetch,
-    )
+    from padcollate.huggingface.model_inputs import to_transformers
+    from padcollate.huggingface.transformers_collate import TransformersCollate
+    from padcollate.loading.loader import make_loader
+    from padcollate.loading.sparse_rows import SparseRows
     from padcollate.registry import available, register
     from padcollate.results import ListBatch, MaybeBatch, PackedRows, PaddedBatch, RaggedBatch
     from padcollate.rules import (
@@ -56,6 +50,8 @@ if TYPE_CHECKING:
         bucket_boundaries,
         pack_lengths,
     )
+    from padcollate.streams.datasets import BucketStream, PackingStream
+    from padcollate.streams.iterator import StreamIterator
 
 __version__ = "0.2.0"
 
@@ -115,9 +111,12 @@ _HOMES = (
     "registry",
     "collate",
     "sampling",
-    "loading",
-    "integrations.transformers",
-    "integrations.transformers_collate",
+    "loading.loader",
+    "loading.sparse_rows",
+    "streams.datasets",
+    "device.prefetcher",
+    "huggingface.model_inputs",
+    "huggingface.transformers_collate",
     "check",
 )
 
@@ -145,7 +144,7 @@ def _is_the_command() -> bool:
     return os.path.basename(program[0]).removesuffix(".exe") == __name__
 
 
-_old_modules.add_aliases()
+old_pickles.add_old_modules()
 # This declares the result types to `torch.load`, and imports torch to do so. The command leaves it
 # until it has work to do, so that its help comes at once.
 if not _is_the_command():

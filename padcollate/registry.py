@@ -28,8 +28,8 @@ _BUILT_IN = {
         "padcollate.rules",
     ),
     "audio_features": "padcollate.audio.features.pad_features",
-    "each": "padcollate.collate.each",
-    "maybe": "padcollate.collate.maybe",
+    "each": "padcollate.collate.nested.each",
+    "maybe": "padcollate.collate.nested.maybe",
 }
 # Users could register these names before padcollate had them, so a user's rule takes precedence.
 # With the prefix, a name always means the built-in rule.

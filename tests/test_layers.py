@@ -13,14 +13,16 @@ LAYERS = [
     {"__main__"},
     {"cli", "testing"},
     {"check"},
-    {"audio", "vision", "integrations"},
+    {"audio", "vision", "huggingface"},
     {"loading"},
-    {"collate", "sampling"},
+    {"streams", "device"},
+    {"collate"},
+    {"sampling"},
     {"rules", "registry"},
     {"fields"},
     {"results", "memory"},
     {"structure"},
-    {"errors", *(path.stem for path in PACKAGE.glob("_[a-z]*.py"))},
+    {"errors", "_compat", "_util"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 # Calling a rule builds a Collate.
@@ -74,7 +76,7 @@ def own_names(module):
     return {*stored, *defined, *(n.id for n in nodes(module, ast.Name))}
 
 
-@pytest.mark.parametrize("module", sorted(MODULES.keys() - {"_torch_compat"}))
+@pytest.mark.parametrize("module", sorted(MODULES.keys() - {"_compat.torch_private"}))
 def test_an_underscore_name_stays_in_its_module_and_its_subclasses(module):
     def is_private(name):
         return name.startswith("_") and not name.startswith("__") and name not in UNDERSCORED
@@ -97,16 +99,16 @@ def test_an_underscore_name_stays_in_its_module_and_its_subclasses(module):
     ("names", "home"),
     [
         ({"empty", "empty_like", "new_empty", "empty_strided"}, "memory.allocate"),
-        ({"_getframe", "f_back", "f_locals"}, "_frames"),
+        ({"_getframe", "f_back", "f_locals"}, "_compat.callers"),
     ],
 )
 def test_uninitialised_memory_and_stack_frames_have_one_home(names, home):
     collating = ("collate", "rules", "fields", "results", "memory", "structure")
-    searched = [m for m in MODULES if home == "_frames" or m.startswith(collating)]
+    searched = [m for m in MODULES if home == "_compat.callers" or m.startswith(collating)]
     assert {m for m in searched if names & {n.attr for n in nodes(m, ast.Attribute)}} == {home}
 
 
 @pytest.mark.parametrize("rule", ["pad", "stack", "ragged", "pack_rows", "pack_sequence", "sparse"])
 def test_built_in_rules_reach_values_and_memory_only_through_field(rule):
-    inner = ("memory", "fields.column", "fields.validate", "fields.tensors", "fields.scope")
+    inner = ("memory", "fields.column", "fields.validate", "fields.tensors", "fields.context")
     assert [target for target in imports(f"rules.{rule}") if target.startswith(inner)] == []

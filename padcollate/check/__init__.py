@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from padcollate._options import check_int
+from padcollate._util.checks import check_int
 from padcollate.check.problems import Problem as Problem
 from padcollate.check.report import Report as Report
 from padcollate.check.scan import scan, scan_with

@@ -6,9 +6,9 @@ import numpy as np
 
 from padcollate.check.profile import Profile
 from padcollate.fields import dtypes
-from padcollate.sampling.bucketing import BucketLimits, BucketPlanner
 from padcollate.sampling.lengths import Indices
-from padcollate.sampling.plan import Plan, random_for, shuffled
+from padcollate.sampling.planners.plan import Plan, random_for, shuffled
+from padcollate.sampling.planners.pooled import BucketLimits, BucketPlanner
 
 
 class Padding(NamedTuple):

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from padcollate._text import listed, printable
+from padcollate._util.formatting import listed, printable
 from padcollate.check import shared_lengths
-from padcollate.check.fitting import Fitter, exact_dtype, is_rounded
-from padcollate.check.observe import ITEM
+from padcollate.check.observation import ITEM
 from padcollate.check.problems import Problem, make_problem, subject_of
 from padcollate.check.profile import Profile, Role, is_channel_axis, is_rare
 from padcollate.check.record import ScanRecord
 from padcollate.check.signature import IMAGE, OF_OBJECTS, UNEVEN, Mark, ValueSignature
-from padcollate.collate.remedies import fixed_size
+from padcollate.check.suggest_collate import Fitter, exact_dtype, is_rounded
+from padcollate.collate.fixes.propose import fixed_size
 from padcollate.fields.arrays import suggested_dim
 from padcollate.rules import Pad
 from padcollate.sampling.lengths import Indices

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from padcollate._extras import require
-from padcollate._text import printable
+from padcollate._util.formatting import printable
 from padcollate.check import estimates
 from padcollate.check.profile import Profile
 from padcollate.sampling.lengths import Indices
-from padcollate.sampling.plan import Plan
+from padcollate.sampling.planners.plan import Plan
 from padcollate.structure.paths import path_label
 
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from padcollate._text import printable
-from padcollate.check.observe import ITEM
+from padcollate._util.formatting import printable
+from padcollate.check.observation import ITEM
 from padcollate.check.record import ScanRecord
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.paths import Path, path_label, path_name

@@ -8,7 +8,7 @@ from itertools import permutations
 
 import numpy as np
 
-from padcollate.check.observe import ITEM
+from padcollate.check.observation import ITEM
 from padcollate.check.record import Group, ScanRecord
 from padcollate.check.signature import OF_OBJECTS, UNEVEN, Mark, ValueSignature, python_signature
 from padcollate.sampling.lengths import Indices

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from padcollate._strings import Strings
-from padcollate.check.observe import Observation, Refusal
+from padcollate._util.packed import Strings
+from padcollate.check.observation import Observation, Refusal
 from padcollate.check.signature import Mark, ValueSignature
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.kinds import Kind
@@ -115,7 +115,6 @@ class ScanRecord:
         vars(self).update(state)
 
 
-Ledger = ScanRecord  # its name in pickles from 0.1.0
 
 
 def cause_of(refusal: Refusal) -> tuple[Path, str]:

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from padcollate.check.observe import ITEM, Observation, Refusal, observe
+from padcollate.check.observation import ITEM, Observation, Refusal, observe
 from padcollate.check.profile import Profile, profiles
 from padcollate.check.record import ScanRecord, cause_of
 from padcollate.check.signature import Mark
 from padcollate.collate import Collate, default_collate
-from padcollate.collate.advice import Recorder
 from padcollate.collate.collator import dry_run, spelled_out
+from padcollate.collate.fixes.code_advisor import Recorder
 from padcollate.errors import CollateError
-from padcollate.fields.scope import Remedy
+from padcollate.fields.context import Remedy
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.paths import Path
 

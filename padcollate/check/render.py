@@ -4,7 +4,7 @@ import base64
 from html import escape
 from typing import Any
 
-from padcollate._text import printable, shortened
+from padcollate._util.formatting import printable, shortened
 from padcollate.check.problems import Problem
 
 Summary = dict[str, Any]

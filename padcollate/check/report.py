@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from padcollate._text import listed
+from padcollate._util.formatting import listed
 from padcollate.check import estimates, plot, render
 from padcollate.check.findings import Findings
-from padcollate.check.fitting import Fitter
-from padcollate.check.observe import ITEM
+from padcollate.check.observation import ITEM
 from padcollate.check.profile import Profile, Role, profiles
 from padcollate.check.record import ScanRecord
+from padcollate.check.suggest_collate import Fitter
 from padcollate.errors import CollateError
 from padcollate.memory.segment import free_shared_bytes
 from padcollate.sampling.lengths import Indices

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from padcollate._progress import track
-from padcollate.check.observe import Observation, failure, observe
+from padcollate._util.progress import track
+from padcollate.check.observation import Observation, failure, observe
 from padcollate.check.record import ScanRecord
 from padcollate.check.refusals import Trial
-from padcollate.loading.sources import asks_for_worker, is_iterable
-from padcollate.loading.streams import Stream
+from padcollate.streams.datasets import Stream
+from padcollate.streams.source import asks_for_worker, is_iterable
 from padcollate.structure.kinds import StreamBatch
 
 Observe = Callable[[Any], Observation]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from padcollate.fields import dtypes, lists
+from padcollate.fields import dtypes, python_numbers
 from padcollate.fields.convert import describe_format, format_of
 from padcollate.structure.kinds import Kind, is_image, is_scipy_sparse, is_sparse
 
@@ -125,14 +125,14 @@ def describe_tensor(value: torch.Tensor) -> Description:
 def _python(value: Any, is_rate: bool) -> Description:
     marks = Mark.NOT_A_LIST * (type(value) is tuple)
     try:
-        shape, items = lists.flatten(value)
+        shape, items = python_numbers.flatten(value)
         try:
-            flat, wider = lists.read([items], None, single=bool(shape))
-        except lists.TooLarge as error:
+            flat, wider = python_numbers.read([items], None, single=bool(shape))
+        except python_numbers.TooLarge as error:
             if error.wider not in (torch.float64, torch.complex128):
                 return HUGE, (), 0
-            flat, wider = lists.read([items], error.wider, single=False)[0], error.wider
-    except lists.Unreadable:
+            flat, wider = python_numbers.read([items], error.wider, single=False)[0], error.wider
+    except python_numbers.Unreadable:
         return UNEVEN, (), 0
     rate = int(value) if is_rate and isinstance(value, numbers.Integral) else None
     name, array = dtypes.name(flat.dtype), flat.numpy()

@@ -8,18 +8,19 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 from padcollate._code import call_code, is_pasteable
-from padcollate._options import check_choice, check_int
-from padcollate.collate import config, fitting
-from padcollate.collate.advice import CodeAdvisor, Recorder
-from padcollate.collate.assemble import assemble
-from padcollate.collate.nesting import NestingRule, knows_structure
+from padcollate._util.checks import check_choice, check_int
+from padcollate.collate import config
+from padcollate.collate.build import assemble
+from padcollate.collate.field_tree import Branch, Leaf, leaves_of, walk
+from padcollate.collate.fixes import infer_rules
+from padcollate.collate.fixes.code_advisor import CodeAdvisor, Recorder
+from padcollate.collate.nesting_rule import NestingRule, knows_structure
 from padcollate.collate.ruleset import HasRules, Rules, RuleSet, is_optional
 from padcollate.collate.scope import Advisor, RuleScope
 from padcollate.collate.specs import RuleSpec, build
-from padcollate.collate.walk import Branch, Leaf, leaves_of, walk
 from padcollate.errors import CollateError, StructureMismatchError
 from padcollate.fields.column import Column
-from padcollate.fields.scope import DEFAULT_MAX_BYTES, Remedy
+from padcollate.fields.context import DEFAULT_MAX_BYTES, Remedy
 from padcollate.registry import AUTO
 from padcollate.rules import ArrayRule, PackRows, Rule
 from padcollate.structure.kinds import CONTAINERS, TEXTS, Kind, StreamBatch, kind_of
@@ -180,7 +181,9 @@ def spelled_out(collate: Collate, samples: list[Any]) -> Collate:
     """`collate`, with these samples' shapes and dtypes wherever an empty batch needs them."""
     tree = walk_samples(collate, samples, Recorder())
     changes = {
-        leaf.column.path: fitting.spelled_out(leaf.rule, leaf.column.values, not leaf.column.path)
+        leaf.column.path: infer_rules.spelled_out(
+            leaf.rule, leaf.column.values, not leaf.column.path
+        )
         for leaf in (leaves_of(tree) if tree else ())
         if _needs_structure(leaf.rule) and not knows_structure(leaf.rule)
     }

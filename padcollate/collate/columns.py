@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
-from padcollate._text import listed
+from padcollate._util.formatting import listed
 from padcollate.errors import CollateError, StructureMismatchError
 from padcollate.fields.column import Column
-from padcollate.fields.scope import Remedy
+from padcollate.fields.context import Remedy
 from padcollate.memory.allocate import in_worker
 from padcollate.memory.transport import check_picklable
 from padcollate.structure.containers import Container, Keys, container_of

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from padcollate._options import check_choice, check_int
-from padcollate._text import listed, shortened
+from padcollate._util.checks import check_choice, check_int
+from padcollate._util.formatting import listed, shortened
 from padcollate.collate.ruleset import RuleSet
 from padcollate.collate.specs import build
 from padcollate.errors import CollateError

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from padcollate._code import literal
-from padcollate.collate.names import Route, name_for
+from padcollate.collate.routing import Route, name_for
 from padcollate.collate.specs import RuleSpec, resolve
 from padcollate.registry import AUTO
 from padcollate.rules import Rule, Stack

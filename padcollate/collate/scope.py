@@ -6,10 +6,10 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from padcollate.collate.nesting import NestingRule, rules_of
+from padcollate.collate.nesting_rule import NestingRule, rules_of
 from padcollate.collate.ruleset import RuleSet
 from padcollate.fields.column import Column
-from padcollate.fields.scope import Fault, Scope
+from padcollate.fields.context import Fault, Scope
 from padcollate.rules import Rule
 from padcollate.rules.base import verb_of
 from padcollate.structure.paths import Path

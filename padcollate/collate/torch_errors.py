@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from padcollate._torch_compat import COLLATE_FUNCTIONS, torchs_collate
+from padcollate._compat.torch_private import COLLATE_FUNCTIONS, torchs_collate
 
 Functions = dict[Any, Callable[..., Any]]
 

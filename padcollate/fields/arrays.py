@@ -11,11 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from padcollate._torch_compat import is_transforming
+from padcollate._compat.torch_private import is_transforming
 from padcollate.errors import CollateError, DtypeMismatchError, ShapeMismatchError
 from padcollate.fields import dtypes
 from padcollate.fields.column import Column
-from padcollate.fields.scope import Remedy
+from padcollate.fields.context import Remedy
 from padcollate.memory.allocate import CPU, allocate
 from padcollate.memory.views import numpy_view, write_bytes
 from padcollate.results.base import sample_axes

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from padcollate._text import shortened
+from padcollate._util.formatting import shortened
 from padcollate.errors import CollateError, NoRoomError
-from padcollate.fields.scope import Fault, Remedy, Scope
+from padcollate.fields.context import Fault, Remedy, Scope
 from padcollate.memory.allocate import CPU, allocate
 from padcollate.structure.kinds import MAX_DEPTH
 from padcollate.structure.paths import Path, path_label

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padcollate._text import listed
+from padcollate._util.formatting import listed
 from padcollate.errors import CollateError, DtypeMismatchError, StructureMismatchError
-from padcollate.fields import dtypes, lists
+from padcollate.fields import dtypes, python_numbers
 from padcollate.fields.column import Column
-from padcollate.fields.scope import Remedy
+from padcollate.fields.context import Remedy
 from padcollate.fields.spec import ArraySpec
 from padcollate.structure.kinds import (
     Kind,
@@ -40,7 +40,7 @@ def to_arrays(column: Column, spec: ArraySpec) -> list[Any]:
             continue
         if isinstance(value, list | tuple):
             if value:
-                python[position] = lists.flatten(value, position)
+                python[position] = python_numbers.flatten(value, position)
         elif kind_of_type(type(value)) is not Kind.NUMERIC:
             non_arrays.append(position)
         elif isinstance(value, Tensor):
@@ -53,7 +53,7 @@ def to_arrays(column: Column, spec: ArraySpec) -> list[Any]:
             if dtypes.of(pieces[position]) is None:
                 non_arrays.append(position)
         else:
-            python[position] = lists.flatten(value)
+            python[position] = python_numbers.flatten(value)
     if non_arrays:
         raise _not_arrays(column, non_arrays)
     if spec.none != "empty" and type(None) in column.types:
@@ -71,7 +71,7 @@ def to_arrays(column: Column, spec: ArraySpec) -> list[Any]:
 
 
 def read_numbers(column: Column, rows: Any, spec: ArraySpec, *, single: bool) -> Tensor:
-    flat, wider = lists.read(rows, spec.dtype, single=single)
+    flat, wider = python_numbers.read(rows, spec.dtype, single=single)
     warn_if_rounded(column, flat, spec, wider)
     return flat
 
@@ -186,7 +186,7 @@ def _not_arrays(column: Column, positions: list[int]) -> CollateError:
     if all(map(is_sparse, values)):
         fixes["To batch sparse values"] = ("sparse", {"layout": "coo"})
     objects = [v for v in values if isinstance(v, np.ndarray) and v.dtype == object]
-    if objects and (name := lists.dtype_for({type(i) for v in objects for i in v.flat})):
+    if objects and (name := python_numbers.dtype_for({type(i) for v in objects for i in v.flat})):
         fixes["To read the objects as numbers"] = {"dtype": name}
     return column.make_error(
         StructureMismatchError if len(positions) < len(values) else CollateError,

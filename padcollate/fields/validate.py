@@ -17,11 +17,11 @@ from padcollate.errors import (
     ShapeMismatchError,
     StructureMismatchError,
 )
-from padcollate.fields import dtypes, lists
+from padcollate.fields import dtypes, python_numbers
 from padcollate.fields.arrays import Arrays, sizes_of
 from padcollate.fields.column import Column
+from padcollate.fields.context import Remedy
 from padcollate.fields.convert import read_numbers, to_arrays, warn_if_rounded
-from padcollate.fields.scope import Remedy
 from padcollate.fields.spec import ArraySpec, Pattern
 from padcollate.fields.tensors import join_small_tensors, stack_tensors
 from padcollate.memory.allocate import CPU, in_worker
@@ -43,7 +43,7 @@ def validate_arrays(column: Column, spec: ArraySpec) -> Arrays:
         else:
             arrays = _numbers(column, spec) if types <= _PYTHON_NUMBERS else None
         arrays = arrays or validate_mixed(column, spec)
-    except lists.Unreadable as error:
+    except python_numbers.Unreadable as error:
         raise _unreadable(column, error) from None
     if spec.shape is not None:
         require_shape(column, arrays.sizes, spec.shape)
@@ -56,7 +56,7 @@ def stack_quickly(column: Column, rule: Any) -> Tensor | None:
     values, types = column.values, column.types
     if types in (_INTS, _FLOATS):
         own = torch.int64 if types == _INTS else torch.float64
-        packed = lists.pack(values, own) if dtype in (None, own) and not shape else None
+        packed = python_numbers.pack(values, own) if dtype in (None, own) and not shape else None
         if packed is None:
             return None
         return write_bytes(column.allocate((len(values),), own), packed)
@@ -108,12 +108,12 @@ def _of_one_dtype(
 
 def _lists(column: Column, spec: ArraySpec) -> Arrays | None:
     values = column.values
-    exact = lists.read_integers(values) if any(values) else None
+    exact = python_numbers.read_integers(values) if any(values) else None
     if exact is not None:
         warn_if_rounded(column, exact, spec)
         sizes = np.fromiter(map(len, values), np.int64, len(values))[None]
     else:
-        shapes, rows = zip(*map(lists.flatten, values, range(len(values))))
+        shapes, rows = zip(*map(python_numbers.flatten, values, range(len(values))))
         if len(set(map(len, shapes))) > 1 or not any(rows):
             return None
         sizes, exact = sizes_of(shapes), read_numbers(column, rows, spec, single=True)
@@ -126,7 +126,7 @@ def _lists(column: Column, spec: ArraySpec) -> Arrays | None:
 def _numbers(column: Column, spec: ArraySpec) -> Arrays | None:
     try:
         exact = read_numbers(column, [list(column.values)], spec, single=False)
-    except lists.Unreadable:
+    except python_numbers.Unreadable:
         return None
     flat = dtypes.cast(exact, spec.dtype or exact.dtype)
     sizes = np.zeros((0, len(column.values)), np.int64)
@@ -247,9 +247,9 @@ def require_shape(column: Column, sizes: Any, pattern: Pattern) -> None:
         )
 
 
-def _unreadable(column: Column, error: lists.Unreadable) -> CollateError:
+def _unreadable(column: Column, error: python_numbers.Unreadable) -> CollateError:
     lines = column.describe_samples([error.position], lambda _: error.fact)
-    if isinstance(error, lists.TooLarge):
+    if isinstance(error, python_numbers.TooLarge):
         fixes = {"To use a wider dtype": {"dtype": error.wider}} if error.wider else {}
         reason = "a number does not fit"
         return column.make_error(DtypeMismatchError, reason, lines, Remedy.KEEP, fixes=fixes)

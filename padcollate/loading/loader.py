@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler
 
-from padcollate._options import check_int
+from padcollate._util.checks import check_int
 from padcollate.collate import Collate
 from padcollate.loading.measuring import field_lengths
-from padcollate.loading.streams import Stream
 from padcollate.rules import Rule
 from padcollate.sampling.bucket_sampler import BucketBatchSampler
-from padcollate.sampling.fields import as_fields
+from padcollate.sampling.length_fields import as_fields
 from padcollate.sampling.packing_sampler import PackingBatchSampler
-from padcollate.sampling.plan import random_for, shuffled
+from padcollate.sampling.planners.plan import random_for, shuffled
 from padcollate.sampling.ranks import Ranks, refuse_second_sharding
+from padcollate.streams.datasets import Stream
 
 CollateSpec = Callable[[list[Any]], Any] | str | Mapping[Any, Any] | None
 

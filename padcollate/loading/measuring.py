@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from padcollate._progress import track
-from padcollate._text import listed
+from padcollate._util.formatting import listed
+from padcollate._util.progress import track
 from padcollate.fields.column import shape_of
 from padcollate.structure.kinds import inherits, type_name
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from padcollate._torch_compat import never_compiled, shared_storage
+from padcollate._compat.torch_private import never_compiled, shared_storage
 from padcollate.errors import CollateError, NoRoomError
 from padcollate.memory import pool
 from padcollate.memory.segment import advise, free_shared_bytes

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from padcollate._torch_compat import never_compiled, shared_storage
+from padcollate._compat.torch_private import never_compiled, shared_storage
 from padcollate.memory import pool, receive
 from padcollate.memory.allocate import COPIED_BYTES, allocate
 from padcollate.memory.segment import (

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from padcollate._torch_compat import never_compiled
+from padcollate._compat.torch_private import never_compiled
 from padcollate.errors import CollateError
 from padcollate.memory import channel, reducer
 from padcollate.memory.segment import Lease, Segment, is_affordable

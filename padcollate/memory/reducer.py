@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from padcollate._torch_compat import never_compiled
+from padcollate._compat.torch_private import never_compiled
 from padcollate.memory.segment import Lease, Segment, has_spare_descriptors, lease_of
 
 # Each is called when any storage is sent.

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from padcollate._torch_compat import attach_to_storage, attached_to
+from padcollate._compat.torch_private import attach_to_storage, attached_to
 
 SHARED_FOLDER = "/dev/shm"
 

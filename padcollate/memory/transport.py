@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padcollate._torch_compat import NO_TORCH_FUNCTION, as_subclass, never_compiled
+from padcollate._compat.torch_private import NO_TORCH_FUNCTION, as_subclass, never_compiled
 from padcollate.errors import CollateError
 from padcollate.memory import pool
 from padcollate.memory.allocate import COPIED_BYTES, allocate, making_room, out_of_descriptors

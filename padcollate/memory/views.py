@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from padcollate._torch_compat import is_transforming
+from padcollate._compat.torch_private import is_transforming
 
 # memmove, without releasing the GIL. A worker's two threads would pass it back and forth, which
 # costs more than copying a small tensor.

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, TypeVar
 
 import torch
 
-from padcollate._options import check_choice
-from padcollate._torch_compat import register_named_tuple
+from padcollate._compat.torch_private import register_named_tuple
+from padcollate._util.checks import check_choice
 
 FORMAT_VERSION = 1
 # CUDA may wait before a larger copy from memory that is not pinned.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from padcollate._options import check_choice
+from padcollate._util.checks import check_choice
 from padcollate.errors import CollateError
 from padcollate.results.base import (
     Overridable,

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from padcollate._options import check_choice
+from padcollate._util.checks import check_choice
 
 How = Literal["mean", "sum", "max"]
 

@@ -15,7 +15,7 @@ import torch
 
 from padcollate import registry
 from padcollate._code import call_code, literal
-from padcollate._options import check_choice, check_int
+from padcollate._util.checks import check_choice, check_int
 from padcollate.fields import dtypes
 from padcollate.fields.column import Column
 from padcollate.fields.field import Field, apply_checked, field_of

@@ -3,7 +3,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from padcollate._options import check_int
+from padcollate._util.checks import check_int
 from padcollate.registry import register
 from padcollate.rules.pad import Pad
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from padcollate._options import check_int
+from padcollate._util.checks import check_int
 from padcollate.errors import ShapeMismatchError
 from padcollate.fields.field import Field
 from padcollate.fields.padding import check_number

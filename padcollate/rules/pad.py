@@ -3,7 +3,7 @@ from typing import Any, Literal
 
 import torch
 
-from padcollate._options import check_choice, check_int
+from padcollate._util.checks import check_choice, check_int
 from padcollate.errors import CollateError, ShapeMismatchError
 from padcollate.fields.arrays import suggested_dim
 from padcollate.fields.field import Field

@@ -5,7 +5,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padcollate._options import check_choice
+from padcollate._util.checks import check_choice
 from padcollate.errors import CollateError, ShapeMismatchError, StructureMismatchError
 from padcollate.fields import dtypes
 from padcollate.fields.field import Field

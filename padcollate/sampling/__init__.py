@@ -2,8 +2,8 @@
 
 from padcollate.sampling.boundaries import bucket_boundaries
 from padcollate.sampling.bucket_sampler import BucketBatchSampler
-from padcollate.sampling.packing import pack_lengths
 from padcollate.sampling.packing_sampler import PackingBatchSampler
+from padcollate.sampling.planners.packing import pack_lengths
 from padcollate.sampling.resume import BatchIterator
 from padcollate.sampling.schedule import Stats
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from padcollate._options import check_int
+from padcollate._util.checks import check_int
 from padcollate.sampling.lengths import Indices, Lengths, as_lengths
 
 

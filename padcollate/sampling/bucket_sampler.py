@@ -1,17 +1,17 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from padcollate._options import check_choice
-from padcollate.sampling import fields
-from padcollate.sampling.bucketing import DEFAULT_POOL_BATCHES, BucketPlanner
+from padcollate._util.checks import check_choice
+from padcollate.sampling import length_fields
 from padcollate.sampling.lengths import Oversized
-from padcollate.sampling.multi_bucketing import MultiBucketPlanner
-from padcollate.sampling.planner import METHODS, BatchPlanner, Method
+from padcollate.sampling.planners.multi_length import MultiBucketPlanner
+from padcollate.sampling.planners.planner import METHODS, BatchPlanner, Method
+from padcollate.sampling.planners.pooled import DEFAULT_POOL_BATCHES, BucketPlanner
+from padcollate.sampling.planners.tight import TightBucketPlanner
+from padcollate.sampling.planners.weighted import prepared
 from padcollate.sampling.ranks import Ranks
-from padcollate.sampling.sampler import EpochSampler
+from padcollate.sampling.samplers import EpochSampler
 from padcollate.sampling.schedule import Schedule
-from padcollate.sampling.tight_bucketing import TightBucketPlanner
-from padcollate.sampling.weighting import prepared
 
 
 class BucketBatchSampler(EpochSampler):
@@ -65,8 +65,8 @@ class BucketBatchSampler(EpochSampler):
         world_size: int | None = None,
     ) -> None:
         check_choice("method", method, METHODS)
-        sized = fields.with_limits(
-            fields.as_fields(lengths),
+        sized = length_fields.with_limits(
+            length_fields.as_fields(lengths),
             budget=budget,
             batch_size=batch_size,
             pool_batches=pool_batches,
@@ -74,7 +74,7 @@ class BucketBatchSampler(EpochSampler):
             boundaries=boundaries,
             oversized=oversized,
         )
-        settings = fields.settings(sized)
+        settings = length_fields.settings(sized)
         planner: BatchPlanner
         if sized[0].name is None and len(sized[0].axes) == 1:
             kind = TightBucketPlanner if method == "tight" else BucketPlanner

@@ -2,15 +2,15 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from padcollate._options import check_choice
+from padcollate._util.checks import check_choice
 from padcollate.rules import PackRows
 from padcollate.sampling.lengths import Oversized, as_lengths
-from padcollate.sampling.packing import PackingLimits, PackingPlanner, TightPackingPlanner
-from padcollate.sampling.planner import METHODS, Method
+from padcollate.sampling.planners.packing import PackingLimits, PackingPlanner, TightPackingPlanner
+from padcollate.sampling.planners.planner import METHODS, Method
+from padcollate.sampling.planners.weighted import prepared
 from padcollate.sampling.ranks import Ranks
-from padcollate.sampling.sampler import EpochSampler
+from padcollate.sampling.samplers import EpochSampler
 from padcollate.sampling.schedule import Schedule
-from padcollate.sampling.weighting import prepared
 
 
 class PackingBatchSampler(EpochSampler):

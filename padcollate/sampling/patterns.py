@@ -9,8 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from padcollate.sampling.best_fit import Placements, best_fit, histogram, rows_of, spread_empty
 from padcollate.sampling.lengths import Indices, Lengths
+from padcollate.sampling.planners.bin_packing import (
+    Placements,
+    best_fit,
+    histogram,
+    rows_of,
+    spread_empty,
+)
 
 # A larger capacity is counted in coarser units, which bounds the number of distinct lengths.
 _MOST_UNITS = 4096

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from padcollate import _frames
-from padcollate._options import check_choice, check_int
+from padcollate._compat import callers
+from padcollate._util.checks import check_choice, check_int
 
 SAMPLER_ADVICE = (
     "  shard=True   each rank takes its own batches (torchrun, Lightning)\n"
@@ -69,7 +69,7 @@ class Ranks:
 
 def refuse_second_sharding(owner: str, advice: str) -> None:
     """For something that gives only this rank's share, as it is being read."""
-    if _frames.read_by_accelerate():
+    if callers.read_by_accelerate():
         raise ValueError(
             f"Accelerate is sharding a {owner} that already shards itself, which would lose most "
             f"of the data. {advice}"

@@ -11,10 +11,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from padcollate import _frames
-from padcollate._options import check_int
+from padcollate._compat import callers
+from padcollate._util.checks import check_int
 from padcollate.sampling.lengths import Indices
-from padcollate.sampling.plan import Plan
+from padcollate.sampling.planners.plan import Plan
 from padcollate.sampling.saved import check_format, check_settings, plain
 from padcollate.sampling.schedule import Schedule, Stage
 
@@ -152,7 +152,7 @@ def _check_movable(saved: dict[str, Any], current: dict[str, Any]) -> None:
             "Only a sampler that shards itself (shard=True) in both runs can resume on another "
             "number of ranks. Use the old number, or start an epoch with set_epoch."
         )
-    if steps := _frames.steps_since_snapshot():
+    if steps := callers.steps_since_snapshot():
         raise ValueError(
             f"This checkpoint was saved {steps} steps after its loader's last snapshot, and those "
             "cannot be replayed on another number of ranks. Use the old number, or start an epoch "

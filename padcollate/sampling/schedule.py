@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from padcollate._options import check_choice, check_int
-from padcollate._text import listed
+from padcollate._util.checks import check_choice, check_int
+from padcollate._util.formatting import listed
 from padcollate.sampling.lengths import Indices
-from padcollate.sampling.plan import Plan, Random, random_for, shuffled
-from padcollate.sampling.planner import BatchPlanner
+from padcollate.sampling.planners.plan import Plan, Random, random_for, shuffled
+from padcollate.sampling.planners.planner import BatchPlanner
 from padcollate.sampling.ranks import Place, Ranks
 
 # Saved positions depend on these, as on every step from a seed to a batch.

@@ -9,8 +9,8 @@ import math
 import numpy as np
 
 from padcollate.sampling.lengths import Floats, Indices, Lengths, longest_first, mean, total
-from padcollate.sampling.noise import tailed_noise
-from padcollate.sampling.plan import Random
+from padcollate.sampling.planners.noise import tailed_noise
+from padcollate.sampling.planners.plan import Random
 
 _LAST_STEP = 2**24 - 1
 # A spread below this, in multiples of the axis's mean, is rounding error.

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from padcollate._text import shortened
+from padcollate._util.formatting import shortened
 
 MAX_DEPTH = 32
 RATE_KEYS = ("sample_rate", "sampling_rate")

@@ -5,7 +5,7 @@ from collections.abc import Collection, Hashable
 
 import numpy as np
 
-from padcollate._text import shortened
+from padcollate._util.formatting import shortened
 
 Path = tuple[Hashable, ...]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import permutations
 from typing import Any
 
-from padcollate._options import check_int
+from padcollate._util.checks import check_int
 from padcollate.check.refusals import copied
 from padcollate.loading.loader import CollateSpec, as_collate
 from padcollate.testing.round_trip import Broken, check_results, check_tensors

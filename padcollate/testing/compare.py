@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, unpack_sequence
 
-from padcollate.fields import dtypes, lists
+from padcollate.fields import dtypes, python_numbers
 from padcollate.results.nested import RESULTS, has_fields
 from padcollate.structure import walk
 from padcollate.structure.kinds import NUMBERS, Kind, is_scipy_sparse, kind_of
@@ -31,8 +31,8 @@ def leaves(batch: Any) -> Iterator[tuple[Path, Any]]:
 
 def _is_rectangle(value: Any) -> bool:
     try:
-        return all(isinstance(item, NUMBERS) for item in lists.flatten(value)[1])
-    except lists.Unreadable:
+        return all(isinstance(item, NUMBERS) for item in python_numbers.flatten(value)[1])
+    except python_numbers.Unreadable:
         return False
 
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from padcollate._options import check_positive
-from padcollate.integrations.padding_free import IGNORED
-from padcollate.loading.prefetching import prefetch
+from padcollate._util.checks import check_positive
+from padcollate.device.prefetcher import prefetch
+from padcollate.huggingface.padding_free import IGNORED
 from padcollate.structure.kinds import Kind, kind_of, type_name
 
 _OUTPUTS = ("logits", "start_logits", "last_hidden_state")

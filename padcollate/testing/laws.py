@@ -13,7 +13,7 @@ from hypothesis.strategies import SearchStrategy
 from torch import Tensor
 
 from padcollate.collate import Collate, Each
-from padcollate.collate.nesting import NestingRule, rules_of
+from padcollate.collate.nesting_rule import NestingRule, rules_of
 from padcollate.collate.specs import RuleSpec, resolve
 from padcollate.errors import CollateError
 from padcollate.memory.allocate import poisoned

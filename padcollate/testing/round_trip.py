@@ -8,7 +8,7 @@ from torch import Tensor
 
 from padcollate.collate import Collate
 from padcollate.collate.collator import walk_samples
-from padcollate.collate.walk import leaves_of
+from padcollate.collate.field_tree import leaves_of
 from padcollate.results import ListBatch, MaybeBatch
 from padcollate.results.nested import RESULTS
 from padcollate.rules.base import alters_values

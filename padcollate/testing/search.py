@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, Phase, find, settings
 from hypothesis.errors import NoSuchExample
 from hypothesis.strategies import SearchStrategy
 
-from padcollate._options import check_int
+from padcollate._util.checks import check_int
 
 T = TypeVar("T")
 

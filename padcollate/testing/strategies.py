@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.strategies import SearchStrategy
 from torch import Tensor
 
-from padcollate._options import check_int
+from padcollate._util.checks import check_int
 from padcollate.check import check_dataset
 from padcollate.check.report import Report, notable_samples
 from padcollate.check.scan import is_map_style

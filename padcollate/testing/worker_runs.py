@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from padcollate.check.scan import is_map_style
-from padcollate.loading.streams import Stream
+from padcollate.streams.datasets import Stream
 from padcollate.structure.paths import path_label
 from padcollate.testing.compare import digest, leaves
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from itertools import combinations
 from typing import Any
 
-from padcollate._options import check_int, check_positive
+from padcollate._util.checks import check_int, check_positive
 from padcollate.check.scan import is_map_style
 from padcollate.loading.loader import CollateSpec, as_collate
 from padcollate.testing.compare import alike

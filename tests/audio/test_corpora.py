@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import padcollate as pc
-from padcollate._strings import Strings
+from padcollate._util.packed import Strings
 from padcollate.audio import AudioError, AudioFiles, AudioLimits
 from padcollate.audio.corpora.listing import Listing
 from padcollate.audio.reading import decode

@@ -8,7 +8,7 @@ import pytest
 import soundfile
 
 import padcollate as pc
-from padcollate import _progress
+from padcollate._util import progress
 from padcollate.audio import AudioError, AudioFiles, LogMel
 from padcollate.cli import main
 
@@ -70,7 +70,7 @@ def test_a_slow_scan_shows_a_bar(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TERM", "xterm")
     AudioFiles(tmp_path)
     assert not capsys.readouterr().err
-    monkeypatch.setattr(_progress, "_PATIENCE", 0)
+    monkeypatch.setattr(progress, "_PATIENCE", 0)
     AudioFiles(tmp_path)
     assert "Reading audio headers" in capsys.readouterr().err
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from padcollate.audio import AudioError, AudioFiles, load
 from padcollate.audio.reading import decode, ffmpeg, libsndfile, mp4, tracks
-from padcollate.audio.reading.source import Source
+from padcollate.audio.reading.byte_source import Source
 from tests.audio.encoders import babble, by_ffmpeg, by_libsndfile, copied, repeated
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -161,7 +161,7 @@ def test_decoding_starts_near_the_segment(recording, name, monkeypatch):
         add(self, frame)
 
     # Odd timestamps are checked by decoding the file once, which the first read does.
-    monkeypatch.setattr("padcollate.audio.reading.source._REMEMBERED_SIZE", 0)
+    monkeypatch.setattr("padcollate.audio.reading.byte_source._REMEMBERED_SIZE", 0)
     decode.probe(path)
     monkeypatch.setattr(libsndfile, "_discard", counting_discard)
     monkeypatch.setattr(ffmpeg._Pass, "_add", counting_add)
@@ -238,7 +238,7 @@ def test_an_opus_decoder_that_has_not_settled_is_not_used(recording, monkeypatch
 
 @pytest.mark.parametrize("format", ["ogg", "webm"])
 def test_speech_over_a_hum_is_exact_though_the_decoder_never_forgets(tmp_path, monkeypatch, format):
-    monkeypatch.setattr("padcollate.audio.reading.source._REMEMBERED_SIZE", 0)
+    monkeypatch.setattr("padcollate.audio.reading.byte_source._REMEMBERED_SIZE", 0)
     times = np.arange(30 * 16_000)[:, None] / 16_000
     hum = 0.3 * np.sin(2 * np.pi * 120 * times) + 0.1 * np.sin(2 * np.pi * 360 * times)
     samples = hum.astype(np.float32) + babble(30) / 20
@@ -251,7 +251,7 @@ def test_speech_over_a_hum_is_exact_though_the_decoder_never_forgets(tmp_path, m
 
 
 def test_opus_speech_is_decoded_from_its_start_only_until_it_has_checksums(recording, monkeypatch):
-    monkeypatch.setattr("padcollate.audio.reading.source._REMEMBERED_SIZE", 0)
+    monkeypatch.setattr("padcollate.audio.reading.byte_source._REMEMBERED_SIZE", 0)
     path, whole, rate = recording("opus for speech")
     load(path, offset=12, duration=1)
     taken, take = [], libsndfile._take

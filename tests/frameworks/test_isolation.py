@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import padcollate as pc
-from padcollate.integrations.models import PADDING_FREE_FAMILIES
+from padcollate.huggingface.model_facts import PADDING_FREE_FAMILIES
 from padcollate.testing import assert_isolated
 from tests.frameworks.tiny_models import PAD, tiny_model, tiny_tokenizer
 from tests.processes import ROOT

@@ -10,7 +10,7 @@ import types
 
 import torch
 
-from padcollate.loading import cuda
+from padcollate.device import cuda
 from padcollate.memory.segment import lease_of
 
 

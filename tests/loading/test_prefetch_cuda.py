@@ -202,7 +202,7 @@ def test_a_busy_gpu_is_not_waited_for(pin_memory, stop):
 
 @pytest.mark.gpu
 def test_a_failed_lock_leaves_no_error_behind():
-    from padcollate.loading.cuda import _unlock
+    from padcollate.device.cuda import _unlock
 
     _unlock(torch.device("cuda", 0), torch.zeros(9).data_ptr())
     assert torch.ones(2, device="cuda").sum() == 2

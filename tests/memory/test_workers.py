@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 import padcollate as pc
-from padcollate import _torch_compat
+from padcollate._compat import torch_private
 from tests.oracles import lists, loading_error
 
 
@@ -184,7 +184,7 @@ def test_running_out_of_descriptors_is_an_error_not_a_hang():
 
 def without_private_allocator(samples):
     assert get_worker_info() is not None
-    _torch_compat._new_shared = None
+    torch_private._new_shared = None
     return pc.Pad(dim=0)(samples)
 
 

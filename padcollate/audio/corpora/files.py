@@ -10,15 +10,15 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from padcollate._options import check_choice, check_int
-from padcollate._text import listed
+from padcollate._util.checks import check_choice, check_int
+from padcollate._util.formatting import listed
 from padcollate.audio.corpora import survey
-from padcollate.audio.corpora.columns import find_key
+from padcollate.audio.corpora.column_roles import find_key
+from padcollate.audio.corpora.discover import list_clips
 from padcollate.audio.corpora.options import Layout, Segment, Types, Unit, offer
-from padcollate.audio.corpora.sources import list_clips
 from padcollate.audio.features.waveform import expected_rate
 from padcollate.audio.reading import decode
-from padcollate.audio.reading.headers import Unreadable
+from padcollate.audio.reading.formats.headers import Unreadable
 from padcollate.audio.reading.limits import (
     DEFAULT_LIMITS,
     AudioLimits,

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 
-from padcollate._text import printable
+from padcollate._util.formatting import printable
 from padcollate.errors import AudioError
 
 ENDINGS = (

@@ -7,10 +7,10 @@ import math
 import pickle
 from typing import Any
 
-from padcollate._strings import Strings
-from padcollate._text import printable, shortened
-from padcollate.audio.corpora.advice import FirstRow
-from padcollate.audio.reading.headers import Unreadable
+from padcollate._util.formatting import printable, shortened
+from padcollate._util.packed import Strings
+from padcollate.audio.corpora.hints import FirstRow
+from padcollate.audio.reading.formats.headers import Unreadable
 
 _WIDEST_PATH = 300
 

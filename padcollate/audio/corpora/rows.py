@@ -7,10 +7,10 @@ import pickle
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from padcollate._text import listed
-from padcollate.audio.corpora import advice, columns, folders
+from padcollate._util.formatting import listed
+from padcollate.audio.corpora import column_roles, folders, hints
 from padcollate.audio.corpora.cells import BadCell, convert, is_blank, parse_time
-from padcollate.audio.corpora.columns import Roles, Time
+from padcollate.audio.corpora.column_roles import Roles, Time
 from padcollate.audio.corpora.listing import Listing
 from padcollate.audio.corpora.options import Layout
 from padcollate.audio.corpora.tables import Rows
@@ -57,7 +57,7 @@ class RowReader:
 
     def _assign_roles(self, keys: tuple[Any, ...]) -> Roles:
         self._keys.update(dict.fromkeys(keys))
-        return columns.assign_roles(keys, self._layout)
+        return column_roles.assign_roles(keys, self._layout)
 
     def _check_named_columns(self) -> None:
         """Some rows may lack a column, but an option that matches none is a mistake."""
@@ -65,10 +65,8 @@ class RowReader:
         named = [("types", name) for name in self._layout.types]
         named += [("segment", n) for n in segment if n] if isinstance(segment, tuple) else []
         for option, name in named:
-            if columns.find_key(name, keys) is None:
-                raise AudioError(
-                    f"{self._origin.name}: {advice.no_such_column(option, name, keys)}"
-                )
+            if column_roles.find_key(name, keys) is None:
+                raise AudioError(f"{self._origin.name}: {hints.no_such_column(option, name, keys)}")
 
     def _add(self, number: int, row: dict[Any, Any]) -> None:
         listing, roles = self._listing, self._roles(tuple(row))
@@ -76,7 +74,7 @@ class RowReader:
             row, roles = self._flatten(row, roles.path)
         if roles.looks_like_segment and self.warning is None:
             self._consider_warning(row, roles)
-        cells = None if listing.lines else advice.text_cells(row)
+        cells = None if listing.lines else hints.text_cells(row)
         # A template is filled in first, so that "007" stays so in a column of integers.
         path = _fill(roles.template, row) if roles.template else None
         for key, kind in roles.types:
@@ -85,7 +83,7 @@ class RowReader:
         if cells is not None:
             template = self._layout.path if roles.template else f"{{{roles.path}}}"
             folder = self._origin.folders[0]
-            listing.first_row = advice.FirstRow(paths[0], str(template), cells, folder)
+            listing.first_row = hints.FirstRow(paths[0], str(template), cells, folder)
         read_times = self._segment_times if listing.has_segments else self._listed_times
         offset, duration = read_times(row, roles)
         if roles.renamed:
@@ -124,17 +122,20 @@ class RowReader:
 
     def _consider_warning(self, row: Mapping[Any, Any], roles: Roles) -> None:
         if (pair := roles.looks_like_segment) and not all(is_blank(row.get(key)) for key in pair):
-            unit, cuts = self._known_unit or columns.stated_unit(pair[0]), roles.offset is not None
-            self.warning = advice.for_segment(row, pair, unit, self._origin.name, cuts=cuts)
+            unit, cuts = (
+                self._known_unit or column_roles.stated_unit(pair[0]),
+                roles.offset is not None,
+            )
+            self.warning = hints.for_segment(row, pair, unit, self._origin.name, cuts=cuts)
 
     def _pop_paths(self, row: dict[Any, Any], key: str | None) -> list[str]:
         if key is None:
             if self._listing.lines:
-                names = f"one of {columns.PATH_COLUMNS}"
+                names = f"one of {column_roles.PATH_COLUMNS}"
                 raise BadCell(f"it has no path. Put one under {names}, or delete it")
             raise BadCell(
                 f"it has no column of paths among {listed(row)}",
-                advice.for_no_path(row, self._origin.folders[0]),
+                hints.for_no_path(row, self._origin.folders[0]),
             )
         value = row.pop(key)
         if type(value) is str and value:
@@ -178,7 +179,7 @@ class RowReader:
             row[end.key] = -1 if end.unit == "samples" else -1.0
             return first / per_second, math.nan
         last = self._store(row, end)
-        if not columns.is_duration(end.key):
+        if not column_roles.is_duration(end.key):
             return first / per_second, (last - first) / per_second
         if (end.unit == "samples") != self._listing.in_frames:
             raise BadCell(

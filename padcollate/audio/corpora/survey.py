@@ -8,12 +8,12 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from padcollate._progress import track
-from padcollate._text import printable, shortened
-from padcollate.audio.corpora import advice
+from padcollate._util.formatting import printable, shortened
+from padcollate._util.progress import track
+from padcollate.audio.corpora import hints
 from padcollate.audio.corpora.listing import Listing
 from padcollate.audio.reading import decode
-from padcollate.audio.reading.headers import Unreadable
+from padcollate.audio.reading.formats.headers import Unreadable
 from padcollate.audio.reading.limits import AudioLimits
 from padcollate.errors import AudioError
 
@@ -148,7 +148,7 @@ def misplaced_files(listing: Listing) -> str | None:
     first_paths = (listing.paths[row] for row in range(min(len(listing), _NAMED)))
     if listing.first_row is None or any(map(os.path.exists, first_paths)):
         return None
-    return advice.for_missing_files(listing.first_row)
+    return hints.for_missing_files(listing.first_row)
 
 
 def common_rate(listing: Listing, found: Survey) -> int:

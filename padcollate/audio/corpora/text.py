@@ -6,7 +6,7 @@ import json
 import zlib
 from collections.abc import Iterator
 
-from padcollate._text import printable
+from padcollate._util.formatting import printable
 from padcollate.audio.corpora.options import offer
 from padcollate.errors import AudioError
 

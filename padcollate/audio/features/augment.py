@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padcollate._options import check_choice, check_int, check_positive
+from padcollate._util.checks import check_choice, check_int, check_positive
 from padcollate.audio.features.waveform import checked_lengths
 from padcollate.errors import AudioError
 from padcollate.fields import dtypes

@@ -6,8 +6,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from padcollate._options import check_choice, check_int, check_positive
-from padcollate._torch_compat import needs_torch_ops
+from padcollate._compat.torch_private import needs_torch_ops
+from padcollate._util.checks import check_choice, check_int, check_positive
 from padcollate.audio.features import kernels
 from padcollate.audio.features.framing import Framing
 from padcollate.audio.features.transform import FrameTransform

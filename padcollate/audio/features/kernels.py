@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from padcollate._torch_compat import needs_torch_ops, run_while_compiling
+from padcollate._compat.torch_private import needs_torch_ops, run_while_compiling
 
 # Some neighbouring bands' weights, and the frequency bins that they cover.
 Strip = tuple[Tensor, slice]

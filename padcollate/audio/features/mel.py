@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from padcollate._options import check_choice, check_int, check_positive
+from padcollate._util.checks import check_choice, check_int, check_positive
 from padcollate.audio.features import kernels
 from padcollate.audio.features.spectrogram import PadMode, Spectrogram
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from padcollate._options import check_choice, check_int
-from padcollate._torch_compat import needs_torch_ops
-from padcollate.audio.features import config
+from padcollate._compat.torch_private import needs_torch_ops
+from padcollate._util.checks import check_choice, check_int
+from padcollate.audio.features import transform_config
 from padcollate.audio.features.layout import Layout, normalized
 from padcollate.audio.features.probing import Probe, to_tensor
 from padcollate.audio.features.transform import (
@@ -74,7 +74,7 @@ class PadFeatures(Rule):
 
     def __post_init__(self) -> None:
         if isinstance(self.transform, Mapping):  # as a config holds it
-            self._set("transform", config.build(self.transform))
+            self._set("transform", transform_config.build(self.transform))
         if not callable(self.transform) or isinstance(self.transform, type):
             raise TypeError(
                 f"transform must be a function of a waveform, such as LogMel(16000), not "
@@ -142,7 +142,9 @@ class PadFeatures(Rule):
         return torch.zeros(*getattr(example, "shape", (0,))[:-1], 0, device="cpu")
 
     def _config_options(self) -> dict[str, Any]:
-        return self._options() | {"transform": config.describe(self.transform) or self.transform}
+        return self._options() | {
+            "transform": transform_config.describe(self.transform) or self.transform
+        }
 
     def _all_at_once(
         self, field: Field, clips: list[Tensor], transform: FrameTransform

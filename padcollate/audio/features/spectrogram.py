@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from padcollate._options import check_choice, check_int, check_positive
+from padcollate._util.checks import check_choice, check_int, check_positive
 from padcollate.audio.features.framing import PAD_MODES, Framing
 from padcollate.audio.features.kernels import magnitude
 from padcollate.audio.features.transform import FrameTransform

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from padcollate._code import literal
-from padcollate._options import check_int
-from padcollate._torch_compat import (
+from padcollate._compat.torch_private import (
     has_forward_hooks,
     is_recording,
     needs_torch_ops,
     run_while_compiling,
 )
+from padcollate._util.checks import check_int
 from padcollate.audio.features import kernels
 from padcollate.audio.features.framing import Framing
 from padcollate.audio.features.layout import Layout, normalized

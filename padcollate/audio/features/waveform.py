@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padcollate._torch_compat import assert_async
+from padcollate._compat.torch_private import assert_async
 from padcollate.errors import AudioError
 from padcollate.fields import dtypes
 from padcollate.results import PaddedBatch, RaggedBatch

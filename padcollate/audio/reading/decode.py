@@ -7,19 +7,20 @@ import numpy as np
 import soxr
 import torch
 
-from padcollate._options import check_int, check_positive
-from padcollate.audio.reading import ffmpeg, headers, libsndfile
+from padcollate._util.checks import check_int, check_positive
+from padcollate.audio.reading import ffmpeg, libsndfile
+from padcollate.audio.reading.byte_source import FilePath as FilePath
+from padcollate.audio.reading.byte_source import Source, describe, opened
+from padcollate.audio.reading.byte_source import check_exists as check_exists
 from padcollate.audio.reading.damage import Unreadable as Unreadable
-from padcollate.audio.reading.headers import Pcm16
+from padcollate.audio.reading.formats import headers
+from padcollate.audio.reading.formats.headers import Pcm16
 from padcollate.audio.reading.limits import DEFAULT_LIMITS, AudioLimits, check_limits, check_size
 from padcollate.audio.reading.segments import Decoded, Request, Run
 from padcollate.audio.reading.segments import Info as Info
 from padcollate.audio.reading.segments import Samples as Samples
 from padcollate.audio.reading.segments import resampled_length as resampled_length
 from padcollate.audio.reading.segments import span as span
-from padcollate.audio.reading.source import FilePath as FilePath
-from padcollate.audio.reading.source import Source, describe, opened
-from padcollate.audio.reading.source import check_exists as check_exists
 from padcollate.errors import AudioError
 
 

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from padcollate.audio.reading import tracks
+from padcollate.audio.reading.byte_source import Source
 from padcollate.audio.reading.damage import Unreadable, cut_short, not_audio, unsupported
 from padcollate.audio.reading.limits import check_format, check_size
 from padcollate.audio.reading.packets import Packets, end_time, is_opus_speech, known_samples
 from padcollate.audio.reading.segments import Decoded, Info, Request, Run, resampled_length
-from padcollate.audio.reading.source import Source
 from padcollate.audio.reading.timing import LEEWAY, Timing
 
 # Cutting without re-encoding leaves a wrong length in these. Their checksums show real damage.

@@ -15,11 +15,11 @@ import numpy as np
 import soundfile
 from numpy.typing import NDArray
 
-from padcollate.audio.reading import headers, mpeg, ogg, sizes
+from padcollate.audio.reading.byte_source import Source
 from padcollate.audio.reading.damage import cut_short
+from padcollate.audio.reading.formats import headers, mpeg, ogg, sizes
 from padcollate.audio.reading.limits import AudioLimits, check_format
 from padcollate.audio.reading.segments import Decoded, EntryPoints, Info, Request, Run, Samples
-from padcollate.audio.reading.source import Source
 
 _UNKNOWN_FRAMES = 2**62
 _BLOCK_SAMPLES = 2**16

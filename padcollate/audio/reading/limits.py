@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from padcollate._options import check_int
+from padcollate._util.checks import check_int
 from padcollate.audio.reading.damage import Unreadable, damaged
 
 _TAG_BYTES = 2**24

@@ -6,7 +6,7 @@ take 13 MB. Most files have one edit that runs to the end, which FFmpeg can appl
 
 import struct
 
-from padcollate.audio.reading.source import Source
+from padcollate.audio.reading.byte_source import Source
 
 _MOST_BOXES = 64
 _LONGEST_DELAY = 0.2  # in seconds

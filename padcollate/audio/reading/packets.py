@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from padcollate.audio.reading import headers, mpeg, ogg
+from padcollate.audio.reading.byte_source import Source
 from padcollate.audio.reading.damage import Unreadable, damaged
-from padcollate.audio.reading.source import Source
+from padcollate.audio.reading.formats import headers, mpeg, ogg
 from padcollate.audio.reading.timing import GAP_SECONDS
 
 # Between two Matroska blocks lie only a few bytes of headers, unless FFmpeg has skipped damage.

@@ -6,9 +6,9 @@ checks run at each packet, so that a segment after the damage meets them as a wh
 
 from typing import Any
 
-from padcollate.audio.reading import headers
+from padcollate.audio.reading.byte_source import Source
 from padcollate.audio.reading.damage import damaged
-from padcollate.audio.reading.source import Source
+from padcollate.audio.reading.formats import headers
 
 # Codec delay and padding put a header's duration off by less than this many seconds.
 LEEWAY = 0.25

@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from padcollate.audio.reading import headers, mp4, mpeg
+from padcollate.audio.reading import mp4
+from padcollate.audio.reading.byte_source import Source
 from padcollate.audio.reading.damage import Unreadable, not_audio, unsupported
-from padcollate.audio.reading.source import Source
+from padcollate.audio.reading.formats import headers, mpeg
 
 # FFmpeg guesses the duration of these from the bit rate or timestamps. AVI's counts empty chunks.
 _GUESSED = ("aac", "ac3", "eac3", "amr", "wav", "mpeg", "mpegts", "avi")

@@ -1,0 +1,1 @@
+"""What depends on other libraries' internals, or on earlier releases."""

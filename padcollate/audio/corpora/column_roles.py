@@ -1,0 +1,167 @@
+"""Decide what each column of a manifest is for."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from padcollate._util.formatting import listed
+from padcollate.audio.corpora.cells import BadCell
+from padcollate.audio.corpora.options import Layout
+from padcollate.audio.corpora.tables import column_name
+
+# In order of preference. Case, spaces and underscores do not count.
+PATH_COLUMNS = (
+    "audio_filepath, audio_path, audio_file, path, filepath, filename, file, wav, wav_path, "
+    "wav_filename, audio, clip, fname, audio_filename"
+)
+_DURATION_UNITS = {
+    "duration": None,
+    "durations": None,
+    "durationsec": "s",
+    "durationseconds": "s",
+    "durationms": "ms",
+}
+_ITEM_KEYS = ("audio", "sample_rate", "path")
+
+# These only decide whether to warn. No audio is cut because of them.
+_PREFIX = "(?:seg|segment|utt|utterance|clip|event|audio|sample|time|t)?"
+_SUFFIX = "(?:time)?(?P<unit>s|secs?|seconds|ms|msec|millis|milliseconds|samples?|frames?)?"
+_START = re.compile(f"{_PREFIX}(?P<word>start|begin|onset|offset){_SUFFIX}")
+_END = re.compile(f"{_PREFIX}(?P<word>end|stop|finish|offset){_SUFFIX}")
+# As the second column of `segment`, such a name holds a length and not an end.
+_LENGTH = re.compile(
+    f"{_PREFIX}(?:durations?|dur|lengths?|len|(?:n|num)(?=samples|frames))(?:in)?{_SUFFIX}"
+)
+
+
+class Time(NamedTuple):
+    """A column of times."""
+
+    key: str
+    unit: str
+
+
+class Roles(NamedTuple):
+    """The keys of a row that have a meaning. Most manifests have the same keys in every row."""
+
+    path: str | None  # None with a template, or where no column holds the path
+    template: list[tuple[str, str | None]]
+    types: list[tuple[str, Callable[[Any], Any]]]
+    duration: Time | None
+    offset: str | None
+    start: Time | None
+    end: Time | None
+    renamed: dict[str, str]
+    looks_like_segment: tuple[str, str | None] | None
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+_PATH_RANKS = {plain(name): rank for rank, name in enumerate(PATH_COLUMNS.split())}
+
+
+def path_test(layout: Layout) -> Callable[[str], bool]:
+    """A test of whether a column holds the path, or a part of it."""
+    if named := set(map(column_name, layout.path_columns())):
+        return lambda name: column_name(name) in named
+    return lambda name: plain(name) in _PATH_RANKS
+
+
+def find_key(name: str, keys: Sequence[Any]) -> str | None:
+    """The key that a user's name stands for, spelled as in the file's header or as in an item."""
+    if name in keys:
+        return name
+    wanted = column_name(name)
+    return next((k for k in keys if isinstance(k, str) and column_name(k) == wanted), None)
+
+
+def assign_roles(keys: tuple[Any, ...], layout: Layout) -> Roles:
+    def required(option: str, name: str) -> str:
+        if (key := find_key(name, keys)) is None:
+            raise BadCell(f"{option} names the column {name!r:.60}, and it has only {listed(keys)}")
+        return key
+
+    plains = {key: plain(key) for key in keys if isinstance(key, str)}
+    template = [(text, name and required("path", name)) for text, name in layout.template]
+    if layout.path is None:
+        paths = [key for key in plains if plains[key] in _PATH_RANKS]
+        path = min(paths, key=lambda key: _PATH_RANKS[plains[key]], default=None)
+    else:
+        path = None if template else required("path", layout.path)
+    types = [(key, kind) for name, kind in layout.types.items() if (key := find_key(name, keys))]
+
+    durations = (key for key in plains if plains[key] in _DURATION_UNITS)
+    duration = next((Time(key, _DURATION_UNITS[plains[key]] or "s") for key in durations), None)
+    offset = next((key for key in plains if plains[key] == "offset"), None)
+    start = end = suspected = None
+    if isinstance(layout.segment, tuple):
+        start, end = _segment_times(layout, layout.segment, keys)
+    elif layout.segment is None:
+        suspected = _suspected_segment(plains, offset, duration)
+    # Beside an onset, "offset" is where a sound ends.
+    if layout.segment not in (None, "nemo") or (suspected and "onset" in plains[suspected[0]]):
+        offset = None
+    renamed = _renamed([key for key in keys if key != path])
+    return Roles(path, template, types, duration, offset, start, end, renamed, suspected)
+
+
+def is_duration(key: str) -> bool:
+    return bool(_LENGTH.fullmatch(plain(key)))
+
+
+def stated_unit(key: str) -> str | None:
+    """The unit that a name such as `start_ms` states."""
+    name = plain(key)
+    found = _START.fullmatch(name) or _END.fullmatch(name) or _LENGTH.fullmatch(name)
+    if found is None or not (found["unit"] or "sample" in found[0]):
+        return None
+    if "sample" in found[0] or "frame" in found[0]:
+        return "samples"
+    return "ms" if found["unit"].startswith("m") else "s"
+
+
+def _segment_times(
+    layout: Layout, names: tuple[str, str | None], keys: tuple[Any, ...]
+) -> tuple[Time | None, Time | None]:
+    start, end = (name and find_key(name, keys) for name in names)
+    unit: str = layout.unit
+    if end and is_duration(end):
+        # Beside "offset_ms", a plain "duration" is in seconds, as it is when it stands alone.
+        is_seconds = stated_unit(names[0]) and plain(end) in _DURATION_UNITS
+        unit = stated_unit(end) or ("s" if is_seconds else unit)
+    return Time(start, layout.unit) if start else None, Time(end, unit) if end else None
+
+
+def _suspected_segment(
+    plains: dict[str, str], offset: str | None, duration: Time | None
+) -> tuple[str, str | None] | None:
+    starts = [key for key, name in plains.items() if _START.fullmatch(name)]
+    ends = [key for key, name in plains.items() if _END.fullmatch(name)]
+    offsets = [key for key in starts if key in ends]
+    onsets = [key for key in starts if "onset" in plains[key]]
+    ends = [key for key in ends if key not in offsets]
+    if onsets and offsets:
+        return onsets[0], offsets[0]
+    if not starts or (offset and duration):
+        return None
+    start = offset or starts[0]
+    if ends:
+        return start, ends[0]
+    length = duration.key if duration else next(filter(is_duration, plains), None)
+    if length or (offset is None and start in offsets):
+        return start, length
+    # An offset beside a start may be where the sound ends.
+    return next(((key, offset) for key in starts if offset and key not in offsets), None)
+
+
+def _renamed(keys: list[Any]) -> dict[str, str]:
+    """New names for the columns that an item's own keys would hide."""
+    renamed = {}
+    for key in _ITEM_KEYS:
+        if key in keys:
+            renamed[key] = f"manifest_{key}"
+            while renamed[key] in keys:
+                renamed[key] = f"manifest_{renamed[key]}"
+    return renamed

@@ -1,0 +1,290 @@
+"""One way to reach a recording's bytes, whether it is a path or a file object."""
+
+import contextlib
+import io
+import os
+import stat
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, TypeVar
+
+from padcollate._util.formatting import printable, shortened
+from padcollate.audio.reading.damage import EMPTY, Unreadable
+from padcollate.audio.reading.limits import AudioLimits, check_stream_size
+
+FilePath = str | bytes | os.PathLike[Any]
+T = TypeVar("T")
+
+_CHUNK = 2**20
+_SPOOLED_IN_MEMORY = 4 * 2**20
+_LONGEST_NAME = 500
+_DECOMPRESSORS = ("gzip", "bz2", "lzma", "zipfile", "compression")
+# Results are remembered for files of at least this many bytes, up to this many results.
+_REMEMBERED_SIZE = 2**18
+_REMEMBERED_RESULTS = 8192
+_remembered: dict[tuple[Any, ...], Any] = {}
+
+
+class Source:
+    """A seekable view of `size` bytes of a file from `start` on, after an optional `prefix`.
+
+    The decoders call `read`, `readinto`, `seek` and `tell` from C, where an exception would be
+    printed and lost. So these never raise, and `opened` raises what they caught.
+    """
+
+    def __init__(self, file: Any, start: int, size: int, prefix: bytes = b"") -> None:
+        self.size = len(prefix) + size
+        self.descriptor: int | None = None
+        self.identity: tuple[int, ...] | None = None
+        self.warnings: list[str] = []
+        self.failures: list[BaseException] = []
+        self._file, self._start, self._prefix, self._position = file, start, prefix, 0
+
+    def spliced(self, prefix: bytes, position: int) -> "Source":
+        """`prefix`, followed by the bytes from `position` on."""
+        view = Source(self._file, self._start + position, self.size - position, prefix)
+        view.failures = self.failures
+        return view
+
+    def correct(self, position: int, data: bytes) -> None:
+        """From now on, give `data` in place of the header's bytes at `position`."""
+        prefix = self.read_at(0, position) + data
+        self._start += len(prefix) - len(self._prefix)
+        self._prefix, self.descriptor = prefix, None
+
+    def warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings.append(text)
+
+    def read_at(self, position: int, count: int) -> bytes:
+        """Leaves alone the position from which a decoder reads."""
+        count = min(count, self.size - position)
+        if count <= 0 or self.failures:
+            return b""
+        data = self._prefix[position : position + count]
+        try:
+            while len(data) < count:
+                self._file.seek(self._start + position + len(data) - len(self._prefix))
+                more = self._file.read(count - len(data))
+                if not more:
+                    raise EOFError("it shrank while it was read")
+                data += more
+        except BaseException as error:
+            self.failures.append(error)
+        return data
+
+    def fill(self, position: int, buffer: memoryview) -> None:
+        """Fill a buffer of any size, with no copy of the whole in between."""
+        if self.descriptor is not None:
+            self._file.seek(position)
+            with contextlib.suppress(OSError):  # the loop below meets it again, and records it
+                got = self._file.readinto(buffer)
+                position, buffer = position + got, buffer[got:]
+        self._position = position
+        while buffer and not self.failures:
+            buffer = buffer[self.readinto(buffer[:_CHUNK]) :]
+
+    def read(self, count: int) -> bytes:
+        data = self.read_at(self._position, count)
+        self._position += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self.size)[whence]
+        if position < 0:
+            return -1
+        self._position = position
+        return position
+
+    def tell(self) -> int:
+        return self._position
+
+    def decoder_position(self) -> int:
+        """How far libsndfile has read, whether by this object or by the descriptor."""
+        return self._position if self.descriptor is None else int(self._file.tell())
+
+    def rewound_descriptor(self) -> int:
+        """A copy of the descriptor, because libsndfile closes it when it refuses a file."""
+        self._file.seek(0)
+        return os.dup(self._file.fileno())
+
+    @property
+    def is_remembered(self) -> bool:
+        return self.identity is not None and self.size >= _REMEMBERED_SIZE
+
+    def remembered(self, inspect: Callable[["Source"], T]) -> T:
+        """`inspect(self)`, which for a large unchanged file is computed only once.
+
+        Otherwise every segment of a long recording would pay for a pass over the whole of it.
+        """
+        if not self.is_remembered:
+            return inspect(self)
+        # The last bytes tell apart two versions that were written within one tick of the clock.
+        key = (inspect, self.identity, self.read_at(self.size - 64, 64))
+        result: T | None = _remembered.get(key)
+        if result is None:
+            result = inspect(self)
+            if len(_remembered) >= _REMEMBERED_RESULTS:
+                _remembered.clear()
+            if not self.failures:
+                _remembered[key] = result
+        return result
+
+
+@contextlib.contextmanager
+def opened(file: FilePath | BinaryIO, limits: AudioLimits) -> Iterator[Source]:
+    with _from_path(file) if is_path(file) else _from_object(file, limits) as source:
+        try:
+            yield source
+        except Exception:
+            # A failed read looks to a decoder like the end of the file, which is a false cause.
+            if not source.failures:
+                raise
+        if source.failures:
+            raise _failed(source.failures[0]) from source.failures[0]
+
+
+def is_path(file: Any) -> bool:
+    return isinstance(file, str | bytes | os.PathLike)
+
+
+def describe(file: Any) -> str:
+    """What a message calls this file."""
+    if _is_content(file):
+        return f"these {len(file):,} bytes"
+    name = file if is_path(file) else getattr(file, "name", None)
+    if not is_path(name):
+        return f"this {type(file).__name__}"
+    return printable(shortened(os.fsdecode(name), _LONGEST_NAME))  # type: ignore[arg-type]
+
+
+def check_exists(path: FilePath) -> os.stat_result:
+    if _is_content(path):
+        raise Unreadable(
+            "bytes are taken for a path. If they are a file's content, pass io.BytesIO(data)"
+        )
+    try:
+        found = os.stat(path)
+    except (OSError, ValueError) as error:
+        raise _cannot_open(error) from None
+    if stat.S_ISDIR(found.st_mode):
+        raise Unreadable("it is a folder. Pass a folder to AudioFiles by itself")
+    if not stat.S_ISREG(found.st_mode):
+        # Opening a pipe waits for a writer, and a device may never end.
+        raise Unreadable(
+            "it is a pipe, socket or device, and a path must name a regular file. To read a "
+            'stream, use pc.audio.load(open(path, "rb"))'
+        )
+    if not found.st_size:
+        raise Unreadable(EMPTY)
+    return found
+
+
+def _is_content(file: Any) -> bool:
+    return isinstance(file, bytes) and (len(file) > 4096 or b"\0" in file)
+
+
+@contextlib.contextmanager
+def _from_path(path: Any) -> Iterator[Source]:
+    found = check_exists(path)
+    # The decoders never get the name, since they mangle some names and take others for URLs.
+    try:
+        file = io.FileIO(path)
+    except OSError as error:
+        raise _cannot_open(error) from None
+    with file:
+        source = Source(file, 0, found.st_size)
+        source.descriptor = file.fileno()
+        times = found.st_mtime_ns, found.st_ctime_ns
+        source.identity = found.st_dev, found.st_ino, found.st_size, *times
+        yield source
+
+
+@contextlib.contextmanager
+def _from_object(file: Any, limits: AudioLimits) -> Iterator[Source]:
+    _check_binary(file)
+    try:
+        start = file.tell() if file.seekable() else None
+    except (AttributeError, OSError):  # a member of a streamed tar archive raises the first
+        start = None
+    if start is None:
+        with tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY) as copy:
+            if not (size := _copy(file, copy, limits)):
+                raise Unreadable(
+                    "it is empty (0 bytes), or it has been read already. Open it again"
+                )
+            yield Source(copy, 0, size)
+        return
+    try:
+        with contextlib.ExitStack() as stack:
+            if _decompresses(file):
+                copy = stack.enter_context(tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY))
+                source = Source(copy, 0, _copy(file, copy, limits))
+            else:
+                source = Source(file, start, _end(file) - start)
+            if source.size <= 0:
+                raise Unreadable("it has no bytes to read" if start else EMPTY)
+            yield source
+    except Unreadable as cause:
+        if not start:
+            raise
+        hint = f"Reading began at its position, byte {start:,}: call seek(0) to read all of it"
+        raise Unreadable(f"{cause}. {hint}") from cause.__cause__
+    finally:
+        with contextlib.suppress(OSError):
+            file.seek(start)
+
+
+def _decompresses(file: Any) -> bool:
+    """Such an object seeks back by decompressing its whole archive again, up to that point."""
+    raw = getattr(file, "raw", file)
+    layers = (raw, getattr(raw, "fileobj", None))  # the second is a tar member's archive
+    return any(type(layer).__module__.partition(".")[0] in _DECOMPRESSORS for layer in layers)
+
+
+def _end(file: Any) -> int:
+    try:
+        file.seek(0, os.SEEK_END)
+        return int(file.tell())
+    except (OSError, EOFError) as error:
+        raise _failed(error) from error
+
+
+def _check_binary(file: Any) -> None:
+    if isinstance(file, bytearray | memoryview):
+        raise TypeError("To read a file's content from memory, pass io.BytesIO(data).")
+    if isinstance(file, io.TextIOBase):
+        raise TypeError('This file is open as text. Open it with open(path, "rb").')
+    if not hasattr(file, "read"):
+        raise TypeError(f"Expected a path or a binary file object, not {type(file).__name__}.")
+    if getattr(file, "closed", False):
+        raise Unreadable("it is closed. Read it inside the with block that opens it")
+
+
+def _copy(stream: Any, copy: Any, limits: AudioLimits) -> int:
+    size = 0
+    try:
+        while chunk := stream.read(_CHUNK):
+            size += len(chunk)
+            check_stream_size(limits, size)
+            copy.write(chunk)
+    except (OSError, EOFError) as error:
+        raise _failed(error) from error
+    return size
+
+
+def _failed(error: BaseException) -> BaseException:
+    if not isinstance(error, Exception):
+        return error
+    return Unreadable(f"reading it failed ({type(error).__name__}: {shortened(str(error), 200)})")
+
+
+def _cannot_open(error: Exception) -> Unreadable:
+    if isinstance(error, FileNotFoundError):
+        return Unreadable("it does not exist. Check the path")
+    return Unreadable(f"it cannot be opened ({getattr(error, 'strerror', None) or error})")

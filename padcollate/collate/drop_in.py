@@ -1,0 +1,260 @@
+"""`default_collate`: torch's results wherever those are correct, and clear errors elsewhere."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Mapping, MutableSequence, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from padcollate._compat import torch_private
+from padcollate.collate import columns
+from padcollate.collate.build import check_sendable, guarded
+from padcollate.collate.collator import as_batch, collate_code, none_sample
+from padcollate.collate.field_tree import different_types, no_rule, too_deep
+from padcollate.collate.fixes.drop_in_advisor import DropInScope, FieldScope, is_nested
+from padcollate.collate.torch_errors import error_type_in_torch
+from padcollate.errors import CollateError, DtypeMismatchError, NoRoomError, also
+from padcollate.fields.column import Column
+from padcollate.fields.context import Remedy
+from padcollate.fields.convert import has_none
+from padcollate.fields.field import field_of
+from padcollate.fields.spec import ArraySpec
+from padcollate.fields.validate import validate_arrays
+from padcollate.memory.allocate import in_worker
+from padcollate.memory.transport import sendable
+from padcollate.results.nested import as_fields
+from padcollate.rules import Stack
+from padcollate.rules.function import run_on_columns
+from padcollate.structure.containers import container_of, is_tensordict
+from padcollate.structure.kinds import MAX_DEPTH, NUMBERS, Kind, is_sparse, kind_of
+from padcollate.structure.walk import loose_columns
+
+_STACKED = (Tensor, int, float)
+
+
+def default_collate(batch: Any) -> Any:
+    """A drop-in replacement for torch's `default_collate`, whose errors name the sample and a fix.
+
+    >>> default_collate([([1, 2], "a"), ([3, 4], "b")])
+    [[tensor([1, 3]), tensor([2, 4])], ('a', 'b')]
+
+    It returns the same containers, types, dtypes and values as torch's function. Where torch's
+    would crash, drop a key or cast one tensor to another's dtype, it raises `CollateError`. Where
+    torch's raises, the error is of that type too, so an existing `except` clause still catches it.
+    """
+    try:
+        return _collate_batch(batch)
+    except NoRoomError:
+        raise
+    except CollateError as error:
+        kind = also(type(error), error_type_in_torch(batch) or CollateError)
+        if kind is type(error):
+            raise
+        raise kind(*error.args).with_traceback(error.__traceback__) from error.__cause__
+
+
+def _collate_batch(batch: Any) -> Any:
+    if not isinstance(batch, list | tuple) and (
+        function := torch_private.registered_collate(batch)
+    ):
+        return function(batch, collate_fn_map=torch_private.COLLATE_FUNCTIONS)  # already batched
+    samples = as_batch(batch)
+    scope = DropInScope(samples, default_collate)
+    outbound = in_worker()
+    result = _collate(Column((), batch if type(batch) is tuple else samples, scope), outbound)
+    if outbound:
+        check_sendable(result, scope)
+    return result
+
+
+def _as_rule(column: Column) -> Any:
+    scope = FieldScope(column)
+    return _collate(Column(column.path, list(column.values), scope), False)
+
+
+run_on_columns(default_collate, _as_rule)
+
+
+def _collate(column: Column, outbound: bool) -> Any:
+    first = column.values[0]
+    column.scope.values[column.path] = column.values
+    function = torch_private.collate_function(first)
+    if function is None:
+        return _container(column, outbound)
+    if not torch_private.is_torchs_own(function):
+        result = _by_registered(column, function)
+    elif isinstance(first, str | bytes):
+        result = list(column.values) if is_nested(column.scope) else column.values
+    elif len(column.types) == 1 and type(first) in _STACKED and not is_sparse(first):
+        result = _stack(column)
+    elif type(None) in column.types:
+        raise _none(column)
+    elif isinstance(first, Tensor):
+        result = _tensors(column)
+    elif isinstance(first, np.ndarray):
+        return _collate(_as_tensors(column), outbound)
+    else:
+        result = _numbers(column, function)
+    return guarded(column, "sending it", sendable, result) if outbound else result
+
+
+def _by_registered(column: Column, function: Callable[..., Any]) -> Any:
+    if all(map(is_tensordict, column.values)):
+        _require_dtypes(column)
+    name = f"{getattr(function, '__name__', 'a function')} in default_collate_fn_map"
+    functions = torch_private.COLLATE_FUNCTIONS
+    return guarded(column, name, lambda: function(column.values, collate_fn_map=functions))
+
+
+def _require_dtypes(column: Column) -> None:
+    """A TensorDict's own function would cast its tensors to one dtype."""
+    for key, values in loose_columns(column.values).items():
+        inner = Column((*column.path, key), values, column.scope)
+        if all(map(is_tensordict, values)):
+            _require_dtypes(inner)
+        elif inner.types == {Tensor} and len({value.dtype for value in values}) > 1:
+            validate_arrays(inner, ArraySpec())
+
+
+def _stack(column: Column) -> Any:
+    if getattr(column.values[0], "is_quantized", False):
+        return guarded(column, "torch.stack", torch.stack, column.values)
+    return guarded(column, "stacking", field_of(column).stack)
+
+
+def _tensors(column: Column) -> Any:
+    if not all(isinstance(value, Tensor) for value in column.values):
+        raise different_types(column, [isinstance(value, Tensor) for value in column.values])
+    if is_sparse(column.values[0]):
+        reason, fixes = "torch does not batch sparse tensors", {"To stack them": Stack()}
+        raise column.make_error(CollateError, reason, fixes=fixes)
+    validate_arrays(column, ArraySpec()).require_equal(())
+    # A subclass decides for itself what stacking gives.
+    return guarded(column, "torch.stack", torch.stack, column.values)
+
+
+def _as_tensors(column: Column) -> Column:
+    tensors = []
+    for position, value in enumerate(column.values):
+        try:
+            if np.ma.is_masked(value):
+                raise TypeError("its mask would be lost")
+            tensors.append(torch.as_tensor(value))
+        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+            lines = column.describe_samples([position])
+            reason, fixes = f"torch cannot read an array: {error}", {"To read it": Stack()}
+            raise column.make_error(CollateError, reason, lines, Remedy.KEEP, fixes=fixes) from None
+    return Column(column.path, tensors, column.scope)
+
+
+def _numbers(column: Column, function: Callable[..., Any]) -> Any:
+    """Numbers of several types take the dtype that torch gives them, if that holds them."""
+    values = column.values
+    try:
+        if any(map(np.ma.isMaskedArray, values)):
+            raise TypeError("a mask would be lost")
+        result = function(values)
+        pairs = list(zip(values, result.tolist(), strict=True))
+        odd = [] if len(column.types) == 1 else [i for i, p in enumerate(pairs) if _changed(*p)]
+    except (TypeError, ValueError, RuntimeError, OverflowError, KeyError) as error:
+        kinds = [isinstance(value, NUMBERS) for value in values]
+        if not all(kinds) and any(kinds):
+            raise different_types(column, kinds) from error
+        reason, fixes = f"torch cannot read these numbers: {error}", {"To read them": Stack()}
+        raise column.make_error(CollateError, reason, (), Remedy.KEEP, fixes=fixes) from error
+    if odd:
+        raise column.make_error(
+            DtypeMismatchError,
+            f"the numbers have several types, and {result.dtype} would change some",
+            column.describe_samples(odd, lambda i: f"has {values[i]!r}"),
+            Remedy.KEEP,
+            Remedy.SCAN,
+            fixes={"To keep every value": Stack()},
+        )
+    return result
+
+
+def _changed(given: Any, got: Any) -> bool:
+    """Whether a number has moved by more than the rounding of a Python float."""
+    number = given.item() if hasattr(given, "item") else given
+    if number == got or (number != number and got != got):
+        return False
+    return type(given) not in (float, complex) or not abs(number - got) <= 0.5
+
+
+def _none(column: Column) -> CollateError:
+    if column.path or not isinstance(column.scope, DropInScope):
+        return has_none(column)
+    return none_sample(column, collate_code(column.scope.rules(), skip_none=True))
+
+
+def _container(column: Column, outbound: bool) -> Any:
+    first = column.values[0]
+    is_mapping = isinstance(first, Mapping)
+    if type(None) in column.types:
+        raise _none(column)
+    if not is_mapping and not isinstance(first, Sequence):
+        if kind_of(first) is Kind.DATACLASS:
+            reason = f"torch does not batch a {type(first).__name__}"
+            raise column.make_error(CollateError, reason, advice="To batch it:  Collate(Stack())")
+        raise no_rule(column)
+    if len(column.types) > 1:
+        traits = [_reading(value, first) for value in column.values]
+        if len(set(traits)) > 1:
+            raise different_types(column, traits)
+    if len(column.path) >= MAX_DEPTH:
+        raise too_deep(column)
+    keys, values = columns.split(column, container_of(first))
+    parts = [
+        _collate(Column((*column.path, key), child, column.scope), outbound)
+        for key, child in zip(keys, values)
+    ]
+    if is_nested(column.scope) and not is_mapping and not hasattr(first, "_fields"):
+        return as_fields(*parts)
+    if type(first) is tuple or type(first) is list:
+        return parts
+    return guarded(
+        column, "rebuilding it", _mapping if is_mapping else _sequence, column, keys, parts
+    )
+
+
+def _reading(value: Any, first: Any) -> Any:
+    """A trait that is equal for all values that can be split into fields as `first` is."""
+    if isinstance(value, Mapping):
+        return Mapping
+    is_array = isinstance(value, np.ndarray | Tensor) and value.ndim > 0
+    if is_array or (isinstance(value, Sequence) and not isinstance(value, str | bytes)):
+        names = getattr(first, "_fields", None)
+        return getattr(value, "_fields", names) if names else Sequence
+    return type(value)
+
+
+def _mapping(column: Column, keys: Sequence[Any], parts: list[Any]) -> Any:
+    model = column.values[0]
+    container = container_of(model)
+    try:
+        batch = container.rebuild(model, keys, parts)
+    except TypeError:
+        return dict(zip(keys, parts))
+    if type(model) is not dict:
+        columns.carry_attributes(column, container, batch)
+    return batch
+
+
+def _sequence(column: Column, keys: Sequence[Any], parts: list[Any]) -> Any:
+    model = column.values[0]
+    if isinstance(model, tuple):
+        return type(model)(*parts) if hasattr(model, "_fields") else parts
+    # As in torch, fall back to a list if the type cannot hold the batch.
+    with contextlib.suppress(TypeError):
+        if not isinstance(model, MutableSequence):
+            return type(model)(parts)
+        batch = copy.copy(model)
+        for position, part in enumerate(parts):
+            batch[position] = part
+        if all(item is part for item, part in zip(batch, parts)):
+            return batch
+    return parts

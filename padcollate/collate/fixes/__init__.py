@@ -1,0 +1,1 @@
+"""The fixes that errors offer, as code to paste."""

@@ -1,0 +1,166 @@
+"""Infer rules, with explicit shapes and dtypes, that accept a batch's values."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+from padcollate.collate.field_tree import is_text_array
+from padcollate.collate.nested.each import Each
+from padcollate.collate.nested.maybe import Maybe
+from padcollate.collate.nesting_rule import (
+    NestingRule,
+    contents_of,
+    rules_of,
+    takes_whole,
+    with_rules,
+)
+from padcollate.collate.routing import Route, step
+from padcollate.collate.ruleset import RuleSet, is_optional
+from padcollate.errors import CollateError
+from padcollate.fields.arrays import Arrays
+from padcollate.fields.column import Column
+from padcollate.fields.context import Fault, Scope
+from padcollate.fields.spec import ArraySpec
+from padcollate.fields.validate import validate_arrays
+from padcollate.rules import ArrayRule, Keep, Pad, Rule, Stack
+from padcollate.rules.base import with_options
+from padcollate.structure.kinds import CONTAINERS, Kind, is_array_like, kind_of
+from padcollate.structure.paths import Path, exact_names
+from padcollate.structure.walk import loose_columns
+
+# Deeper or wider than this, the code for a rule would not be worth reading.
+_DEEPEST = 6
+_MOST_FIELDS = 40
+
+
+class _Quiet(Scope):
+    """Collects the change of options that a warning would have offered."""
+
+    changes: dict[str, Any]
+
+    def where(self, position: int) -> str:
+        return ""
+
+    def warn(self, text: str, fault: Fault) -> None:
+        self.changes = next(iter(fault.fixes.values()), {})
+
+
+def as_arrays(values: Sequence[Any], rule: Rule | None = None) -> Arrays | None:
+    """The values as `rule` would read them, or None if it would refuse them."""
+    scope = _Quiet(values)
+    scope.changes = {}
+    spec = ArraySpec.of(rule if isinstance(rule, ArrayRule) else None)
+    try:
+        arrays = validate_arrays(Column((), values, scope), spec)
+        if scope.changes:
+            return validate_arrays(Column((), values, scope), spec._replace(**scope.changes))
+    except CollateError:
+        return None
+    return arrays
+
+
+def spelled_out(rule: Rule, values: Sequence[Any], root: bool, depth: int = 0) -> Rule:
+    """`rule`, with the shape and dtype of these values wherever it has none."""
+    if isinstance(rule, NestingRule):
+        contents = contents_of(rule, values)
+        root = root or not is_optional(rule)
+        routes, default = rules_of(rule)
+        if not routes and default is not None and takes_whole(default, contents, root):
+            routes = (Route((), (), default),)
+        return _nested(rule, contents, RuleSet(routes, default), root, depth) if contents else rule
+    if not isinstance(rule, ArrayRule) or (arrays := as_arrays(values, rule)) is None:
+        return rule
+    free = set(arrays.varying()) | {a for a, size in enumerate(arrays.shape(0)) if not size}
+    if not isinstance(rule, Stack) and arrays.rank:
+        dims = ArraySpec.of(rule).dims()
+        told = getattr(rule, "dim", 0) is not None or not free
+        free |= {dim % arrays.rank for dim in dims if told and isinstance(dim, int)}
+    shape = tuple(None if axis in free else size for axis, size in enumerate(arrays.shape(0)))
+    changes = {"dtype": arrays.dtype, "shape": shape if rule.shape is None else rule.shape}
+    return with_options(rule, changes) or rule
+
+
+def as_maybe(values: Sequence[Any], rules: RuleSet, root: bool, depth: int = 0) -> Rule:
+    """`rules` are those that lead into the field, and the default."""
+    present = [value for value in values if value is not None]
+    if not present:
+        named = rules.own_rule()
+        return Maybe(Keep() if named is None else named)
+    return _nested(Maybe(), present, rules, root, depth)
+
+
+def as_each(values: Sequence[Any], rules: RuleSet, depth: int = 0) -> Rule | None:
+    """None unless the values are lists of something other than numbers."""
+    if not all(isinstance(value, list | tuple) for value in values):
+        return None
+    items = contents_of(Each(), values)
+    if all(kind_of(item) is Kind.NUMERIC and not hasattr(item, "__len__") for item in items):
+        return None
+    named = rules.own_rule()
+    default = named if isinstance(named, ArrayRule) else rules.default
+    return _nested(Each(), items, RuleSet((), default), True, depth)
+
+
+def _nested(
+    owner: NestingRule, contents: list[Any], rules: RuleSet, root: bool, depth: int
+) -> Rule:
+    fields = dict(_fields((), contents, rules, root, depth + 1))
+    if not fields or (() in fields and takes_whole(fields[()], contents, root)):
+        return with_rules(owner, RuleSet((), fields.get((), Keep())))
+    return with_rules(owner, RuleSet.of(dict(zip(exact_names(fields), fields.values()))))
+
+
+def _fields(
+    path: Path, values: Sequence[Any], rules: RuleSet, root: bool, depth: int
+) -> Iterator[tuple[Path, Rule]]:
+    named = rules.own_rule()
+    has_none = any(value is None for value in values)
+    if depth > _DEEPEST:
+        yield path, Keep()
+    elif named is not None and not (has_none and _refuses_none(named)):
+        yield path, spelled_out(named, values, root, depth)
+    elif has_none:
+        yield path, as_maybe(values, rules, root, depth)
+    elif (columns := _columns(values, root)) is None:
+        yield path, _guess(values, rules, root, depth)
+    else:
+        steps = [(r, step(r, columns, isinstance(values[0], list | tuple))) for r in rules.routes]
+        for key, column in columns.items():
+            routes = tuple(found[1] for _, found in steps if found and found[0] == key)
+            inner = RuleSet(routes, rules.default)
+            yield from _fields((*path, key), column, inner, False, depth + 1)
+        # A Maybe for a key that none of these has.
+        yield from (((*path, *r.literal_path()), r.rule) for r, found in steps if found is None)
+
+
+def _refuses_none(rule: Rule) -> bool:
+    if isinstance(rule, ArrayRule):
+        return rule.none != "empty"
+    return isinstance(rule, NestingRule) and not is_optional(rule)
+
+
+def _columns(values: Sequence[Any], root: bool) -> dict[Hashable, list[Any]] | None:
+    kinds = {kind_of(value, root=root) for value in values}
+    if len(set(map(type, values))) > 1 or not kinds <= set(CONTAINERS):
+        return None
+    if Kind.SEQUENCE in kinds and len(set(map(len, values))) > 1:
+        return None
+    columns = loose_columns(values)
+    return columns if 0 < len(columns) <= _MOST_FIELDS else None
+
+
+def _guess(values: Sequence[Any], rules: RuleSet, root: bool, depth: int) -> Rule:
+    kinds, default = {kind_of(value) for value in values}, rules.default
+    if kinds & {Kind.TEXT, Kind.TEXT_LIST} or any(map(is_text_array, values)):
+        return Keep()
+    if isinstance(default, Keep | NestingRule):
+        default = None
+    arrays = as_arrays(values, default)
+    if arrays is None:
+        is_array = kinds == {Kind.NUMERIC} or all(map(is_array_like, values))
+        return as_each(values, rules, depth) or ((default or Stack()) if is_array else Keep())
+    if not arrays.rank:
+        default = Stack()
+    elif default is None or isinstance(default, Stack):
+        pads = arrays.varying() or not arrays.sizes.all() or (default is None and arrays.rank == 1)
+        default = Pad() if pads else default or Stack()
+    return spelled_out(default, values, root, depth)

@@ -1,0 +1,122 @@
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, chain
+from typing import Any
+
+import numpy as np
+import torch
+
+from padcollate.collate.nested import contents
+from padcollate.collate.nested.functions import run_inner
+from padcollate.collate.nested.spread import Spreader
+from padcollate.collate.nesting_rule import NestingRule, knows_structure
+from padcollate.collate.scope import InnerScope
+from padcollate.errors import StructureMismatchError
+from padcollate.fields import convert, dtypes
+from padcollate.fields.column import Column
+from padcollate.fields.context import Remedy
+from padcollate.fields.field import Field, column_of
+from padcollate.registry import register
+from padcollate.results import ListBatch
+from padcollate.structure.kinds import Kind, is_array_like, is_image, kind_of_type, type_name
+
+_LISTS = {list, tuple}
+
+
+@register("each")
+@dataclass(frozen=True, repr=False, eq=False)
+class Each(NestingRule):
+    """Collate a field that holds a list of items in each sample. Returns a `ListBatch`.
+
+    >>> from padcollate import Pad
+    >>> values, lengths = Each(Pad())([[[1, 2], [3]], [[4]]])
+    >>> values.data.tolist(), lengths.tolist()
+    ([[1, 2], [3, 0], [4, 0]], [2, 1])
+
+    The items of all samples are collated as one batch, and each sample's items are counted. The
+    field may be a list, a tuple, or an array whose first axis counts the items.
+
+    Args:
+        rule: The rule for the items, or a dict of rules for their fields, as in `Collate`. Give it
+            a `shape` and a `dtype` if a whole batch may have no items.
+        default: The rule for the items' array fields that the dict does not name, as in `Collate`.
+    """
+
+    def apply(self, field: Field) -> ListBatch:
+        """Return the field as a `ListBatch`. An error names both the sample and the item."""
+        column = column_of(field)
+        lists = column.values if column.types <= _LISTS else _checked_lists(column)
+        counts, items = list(map(len, lists)), list(chain.from_iterable(lists))
+        ends = list(accumulate(counts))
+
+        def locate(position: int) -> tuple[int, int]:
+            sample = min(bisect.bisect_right(ends, position), len(ends) - 1)
+            return sample, position - ends[sample] + counts[sample]
+
+        scope = InnerScope(column, self, items, locate)
+        # Items are aligned with the items of other fields, not with samples, so they share their
+        # own notes.
+        scope.noun, scope.notes = "item", column.scope.notes.setdefault(Each, {})
+        if items:
+            tree = contents.walk_contents(scope)
+            values = contents.build_contents(tree, run_inner)
+            if not all(counts) and not _have_one_array_type(lists):
+                contents.warn_unless_spelled_out(scope, tree, "a sample has no items")
+        elif not knows_structure(self) and _have_one_array_type(lists):
+            values = _like_nothing(scope, lists[0])
+        else:
+            values = contents.collate_nothing(scope, Spreader([], 0), "no sample has an item")
+        return ListBatch(values, torch.from_numpy(np.array(counts, np.int64)).clone())
+
+    def _takes(self, values: Sequence[Any], root: bool) -> bool:
+        return any(isinstance(value, list) or _is_array(value) for value in values)
+
+    def _contents(self, values: Sequence[Any]) -> list[Any]:
+        lists = [value for value in values if isinstance(value, list | tuple) or _is_array(value)]
+        return list(chain.from_iterable(lists))
+
+    def _empty_value(self, example: Any) -> Any:
+        return []
+
+
+def _is_array(value: Any) -> bool:
+    return kind_of_type(type(value)) is Kind.NUMERIC and getattr(value, "ndim", 0) > 0
+
+
+def _checked_lists(column: Column) -> list[Any]:
+    if type(None) in column.types:
+        raise convert.has_none(column)
+    convert.require_one_format(column)
+    lists = list(column.values)
+    for position, value in enumerate(lists):
+        if is_array_like(value) and kind_of_type(type(value)) is Kind.OTHER and not is_image(value):
+            lists[position] = convert.from_protocol(column, position, None)
+    odd = [i for i, v in enumerate(lists) if not (isinstance(v, list | tuple) or _is_array(v))]
+    if odd:
+        raise column.make_error(
+            StructureMismatchError,
+            "Each takes a list or tuple of items, or an array whose first axis counts them",
+            column.describe_samples(odd, lambda i: f"has type {type_name(lists[i])}"),
+            Remedy.KEEP,
+            Remedy.SCAN,
+            advice="If a sample has a single item, return it in a list too.",
+        )
+    # Each item takes at least a byte, and an expanded array can have any number of them.
+    column.check_size([sum(map(len, lists))], torch.uint8)
+    return lists
+
+
+def _have_one_array_type(lists: Sequence[Any]) -> bool:
+    """Whether all are arrays of one rank and dtype, so that even empty ones show the structure."""
+    types = {(v.ndim, dtypes.of(v)) if _is_array(v) else (0, None) for v in lists}
+    return len(types) == 1 and types.pop()[1] is not None
+
+
+def _like_nothing(scope: InnerScope, array: Any) -> Any:
+    """Collate one placeholder item for an empty array, and remove it from the result."""
+    scope.samples, scope.count = [dtypes.as_tensor(array).new_zeros(array.shape[1:])], 1
+    scope.stands_in, spreader = True, Spreader([], 0)
+    return contents.build_contents(
+        contents.walk_contents(scope), lambda leaf: spreader.spread(run_inner(leaf), leaf.column)
+    )

@@ -1,0 +1,98 @@
+"""Run a user's function inside `Each` or `Maybe`, which must be able to take its result apart."""
+
+import re
+from collections.abc import Sized
+from typing import Any
+
+from torch import Tensor
+
+from padcollate.collate.build import guarded, run
+from padcollate.collate.field_tree import Leaf
+from padcollate.errors import CollateError
+from padcollate.fields.field import Field
+from padcollate.results.nested import RESULTS, as_fields, has_fields
+from padcollate.rules.function import FunctionRule
+from padcollate.structure.containers import is_tensordict
+from padcollate.structure.paths import Path, path_label
+from padcollate.structure.walk import children, leaves, map_leaves
+
+
+def run_inner(leaf: Leaf) -> Any:
+    """As `run`. In the result a list has one entry for each value, and a tuple has fields."""
+    if not isinstance(leaf.rule, FunctionRule):
+        result = run(leaf)
+        return as_fields(*result) if type(result) is tuple else result
+    try:
+        return _disambiguated(run(leaf), leaf, ())
+    except CollateError as error:
+        if path_label(leaf.column.path) in str(error).partition(":")[0]:
+            raise
+        # It came from a rule that the function called, which cannot name the field or the samples.
+        lines = [line for line in str(error).splitlines() if not re.search(r":  +\S", line)]
+        details = [line.strip().replace("batch position", "its value") for line in lines[1:]]
+        reason = f"the function {leaf.rule!r} failed: {lines[0] if lines else ''}"
+        raise leaf.column.make_error(type(error), reason, details) from error
+
+
+def _disambiguated(batch: Any, leaf: Leaf, path: Path) -> Any:
+    """Convert a function's result so that a list holds entries and a tuple holds fields.
+
+    torch's `default_collate`, for one, returns lists of fields and tuples of strings.
+    """
+    count = len(leaf.column.values)
+    if (
+        type(batch) is tuple
+        and len(batch) == count
+        and all(isinstance(i, str | bytes) for i in batch)
+    ):
+        return list(batch)
+    if type(batch) is tuple or (type(batch) is list and _holds_fields(batch, leaf, path)):
+        return as_fields(*[_disambiguated(part, leaf, (*path, i)) for i, part in enumerate(batch)])
+    if not has_fields(path, batch) or is_tensordict(batch):
+        return batch
+    keys = iter([key for key, _ in children(batch)])
+    return map_leaves(
+        lambda part: _disambiguated(part, leaf, (*path, next(keys))), batch, lambda at, _: not at
+    )
+
+
+def _holds_fields(parts: list[Any], leaf: Leaf, path: Path) -> bool:
+    values = list(leaf.column.values)
+    if len(parts) != len(values):
+        return bool(parts) and all(_may_be_batch(part, len(values)) for part in parts)
+    if not parts or not all(_may_be_batch(part, len(values)) for part in parts):
+        return False
+    # It could hold fields or entries. Call the function with one more value: only a list of entries
+    # gets longer.
+    field = Field(leaf.column.path, [*values, values[0]])
+    longer = guarded(leaf.column, "the function", leaf.rule.apply, field)
+    for key in path:
+        longer = dict(children(longer))[key]
+    return len(longer) == len(parts)
+
+
+def _may_be_batch(part: Any, count: int) -> bool:
+    if isinstance(part, Tensor):
+        return part.shape[:1] == (count,)
+    if isinstance(part, RESULTS):
+        return True
+    if type(part) in (list, tuple) and len(part) == count:
+        return True
+    is_container = isinstance(part, Sized) and (type(part) is list or has_fields((), part))
+    return is_container and all(_may_be_batch(inner, count) for _, inner in children(part))
+
+
+def keeps_structure_with_nothing(leaf: Leaf) -> bool:
+    """Whether a function gives the same types, ranks and dtypes for no values as for one."""
+
+    def structure(values: list[Any]) -> list[Any]:
+        batch = leaf.rule.apply(Field(leaf.column.path, values))
+        found = leaves(
+            batch, lambda path, part: isinstance(part, RESULTS) or has_fields(path, part)
+        )
+        return [(p, type(v), getattr(v, "ndim", 0), getattr(v, "dtype", 0)) for p, v in found]
+
+    try:
+        return structure([]) == structure(list(leaf.column.values[:1]))
+    except Exception:  # a function can refuse an empty list in any way
+        return False

@@ -1,0 +1,138 @@
+import copy
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from padcollate.collate.field_tree import Leaf
+from padcollate.collate.nested import contents
+from padcollate.collate.nested.functions import run_inner
+from padcollate.collate.nested.spread import Spreader
+from padcollate.collate.nesting_rule import NestingRule, rules_of
+from padcollate.collate.ruleset import TakesAbsent
+from padcollate.collate.scope import InnerScope, is_root
+from padcollate.errors import CollateError
+from padcollate.fields.column import Column
+from padcollate.fields.field import Field, column_of, field_of
+from padcollate.fields.padding import check_number
+from padcollate.registry import register
+from padcollate.results import MaybeBatch
+from padcollate.results.base import axes_of
+from padcollate.rules import Keep
+from padcollate.rules.base import empty_value
+from padcollate.structure.kinds import CONTAINERS, kind_of
+
+_IGNORED = (
+    "fill={!r} is for stacked values, and {} would ignore it. Leave it out: an absent sample is "
+    "empty when padded, ragged or listed, and None when kept"
+)
+
+
+@register("maybe")
+@dataclass(frozen=True, repr=False, eq=False)
+class Maybe(NestingRule, TakesAbsent):
+    """Collate a field that is None or absent in some samples. Returns a `MaybeBatch`.
+
+    >>> from padcollate import Collate, Stack
+    >>> label = Maybe(Stack(shape=(), dtype=torch.int64), fill=-100)
+    >>> Collate({"label": label})([{"label": 3}, {}])["label"]
+    MaybeBatch(data=tensor([   3, -100]), present=tensor([ True, False]))
+
+    Every sample keeps its place in the batch. An absent value becomes `fill` if the field is
+    stacked, an empty sample if it is padded, ragged or under `Each`, and None under `Keep`.
+
+    Args:
+        rule: The rule for the values, or a dict of rules for their fields, as in `Collate`. Give it
+            a `shape` and a `dtype` if a whole batch may have no values.
+        default: The rule for the values' array fields that the dict does not name, as in `Collate`.
+        fill: The number that stands in for an absent value in a stacked field. A nonzero `fill`
+            that the inner rule would ignore raises an error.
+    """
+
+    fill: complex = dataclasses.field(default=0, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set("fill", check_number("fill", self.fill))
+        routes, rule = rules_of(self)
+        if self.fill == 0 or routes or rule is None:
+            return
+        if isinstance(rule, Keep) or empty_value(rule, None) is not NotImplemented:
+            raise ValueError(f"{_IGNORED.format(self.fill, rule)}.")
+
+    def apply(self, field: Field) -> MaybeBatch:
+        """Return the field as a `MaybeBatch`."""
+        column = column_of(field)
+        present = [value is not None for value in column.values]
+        rows = [row for row, there in enumerate(present) if there]
+        spreader = Spreader(rows, len(present), self.fill)
+        scope = InnerScope(column, self, self._contents(column.values), lambda i: (rows[i], None))
+        scope.root, scope.notes = is_root(column), column.scope.notes
+        if rows:
+            tree = contents.walk_contents(scope)
+            data = contents.build_contents(
+                tree, lambda leaf: _with_places(leaf, scope, spreader), spreader.arrange
+            )
+            if not all(present):
+                contents.warn_unless_spelled_out(scope, tree, "a sample has no value")
+        else:
+            data = contents.collate_nothing(_widened(scope, spreader), spreader, "no sample has it")
+        if self.fill != 0 and not spreader.used_fill:
+            reason = _IGNORED.format(self.fill, "the rule for these")
+            fixes = {"To leave it out": {"fill": 0}}
+            raise column.make_error(CollateError, reason, fixes=fixes)
+        return MaybeBatch(data, torch.from_numpy(np.array(present)).clone())
+
+    def _takes(self, values: Sequence[Any], root: bool) -> bool:
+        return not any(kind_of(value, root=root) in CONTAINERS for value in values)
+
+    def _contents(self, values: Sequence[Any]) -> list[Any]:
+        return [value for value in values if value is not None]
+
+    def _empty_value(self, example: Any) -> Any:
+        return None
+
+    def _with_rules(self, options: Mapping[str, Any]) -> NestingRule:
+        try:
+            return super()._with_rules(options)
+        except ValueError:  # the new rule has no use for the fill
+            return super()._with_rules({**options, "fill": 0})
+
+
+def _with_places(leaf: Leaf, scope: InnerScope, spreader: Spreader) -> Any:
+    """Collate a leaf with an entry for every sample, including those with no value.
+
+    A rule that accepts empty samples is given one for each absent value. Any other rule is run on
+    the present values, and its result is spread out.
+    """
+    path, values = leaf.column.path, leaf.column.values
+    empty = empty_value(leaf.rule, values[0])
+    if empty is NotImplemented or len(values) == spreader.count:
+        result = run_inner(leaf)
+        if empty is NotImplemented and not contents.pads_arrays(leaf.rule, result):
+            return spreader.spread(result, leaf.column)
+        if len(values) == spreader.count:
+            return result
+        empty = _empty_like(leaf, axes_of(result))
+    padded = [empty] * spreader.count
+    for row, value in zip(spreader.rows, values):
+        padded[row] = value
+    return run_inner(Leaf(Column(path, padded, _widened(scope, spreader)), leaf.rule))
+
+
+def _empty_like(leaf: Leaf, axes: tuple[int, ...]) -> torch.Tensor:
+    """An empty sample for a plug-in. It may have no `dim`, so `axes` come from its result."""
+    first: torch.Tensor = field_of(leaf.column, leaf.rule).values[0].detach()
+    padded = axes if max(axes) < first.ndim else (0,)
+    return first[tuple(slice(0 if axis in padded else None) for axis in range(first.ndim))]
+
+
+def _widened(scope: InnerScope, spreader: Spreader) -> InnerScope:
+    """The same scope, but with a position for every sample."""
+    wide = copy.copy(scope)
+    wide.locate, wide.count = lambda position: (position, None), spreader.count
+    wide.values = {path: spreader.arrange(list(values)) for path, values in scope.values.items()}
+    return wide

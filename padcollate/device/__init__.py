@@ -1,0 +1,1 @@
+"""Move batches to a GPU while the model runs: `prefetch`."""

@@ -1,0 +1,1 @@
+"""Collate for transformers' models, without importing that library."""

@@ -1,0 +1,206 @@
+"""What a collator must know of a transformers model, read once and without its weights."""
+
+import inspect
+import sys
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from padcollate.huggingface.padding_free import IGNORED
+from padcollate.structure.kinds import inherits, type_name
+
+# In these families tokens interact only through attention, which respects `position_ids` or
+# `cu_seq_lens`. A test runs each of them.
+_PADDING_FREE_FAMILIES = """
+    afmoe apertus arcee biogpt bitnet cohere cohere2 deepseek_v2 deepseek_v3 ernie4_5 ernie4_5_moe
+    exaone4 gemma gemma2 gemma3_text glm glm4 glm4_moe gpt2 gpt_bigcode gpt_neox gpt_oss granite
+    granitemoe helium hunyuan_v1_dense hunyuan_v1_moe llama minimax_m2 ministral ministral3 mistral
+    mixtral nanochat olmo olmo2 olmo3 olmoe opt persimmon phi phi3 phimoe qwen2 qwen2_moe qwen3
+    qwen3_moe seed_oss smollm3 starcoder2
+"""
+PADDING_FREE_FAMILIES = tuple(_PADDING_FREE_FAMILIES.split())
+# The oldest transformers version in which each was tested to be safe. In 5.3, these five let one
+# document attend to another.
+_SAFE_FROM = dict.fromkeys(["afmoe", "biogpt", "gpt_bigcode", "gpt_oss", "opt"], (5, 27))
+_OTHERS_SAFE_FROM = (5, 3)
+_BASE = "PreTrainedModel"
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+_MASKING_KERNELS = ("eager", "sdpa", "flex_attention")
+# Left padding is exact for these with no `position_ids`.
+_RELATIVE_FAMILIES = ("bloom", "mpt", "mamba", "mamba2", "falcon_mamba", "xlnet")
+_PER_SAMPLE_HEADS = ("ForSequenceClassification", "ForAudioClassification", "ForQuestionAnswering")
+
+
+class Task(Enum):
+    # It predicts each label from the tokens before it.
+    LANGUAGE_MODEL = auto()
+    # It has a decoder, and labels of their own length.
+    SEQ2SEQ = auto()
+    PER_TOKEN = auto()
+    PER_SAMPLE = auto()
+    MULTIPLE_CHOICE = auto()
+    # No head at all.
+    BASE = auto()
+    UNKNOWN = auto()
+
+
+@dataclass(frozen=True)
+class Shift:
+    """How an encoder-decoder model makes its decoder's input from the labels."""
+
+    pad: int
+    # None starts with the last label, as mBART does with its language code.
+    start: int | None
+
+    def __call__(self, labels: Tensor) -> Tensor:
+        ids = labels.masked_fill(labels == IGNORED, self.pad)
+        shifted = ids.roll(1, 1)
+        if ids.shape[1] and self.start is None:
+            ends = ((ids != self.pad).sum(1, keepdim=True) - 1).clamp(min=0)
+            shifted[:, :1] = ids.gather(1, ends)
+        elif self.start is not None:
+            shifted[:, :1] = self.start
+        return shifted
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    name: str
+    config: Any
+    task: Task
+    is_decoder: bool
+    # Whether left padding needs `position_ids`, and whether it is exact with them or without.
+    needs_positions: bool
+    takes_left_padding: bool
+    takes_mask: bool
+    # Whether `Trainer`'s loss denominator counts each row's first label, which is never a target.
+    counts_first_label: bool
+    shift: Shift | None
+    # Why its documents might not stay apart in one row, if there is any such reason.
+    leak: str | None
+
+    @property
+    def pools_by_pad_id(self) -> bool:
+        """A decoder's classifier reads the last token that is not its config's pad id."""
+        return self.is_decoder and "ForSequenceClassification" in self.name
+
+    @property
+    def pad_id(self) -> int | None:
+        pad: int | None = getattr(self.config.get_text_config(), "pad_token_id", None)
+        return pad
+
+
+def read_model(given: Any) -> ModelFacts:
+    """`given` may be wrapped, as by PEFT, DDP or `torch.compile`."""
+    modules = list(given.modules()) if isinstance(given, torch.nn.Module) else []
+    model: Any = next((m for m in modules if inherits(type(m), "transformers", _BASE)), None)
+    if model is None:
+        raise TypeError(f"model must be a transformers model, not a {type_name(given)}.")
+    config = model.config
+    # A subclass of a stock model has its task.
+    stock = next(cls for cls in type(model).__mro__ if cls.__module__.startswith("transformers."))
+    name = type(model).__name__ if stock.__name__.endswith(_BASE) else stock.__name__
+    task = _task(model, name)
+    if task is Task.BASE and not _passes_keywords(given):
+        task = Task.UNKNOWN  # the user's own head is around it
+    is_decoder = not config.is_encoder_decoder and (
+        task is Task.LANGUAGE_MODEL or _is_decoder_family(model)
+    )
+    parameters = inspect.signature(model.forward).parameters
+    takes_positions = "position_ids" in parameters
+    # Models that see images work out positions for themselves.
+    has_own_positions = config.model_type in _RELATIVE_FAMILIES or hasattr(config, "vision_config")
+    # RoBERTa-style models count positions from their pad id.
+    counts_from_zero = not any(hasattr(m, "create_position_ids_from_input_ids") for m in modules)
+    needs_positions = is_decoder and takes_positions and counts_from_zero and not has_own_positions
+    is_exact = (needs_positions and _passes_keywords(given, "position_ids")) or (
+        is_decoder and has_own_positions
+    )
+    return ModelFacts(
+        name=name,
+        config=config,
+        task=task,
+        is_decoder=is_decoder,
+        needs_positions=needs_positions,
+        # An answer's positions count from the start of its sample.
+        takes_left_padding=is_exact and "ForQuestionAnswering" not in name,
+        takes_mask="attention_mask" in parameters and _passes_keywords(given, "attention_mask"),
+        counts_first_label=task is Task.LANGUAGE_MODEL
+        and getattr(model, "loss_type", None) != "ForCausalLM",
+        shift=_shift(model) if task is Task.SEQ2SEQ else None,
+        leak=_leak(given, model, task),
+    )
+
+
+def _task(model: Any, name: str) -> Task:
+    if "ForMultipleChoice" in name:
+        return Task.MULTIPLE_CHOICE
+    if any(head in name for head in _PER_SAMPLE_HEADS):
+        return Task.PER_SAMPLE
+    if "ForTokenClassification" in name or "ForMaskedLM" in name:
+        return Task.PER_TOKEN
+    if model.can_generate() or name.endswith("ForCausalLM"):
+        return Task.SEQ2SEQ if model.config.is_encoder_decoder else Task.LANGUAGE_MODEL
+    return Task.BASE if model.base_model is model else Task.UNKNOWN
+
+
+def _is_decoder_family(model: Any) -> bool:
+    from transformers.models.auto import modeling_auto
+
+    family = model.config.model_type
+    if family in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        return bool(getattr(model.config, "is_decoder", False))
+    is_causal = any(getattr(module, "is_causal", False) is True for module in model.modules())
+    return is_causal or family in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+
+def _passes_keywords(given: Any, name: str | None = None) -> bool:
+    parameters = inspect.signature(given.forward).parameters.values()
+    return any(p.kind is p.VAR_KEYWORD or p.name == name for p in parameters)
+
+
+def _shift(model: Any) -> Shift | None:
+    """None if the shift is not recognised. The model then makes the decoder's input itself."""
+    config = model.config
+    pad = getattr(config, "pad_token_id", None)
+    start = getattr(config, "decoder_start_token_id", None)
+    prepare = getattr(model, "prepare_decoder_input_ids_from_labels", None)
+    if prepare is None or pad is None:
+        return None if pad is None or start is None else Shift(pad, start)
+    probe = torch.tensor([[pad + 1, pad + 2, pad + 3], [pad + 4, pad + 5, IGNORED]])
+    try:
+        wanted = prepare(labels=probe.clone())
+    except (ValueError, AttributeError):  # it has no start token, and will report that itself
+        return None
+    shifts = (Shift(pad, int(wanted[0, 0])), Shift(pad, None))
+    return next((shift for shift in shifts if torch.equal(shift(probe), wanted)), None)
+
+
+def _leak(given: Any, model: Any, task: Task) -> str | None:
+    config, version = model.config, sys.modules["transformers"].__version__
+    others = sorted(set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS)
+    kernel = str(getattr(config, "_attn_implementation", None))
+    inner = model.base_model
+    if task in (Task.PER_SAMPLE, Task.MULTIPLE_CHOICE):
+        return "it gives one result for each row"
+    if others:
+        return f"its {' and '.join(others)} layers may carry one document into the next"
+    if config.model_type not in PADDING_FREE_FAMILIES:
+        return f"{config.model_type!r} is not among the families that are known to be safe"
+    if not type(inner).__module__.startswith("transformers.") or task is Task.UNKNOWN:
+        return "it has custom code, which cannot be checked from its config"
+    if not _passes_keywords(given) or not _passes_keywords(model):
+        return "its forward() takes no **kwargs, so the document boundaries would not reach it"
+    if getattr(config, "use_bidirectional_attention", False) or not getattr(
+        config, "is_causal", True
+    ):
+        return "its attention is not causal"
+    if kernel not in _MASKING_KERNELS and "flash" not in kernel:
+        return f"its attention, {kernel!r}, is not one of transformers' own"
+    oldest = _SAFE_FROM.get(config.model_type, _OTHERS_SAFE_FROM)
+    if tuple(map(int, version.split(".")[:2])) < oldest:
+        return f"it needs transformers {oldest[0]}.{oldest[1]} or later, and this is {version}"
+    return None

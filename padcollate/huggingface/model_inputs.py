@@ -1,0 +1,219 @@
+"""Turn a batch into the keyword arguments of a transformers model."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from padcollate._util.checks import check_choice
+from padcollate.errors import CollateError, ShapeMismatchError
+from padcollate.fields.column import Column
+from padcollate.fields.context import Scope
+from padcollate.huggingface.padding_free import IGNORED, one_row, signed
+from padcollate.results import PackedRows, PaddedBatch, RaggedBatch
+from padcollate.results.base import axes_of, side_of
+from padcollate.results.padded import as_signed, real_entries
+
+_INPUTS = ("input_ids", "inputs_embeds", "input_values", "input_features")
+_PER_TOKEN = ("attention_mask", "token_type_ids", "position_ids")
+# These may come stacked, at a size that the model fixes.
+_FIXED = ("input_features", "input_values", "pixel_values")
+_LABELS = ("labels", "shift_labels")
+_JOINABLE = (RaggedBatch, PackedRows, PaddedBatch)
+
+
+def to_transformers(
+    batch: Mapping[str, Any],
+    *,
+    causal: bool = True,
+    dtype: torch.dtype = torch.float32,
+    attention: Literal["mask", "varlen"] = "mask",
+    language_model: bool = True,
+) -> dict[str, Any]:
+    """Return a collated batch as keyword arguments for `model(**inputs)`, with attention masks.
+
+    >>> from padcollate import Collate
+    >>> inputs = to_transformers(Collate()([{"input_ids": [5, 6]}, {"input_ids": [7]}]))
+    >>> inputs["attention_mask"]
+    tensor([[1, 1],
+            [1, 0]])
+
+    `labels` become -100 on padding. Raises `CollateError` if the batch has no model input, such as
+    `input_ids`, or if its per-token fields do not line up.
+
+    Args:
+        batch: A dict of fields, as `Collate` returns it.
+        causal: Whether the model's attention is causal. Pass False for an encoder such as BERT.
+        dtype: The dtype of the attention mask for packed rows. It should be the model's dtype.
+        attention: "mask" returns an attention mask. "varlen" returns one padding-free row instead,
+            which not every model supports: check yours with `testing.assert_isolated`.
+        language_model: Whether a causal model predicts each label from the tokens before it. If so,
+            a sample's first label becomes -100 wherever it would be predicted from padding or from
+            another sample. Pass False for token classification.
+    """
+    check_choice("attention", attention, ("mask", "varlen"))
+    if not isinstance(batch, Mapping):
+        raise CollateError(
+            f"to_transformers takes a dict of fields, not a {type(batch).__name__}. "
+            'Name the field: to_transformers({"input_ids": batch}).'
+        )
+    skips_firsts = causal and language_model
+    if attention == "varlen":
+        return _varlen(batch, skips_firsts)
+    batch = _without_single_choice(batch)
+    lead = _lead(batch)
+    inputs = {
+        key: value.data if isinstance(value, PaddedBatch | PackedRows) else value
+        for key, value in batch.items()
+    }
+    main = batch[lead]
+    if isinstance(main, PackedRows):
+        inputs.setdefault("position_ids", main.position_ids)
+        mask = main.attention_mask(causal=causal, dtype=dtype)
+        if "attention_mask" in inputs:
+            hidden = (inputs["attention_mask"] == 0) & (main.segment_ids > 0)
+            mask.masked_fill_(hidden[:, None, None, :], torch.finfo(dtype).min)
+        inputs["attention_mask"] = mask
+        for key in [key for key in _LABELS if isinstance(batch.get(key), PackedRows)]:
+            ids = batch[key].segment_ids
+            firsts = _firsts(ids) & (skips_firsts and key == "labels")
+            inputs[key] = _ignoring(inputs[key], (ids == 0) | firsts)
+        return inputs
+
+    real, shifted = None, False
+    if isinstance(main, PaddedBatch):
+        real = _real_tokens(main) if lead == "input_ids" else main.mask()
+        _check_aligned(batch, lead, real, causal)
+        inputs["attention_mask"] = inputs.get("attention_mask", 1) * real.long()
+        shifted = causal and side_of(main) == "left" and lead in _INPUTS[:2]
+        if shifted:
+            inputs.setdefault("position_ids", (real.cumsum(-1) - 1).clamp(min=0))
+    if isinstance(decoder := batch.get("decoder_input_ids"), PaddedBatch):
+        given = inputs.get("decoder_attention_mask", 1)
+        inputs["decoder_attention_mask"] = given * decoder.mask().long()
+    for key in [key for key in _LABELS if isinstance(batch.get(key), PaddedBatch)]:
+        ignored = ~_real_tokens(batch[key])
+        is_aligned = real is not None and shifted and torch.equal(ignored, ~real)
+        if is_aligned and skips_firsts and key == "labels":
+            ignored |= _firsts((~ignored).long())  # it would be predicted from padding
+        inputs[key] = _ignoring(inputs[key], ignored)
+    return inputs
+
+
+def _real_tokens(field: PaddedBatch) -> Tensor:
+    """`mask()`, but with the axis that counts a sample's choices."""
+    if axes_of(field) == (1,) and field.data.ndim == 3:
+        return real_entries(field).expand_as(field.data)
+    return field.mask()
+
+
+def _without_single_choice(batch: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A tokenizer gives one text as `[1, T]`, which pads to `[B, 1, T]`."""
+
+    def is_wrapped(field: Any) -> bool:
+        is_padded = isinstance(field, PaddedBatch) and axes_of(field) == (1,)
+        return is_padded and field.data.ndim == 3 and field.data.shape[1] == 1
+
+    if not is_wrapped(batch.get("input_ids")):
+        return batch
+    return {
+        key: PaddedBatch(v.data[:, 0], v.lengths, side=side_of(v)) if is_wrapped(v) else v
+        for key, v in batch.items()
+    }
+
+
+def _varlen(batch: Mapping[str, Any], language_model: bool) -> dict[str, Any]:
+    joined = {key: _joined(key, v) for key, v in batch.items() if isinstance(v, _JOINABLE)}
+    lead = next((key for key in _INPUTS[:2] if key in joined), None)
+    if lead is None:
+        raise CollateError(
+            'attention="varlen" needs a ragged or packed field named input_ids or inputs_embeds. '
+            f"The fields are: {', '.join(map(repr, batch))}. Collate them with Ragged()."
+        )
+    lengths = joined[lead].lengths
+
+    def refuse(key: str, positions: list[int], reason: str, advice: str) -> CollateError:
+        column = Column((key,), lengths.tolist(), Scope(lengths.tolist()))
+        lines = column.describe_samples(positions)
+        return column.make_error(ShapeMismatchError, reason, lines, advice=advice)
+
+    reason = f"in a padding-free row it needs an entry for each token of {lead!r}"
+    for key in batch.keys() - joined.keys():
+        if key in (*_LABELS, *_PER_TOKEN) or getattr(batch[key], "ndim", 0) > 1:
+            raise refuse(key, [], reason, "Collate it with Ragged(), or pad every field.")
+    for key, field in joined.items():
+        if not torch.equal(field.lengths, lengths):
+            odd = (field.lengths != lengths).nonzero()[:, 0].tolist()
+            raise refuse(key, odd, reason, "Truncate both to one length, or pad every field.")
+    fields = {key: field.values for key, field in joined.items()}
+    main = batch[lead]
+    if isinstance(main, PackedRows):
+        fields.setdefault("position_ids", main.position_ids[main.segment_ids > 0])
+    row = one_row(fields, lengths, language_model=language_model, refuse=refuse)
+    return row | {key: value for key, value in batch.items() if key not in joined}
+
+
+def _joined(key: str, field: RaggedBatch | PackedRows | PaddedBatch) -> RaggedBatch:
+    if isinstance(field, PackedRows):
+        values = as_signed(field.data)[field.segment_ids > 0]
+        is_same = values.dtype is field.data.dtype
+        return RaggedBatch(values if is_same else values.view(field.data.dtype), field.lengths)
+    ragged = field.to_ragged() if isinstance(field, PaddedBatch) else field
+    if axes_of(ragged) == (0,):
+        return ragged
+    if ragged.values.shape[:-1] == (1,):
+        return RaggedBatch(ragged.values[0], ragged.lengths)
+    raise CollateError(
+        f"Field {key!r} has several rows of tokens per sample, so it must be padded."
+    )
+
+
+def _lead(batch: Mapping[str, Any]) -> str:
+    """The field that the attention mask describes."""
+    for key, value in batch.items():
+        if isinstance(value, RaggedBatch):
+            raise CollateError(
+                f'Field {key!r} is ragged. Pass attention="varlen", or collate it with Pad().'
+            )
+    lead = next((k for k in _INPUTS if isinstance(batch.get(k), PaddedBatch | PackedRows)), None)
+    lead = lead or next((k for k in _FIXED if isinstance(batch.get(k), Tensor)), None)
+    if lead is None:
+        raise CollateError(
+            f"to_transformers needs a padded or packed field named one of {', '.join(_INPUTS)}, "
+            f"with its lengths. The fields are: {', '.join(map(repr, batch))}."
+        )
+    packed = isinstance(batch[lead], PackedRows)
+    for key, value in batch.items():
+        per_token = key in ("labels", "attention_mask") or isinstance(value, PaddedBatch)
+        if isinstance(value, PackedRows) != packed and (per_token or not packed):
+            raise CollateError(
+                f"Only one of the fields {lead!r} and {key!r} is packed, so their rows do not "
+                "line up. Give both one value per token and the same PackRows, or pad both."
+            )
+    return lead
+
+
+def _check_aligned(batch: Mapping[str, Any], lead: str, real: Tensor, causal: bool) -> None:
+    main = batch[lead]
+    for key, value in batch.items():
+        if key in _PER_TOKEN or (key in _LABELS and causal and lead in _INPUTS[:2]):
+            padded = isinstance(value, PaddedBatch)
+            other_side = padded and side_of(value) != side_of(main)
+            shape = getattr(value.data if padded else value, "shape", None)
+            if other_side or (key not in _LABELS and shape != real.shape):
+                raise CollateError(
+                    f"The fields {lead!r} and {key!r} are padded differently, so their tokens do "
+                    "not line up. Give both the same rule. For an encoder-decoder model, whose "
+                    "labels have their own length, pass causal=False."
+                )
+
+
+def _firsts(ids: Tensor) -> Tensor:
+    """True at each sample's first token."""
+    return ids != torch.nn.functional.pad(ids, (1, 0))[..., :-1]
+
+
+def _ignoring(labels: Tensor, ignored: Tensor) -> Tensor:
+    ignored = ignored.reshape(*ignored.shape, *[1] * (labels.ndim - ignored.ndim))
+    return signed(labels).masked_fill(ignored, IGNORED)

@@ -1,0 +1,102 @@
+"""Lay out the per-token fields of a batch: padded, or in one padding-free row."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from padcollate.errors import CollateError
+from padcollate.fields.column import Column
+from padcollate.huggingface.padding_free import IGNORED, one_row
+from padcollate.huggingface.sample_fields import Side, padded
+from padcollate.huggingface.tokens import Tokens
+from padcollate.rules import Ragged
+from padcollate.rules.base import run_rule
+
+_JOINED = {dtype: Ragged(dtype=dtype) for dtype in (None, torch.int64, torch.float32)}
+
+
+class TokenField(NamedTuple):
+    rows: Column
+    value: float
+    dtype: torch.dtype | None = torch.int64
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`fields` are keyed by their role, such as "input_ids" for the field "chosen_input_ids"."""
+
+    tokens: Tokens
+    fields: Mapping[str, TokenField]
+    multiple_of: int | None
+    language_model: bool
+
+    def padded(self, side: Side, *, with_mask: bool, with_positions: bool) -> dict[str, Tensor]:
+        batches = {
+            role: padded(rows, value, side, self.multiple_of, dtype)
+            for role, (rows, value, dtype) in self._worth_reading().items()
+        }
+        out = {role: batch.data for role, batch in batches.items()}
+        if "attention_mask" not in out and (with_mask or "attention_mask" in self.fields):
+            out["attention_mask"] = batches["input_ids"].mask().long()
+        if self.language_model and "position_ids" in out:
+            self._refuse_packed(out["position_ids"], out.get("attention_mask"))
+        if side == "left":
+            real = out["attention_mask"] != 0 if "attention_mask" in out else None
+            real = batches["input_ids"].mask() if real is None else real
+            counts = real.cumsum(1)
+            if with_positions and "position_ids" not in out:
+                out["position_ids"] = (counts - 1).clamp_(min=0)
+            if self.language_model and "labels" in out:
+                # Ignore the first label, which would be predicted from padding.
+                out["labels"][:, 1:].masked_fill_((real & (counts == 1))[:, 1:], IGNORED)
+        choices = self.tokens.choices
+        return {role: t.unflatten(0, (-1, choices)) for role, t in out.items()} if choices else out
+
+    def one_row(self) -> dict[str, Any]:
+        joined = {
+            role: run_rule(_JOINED[field.dtype], field.rows)
+            for role, field in self._worth_reading().items()
+        }
+        fields = {role: batch.values for role, batch in joined.items()}
+        lengths = joined["input_ids"].lengths
+        if spare := -len(fields["input_ids"]) % (self.multiple_of or 1):
+            # Round the length up with one more document, whose labels are all ignored.
+            fields = {role: self._extended(role, values, spare) for role, values in fields.items()}
+            lengths = torch.cat([lengths, lengths.new_tensor([spare])])
+        return one_row(fields, lengths, language_model=self.language_model, refuse=self._refuse)
+
+    def _refuse_packed(self, positions: Tensor, mask: Tensor | None) -> None:
+        if mask is None or positions.shape != mask.shape:
+            return
+        restarts = ((positions[:, 1:] == 0) & (mask[:, 1:] != 0) & (mask[:, :-1] != 0)).any(1)
+        if restarts.any():
+            raise self._refuse(
+                "position_ids",
+                restarts.nonzero()[:, 0].tolist(),
+                "a sample holds several documents, which would see each other in a padded batch",
+                "Use padding_free=True.",
+            )
+
+    def _worth_reading(self) -> dict[str, TokenField]:
+        """The fields, without an all-ones attention mask, which can be built from the lengths."""
+        fields = dict(self.fields)
+        if (mask := fields.get("attention_mask")) and mask.rows.types == {list}:
+            rows = mask.rows.values
+            if all(type(row[0]) is int and row.count(1) == len(row) for row in rows if row):
+                del fields["attention_mask"]
+        return fields
+
+    def _extended(self, role: str, values: Tensor, count: int) -> Tensor:
+        if role == "position_ids":
+            return torch.cat([values, torch.arange(count, device=values.device) + values.min()])
+        value = 1 if role == "attention_mask" else self.fields[role].value
+        return torch.cat([values, values.new_full((count, *values.shape[1:]), value)])
+
+    def _refuse(self, role: str, positions: list[int], reason: str, advice: str) -> CollateError:
+        rows = self.fields[role].rows
+        return rows.make_error(
+            CollateError, reason, rows.describe_samples(positions), advice=advice
+        )

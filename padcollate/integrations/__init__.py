@@ -1,1 +1,0 @@
-"""Batches in the form that other libraries take. None of those libraries is imported."""

@@ -1,0 +1,1 @@
+"""Batch data that has no length: `BucketStream` and `PackingStream`."""

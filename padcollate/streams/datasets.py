@@ -1,0 +1,159 @@
+"""Bucket and pack data that does not fit in memory."""
+
+import dataclasses
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset
+
+from padcollate._compat import callers
+from padcollate._util.checks import check_choice, check_int
+from padcollate.rules import PackRows
+from padcollate.sampling.lengths import Oversized
+from padcollate.sampling.planners.packing import PackingLimits, PackingPlanner
+from padcollate.sampling.planners.pooled import BucketLimits, BucketPlanner
+from padcollate.streams.batchers import Batcher, PlannedBatcher
+from padcollate.streams.iterator import (
+    CHOSEN,
+    ReplayedIterator,
+    StreamIterator,
+)
+from padcollate.streams.pass_reader import Recipe
+from padcollate.streams.source import Source
+from padcollate.streams.splitting import Splitter
+from padcollate.streams.worker_state import WORKER_SLOTS, shared
+
+Samples = Iterable[Any] | Callable[[], Iterable[Any]]
+
+
+class Stream(IterableDataset[list[Any]]):
+    def __init__(
+        self, source: Source, length_fn: Callable[[Any], float], buffer_size: int, seed: int
+    ) -> None:
+        if not callable(length_fn):
+            raise TypeError(f"length_fn must be a function of one sample, not {length_fn!r}.")
+        self._source = source
+        self._length_fn = length_fn
+        self._buffer_size = check_int("buffer_size", buffer_size)
+        self._seed = check_int("seed", seed, least=0)
+        self._epochs = shared(torch.tensor([0] * WORKER_SLOTS + [-1], device="cpu"))
+
+    @abstractmethod
+    def _batcher(self) -> Batcher: ...
+
+    @abstractmethod
+    def _settings(self) -> dict[str, Any]: ...
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the shuffle. Until this is called, each pass has a new one."""
+        self._epochs[CHOSEN] = epoch = check_int("epoch", epoch, least=0)
+        self._source.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        options = (self._buffer_size, self._seed, self._settings(), self._epochs)
+        batches = StreamIterator(Recipe(self._source, self._length_fn, self._batcher, *options))
+        return ReplayedIterator(batches) if callers.restoring_by_replay() else batches
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        shared(self._epochs)
+
+
+class BucketStream(Stream):
+    """Batch a stream by length, for `DataLoader(stream, batch_size=None, collate_fn=...)`.
+
+    >>> sorted(BucketStream(["a", "bbbb", "ccc"], len, budget=4))
+    [['a'], ['bbbb'], ['ccc']]
+
+    Under torchdata's `StatefulDataLoader` it resumes at the exact batch.
+
+    Args:
+        source: An iterable, or a function that returns one. Every worker reads all of it and keeps
+            its share, so it must give each the same order. With `reader`, a list of files.
+        length_fn: Gives one sample's length.
+        buffer_size: The most samples that one worker holds.
+        shard: False if the source already splits itself between ranks and workers.
+        reader: Yields one file's samples. Workers and ranks then read different files.
+        forward_epoch: True calls `set_epoch` on the source, or on the reader, before each pass.
+
+    The other options are those of `BucketBatchSampler`.
+    """
+
+    def __init__(
+        self,
+        source: Samples,
+        length_fn: Callable[[Any], float],
+        *,
+        budget: float | None = None,
+        batch_size: int | None = None,
+        buffer_size: int = 10_000,
+        seed: int = 0,
+        shard: bool | None = None,
+        reader: Callable[[Any], Iterable[Any]] | None = None,
+        multiple_of: int | None = None,
+        boundaries: Iterable[float] | None = None,
+        oversized: Oversized = "error",
+        forward_epoch: bool | None = None,
+    ) -> None:
+        self._limits = BucketLimits(
+            budget, batch_size, multiple_of=multiple_of, boundaries=boundaries, oversized=oversized
+        )
+        super().__init__(Source(source, reader, shard, forward_epoch), length_fn, buffer_size, seed)
+
+    def _batcher(self) -> Batcher:
+        return PlannedBatcher(lambda lengths, name: BucketPlanner(lengths, self._limits, name))
+
+    def _settings(self) -> dict[str, Any]:
+        return {"stream": "bucket", **dataclasses.asdict(self._limits)}
+
+
+class PackingStream(Stream):
+    """Choose batches from a stream that fill `rows` rows of `capacity`.
+
+    >>> [sum(map(len, batch)) for batch in PackingStream(["ab", "c", "de", "f"], len, 3)]
+    [3, 3]
+
+    `split=True` fills every row but the last, by cutting samples across rows. Each piece is a
+    sample of its own, with all its per-token fields cut alike. The other options are those of
+    `BucketStream` and `PackingBatchSampler`.
+    """
+
+    _split = False
+
+    def __init__(
+        self,
+        source: Samples,
+        length_fn: Callable[[Any], float],
+        capacity: float,
+        *,
+        rows: int = 1,
+        buffer_size: int = 10_000,
+        seed: int = 0,
+        shard: bool | None = None,
+        reader: Callable[[Any], Iterable[Any]] | None = None,
+        oversized: Oversized = "error",
+        forward_epoch: bool | None = None,
+        split: bool = False,
+    ) -> None:
+        self._limits = PackingLimits(capacity, rows, oversized)
+        check_choice("split", split, (False, True))
+        if split:
+            self._split = True
+            check_int("With split=True, capacity", self._limits.capacity)
+            if oversized != "error":
+                raise ValueError("With split=True no sample is too long. Leave oversized out.")
+        super().__init__(Source(source, reader, shard, forward_epoch), length_fn, buffer_size, seed)
+
+    def rule(self, **options: Any) -> PackRows:
+        """The `PackRows` that lays these batches out."""
+        return self._limits.rule(options)
+
+    def _batcher(self) -> Batcher:
+        if self._split:
+            return Splitter(int(self._limits.capacity), self._limits.rows)
+        return PlannedBatcher(lambda lengths, name: PackingPlanner(lengths, self._limits, name))
+
+    def _settings(self) -> dict[str, Any]:
+        return {"stream": "packing", **dataclasses.asdict(self._limits), "split": self._split}

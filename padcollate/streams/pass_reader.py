@@ -1,0 +1,167 @@
+"""Read a stream buffer by buffer, and keep its position up to date.
+
+The position says where the current buffer began and how many batches have come since. Resuming
+reads that buffer again and plans it with the same random numbers, so no sample need be saved.
+"""
+
+import contextlib
+import random as py_random
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from padcollate.sampling.lengths import digest
+from padcollate.sampling.planners.plan import Random, random_for
+from padcollate.streams.batchers import Batcher, Buffer
+from padcollate.streams.cursor import Cursor, Position
+from padcollate.streams.source import Source, Turn
+
+START_ANEW = "skip the state and start an epoch with set_epoch."
+
+_BUFFER_KEYS = {"batches", "random", "held", "position", "lengths"}
+
+
+class _OtherSamples(ValueError):
+    """The source does not give what it gave when the state was saved."""
+
+
+class Recipe(NamedTuple):
+    """What a pass needs of its stream."""
+
+    source: Source
+    length_fn: Callable[[Any], float]
+    batcher: Callable[[], Batcher]
+    buffer_size: int
+    seed: int
+    limits: dict[str, Any]
+    # Each worker's count of passes, then the chosen epoch.
+    epochs: torch.Tensor
+
+
+class PassReader:
+    def __init__(
+        self, recipe: Recipe, state: dict[str, Any], worker: int, workers: int, token: int
+    ) -> None:
+        """`state` says where to start, and is updated with each batch."""
+        self._recipe, self._state, self._resumes = recipe, state, state["batches"] > 0
+        self._worker, self._workers, self._token = worker, workers, token
+
+    def batches(self) -> Iterator[list[Any]]:
+        state, rank = self._state, self._recipe.source.place().rank or 0
+        is_own, wanted, had_ended = state["rank"] == rank, state["batches"], state["ended"]
+        if had_ended and (is_own or self._workers == 1):
+            return
+        # Trainers often save one rank's state for all. The ranks took equal steps, so another rank
+        # finds its place by counting from the start.
+        buffer = state["buffer"] if is_own else None
+        try:
+            batches = self._skipped(rank, wanted, buffer)
+            if not is_own and self._workers > 1:
+                _check_in_step(state["batches"] == wanted and not (had_ended and any(batches)))
+        except BaseException:
+            state.update(batches=wanted, buffer=buffer)
+            raise
+        yield from batches
+
+    def _skipped(self, rank: int, count: int, saved: Any) -> Iterator[list[Any]]:
+        """The batches after the first `count`. `saved` is the buffer that the last came from."""
+
+        def skip(start: Any) -> Iterator[list[Any]]:
+            self._state.update(rank=rank, ended=False, batches=0, buffer=None)
+            batches = self._read(rank, start)
+            deque(islice(batches, count - (start["batches"] if start else 0)), maxlen=0)
+            return batches
+
+        if saved is None or not self._token or not self._recipe.source.has_files:
+            return skip(saved)
+        # A restored worker has its old seed. So a reader that draws from the global generators
+        # gives the same samples again, but only if it reads the finished files too.
+        generators = py_random.getstate(), np.random.get_state(), torch.get_rng_state()
+        with contextlib.suppress(_OtherSamples):
+            return skip(saved)
+        py_random.setstate(generators[0])
+        np.random.set_state(generators[1])
+        torch.set_rng_state(generators[2])
+        batches = skip(None)
+        _check_same_samples(self._state["buffer"] == saved)
+        return batches
+
+    def _read(self, rank: int, saved: Any) -> Iterator[list[Any]]:
+        state, recipe, batcher = self._state, self._recipe, self._recipe.batcher()
+        random = random_for(recipe.seed, state["epoch"], rank, self._worker)
+        epoch = state["source_epoch"]
+        seed = int(random_for(recipe.seed, epoch or 0).randint(2**31 - 2**24))
+        is_repeat = recipe.source.passes.is_repeat(self._token, self._worker) and not self._resumes
+        turn = Turn(self._worker, self._workers, self._token, is_repeat, state["pass"], epoch, seed)
+        cursor = recipe.source.cursor(random, turn)
+        if saved is not None:
+            state["batches"] = self._restore(saved, random, cursor, batcher)
+        is_last = False
+        while not is_last:
+            start = {"batches": state["batches"], "random": _saved(random), **batcher.state()}
+            wanted = recipe.buffer_size - len(batcher.waiting.samples)
+            new = self._measured(*cursor.take(wanted))
+            is_last = len(new.samples) < wanted
+            start["position"] = list(new.positions[0] if new.positions else cursor.position)
+            buffer = batcher.waiting.followed_by(new)
+            start["lengths"] = digest(buffer.checked_lengths())
+            if saved is not None:
+                _check_same_samples(saved["lengths"] == start["lengths"])
+            state["buffer"], saved = start, None
+            del new
+            for batch in batcher.batches(buffer, random, is_last):
+                state["batches"] += 1
+                yield batch
+            del buffer  # before the next is read
+        state["ended"] = True
+
+    def _restore(self, saved: Any, random: Random, cursor: Cursor, batcher: Batcher) -> int:
+        """Go to the start of the saved buffer. Gives the number of batches before it."""
+        held: list[Position] = [(part, offset) for part, offset in saved["held"]]
+        found = cursor.seek(tuple(saved["position"]), held)
+        _check_same_samples(found.keys() == set(held))
+        batcher.restore(saved, self._measured([found[position] for position in held], held))
+        generator: Any = random.get_state(legacy=False)
+        value, has_half, half = saved["random"]
+        generator["state"]["state"] = int(value, 16)
+        random.set_state(generator | {"has_uint32": has_half, "uinteger": half})
+        return int(saved["batches"])
+
+    def _measured(self, samples: list[Any], positions: list[Position]) -> Buffer:
+        return Buffer(samples, positions, [self._recipe.length_fn(sample) for sample in samples])
+
+
+def check_buffer(saved: Any) -> None:
+    if saved is not None and not (isinstance(saved, dict) and saved.keys() >= _BUFFER_KEYS):
+        raise ValueError(
+            f"The state's buffer must be None or have the keys {sorted(_BUFFER_KEYS)}. Pass the "
+            "state as state_dict() gave it."
+        )
+
+
+def _saved(random: Random) -> list[Any]:
+    """In hexadecimal, because many JSON readers round large numbers."""
+    state: Any = random.get_state(legacy=False)
+    return [f"{state['state']['state']:x}", state["has_uint32"], state["uinteger"]]
+
+
+def _check_same_samples(are_same: bool) -> None:
+    if not are_same:
+        raise _OtherSamples(
+            "The saved position belongs to another stream: the source now gives samples of other "
+            "lengths there. To resume, a source must give the same samples in the same order for "
+            "the same epoch. Seed its shuffling, and augment at random in the collate function, "
+            f"or {START_ANEW}"
+        )
+
+
+def _check_in_step(is_in_step: bool) -> None:
+    if not is_in_step:
+        raise ValueError(
+            "The state was saved by another rank, whose workers ran out of samples at other "
+            f"steps. Save and load each rank's own state, or {START_ANEW}"
+        )

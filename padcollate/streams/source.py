@@ -1,0 +1,276 @@
+"""Share a stream's source out between ranks and workers."""
+
+import copy
+import functools
+import hashlib
+import itertools
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sized
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from torch.utils.data import IterableDataset
+
+from padcollate._util.checks import check_choice
+from padcollate.loading.sets import has_fixed_hash, in_one_order
+from padcollate.sampling.planners.plan import Random
+from padcollate.sampling.ranks import Place, Ranks, refuse_second_sharding
+from padcollate.streams.cursor import Cursor, Part
+from padcollate.streams.worker_state import Passes
+from padcollate.structure.kinds import inherits
+
+_ADVICE = (
+    "  shard=True   split the source between ranks and workers\n"
+    "  shard=False  the source already splits itself"
+)
+_REOPEN = "Pass a function that opens it anew on each call."
+
+
+class Turn(NamedTuple):
+    """One worker's part in one pass."""
+
+    worker: int
+    workers: int
+    token: int
+    # Whether the workers have the same seeds as in the last pass, and so cannot tell it has ended.
+    is_repeat: bool
+    # How many passes came before, and the epoch for the source: None if none is known.
+    number: int
+    epoch: int | None
+    seed: int
+
+
+class Source:
+    """A share depends on the rank and worker alone, so disagreeing on the epoch loses nothing."""
+
+    _forward_epoch: bool | None = None
+    _spent = False
+
+    def __init__(
+        self,
+        source: Any,
+        reader: Callable[[Any], Iterable[Any]] | None,
+        shard: bool | None,
+        forward_epoch: bool | None,
+    ) -> None:
+        if isinstance(source, str | bytes | os.PathLike):
+            raise TypeError(
+                "The source is a single path. Pass a list of files and a function that yields one "
+                "file's samples: source=[path], reader=read."
+            )
+        iterable = is_iterable(source)
+        if not iterable and (reader is not None or not callable(source)):
+            raise TypeError(
+                "The source must be an iterable, a function that returns one, or a list of files "
+                f"with reader=. It is a {type(source).__name__}."
+            )
+        if reader is not None:
+            if not callable(reader):
+                raise TypeError(f"reader must be a function of one file, not {reader!r}.")
+            # Each process may order a set, or a folder's listing, in its own way.
+            source = source if isinstance(source, list | tuple) else sorted(source)
+        check_choice("forward_epoch", forward_epoch, (None, True, False))
+        if forward_epoch and iterable:
+            _check_takes_epoch(source if reader is None else reader)
+        self._source = source
+        self._is_function = not iterable
+        self._reader = reader
+        self._shard = shard
+        self._forward_epoch = forward_epoch
+        self._size = _size(source) if shard is False else 0
+        self._ranks = Ranks(shard, advice=_ADVICE)
+        self.passes = Passes(1 if reader is None else len(source))
+
+    def place(self) -> Place:
+        return self._ranks.place()
+
+    def settings(self) -> dict[str, Any]:
+        """What a saved position depends on. Files may move to another folder."""
+        files = None
+        if self._reader is not None:
+            paths = [file for file in self._source if isinstance(file, str | bytes | os.PathLike)]
+            whole = [os.fsdecode(path) for path in paths]
+            # Not commonpath, which refuses relative paths beside absolute ones, and rewrites URLs.
+            folder = os.path.commonprefix(whole).rfind(os.sep) + 1  # noqa: RUF071
+            names = os.fsencode("\0".join(path[folder:] for path in whole))
+            files = f"{len(self._source)}:{hashlib.sha256(names).hexdigest()[:16]}"
+        return {
+            "files": files,
+            "splits_itself": self._shard is False,
+            "forward_epoch": bool(self._forward_epoch),
+            "world_size": self.place().world_size,
+        }
+
+    @property
+    def has_files(self) -> bool:
+        return self._reader is not None
+
+    def set_epoch(self, epoch: int) -> None:
+        if self._forward_epoch and not self._is_function:
+            self._producer().set_epoch(epoch)
+
+    def cursor(self, random: Random, turn: Turn) -> Cursor:
+        self._check(turn.workers)
+        rank, ranks = self.place()
+        splits_itself = self._shard is False and not self._is_container()
+        if splits_itself:
+            share, shares = 0, 1
+        elif self._shard is False or rank is None:
+            share, shares = turn.worker, turn.workers
+        else:
+            share, shares = turn.worker * ranks + rank, turn.workers * ranks
+        if self._reader is None:
+            files = [0]
+        elif len(self._source) >= shares:
+            own = range(share, len(self._source), shares)
+            files, share, shares = [own[number] for number in random.permutation(len(own))], 0, 1
+        elif self._source:
+            # Too few files to go round: those who share one take its samples in turn.
+            share, file = divmod(share, len(self._source))
+            files, shares = [file], len(range(file, shares, len(self._source)))
+        else:
+            files = []
+        if self._reader is not None:
+            self._told(self._reader, turn)
+        read = functools.partial(self._read, share=share, shares=shares, turn=turn)
+        parts = [Part(functools.partial(read, file), turn.seed + file) for file in files]
+        return Cursor(parts, splits_itself=splits_itself)
+
+    def _read(self, file: int, *, share: int, shares: int, turn: Turn) -> Iterator[Any]:
+        if self._reader is not None:
+            items = self._reader(self._source[file])
+        else:
+            items = self._told(self._source() if self._is_function else self._source, turn)
+        if isinstance(items, set | frozenset):
+            # Workers get copies of a set that is given, in one order. Others build their own.
+            is_given = items is self._source and self.place().world_size == 1
+            items = in_one_order(items, must_agree=shares > 1 and not is_given)
+        counter = itertools.count()
+        own = itertools.islice(map(itemgetter(0), zip(items, counter)), share, None, shares)
+        for sample in itertools.islice(own, 1):
+            self.passes.note_samples(file)
+            yield sample
+        yield from own
+        # A source that splits itself may give a worker more samples in one pass than in the next.
+        is_whole = self._shard is not False or turn.workers == self.place().world_size == 1
+        if is_whole and not isinstance(items, Sized):
+            self._check_total(file, next(counter), turn)
+
+    def _check_total(self, file: int, total: int, turn: Turn) -> None:
+        what = "The source" if self._reader is None else f"The file {self._source[file]!r:.200}"
+        if not total and self.passes.had_samples(file):
+            raise ValueError(
+                f"{what} is empty now, and has given samples before. An open file or a generator "
+                f"can be read only once, by one process. {_REOPEN}"
+            )
+        is_shared = self._reader is None and turn.workers > 1 and not turn.is_repeat
+        if is_shared and (other := self.passes.other_total(turn.token, total)) != total:
+            raise ValueError(
+                f"{what} gave one worker {other:,} samples and another {total:,}. Each keeps every "
+                "n-th sample, so some were lost or repeated. Workers cannot share an open file, "
+                f"and a source may not drop samples at random. {_REOPEN}"
+            )
+
+    def _told(self, items: Any, turn: Turn) -> Any:
+        """`items`, at this pass's epoch if that is to be forwarded."""
+        warning, is_later = None, turn.number or turn.epoch or turn.is_repeat
+        if self._forward_epoch:
+            _check_takes_epoch(items)
+            if turn.token and inherits(type(items), "datasets", "IterableDataset"):
+                # Its epoch is in shared memory, and two workers that set it at once add it twice.
+                items = copy.deepcopy(items)
+            items.set_epoch(turn.epoch or 0)
+            if turn.is_repeat and turn.epoch == turn.number:
+                warning = (
+                    f"The source repeats epoch {turn.epoch}, because the loader's workers have the "
+                    "same seeds as in the last pass. Call stream.set_epoch(epoch) before each pass."
+                )
+            elif turn.epoch is None and turn.number:
+                warning = (
+                    "The source repeats epoch 0. With several ranks its epoch never advances by "
+                    "itself: call stream.set_epoch(epoch) before each pass."
+                )
+        elif self._forward_epoch is None and is_later and hasattr(items, "set_epoch"):
+            warning = (
+                "The source has set_epoch, and the stream does not call it, so the source may "
+                "repeat its order. Pass forward_epoch=True to give it the stream's epoch, or "
+                "forward_epoch=False if you set that yourself."
+            )
+        if warning and not turn.worker:
+            warnings.warn(warning, stacklevel=2)
+        return items
+
+    def _producer(self) -> Any:
+        return self._source if self._reader is None else self._reader
+
+    def _is_container(self) -> bool:
+        """Whether the source holds its samples, as a list does, and so cannot split itself."""
+        source = self._source
+        is_indexed = hasattr(source, "__getitem__") or isinstance(source, set | frozenset)
+        if self._reader is not None or isinstance(source, IterableDataset):
+            return False
+        if not is_indexed or not isinstance(source, Sized) or asks_for_worker(source):
+            return False
+        return len(source) >= self._size  # or else a worker_init_fn has split it
+
+    def _check(self, workers: int) -> None:
+        if self._shard and self.place().world_size > 1:
+            advice = "Do not prepare this loader: move its batches with .to(accelerator.device)."
+            refuse_second_sharding("stream", advice)
+        if isinstance(self._source, Iterator):
+            # One with an __iter__ of its own may rewind there, and so serve each new worker.
+            is_spent = self._spent or (self.passes.spend() and not _names_in(self._source))
+            # Forked copies of an iterator may share one file offset.
+            if is_spent or workers > 1:
+                raise ValueError(
+                    f"The source is a {type(self._source).__name__}, which only one process can "
+                    "read, once. Pass the function that makes it, without calling it."
+                )
+            self._spent = True
+        names = _names_in(self._producer())
+        if workers > 1 and self._shard is None and {"get_worker_info", "num_workers"} <= names:
+            raise ValueError(
+                "The source calls get_worker_info(), so it may split itself between workers. "
+                f"Say which holds:\n{_ADVICE}"
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        source = self._source
+        if isinstance(source, set | frozenset) and not all(map(has_fixed_hash, source)):
+            source = list(in_one_order(source, must_agree=False))
+        return {**vars(self), "_source": source}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "passes" not in state:  # pickled by 0.1.0
+            self.passes = Passes(1 if self._reader is None else len(self._source))
+            self._size = _size(self._source) if self._shard is False else 0
+
+
+def is_iterable(source: Any) -> bool:
+    """Whether `iter` would take it, as it does anything with `__getitem__`."""
+    return isinstance(source, Iterable) or hasattr(source, "__getitem__")
+
+
+def asks_for_worker(source: Any) -> bool:
+    """Whether this function, or this iterable's `__iter__`, calls `get_worker_info`."""
+    return "get_worker_info" in _names_in(source)
+
+
+def _size(source: Any) -> int:
+    is_sized = isinstance(source, Sized) and not isinstance(source, IterableDataset)
+    return len(source) if is_sized else 0
+
+
+def _names_in(source: Any) -> set[str]:
+    code = getattr(getattr(source, "__iter__", source), "__code__", None)
+    return set() if code is None else set(code.co_names)
+
+
+def _check_takes_epoch(source: Any) -> None:
+    if not hasattr(source, "set_epoch"):
+        raise TypeError(
+            f"forward_epoch=True calls set_epoch on the source, or on the reader if there is one, "
+            f"and a {type(source).__name__} has no such method. Leave forward_epoch out."
+        )
