@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from padcollate._extras import require
-from padcollate._util.checks import check_int
+from padcollate._util.checks import check_int, require
 from padcollate.structure.kinds import is_image
 
 __all__ = ["OrbFeatures"]

@@ -1,8 +1,10 @@
-"""Checks for the options that users pass to constructors."""
+"""Check what a caller needs: sensible options, and the optional packages."""
 
+import importlib
 import math
 import operator
 from collections.abc import Collection
+from types import ModuleType
 from typing import Any
 
 
@@ -33,3 +35,13 @@ def check_positive(name: str, value: Any, *, or_zero: bool = False) -> float:
         bound = "zero or more" if or_zero else "above zero"
         raise ValueError(f"{name} must be a finite number {bound}, not {value!r}.")
     return int(value) if value == int(value) else float(value)
+
+
+def require(module: str, *, extra: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"{purpose} needs {module.partition('.')[0]}, which did not import ({error}). "
+            f'It comes with the extra padcollate[{extra}]: in a clone, pip install ".[{extra}]"'
+        ) from error

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from padcollate._extras import require
+from padcollate._util.checks import require
 from padcollate._util.formatting import printable
 from padcollate.check import estimates
 from padcollate.check.profile import Profile

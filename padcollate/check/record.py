@@ -115,8 +115,6 @@ class ScanRecord:
         vars(self).update(state)
 
 
-
-
 def cause_of(refusal: Refusal) -> tuple[Path, str]:
     """The same for refusals that differ only in their numbers."""
     return refusal.path, re.sub(r"\d[\d,]*", "", refusal.cause)

@@ -8,7 +8,7 @@ import sys
 
 from rich.console import Console
 
-from padcollate._extras import require
+from padcollate._util.checks import require
 from padcollate.check import check_dataset
 from padcollate.cli import audio_flags
 from padcollate.cli.targets import resolve

@@ -7,17 +7,16 @@ import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
-from padcollate._code import call_code, is_pasteable
 from padcollate._util.checks import check_choice, check_int
+from padcollate._util.formatting import call_code, is_pasteable
 from padcollate.collate import config
 from padcollate.collate.build import assemble
 from padcollate.collate.field_tree import Branch, Leaf, leaves_of, walk
 from padcollate.collate.fixes import infer_rules
 from padcollate.collate.fixes.code_advisor import CodeAdvisor, Recorder
 from padcollate.collate.nesting_rule import NestingRule, knows_structure
-from padcollate.collate.ruleset import HasRules, Rules, RuleSet, is_optional
+from padcollate.collate.ruleset import HasRules, Rules, RuleSet, RuleSpec, build, is_optional
 from padcollate.collate.scope import Advisor, RuleScope
-from padcollate.collate.specs import RuleSpec, build
 from padcollate.errors import CollateError, StructureMismatchError
 from padcollate.fields.column import Column
 from padcollate.fields.context import DEFAULT_MAX_BYTES, Remedy

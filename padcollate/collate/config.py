@@ -13,8 +13,7 @@ import torch
 
 from padcollate._util.checks import check_choice, check_int
 from padcollate._util.formatting import listed, shortened
-from padcollate.collate.ruleset import RuleSet
-from padcollate.collate.specs import build
+from padcollate.collate.ruleset import RuleSet, build
 from padcollate.errors import CollateError
 from padcollate.fields import dtypes
 from padcollate.registry import AUTO

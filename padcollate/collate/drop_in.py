@@ -17,11 +17,11 @@ from padcollate.collate.field_tree import different_types, no_rule, too_deep
 from padcollate.collate.fixes.drop_in_advisor import DropInScope, FieldScope, is_nested
 from padcollate.collate.torch_errors import error_type_in_torch
 from padcollate.errors import CollateError, DtypeMismatchError, NoRoomError, also
+from padcollate.fields.arrays import ArraySpec
 from padcollate.fields.column import Column
 from padcollate.fields.context import Remedy
 from padcollate.fields.convert import has_none
 from padcollate.fields.field import field_of
-from padcollate.fields.spec import ArraySpec
 from padcollate.fields.validate import validate_arrays
 from padcollate.memory.allocate import in_worker
 from padcollate.memory.transport import sendable

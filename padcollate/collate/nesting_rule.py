@@ -8,9 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from padcollate._code import call_code
-from padcollate.collate.ruleset import Rules, RuleSet, inner_rules
-from padcollate.collate.specs import RuleSpec
+from padcollate._util.formatting import call_code
+from padcollate.collate.ruleset import Rules, RuleSet, RuleSpec, inner_rules
 from padcollate.registry import AUTO
 from padcollate.rules import ArrayRule, Keep, Rule, Stack
 from padcollate.rules.base import alters_values

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from padcollate._code import literal
+from padcollate import registry
+from padcollate._util.formatting import literal
 from padcollate.collate.routing import Route, name_for
-from padcollate.collate.specs import RuleSpec, resolve
+from padcollate.errors import CollateError
 from padcollate.registry import AUTO
 from padcollate.rules import Rule, Stack
 from padcollate.rules.base import code_of
+from padcollate.rules.function import FunctionRule
 from padcollate.structure.paths import Path
 
+RuleSpec = Rule | str | tuple[str, Mapping[str, Any]] | Callable[[list[Any]], Any]
 Rules = RuleSpec | Mapping[Any, RuleSpec] | None
 
 
@@ -100,3 +104,39 @@ def inner_rules(rules: Rules, default: RuleSpec | None) -> RuleSet:
 
 def entries_code(named: Mapping[Hashable, Rule]) -> str:
     return ", ".join(f"{literal(name)}: {code_of(rule)}" for name, rule in named.items())
+
+
+def resolve(spec: Any) -> Rule:
+    if isinstance(spec, Rule):
+        return spec
+    if isinstance(spec, str):
+        return build(spec, {})
+    if isinstance(spec, tuple) and len(spec) == 2 and isinstance(spec[1], Mapping):
+        return build(*spec)
+    if inspect.isclass(spec) and issubclass(spec, Rule):
+        raise TypeError(f"{spec.__name__} is a class. Pass an instance: {spec.__name__}().")
+    if callable(spec):
+        return FunctionRule(spec, registry.name_of(spec))
+    raise TypeError(
+        f'{spec!r} is not a rule. Pass one such as Pad(), a name such as "pad", or a function of '
+        'the list of values. Name a nested field with a dotted string: {"target.boxes": "ragged"}.'
+    )
+
+
+def build(name: str, options: Mapping[str, Any]) -> Rule:
+    maker = registry.lookup(name)
+    is_class = inspect.isclass(maker)
+    try:
+        signature = inspect.signature(maker)
+    except ValueError:  # some built-in functions have none
+        signature = None
+    if signature is not None:
+        try:
+            signature.bind(*([] if is_class else [None]), **options)
+        except TypeError as error:
+            known = ", ".join(list(signature.parameters)[0 if is_class else 1 :]) or "none"
+            raise CollateError(
+                f"Cannot make the rule {name!r}: {error}. Its options are: {known}."
+            ) from None
+    rule: Rule = maker(**options) if is_class else FunctionRule(maker, name, tuple(options.items()))
+    return rule

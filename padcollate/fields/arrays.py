@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +22,31 @@ from padcollate.results.base import sample_axes
 
 # `[rank, samples]`
 Sizes = NDArray[np.int64]
+Dim = int | tuple[int, ...]
+Pattern = tuple[int | None, ...]
+
+
+class ArraySpec(NamedTuple):
+    dtype: torch.dtype | None = None
+    shape: Pattern | None = None
+    none: str = "error"
+    dim: Any = None
+
+    @classmethod
+    def of(cls, rule: Any) -> ArraySpec:
+        if rule is None:
+            return cls()
+        return cls(rule.dtype, rule.shape, rule.none, getattr(rule, "dim", None))
+
+    def dims(self) -> tuple[int, ...]:
+        """The axes that may vary: those in a `dim` option, else those that `shape` marks."""
+        if self.dim is not None:
+            return self.dim if isinstance(self.dim, tuple) else (self.dim,)
+        return marked_axes(self.shape) or (0,)
+
+
+def marked_axes(shape: Pattern | None) -> tuple[int, ...]:
+    return tuple(axis for axis, size in enumerate(shape) if size is None) if shape else ()
 
 
 def sizes_of(shapes: Sequence[Sequence[int]]) -> Sizes:

@@ -10,9 +10,9 @@ from torch import Tensor
 from padcollate._util.formatting import listed
 from padcollate.errors import CollateError, DtypeMismatchError, StructureMismatchError
 from padcollate.fields import dtypes, python_numbers
+from padcollate.fields.arrays import ArraySpec
 from padcollate.fields.column import Column
 from padcollate.fields.context import Remedy
-from padcollate.fields.spec import ArraySpec
 from padcollate.structure.kinds import (
     Kind,
     inherits,

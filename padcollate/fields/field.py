@@ -12,11 +12,10 @@ from torch import Tensor
 from padcollate._util.checks import check_choice, check_int
 from padcollate.errors import CollateError, ShapeMismatchError
 from padcollate.fields import padding
-from padcollate.fields.arrays import Arrays
+from padcollate.fields.arrays import Arrays, ArraySpec, Dim
 from padcollate.fields.column import Column
 from padcollate.fields.context import Remedy, Scope
 from padcollate.fields.padding import PadValue, check_pad_value
-from padcollate.fields.spec import ArraySpec, Dim
 from padcollate.fields.validate import stack_quickly, validate_arrays
 from padcollate.results import PaddedBatch, RaggedBatch
 from padcollate.results.base import with_layout

@@ -18,11 +18,10 @@ from padcollate.errors import (
     StructureMismatchError,
 )
 from padcollate.fields import dtypes, python_numbers
-from padcollate.fields.arrays import Arrays, sizes_of
+from padcollate.fields.arrays import Arrays, ArraySpec, Pattern, sizes_of
 from padcollate.fields.column import Column
 from padcollate.fields.context import Remedy
 from padcollate.fields.convert import read_numbers, to_arrays, warn_if_rounded
-from padcollate.fields.spec import ArraySpec, Pattern
 from padcollate.fields.tensors import join_small_tensors, stack_tensors
 from padcollate.memory.allocate import CPU, in_worker
 from padcollate.memory.views import write_bytes

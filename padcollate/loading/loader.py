@@ -10,11 +10,10 @@ from padcollate._util.checks import check_int
 from padcollate.collate import Collate
 from padcollate.loading.measuring import field_lengths
 from padcollate.rules import Rule
-from padcollate.sampling.bucket_sampler import BucketBatchSampler
 from padcollate.sampling.length_fields import as_fields
-from padcollate.sampling.packing_sampler import PackingBatchSampler
 from padcollate.sampling.planners.plan import random_for, shuffled
 from padcollate.sampling.ranks import Ranks, refuse_second_sharding
+from padcollate.sampling.samplers import BucketBatchSampler, PackingBatchSampler
 from padcollate.streams.datasets import Stream
 
 CollateSpec = Callable[[list[Any]], Any] | str | Mapping[Any, Any] | None

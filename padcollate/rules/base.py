@@ -14,12 +14,12 @@ from typing import Any, ClassVar, Literal
 import torch
 
 from padcollate import registry
-from padcollate._code import call_code, literal
 from padcollate._util.checks import check_choice, check_int
+from padcollate._util.formatting import call_code, literal
 from padcollate.fields import dtypes
+from padcollate.fields.arrays import marked_axes
 from padcollate.fields.column import Column
 from padcollate.fields.field import Field, apply_checked, field_of
-from padcollate.fields.spec import marked_axes
 
 
 class Rule(ABC):

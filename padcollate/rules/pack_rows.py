@@ -8,9 +8,9 @@ import torch
 
 from padcollate._util.checks import check_int
 from padcollate.errors import ShapeMismatchError
+from padcollate.fields.arrays import marked_axes
 from padcollate.fields.field import Field
 from padcollate.fields.padding import check_number
-from padcollate.fields.spec import marked_axes
 from padcollate.registry import register
 from padcollate.results import PackedRows
 from padcollate.rules.base import ArrayRule

@@ -5,10 +5,9 @@ import torch
 
 from padcollate._util.checks import check_choice, check_int
 from padcollate.errors import CollateError, ShapeMismatchError
-from padcollate.fields.arrays import suggested_dim
+from padcollate.fields.arrays import marked_axes, suggested_dim
 from padcollate.fields.field import Field
 from padcollate.fields.padding import PadValue, check_pad_value
-from padcollate.fields.spec import marked_axes
 from padcollate.registry import register
 from padcollate.results import PaddedBatch
 from padcollate.rules.base import ArrayRule

@@ -1,6 +1,6 @@
 """Property tests for your own datasets, collate functions and rules, on Hypothesis."""
 
-from padcollate._extras import require
+from padcollate._util.checks import require
 
 require("hypothesis", extra="testing", purpose="padcollate.testing")
 

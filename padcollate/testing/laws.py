@@ -14,7 +14,7 @@ from torch import Tensor
 
 from padcollate.collate import Collate, Each
 from padcollate.collate.nesting_rule import NestingRule, rules_of
-from padcollate.collate.specs import RuleSpec, resolve
+from padcollate.collate.ruleset import RuleSpec, resolve
 from padcollate.errors import CollateError
 from padcollate.memory.allocate import poisoned
 from padcollate.results import ListBatch, MaybeBatch

@@ -6,9 +6,8 @@ import string
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
-from padcollate._code import call_code
 from padcollate._util.checks import check_choice
-from padcollate._util.formatting import printable
+from padcollate._util.formatting import call_code, printable
 from padcollate.errors import AudioError
 
 Segment = tuple[str, str | None] | Literal["nemo", False] | None

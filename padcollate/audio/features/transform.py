@@ -9,7 +9,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from padcollate._code import literal
 from padcollate._compat.torch_private import (
     has_forward_hooks,
     is_recording,
@@ -17,6 +16,7 @@ from padcollate._compat.torch_private import (
     run_while_compiling,
 )
 from padcollate._util.checks import check_int
+from padcollate._util.formatting import literal
 from padcollate.audio.features import kernels
 from padcollate.audio.features.framing import Framing
 from padcollate.audio.features.layout import Layout, normalized

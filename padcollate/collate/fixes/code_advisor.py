@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from padcollate._code import is_pasteable
+from padcollate._util.formatting import is_pasteable
 from padcollate.collate.build import build, run
 from padcollate.collate.field_tree import walk
 from padcollate.collate.fixes.propose import Candidate, candidates

@@ -9,9 +9,8 @@ from padcollate._compat.torch_private import registered_collate
 from padcollate.collate.collator import collate_code
 from padcollate.collate.fixes.code_advisor import CodeAdvisor
 from padcollate.collate.routing import Route, name_for
-from padcollate.collate.ruleset import RuleSet
+from padcollate.collate.ruleset import RuleSet, resolve
 from padcollate.collate.scope import InnerScope, RuleScope
-from padcollate.collate.specs import resolve
 from padcollate.fields.column import Column
 from padcollate.fields.context import Fault, Remedy, Scope
 from padcollate.rules import Stack

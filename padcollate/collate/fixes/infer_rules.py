@@ -16,10 +16,9 @@ from padcollate.collate.nesting_rule import (
 from padcollate.collate.routing import Route, step
 from padcollate.collate.ruleset import RuleSet, is_optional
 from padcollate.errors import CollateError
-from padcollate.fields.arrays import Arrays
+from padcollate.fields.arrays import Arrays, ArraySpec
 from padcollate.fields.column import Column
 from padcollate.fields.context import Fault, Scope
-from padcollate.fields.spec import ArraySpec
 from padcollate.fields.validate import validate_arrays
 from padcollate.rules import ArrayRule, Keep, Pad, Rule, Stack
 from padcollate.rules.base import with_options

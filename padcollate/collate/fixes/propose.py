@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from padcollate.collate.fixes import infer_rules
-from padcollate.collate.ruleset import RuleSet, is_optional
+from padcollate.collate.ruleset import RuleSet, is_optional, resolve
 from padcollate.collate.scope import RuleScope
-from padcollate.collate.specs import resolve
 from padcollate.fields import dtypes
 from padcollate.fields.arrays import Arrays, suggested_dim
 from padcollate.fields.context import Fault, Remedy

@@ -21,7 +21,7 @@ from padcollate.sampling.lengths import (
     set_aside,
     total,
 )
-from padcollate.sampling.patterns import Strategy, best_strategy, tight_fit
+from padcollate.sampling.planners.bin_packing import Strategy, best_strategy, tight_fit
 from padcollate.sampling.planners.plan import Plan, Random
 from padcollate.sampling.planners.planner import METHODS, BatchPlanner, Method
 
@@ -130,8 +130,6 @@ class TightPackingPlanner(PackingPlanner):
     def tune(self, typical: Indices) -> None:
         sizes = self._sizes[typical]
         self._strategy = best_strategy(sizes[longest_first(sizes)], self._room)
-
-
 
 
 def _whole_units(lengths: Lengths, capacity: float) -> tuple[Lengths, int]:

@@ -112,8 +112,6 @@ class BucketPlanner(BatchPlanner):
         return share
 
 
-
-
 def rounded_up(lengths: Lengths, limits: BucketLimits) -> Lengths:
     """Each length as `Bucket` and `Pad` round it."""
     widths = lengths
