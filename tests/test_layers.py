@@ -3,6 +3,7 @@
 import ast
 import functools
 import graphlib
+from collections import Counter
 
 import pytest
 
@@ -112,3 +113,8 @@ def test_uninitialised_memory_and_stack_frames_have_one_home(names, home):
 def test_built_in_rules_reach_values_and_memory_only_through_field(rule):
     inner = ("memory", "fields.column", "fields.validate", "fields.tensors", "fields.context")
     assert [target for target in imports(f"rules.{rule}") if target.startswith(inner)] == []
+
+
+def test_a_class_name_means_one_thing():
+    names = Counter(node.name for module in MODULES for node in nodes(module, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []

@@ -22,7 +22,7 @@ MOVED: dict[str, dict[str, str]] = {
     "fields.kinds": {"structure.kinds": "Kind StreamBatch"},
     "loader": {"loading.loader": "make_loader _Shuffled"},
     "model_inputs": {"huggingface.model_inputs": "to_transformers"},
-    "sampling.sources": {"streams.source": "Source"},
+    "sampling.sources": {"streams.source": "Source:StreamSource"},
     "sampling.sparse_rows": {"loading.sparse_rows": "SparseRows"},
     "sampling.streams": {"streams.datasets": "BucketStream PackingStream"},
     # From 0.2.0, or from both.
@@ -41,7 +41,7 @@ MOVED: dict[str, dict[str, str]] = {
     },
     "loading.passes": {"streams.worker_state": "Passes"},
     "loading.prefetching": {"device.prefetcher": "prefetch Prefetcher _StatefulPrefetcher"},
-    "loading.sources": {"streams.source": "Source"},
+    "loading.sources": {"streams.source": "Source:StreamSource"},
     "loading.stream_pass": {"streams.iterator": "StreamIterator"},
     "loading.streams": {"streams.datasets": "BucketStream PackingStream"},
     "sampling.bucket_sampler": {"sampling.samplers": "BucketBatchSampler"},

@@ -14,7 +14,7 @@ from padcollate.check.profile import Profile, profiles
 from padcollate.check.record import ScanRecord, cause_of
 from padcollate.check.signature import Mark
 from padcollate.collate import Collate, default_collate
-from padcollate.collate.collator import dry_run, spelled_out
+from padcollate.collate.collator import dry_run, with_explicit_shapes
 from padcollate.collate.fixes.code_advisor import Recorder
 from padcollate.errors import CollateError
 from padcollate.fields.context import Remedy
@@ -78,7 +78,7 @@ class Trial:
     def completed(self) -> Callable[[list[Any]], Any]:
         """The collate function, with the shapes and dtypes that empty batches would need."""
         if isinstance(self._given, Collate) and self.usual:
-            return spelled_out(self._given, self.usual)
+            return with_explicit_shapes(self._given, self.usual)
         return self._given
 
     def _fitting(self, indices: Indices, read: Callable[[int], Any]) -> Iterator[tuple[int, Any]]:
@@ -94,7 +94,7 @@ class Trial:
         """Whether the batch collates, or fails only because no sample has some optional field."""
         refusal, recorder = self._try(batch)
         return refusal is None or bool(
-            recorder.failure and Remedy.SPELL_OUT in recorder.failure[1].remedies
+            recorder.failure and Remedy.EXPLICIT_SHAPES in recorder.failure[1].remedies
         )
 
     def _try(self, batch: list[Any]) -> tuple[Refusal | None, Recorder]:

@@ -132,7 +132,7 @@ def _python(value: Any, is_rate: bool) -> Description:
             if error.wider not in (torch.float64, torch.complex128):
                 return HUGE, (), 0
             flat, wider = python_numbers.read([items], error.wider, single=False)[0], error.wider
-    except python_numbers.Unreadable:
+    except python_numbers.NotNumbers:
         return UNEVEN, (), 0
     rate = int(value) if is_rate and isinstance(value, numbers.Integral) else None
     name, array = dtypes.name(flat.dtype), flat.numpy()

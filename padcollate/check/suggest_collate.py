@@ -33,7 +33,7 @@ class Fitter:
         rules = dict(self._rules)
         for path, rule in self._rules.items() if nested else ():
             if isinstance(rule, Keep):
-                inner = dict(self._spelled_out(self._profiles[path]))
+                inner = dict(self._explicit_rules(self._profiles[path]))
                 if not all(isinstance(found, Keep) for found in inner.values()):
                     del rules[path]
                     rules |= inner
@@ -85,13 +85,13 @@ class Fitter:
     def _inner_rules(self, profile: Profile, *, optional: bool = False) -> Any:
         if optional:
             return self.maybe(profile.path)
-        rules = dict(self._spelled_out(profile))
+        rules = dict(self._explicit_rules(profile))
         if profile.path in rules:
             return rules[profile.path]
         names = exact_names([path[len(profile.path) :] for path in rules])
         return dict(zip(names, rules.values()))
 
-    def _spelled_out(self, profile: Profile) -> Iterator[tuple[Path, Rule]]:
+    def _explicit_rules(self, profile: Profile) -> Iterator[tuple[Path, Rule]]:
         """Rules with shapes and dtypes, for the samples in which this field has a value."""
         path, children = profile.path, self._children.get(profile.path, [])
         if profile.signature.kind not in CONTAINERS:
@@ -103,7 +103,7 @@ class Fitter:
                 if child.has_none() or child.count() < profile.count(without_none=True):
                     yield child.path, self.maybe(child.path)
                 else:
-                    yield from self._spelled_out(child)
+                    yield from self._explicit_rules(child)
 
 
 def _rule(profile: Profile) -> Rule | None:

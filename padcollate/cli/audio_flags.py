@@ -8,14 +8,14 @@ from typing import Any
 
 from padcollate.cli.usage import count
 
-LAYOUT = ("root", "path", "names", "types", "encoding", "segment", "unit")
+MANIFEST = ("root", "path", "names", "types", "encoding", "segment", "unit")
 LIMITS = {
     "min_sample_rate": "the lowest rate a file may have, in Hz",
     "max_sample_rate": "the highest rate a file may have, in Hz",
     "max_channels": "the most channels a file may have",
     "max_decoded_bytes": "the most bytes that one clip may decode to",
 }
-_ALL = (*LAYOUT, "sample_rate", "mono", "dtype", *LIMITS)
+_ALL = (*MANIFEST, "sample_rate", "mono", "dtype", *LIMITS)
 _TYPES = {"int": int, "float": float, "bool": bool, "str": str}
 _OFFER = re.compile(
     r"AudioFiles\(\.\.\., (.*)\)$|limits=pc\.audio\.AudioLimits\(([\w=, ]*)\)", re.MULTILINE

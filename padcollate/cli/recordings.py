@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from padcollate.audio.corpora.files import UncheckedFiles
-from padcollate.audio.corpora.options import Layout
+from padcollate.audio.corpora.options import ManifestOptions
 from padcollate.audio.reading.limits import AudioLimits
-from padcollate.cli.audio_flags import LAYOUT, LIMITS, as_flags
+from padcollate.cli.audio_flags import LIMITS, MANIFEST, as_flags
 from padcollate.cli.usage import Misuse
 from padcollate.errors import AudioError
 
@@ -25,14 +25,14 @@ class Recordings(UncheckedFiles):
 
 def open_recordings(target: str, flags: dict[str, Any]) -> Recordings:
     try:
-        layout = Layout(**{name: flags[name] for name in LAYOUT if name in flags})
+        options = ManifestOptions(**{name: flags[name] for name in MANIFEST if name in flags})
         limits = AudioLimits(**{name: flags[name] for name in LIMITS if name in flags})
     except (TypeError, ValueError) as error:
         raise Misuse(str(error)) from None
     try:
         recordings = Recordings(
             target,
-            layout,
+            options,
             sample_rate=flags.get("sample_rate"),
             mono=flags.get("mono", False),
             dtype=getattr(torch, flags.get("dtype", "float32")),

@@ -19,7 +19,9 @@ from padcollate.structure.walk import leaves
 def assemble(tree: Leaf | Branch) -> Any:
     if not in_worker():
         return build(tree, run)
-    batch = build(tree, lambda leaf: guarded(leaf.column, "sending it", sendable, run(leaf)))
+    batch = build(
+        tree, lambda leaf: call_with_context(leaf.column, "sending it", sendable, run(leaf))
+    )
     check_sendable(batch, tree.column.scope)
     return batch
 
@@ -40,7 +42,9 @@ def run(leaf: Leaf) -> Any:
         raise _crashed(leaf.column, f"the rule {code_of(leaf.rule)}", error) from error
 
 
-def guarded(column: Column, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+def call_with_context(
+    column: Column, name: str, function: Callable[..., Any], *arguments: Any
+) -> Any:
     try:
         return function(*arguments)
     except CollateError:

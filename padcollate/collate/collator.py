@@ -176,11 +176,11 @@ def dry_run(collate: Collate, samples: list[Any], advisor: Advisor) -> None:
         assemble(tree)
 
 
-def spelled_out(collate: Collate, samples: list[Any]) -> Collate:
+def with_explicit_shapes(collate: Collate, samples: list[Any]) -> Collate:
     """`collate`, with these samples' shapes and dtypes wherever an empty batch needs them."""
     tree = walk_samples(collate, samples, Recorder())
     changes = {
-        leaf.column.path: infer_rules.spelled_out(
+        leaf.column.path: infer_rules.with_explicit_shapes(
             leaf.rule, leaf.column.values, not leaf.column.path
         )
         for leaf in (leaves_of(tree) if tree else ())

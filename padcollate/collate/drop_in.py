@@ -11,7 +11,7 @@ from torch import Tensor
 
 from padcollate._compat import torch_private
 from padcollate.collate import columns
-from padcollate.collate.build import check_sendable, guarded
+from padcollate.collate.build import call_with_context, check_sendable
 from padcollate.collate.collator import as_batch, collate_code, none_sample
 from padcollate.collate.field_tree import different_types, no_rule, too_deep
 from padcollate.collate.fixes.drop_in_advisor import DropInScope, FieldScope, is_nested
@@ -98,7 +98,7 @@ def _collate(column: Column, outbound: bool) -> Any:
         return _collate(_as_tensors(column), outbound)
     else:
         result = _numbers(column, function)
-    return guarded(column, "sending it", sendable, result) if outbound else result
+    return call_with_context(column, "sending it", sendable, result) if outbound else result
 
 
 def _by_registered(column: Column, function: Callable[..., Any]) -> Any:
@@ -106,7 +106,9 @@ def _by_registered(column: Column, function: Callable[..., Any]) -> Any:
         _require_dtypes(column)
     name = f"{getattr(function, '__name__', 'a function')} in default_collate_fn_map"
     functions = torch_private.COLLATE_FUNCTIONS
-    return guarded(column, name, lambda: function(column.values, collate_fn_map=functions))
+    return call_with_context(
+        column, name, lambda: function(column.values, collate_fn_map=functions)
+    )
 
 
 def _require_dtypes(column: Column) -> None:
@@ -121,8 +123,8 @@ def _require_dtypes(column: Column) -> None:
 
 def _stack(column: Column) -> Any:
     if getattr(column.values[0], "is_quantized", False):
-        return guarded(column, "torch.stack", torch.stack, column.values)
-    return guarded(column, "stacking", field_of(column).stack)
+        return call_with_context(column, "torch.stack", torch.stack, column.values)
+    return call_with_context(column, "stacking", field_of(column).stack)
 
 
 def _tensors(column: Column) -> Any:
@@ -133,7 +135,7 @@ def _tensors(column: Column) -> Any:
         raise column.make_error(CollateError, reason, fixes=fixes)
     validate_arrays(column, ArraySpec()).require_equal(())
     # A subclass decides for itself what stacking gives.
-    return guarded(column, "torch.stack", torch.stack, column.values)
+    return call_with_context(column, "torch.stack", torch.stack, column.values)
 
 
 def _as_tensors(column: Column) -> Column:
@@ -216,7 +218,7 @@ def _container(column: Column, outbound: bool) -> Any:
         return as_fields(*parts)
     if type(first) is tuple or type(first) is list:
         return parts
-    return guarded(
+    return call_with_context(
         column, "rebuilding it", _mapping if is_mapping else _sequence, column, keys, parts
     )
 

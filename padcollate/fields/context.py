@@ -21,7 +21,7 @@ class Remedy(Enum):
     MAYBE = auto()
     KEEP = auto()
     # Add a shape and a dtype to the rules inside `Each` or `Maybe`.
-    SPELL_OUT = auto()
+    EXPLICIT_SHAPES = auto()
     # Show the call that finds every such sample.
     SCAN = auto()
 

@@ -19,7 +19,7 @@ _COMPLEX = (complex, np.complexfloating)
 _SINGLE = {"float64": "float32", "complex128": "complex64"}
 
 
-class Unreadable(Exception):
+class NotNumbers(Exception):
     """The value at `position` cannot be read. The caller knows the field, and builds the error."""
 
     def __init__(self, position: int, fact: str, *, wider: torch.dtype | None = None) -> None:
@@ -28,7 +28,7 @@ class Unreadable(Exception):
         self.wider = wider
 
 
-class TooLarge(Unreadable):
+class TooLarge(NotNumbers):
     """A number that the dtype cannot hold. `wider`, if any, is a dtype to offer."""
 
 
@@ -42,10 +42,10 @@ def flatten(value: Any, position: int = 0) -> tuple[tuple[int, ...], list[Any]]:
         # Check this before expanding any row, since a list that contains itself twice doubles in
         # size at each level.
         if len(shape) == 1 and _too_deep(value):
-            raise Unreadable(position, f"contains itself or is nested over {MAX_DEPTH} deep")
+            raise NotNumbers(position, f"contains itself or is nested over {MAX_DEPTH} deep")
         width = len(items[0])
         if any(not isinstance(row, list | tuple) or len(row) != width for row in items):
-            raise Unreadable(position, "is a list whose rows differ in length")
+            raise NotNumbers(position, "is a list whose rows differ in length")
         shape.append(width)
         items = list(chain.from_iterable(items))
     return tuple(shape), items
@@ -118,7 +118,7 @@ def read(
     types = set(map(type, chain.from_iterable(rows)))
     if not all(map(_is_number, types)):
         position, item = _first(rows, lambda item: not _is_number(type(item)))
-        raise Unreadable(position, f"holds a {type(item).__name__} where a number should be")
+        raise NotNumbers(position, f"holds a {type(item).__name__} where a number should be")
     dtype = _storage(types, wanted)
     items: Iterable[Any] = chain.from_iterable(rows)
     if dtype.kind in "iu" and len(types) > 1:

@@ -42,7 +42,7 @@ def validate_arrays(column: Column, spec: ArraySpec) -> Arrays:
         else:
             arrays = _numbers(column, spec) if types <= _PYTHON_NUMBERS else None
         arrays = arrays or validate_mixed(column, spec)
-    except python_numbers.Unreadable as error:
+    except python_numbers.NotNumbers as error:
         raise _unreadable(column, error) from None
     if spec.shape is not None:
         require_shape(column, arrays.sizes, spec.shape)
@@ -125,7 +125,7 @@ def _lists(column: Column, spec: ArraySpec) -> Arrays | None:
 def _numbers(column: Column, spec: ArraySpec) -> Arrays | None:
     try:
         exact = read_numbers(column, [list(column.values)], spec, single=False)
-    except python_numbers.Unreadable:
+    except python_numbers.NotNumbers:
         return None
     flat = dtypes.cast(exact, spec.dtype or exact.dtype)
     sizes = np.zeros((0, len(column.values)), np.int64)
@@ -246,7 +246,7 @@ def require_shape(column: Column, sizes: Any, pattern: Pattern) -> None:
         )
 
 
-def _unreadable(column: Column, error: python_numbers.Unreadable) -> CollateError:
+def _unreadable(column: Column, error: python_numbers.NotNumbers) -> CollateError:
     lines = column.describe_samples([error.position], lambda _: error.fact)
     if isinstance(error, python_numbers.TooLarge):
         fixes = {"To use a wider dtype": {"dtype": error.wider}} if error.wider else {}

@@ -25,7 +25,7 @@ class TokenField(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class TokenLayout:
     """`fields` are keyed by their role, such as "input_ids" for the field "chosen_input_ids"."""
 
     tokens: Tokens

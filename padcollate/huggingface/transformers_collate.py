@@ -17,7 +17,7 @@ from padcollate.huggingface.audio_fields import AUDIO_FIELDS, collate_audio, wit
 from padcollate.huggingface.model_facts import Task, read_model
 from padcollate.huggingface.padding_free import IGNORED
 from padcollate.huggingface.sample_fields import Side, label_dtype, stacked
-from padcollate.huggingface.token_layout import Layout, TokenField
+from padcollate.huggingface.token_layout import TokenField, TokenLayout
 from padcollate.huggingface.tokens import Tokens
 from padcollate.memory.allocate import in_worker
 from padcollate.memory.transport import sendable
@@ -209,7 +209,7 @@ class TransformersCollate:
             dtype = label_dtype(rows) if is_label else torch.int64
             found[role] = TokenField(rows, IGNORED if is_label else values[role], dtype)
         found |= _other_token_fields(tokens, fields)
-        layout = Layout(tokens, found, self._multiple_of, self._task is Task.LANGUAGE_MODEL)
+        layout = TokenLayout(tokens, found, self._multiple_of, self._task is Task.LANGUAGE_MODEL)
         if self._padding_free:
             return layout.one_row()
         side = "right" if name.startswith("decoder") else self._side()

@@ -21,7 +21,7 @@ from padcollate.streams.iterator import (
     StreamIterator,
 )
 from padcollate.streams.pass_reader import Recipe
-from padcollate.streams.source import Source
+from padcollate.streams.source import StreamSource
 from padcollate.streams.splitting import Splitter
 from padcollate.streams.worker_state import WORKER_SLOTS, shared
 
@@ -30,7 +30,7 @@ Samples = Iterable[Any] | Callable[[], Iterable[Any]]
 
 class Stream(IterableDataset[list[Any]]):
     def __init__(
-        self, source: Source, length_fn: Callable[[Any], float], buffer_size: int, seed: int
+        self, source: StreamSource, length_fn: Callable[[Any], float], buffer_size: int, seed: int
     ) -> None:
         if not callable(length_fn):
             raise TypeError(f"length_fn must be a function of one sample, not {length_fn!r}.")
@@ -100,7 +100,9 @@ class BucketStream(Stream):
         self._limits = BucketLimits(
             budget, batch_size, multiple_of=multiple_of, boundaries=boundaries, oversized=oversized
         )
-        super().__init__(Source(source, reader, shard, forward_epoch), length_fn, buffer_size, seed)
+        super().__init__(
+            StreamSource(source, reader, shard, forward_epoch), length_fn, buffer_size, seed
+        )
 
     def _batcher(self) -> Batcher:
         return PlannedBatcher(lambda lengths, name: BucketPlanner(lengths, self._limits, name))
@@ -144,7 +146,9 @@ class PackingStream(Stream):
             check_int("With split=True, capacity", self._limits.capacity)
             if oversized != "error":
                 raise ValueError("With split=True no sample is too long. Leave oversized out.")
-        super().__init__(Source(source, reader, shard, forward_epoch), length_fn, buffer_size, seed)
+        super().__init__(
+            StreamSource(source, reader, shard, forward_epoch), length_fn, buffer_size, seed
+        )
 
     def rule(self, **options: Any) -> PackRows:
         """The `PackRows` that lays these batches out."""

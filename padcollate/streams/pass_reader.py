@@ -18,7 +18,7 @@ from padcollate.sampling.lengths import digest
 from padcollate.sampling.planners.plan import Random, random_for
 from padcollate.streams.batchers import Batcher, Buffer
 from padcollate.streams.cursor import Cursor, Position
-from padcollate.streams.source import Source, Turn
+from padcollate.streams.source import StreamSource, WorkerPass
 
 START_ANEW = "skip the state and start an epoch with set_epoch."
 
@@ -32,7 +32,7 @@ class _OtherSamples(ValueError):
 class Recipe(NamedTuple):
     """What a pass needs of its stream."""
 
-    source: Source
+    source: StreamSource
     length_fn: Callable[[Any], float]
     batcher: Callable[[], Batcher]
     buffer_size: int
@@ -96,8 +96,10 @@ class PassReader:
         epoch = state["source_epoch"]
         seed = int(random_for(recipe.seed, epoch or 0).randint(2**31 - 2**24))
         is_repeat = recipe.source.passes.is_repeat(self._token, self._worker) and not self._resumes
-        turn = Turn(self._worker, self._workers, self._token, is_repeat, state["pass"], epoch, seed)
-        cursor = recipe.source.cursor(random, turn)
+        worker_pass = WorkerPass(
+            self._worker, self._workers, self._token, is_repeat, state["pass"], epoch, seed
+        )
+        cursor = recipe.source.cursor(random, worker_pass)
         if saved is not None:
             state["batches"] = self._restore(saved, random, cursor, batcher)
         is_last = False

@@ -28,7 +28,7 @@ _ADVICE = (
 _REOPEN = "Pass a function that opens it anew on each call."
 
 
-class Turn(NamedTuple):
+class WorkerPass(NamedTuple):
     """One worker's part in one pass."""
 
     worker: int
@@ -42,7 +42,7 @@ class Turn(NamedTuple):
     seed: int
 
 
-class Source:
+class StreamSource:
     """A share depends on the rank and worker alone, so disagreeing on the epoch loses nothing."""
 
     _forward_epoch: bool | None = None
@@ -111,16 +111,16 @@ class Source:
         if self._forward_epoch and not self._is_function:
             self._producer().set_epoch(epoch)
 
-    def cursor(self, random: Random, turn: Turn) -> Cursor:
-        self._check(turn.workers)
+    def cursor(self, random: Random, worker_pass: WorkerPass) -> Cursor:
+        self._check(worker_pass.workers)
         rank, ranks = self.place()
         splits_itself = self._shard is False and not self._is_container()
         if splits_itself:
             share, shares = 0, 1
         elif self._shard is False or rank is None:
-            share, shares = turn.worker, turn.workers
+            share, shares = worker_pass.worker, worker_pass.workers
         else:
-            share, shares = turn.worker * ranks + rank, turn.workers * ranks
+            share, shares = worker_pass.worker * ranks + rank, worker_pass.workers * ranks
         if self._reader is None:
             files = [0]
         elif len(self._source) >= shares:
@@ -133,16 +133,20 @@ class Source:
         else:
             files = []
         if self._reader is not None:
-            self._told(self._reader, turn)
-        read = functools.partial(self._read, share=share, shares=shares, turn=turn)
-        parts = [Part(functools.partial(read, file), turn.seed + file) for file in files]
+            self._with_epoch(self._reader, worker_pass)
+        read = functools.partial(self._read, share=share, shares=shares, worker_pass=worker_pass)
+        parts = [Part(functools.partial(read, file), worker_pass.seed + file) for file in files]
         return Cursor(parts, splits_itself=splits_itself)
 
-    def _read(self, file: int, *, share: int, shares: int, turn: Turn) -> Iterator[Any]:
+    def _read(
+        self, file: int, *, share: int, shares: int, worker_pass: WorkerPass
+    ) -> Iterator[Any]:
         if self._reader is not None:
             items = self._reader(self._source[file])
         else:
-            items = self._told(self._source() if self._is_function else self._source, turn)
+            items = self._with_epoch(
+                self._source() if self._is_function else self._source, worker_pass
+            )
         if isinstance(items, set | frozenset):
             # Workers get copies of a set that is given, in one order. Others build their own.
             is_given = items is self._source and self.place().world_size == 1
@@ -154,40 +158,41 @@ class Source:
             yield sample
         yield from own
         # A source that splits itself may give a worker more samples in one pass than in the next.
-        is_whole = self._shard is not False or turn.workers == self.place().world_size == 1
+        is_whole = self._shard is not False or worker_pass.workers == self.place().world_size == 1
         if is_whole and not isinstance(items, Sized):
-            self._check_total(file, next(counter), turn)
+            self._check_total(file, next(counter), worker_pass)
 
-    def _check_total(self, file: int, total: int, turn: Turn) -> None:
+    def _check_total(self, file: int, total: int, worker_pass: WorkerPass) -> None:
         what = "The source" if self._reader is None else f"The file {self._source[file]!r:.200}"
         if not total and self.passes.had_samples(file):
             raise ValueError(
                 f"{what} is empty now, and has given samples before. An open file or a generator "
                 f"can be read only once, by one process. {_REOPEN}"
             )
-        is_shared = self._reader is None and turn.workers > 1 and not turn.is_repeat
-        if is_shared and (other := self.passes.other_total(turn.token, total)) != total:
+        is_shared = self._reader is None and worker_pass.workers > 1 and not worker_pass.is_repeat
+        if is_shared and (other := self.passes.other_total(worker_pass.token, total)) != total:
             raise ValueError(
                 f"{what} gave one worker {other:,} samples and another {total:,}. Each keeps every "
                 "n-th sample, so some were lost or repeated. Workers cannot share an open file, "
                 f"and a source may not drop samples at random. {_REOPEN}"
             )
 
-    def _told(self, items: Any, turn: Turn) -> Any:
+    def _with_epoch(self, items: Any, worker_pass: WorkerPass) -> Any:
         """`items`, at this pass's epoch if that is to be forwarded."""
-        warning, is_later = None, turn.number or turn.epoch or turn.is_repeat
+        warning, is_later = None, worker_pass.number or worker_pass.epoch or worker_pass.is_repeat
         if self._forward_epoch:
             _check_takes_epoch(items)
-            if turn.token and inherits(type(items), "datasets", "IterableDataset"):
+            if worker_pass.token and inherits(type(items), "datasets", "IterableDataset"):
                 # Its epoch is in shared memory, and two workers that set it at once add it twice.
                 items = copy.deepcopy(items)
-            items.set_epoch(turn.epoch or 0)
-            if turn.is_repeat and turn.epoch == turn.number:
+            items.set_epoch(worker_pass.epoch or 0)
+            if worker_pass.is_repeat and worker_pass.epoch == worker_pass.number:
                 warning = (
-                    f"The source repeats epoch {turn.epoch}, because the loader's workers have the "
-                    "same seeds as in the last pass. Call stream.set_epoch(epoch) before each pass."
+                    f"The source repeats epoch {worker_pass.epoch}, because the loader's workers "
+                    "have the same seeds as in the last pass. Call stream.set_epoch(epoch) before "
+                    "each pass."
                 )
-            elif turn.epoch is None and turn.number:
+            elif worker_pass.epoch is None and worker_pass.number:
                 warning = (
                     "The source repeats epoch 0. With several ranks its epoch never advances by "
                     "itself: call stream.set_epoch(epoch) before each pass."
@@ -198,7 +203,7 @@ class Source:
                 "repeat its order. Pass forward_epoch=True to give it the stream's epoch, or "
                 "forward_epoch=False if you set that yourself."
             )
-        if warning and not turn.worker:
+        if warning and not worker_pass.worker:
             warnings.warn(warning, stacklevel=2)
         return items
 

@@ -32,7 +32,7 @@ def leaves(batch: Any) -> Iterator[tuple[Path, Any]]:
 def _is_rectangle(value: Any) -> bool:
     try:
         return all(isinstance(item, NUMBERS) for item in python_numbers.flatten(value)[1])
-    except python_numbers.Unreadable:
+    except python_numbers.NotNumbers:
         return False
 
 

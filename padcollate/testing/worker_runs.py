@@ -24,7 +24,7 @@ _SEARCH_WIDTH = 50
 
 
 @dataclass
-class Run:
+class LoaderRun:
     # By worker, then by field or stored generator: a digest for each batch.
     traces: dict[int, dict[str, list[bytes]]] = field(default_factory=dict)
     # By field: each worker's first pass, one worker after another.
@@ -43,7 +43,7 @@ class Runner:
     timeout: float
     worker_init_fn: Callable[[int], None] | None
 
-    def run(self, method: str | None) -> Run:
+    def run(self, method: str | None) -> LoaderRun:
         where = f"with workers under {method}" if method else "without workers"
         try:
             return self._indexed(method) if is_map_style(self.dataset) else self._streamed(method)
@@ -54,12 +54,12 @@ class Runner:
                 f"Loading {fault} {where}: {type(error).__name__}: {error}"
             ) from error
 
-    def _indexed(self, method: str | None) -> Run:
+    def _indexed(self, method: str | None) -> LoaderRun:
         copies = max(self.workers, 1)
         spread = np.linspace(0, len(self.dataset) - 1, _BATCHES * _BATCH_SIZE).round().astype(int)
         # Batches go to the workers in turn, so each worker reads every one of these.
         order = np.repeat(np.tile(spread.reshape(_BATCHES, -1), (PASSES, 1)), copies, 0).tolist()
-        run, first_pass = Run(), dict[int, list[dict[str, Any]]]()
+        run, first_pass = LoaderRun(), dict[int, list[dict[str, Any]]]()
         for worker, batch, _, states in self._loader(method, False, batch_sampler=order):
             parts = {path_label(path): leaf for path, leaf in leaves(batch)}
             trace = run.traces.setdefault(worker, {})
@@ -74,8 +74,8 @@ class Runner:
             run.culprits = f"Each worker has a copy of {' and '.join(stored)}. "
         return run
 
-    def _streamed(self, method: str | None) -> Run:
-        run, count = Run(), 0
+    def _streamed(self, method: str | None) -> LoaderRun:
+        run, count = LoaderRun(), 0
         batch_size = None if isinstance(self.dataset, Stream) else _BATCH_SIZE
         # Read more with workers, so that a stream that is longer with workers is detected.
         limit = _STREAM_ITEMS * (2 if method else 1)

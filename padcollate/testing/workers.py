@@ -12,7 +12,7 @@ from padcollate._util.checks import check_int, check_positive
 from padcollate.check.scan import is_map_style
 from padcollate.loading.loader import CollateSpec, as_collate
 from padcollate.testing.compare import alike
-from padcollate.testing.worker_runs import PASSES, Run, Runner
+from padcollate.testing.worker_runs import PASSES, LoaderRun, Runner
 
 # Fewer changes than this could match between two workers by luck.
 _EVIDENCE = 4
@@ -89,7 +89,9 @@ def _copy(name: str, value: Any, spawns: bool) -> Any:
     return copied
 
 
-def _check_indexed(baseline: Run, run: Run, again: Callable[[], Run] | None, method: str) -> None:
+def _check_indexed(
+    baseline: LoaderRun, run: LoaderRun, again: Callable[[], LoaderRun] | None, method: str
+) -> None:
     """Every worker has read the same batches, several times over."""
     next_epoch = None
     for name in run.traces[0]:
@@ -125,7 +127,7 @@ def _changes(trace: list[bytes]) -> int:
     return sum(a != b for a, b in zip(trace, trace[len(trace) // PASSES :]))
 
 
-def _check_stream(baseline: Run, repeat: Run, run: Run, method: str) -> None:
+def _check_stream(baseline: LoaderRun, repeat: LoaderRun, run: LoaderRun, method: str) -> None:
     fix = "Split it with get_worker_info(), or wrap its source in BucketStream."
     wanted = Counter(baseline.items[0])
     got = Counter(item for items in run.items.values() for item in items)

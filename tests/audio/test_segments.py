@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from padcollate.audio import AudioError, AudioFiles, load
 from padcollate.audio.reading import decode, ffmpeg, libsndfile, mp4, tracks
-from padcollate.audio.reading.byte_source import Source
+from padcollate.audio.reading.byte_source import ByteSource
 from tests.audio.encoders import babble, by_ffmpeg, by_libsndfile, copied, repeated
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -203,7 +203,7 @@ def trimmed_in_a_player():
 def test_the_smaller_index_of_a_large_mp4_gives_the_same_samples(make, is_plain, monkeypatch):
     # Newer encoders end the edit before the last packet's padding, which is not a plain edit.
     files = [make(), with_edit_of(make(), 2**30)] if is_plain else [make()]
-    assert mp4.has_one_plain_edit(Source(io.BytesIO(files[-1]), 0, len(files[-1]))) == is_plain
+    assert mp4.has_one_plain_edit(ByteSource(io.BytesIO(files[-1]), 0, len(files[-1]))) == is_plain
     wholes = [load(io.BytesIO(data)) for data in files]
     monkeypatch.setattr(tracks, "_LARGE_BYTES", 0)
     for file, (whole, rate) in zip(map(io.BytesIO, files), wholes):

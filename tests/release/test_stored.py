@@ -7,6 +7,7 @@ import pytest
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import padcollate as pc
+from padcollate._compat.old_pickles import MOVED
 from tests.oracles import paste
 from tests.processes import ROOT, python
 from tests.release import objects, objects_0_2, settings
@@ -77,3 +78,14 @@ def test_a_released_pickle_loads_before_padcollate_is_imported(release, name, tm
     (tmp_path / "saved").write_bytes(PICKLES[release][name]["pickle"])
     code = "import pickle; print(type(pickle.load(open('saved', 'rb'))).__module__)"
     assert python("-c", code, cwd=tmp_path).stdout.startswith("padcollate.")
+
+
+@pytest.mark.parametrize("old", sorted(MOVED))
+def test_each_moved_name_is_found_under_its_old_module(old):
+    path = ROOT.joinpath("padcollate", *old.split("."))
+    assert not path.with_suffix(".py").exists() and not (path / "__init__.py").exists()
+    for home, entries in MOVED[old].items():
+        for entry in entries.split():
+            names = entry.split(":")
+            found = pickle.loads(f"cpadcollate.{old}\n{names[0]}\n.".encode())
+            assert (found.__module__, found.__name__) == (f"padcollate.{home}", names[-1])

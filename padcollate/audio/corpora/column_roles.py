@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from padcollate._util.formatting import listed
 from padcollate.audio.corpora.cells import BadCell
-from padcollate.audio.corpora.options import Layout
+from padcollate.audio.corpora.options import ManifestOptions
 from padcollate.audio.corpora.tables import column_name
 
 # In order of preference. Case, spaces and underscores do not count.
@@ -62,9 +62,9 @@ def plain(name: str) -> str:
 _PATH_RANKS = {plain(name): rank for rank, name in enumerate(PATH_COLUMNS.split())}
 
 
-def path_test(layout: Layout) -> Callable[[str], bool]:
+def path_test(options: ManifestOptions) -> Callable[[str], bool]:
     """A test of whether a column holds the path, or a part of it."""
-    if named := set(map(column_name, layout.path_columns())):
+    if named := set(map(column_name, options.path_columns())):
         return lambda name: column_name(name) in named
     return lambda name: plain(name) in _PATH_RANKS
 
@@ -77,31 +77,31 @@ def find_key(name: str, keys: Sequence[Any]) -> str | None:
     return next((k for k in keys if isinstance(k, str) and column_name(k) == wanted), None)
 
 
-def assign_roles(keys: tuple[Any, ...], layout: Layout) -> Roles:
+def assign_roles(keys: tuple[Any, ...], options: ManifestOptions) -> Roles:
     def required(option: str, name: str) -> str:
         if (key := find_key(name, keys)) is None:
             raise BadCell(f"{option} names the column {name!r:.60}, and it has only {listed(keys)}")
         return key
 
     plains = {key: plain(key) for key in keys if isinstance(key, str)}
-    template = [(text, name and required("path", name)) for text, name in layout.template]
-    if layout.path is None:
+    template = [(text, name and required("path", name)) for text, name in options.template]
+    if options.path is None:
         paths = [key for key in plains if plains[key] in _PATH_RANKS]
         path = min(paths, key=lambda key: _PATH_RANKS[plains[key]], default=None)
     else:
-        path = None if template else required("path", layout.path)
-    types = [(key, kind) for name, kind in layout.types.items() if (key := find_key(name, keys))]
+        path = None if template else required("path", options.path)
+    types = [(key, kind) for name, kind in options.types.items() if (key := find_key(name, keys))]
 
     durations = (key for key in plains if plains[key] in _DURATION_UNITS)
     duration = next((Time(key, _DURATION_UNITS[plains[key]] or "s") for key in durations), None)
     offset = next((key for key in plains if plains[key] == "offset"), None)
     start = end = suspected = None
-    if isinstance(layout.segment, tuple):
-        start, end = _segment_times(layout, layout.segment, keys)
-    elif layout.segment is None:
+    if isinstance(options.segment, tuple):
+        start, end = _segment_times(options, options.segment, keys)
+    elif options.segment is None:
         suspected = _suspected_segment(plains, offset, duration)
     # Beside an onset, "offset" is where a sound ends.
-    if layout.segment not in (None, "nemo") or (suspected and "onset" in plains[suspected[0]]):
+    if options.segment not in (None, "nemo") or (suspected and "onset" in plains[suspected[0]]):
         offset = None
     renamed = _renamed([key for key in keys if key != path])
     return Roles(path, template, types, duration, offset, start, end, renamed, suspected)
@@ -123,15 +123,15 @@ def stated_unit(key: str) -> str | None:
 
 
 def _segment_times(
-    layout: Layout, names: tuple[str, str | None], keys: tuple[Any, ...]
+    options: ManifestOptions, names: tuple[str, str | None], keys: tuple[Any, ...]
 ) -> tuple[Time | None, Time | None]:
     start, end = (name and find_key(name, keys) for name in names)
-    unit: str = layout.unit
+    unit: str = options.unit
     if end and is_duration(end):
         # Beside "offset_ms", a plain "duration" is in seconds, as it is when it stands alone.
         is_seconds = stated_unit(names[0]) and plain(end) in _DURATION_UNITS
         unit = stated_unit(end) or ("s" if is_seconds else unit)
-    return Time(start, layout.unit) if start else None, Time(end, unit) if end else None
+    return Time(start, options.unit) if start else None, Time(end, unit) if end else None
 
 
 def _suspected_segment(

@@ -11,7 +11,7 @@ import torch
 from padcollate._util.formatting import printable, shortened
 from padcollate.audio.corpora import column_roles, folders, hints, json_rows, kaldi_dir, tables
 from padcollate.audio.corpora.listing import Listing
-from padcollate.audio.corpora.options import Layout, offer
+from padcollate.audio.corpora.options import ManifestOptions, offer
 from padcollate.audio.corpora.rows import Origin, RowReader
 from padcollate.audio.corpora.text import BadRow, read_text
 from padcollate.errors import AudioError
@@ -25,13 +25,13 @@ _DICT_VALUES = (
 )
 
 
-def list_clips(source: Any, layout: Layout) -> tuple[Listing, str | None]:
+def list_clips(source: Any, options: ManifestOptions) -> tuple[Listing, str | None]:
     """The clips, and a warning if they may not be the ones that were meant."""
     listing = Listing()
     if isinstance(source, str | bytes | os.PathLike):
-        return listing, _add_path(listing, os.path.expanduser(os.fsdecode(source)), layout)
+        return listing, _add_path(listing, os.path.expanduser(os.fsdecode(source)), options)
     if hasattr(source, "itertuples"):
-        layout.refuse("A DataFrame names its own columns", "names")
+        options.refuse("A DataFrame names its own columns", "names")
         source = _data_frame_rows(source)
     if not isinstance(source, Iterable):
         raise AudioError(f"The source must be a folder, manifest or list, not {source!r:.60}.")
@@ -41,45 +41,47 @@ def list_clips(source: Any, layout: Layout) -> tuple[Listing, str | None]:
         raise AudioError("The list of files is empty. Check the pattern that made it.")
     entries = chain([first], entries)
     if not isinstance(first, Mapping | tuple | list):
-        _add_paths(listing, entries, layout)
+        _add_paths(listing, entries, options)
         return listing, _DICT_VALUES if isinstance(source, Mapping) else None
-    layout.refuse("The rows are not read from a file", "encoding")
+    options.refuse("The rows are not read from a file", "encoding")
     listing.place = "row {}"
-    origin = Origin("The list", "row", [layout.root or ""])
-    return listing, _add_rows(listing, _python_rows(entries, layout), layout, origin)
+    origin = Origin("The list", "row", [options.root or ""])
+    return listing, _add_rows(listing, _python_rows(entries, options), options, origin)
 
 
-def _add_rows(listing: Listing, rows: tables.Rows, layout: Layout, origin: Origin) -> str | None:
-    reader = RowReader(listing, layout, origin)
+def _add_rows(
+    listing: Listing, rows: tables.Rows, options: ManifestOptions, origin: Origin
+) -> str | None:
+    reader = RowReader(listing, options, origin)
     reader.add_all(rows)
     if not len(listing):
         raise AudioError(f"{origin.name} has no rows.")
     return reader.warning
 
 
-def _add_paths(listing: Listing, paths: Iterable[Any], layout: Layout) -> None:
+def _add_paths(listing: Listing, paths: Iterable[Any], options: ManifestOptions) -> None:
     for place, path in enumerate(paths):
         if not isinstance(path, str | bytes | os.PathLike):
             raise AudioError(f"Item {place} of the list is {path!r:.60}, not a path.")
-        listing.paths.append(os.path.join(layout.root or "", os.fsdecode(path)))
-    layout.refuse("A list of paths has no columns", *_COLUMN_OPTIONS)
+        listing.paths.append(os.path.join(options.root or "", os.fsdecode(path)))
+    options.refuse("A list of paths has no columns", *_COLUMN_OPTIONS)
 
 
-def _add_path(listing: Listing, path: str, layout: Layout) -> str | None:
+def _add_path(listing: Listing, path: str, options: ManifestOptions) -> str | None:
     shown = shortened(printable(path), 300)
     if not os.path.exists(path):
         raise AudioError(f"{shown} does not exist. Pass a folder, a manifest or a list of paths.")
     if os.path.isdir(path):
-        layout.refuse(f"{shown} is a folder, not a manifest", "root", *_COLUMN_OPTIONS)
+        options.refuse(f"{shown} is a folder, not a manifest", "root", *_COLUMN_OPTIONS)
         return _add_folder(listing, path)
     if folders.is_audio(os.path.basename(path)):
-        layout.refuse(f"{shown} is audio, not a manifest", "root", *_COLUMN_OPTIONS)
+        options.refuse(f"{shown} is audio, not a manifest", "root", *_COLUMN_OPTIONS)
         listing.paths.append(path)
         return None
     if kaldi_dir.is_scp(path):
-        return _add_kaldi(listing, path, layout)
+        return _add_kaldi(listing, path, options)
     with tables.long_cells():
-        return _add_manifest(listing, path, layout)
+        return _add_manifest(listing, path, options)
 
 
 def _add_folder(listing: Listing, folder: str) -> str | None:
@@ -95,30 +97,30 @@ def _add_folder(listing: Listing, folder: str) -> str | None:
     )
 
 
-def _add_kaldi(listing: Listing, scp: str, layout: Layout) -> str | None:
-    layout.refuse("Kaldi's files have fixed columns", "path", "names", "segment")
-    rows, file = kaldi_dir.read(scp, layout.encoding, whole=layout.segment is False)
+def _add_kaldi(listing: Listing, scp: str, options: ManifestOptions) -> str | None:
+    options.refuse("Kaldi's files have fixed columns", "path", "names", "segment")
+    rows, file = kaldi_dir.read(scp, options.encoding, whole=options.segment is False)
     if file != scp:
-        layout = copy.copy(layout)
-        layout.segment = ("start", "end")
+        options = copy.copy(options)
+        options.segment = ("start", "end")
         listing.place = "line {} of segments"
     # Kaldi's paths start where its scripts run, which is not the data folder.
-    starts = ["", os.path.dirname(scp)] if layout.root is None else [layout.root]
-    return _add_rows(listing, rows, layout, Origin(printable(file), "line", starts))
+    starts = ["", os.path.dirname(scp)] if options.root is None else [options.root]
+    return _add_rows(listing, rows, options, Origin(printable(file), "line", starts))
 
 
-def _add_manifest(listing: Listing, manifest: str, layout: Layout) -> str | None:
-    shown, text = printable(manifest), read_text(manifest, layout.encoding)
+def _add_manifest(listing: Listing, manifest: str, options: ManifestOptions) -> str | None:
+    shown, text = printable(manifest), read_text(manifest, options.encoding)
     if not text or text.isspace():
         raise AudioError(f"{shown} is empty.")
-    folder = os.path.dirname(manifest) if layout.root is None else layout.root
-    is_key, counted, delimiter = column_roles.path_test(layout), "line", None
+    folder = os.path.dirname(manifest) if options.root is None else options.root
+    is_key, counted, delimiter = column_roles.path_test(options), "line", None
     try:
         if json_rows.is_json(text):
-            layout.refuse(f"{shown} is JSON, which names its own columns", "names")
+            options.refuse(f"{shown} is JSON, which names its own columns", "names")
             rows, counted = json_rows.read(text, is_key)
-        elif layout.names:
-            rows, delimiter = tables.read_headless(text, layout.names, is_key)
+        elif options.names:
+            rows, delimiter = tables.read_headless(text, options.names, is_key)
         else:
             rows, delimiter = tables.read(text, is_key)
     except BadRow as fault:
@@ -127,27 +129,29 @@ def _add_manifest(listing: Listing, manifest: str, layout: Layout) -> str | None
         if line := json_rows.late_start(text):
             cause = f"it is not JSON, which begins on line {line}. Delete what comes before that"
             raise BadRow(1, cause).at(f"{shown}, line") from None
-        raise _no_header(shown, tables.first_lines(text), folder, layout) from None
+        raise _no_header(shown, tables.first_lines(text), folder, options) from None
     del text  # a table's rows keep only the part below the header
     listing.place = f"{counted} {{}} of the manifest"
     # Common Voice keeps its clips in a folder that the manifest leaves out.
     clips = os.path.join(folder, "clips")
     starts = [folder, clips] if os.path.isdir(clips) else [folder]
-    return _add_rows(listing, rows, layout, Origin(shown, counted, starts, delimiter))
+    return _add_rows(listing, rows, options, Origin(shown, counted, starts, delimiter))
 
 
-def _no_header(shown: str, lines: list[list[str]], folder: str, layout: Layout) -> AudioError:
-    named = layout.path_columns()
+def _no_header(
+    shown: str, lines: list[list[str]], folder: str, options: ManifestOptions
+) -> AudioError:
+    named = options.path_columns()
     wanted = f"column {named[0]!r:.60}" if named else "column of paths"
     fact = f"{shown} has no {wanted}: its first line is {shortened(repr(lines[0]), 200)}."
     return AudioError(f"{fact}\n{hints.for_no_header(lines, folder)}")
 
 
-def _python_rows(entries: Iterable[Any], layout: Layout) -> tables.Rows:
-    names = layout.names
+def _python_rows(entries: Iterable[Any], options: ManifestOptions) -> tables.Rows:
+    names = options.names
     for number, entry in enumerate(entries):
         if isinstance(entry, Mapping):
-            layout.refuse("Rows that are dicts name their own columns", "names")
+            options.refuse("Rows that are dicts name their own columns", "names")
             pairs: Iterable[tuple[Any, Any]] = entry.items()
         elif not isinstance(entry, tuple | list):
             raise BadRow(number, f"it is {entry!r:.60}. Give a dict or a tuple for every clip")

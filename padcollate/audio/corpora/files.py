@@ -15,7 +15,7 @@ from padcollate._util.formatting import listed
 from padcollate.audio.corpora import survey
 from padcollate.audio.corpora.column_roles import find_key
 from padcollate.audio.corpora.discover import list_clips
-from padcollate.audio.corpora.options import Layout, Segment, Types, Unit, offer
+from padcollate.audio.corpora.options import ManifestOptions, Segment, Types, Unit, offer
 from padcollate.audio.features.waveform import expected_rate
 from padcollate.audio.reading import decode
 from padcollate.audio.reading.formats.headers import Unreadable
@@ -92,7 +92,7 @@ class AudioFiles(Dataset[dict[str, Any]]):
         self._limits = check_limits(limits)
         self._mono = mono
         self._transform = transform
-        layout = Layout(
+        options = ManifestOptions(
             root=root,
             path=path,
             names=names,
@@ -101,7 +101,7 @@ class AudioFiles(Dataset[dict[str, Any]]):
             segment=segment,
             unit=unit,
         )
-        self._listing, doubt = list_clips(source, layout)
+        self._listing, doubt = list_clips(source, options)
         if doubt:
             warnings.warn(doubt, stacklevel=2)
         self._measure(sample_rate, skips=unreadable == "skip", progress=progress)
@@ -279,14 +279,14 @@ class UncheckedFiles(AudioFiles):
     def __init__(
         self,
         source: decode.FilePath,
-        layout: Layout,
+        options: ManifestOptions,
         *,
         sample_rate: int | None,
         mono: bool,
         dtype: torch.dtype,
         limits: AudioLimits,
     ) -> None:
-        self._listing, doubt = list_clips(source, layout)
+        self._listing, doubt = list_clips(source, options)
         self.notes = list(filter(None, [doubt, survey.misplaced_files(self._listing)]))
         self._rows = np.arange(len(self._listing))
         self._rate = sample_rate or 0

@@ -4,30 +4,14 @@ import array
 import bisect
 import json
 import math
-import pickle
 from typing import Any
 
 from padcollate._util.formatting import printable, shortened
-from padcollate._util.packed import Strings
+from padcollate._util.packed import PackedValues, Strings
 from padcollate.audio.corpora.hints import FirstRow
 from padcollate.audio.reading.formats.headers import Unreadable
 
 _WIDEST_PATH = 300
-
-
-class PackedValues:
-    """Many Python values in two objects, as `Strings` holds text. Each read gives a new copy."""
-
-    def __init__(self) -> None:
-        self._data = bytearray()
-        self._ends = array.array("q", [0])
-
-    def append(self, value: Any) -> None:
-        self._data += pickle.dumps(value)
-        self._ends.append(len(self._data))
-
-    def __getitem__(self, row: int) -> Any:
-        return pickle.loads(self._data[self._ends[row] : self._ends[row + 1]])
 
 
 class Listing:

@@ -15,7 +15,7 @@ Unit = Literal["s", "ms", "samples"]
 Types = Mapping[str, Callable[[Any], Any]]
 
 
-class Layout:
+class ManifestOptions:
     """The options of `AudioFiles` that describe a manifest, checked."""
 
     def __init__(

@@ -12,7 +12,7 @@ from padcollate.audio.corpora import column_roles, folders, hints
 from padcollate.audio.corpora.cells import BadCell, convert, is_blank, parse_time
 from padcollate.audio.corpora.column_roles import Roles, Time
 from padcollate.audio.corpora.listing import Listing
-from padcollate.audio.corpora.options import Layout
+from padcollate.audio.corpora.options import ManifestOptions
 from padcollate.audio.corpora.tables import Rows
 from padcollate.audio.corpora.text import BadRow
 from padcollate.errors import AudioError
@@ -31,17 +31,17 @@ class Origin(NamedTuple):
 
 
 class RowReader:
-    def __init__(self, listing: Listing, layout: Layout, origin: Origin) -> None:
+    def __init__(self, listing: Listing, options: ManifestOptions, origin: Origin) -> None:
         self._listing = listing
-        self._layout = layout
+        self._options = options
         self._origin = origin
         self._roles = functools.lru_cache(maxsize=256)(self._assign_roles)
         self._keys: dict[Any, None] = {}
         self._known_unit: str | None = None
         self.warning: str | None = None
-        listing.has_segments = isinstance(layout.segment, tuple)
-        listing.in_frames = layout.unit == "samples"
-        listing.always_cuts = layout.segment == "nemo"
+        listing.has_segments = isinstance(options.segment, tuple)
+        listing.in_frames = options.unit == "samples"
+        listing.always_cuts = options.segment == "nemo"
 
     def add_all(self, rows: Rows) -> None:
         try:
@@ -57,12 +57,12 @@ class RowReader:
 
     def _assign_roles(self, keys: tuple[Any, ...]) -> Roles:
         self._keys.update(dict.fromkeys(keys))
-        return column_roles.assign_roles(keys, self._layout)
+        return column_roles.assign_roles(keys, self._options)
 
     def _check_named_columns(self) -> None:
         """Some rows may lack a column, but an option that matches none is a mistake."""
-        segment, keys = self._layout.segment, list(self._keys)
-        named = [("types", name) for name in self._layout.types]
+        segment, keys = self._options.segment, list(self._keys)
+        named = [("types", name) for name in self._options.types]
         named += [("segment", n) for n in segment if n] if isinstance(segment, tuple) else []
         for option, name in named:
             if column_roles.find_key(name, keys) is None:
@@ -81,7 +81,7 @@ class RowReader:
             row[key] = convert(row[key], kind, key, self._origin.delimiter)
         paths = [path] if path else self._pop_paths(row, roles.path)
         if cells is not None:
-            template = self._layout.path if roles.template else f"{{{roles.path}}}"
+            template = self._options.path if roles.template else f"{{{roles.path}}}"
             folder = self._origin.folders[0]
             listing.first_row = hints.FirstRow(paths[0], str(template), cells, folder)
         read_times = self._segment_times if listing.has_segments else self._listed_times
@@ -169,7 +169,7 @@ class RowReader:
         """The offset and duration, in seconds or frames. Their columns become numbers."""
         start, end = roles.start, roles.end
         first = self._store(row, start, blank=0.0) if start else 0.0
-        per_second = _PER_SECOND.get(self._layout.unit, 1)
+        per_second = _PER_SECOND.get(self._options.unit, 1)
         # This may be the whole recording's duration, as in SpeechBrain's VoxCeleb, so it is unused.
         if roles.duration and roles.duration.key not in (start and start.key, end and end.key):
             self._store(row, roles.duration)

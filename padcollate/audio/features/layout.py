@@ -10,7 +10,7 @@ _EPSILON = 1e-7
 
 
 @dataclass(frozen=True)
-class Layout:
+class FeatureLayout:
     """The options of `PadFeatures` that shape its output."""
 
     width: int

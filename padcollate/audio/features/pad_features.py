@@ -11,7 +11,7 @@ from torch import Tensor
 from padcollate._compat.torch_private import needs_torch_ops
 from padcollate._util.checks import check_choice, check_int
 from padcollate.audio.features import transform_config
-from padcollate.audio.features.layout import Layout, normalized
+from padcollate.audio.features.layout import FeatureLayout, normalized
 from padcollate.audio.features.probing import Probe, to_tensor
 from padcollate.audio.features.transform import (
     SPLIT_ADVICE,
@@ -257,10 +257,12 @@ class PadFeatures(Rule):
         limits = (self.size, self.boundaries[-1] if self.boundaries else None)
         return min(filter(None, limits), default=None)
 
-    def _layout(self, transform: FrameTransform, longest: int) -> Layout:
+    def _layout(self, transform: FrameTransform, longest: int) -> FeatureLayout:
         if self._limit is None:
             longest = framing_of(transform).fixed_width or longest
-        return Layout(width_of(self._pad, longest), self._value, self.normalize, self.frames_first)
+        return FeatureLayout(
+            width_of(self._pad, longest), self._value, self.normalize, self.frames_first
+        )
 
     def _check_limit(self, field: Field, counts: Sequence[int]) -> None:
         limit, most = self._limit, max(counts)

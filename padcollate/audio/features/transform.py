@@ -19,7 +19,7 @@ from padcollate._util.checks import check_int
 from padcollate._util.formatting import literal
 from padcollate.audio.features import kernels
 from padcollate.audio.features.framing import Framing
-from padcollate.audio.features.layout import Layout, normalized
+from padcollate.audio.features.layout import FeatureLayout, normalized
 from padcollate.audio.features.waveform import as_waveform, as_waveforms, expected_rate, require
 from padcollate.errors import AudioError
 from padcollate.memory.allocate import allocate
@@ -77,12 +77,14 @@ class FrameTransform(torch.nn.Module):
         if isinstance(waveform, Result):
             waveforms, lengths = as_waveforms(waveform)
             width = framing.fixed_width or framing.counts(waveforms.shape[-1])
-            return batch_features(self, waveforms, lengths, Layout(width))
+            return batch_features(self, waveforms, lengths, FeatureLayout(width))
         clip = as_waveform(waveform)
         samples = clip.shape[-1]
         if framing.max_samples and samples > framing.max_samples:
             raise AudioError(f"{length_limit(self)}, and this one has {samples:,}. {SPLIT_ADVICE}")
-        return clip_features(self, clip, Layout(framing.fixed_width or framing.counts(samples)))
+        return clip_features(
+            self, clip, FeatureLayout(framing.fixed_width or framing.counts(samples))
+        )
 
     def extra_repr(self) -> str:
         """The options, as code."""
@@ -152,7 +154,7 @@ class FrameTransform(torch.nn.Module):
             self._known_silence = silence
         return silence
 
-    def _compute(self, rows: Tensor, lengths: Tensor, layout: Layout) -> Tensor:
+    def _compute(self, rows: Tensor, lengths: Tensor, layout: FeatureLayout) -> Tensor:
         """`[rows, bins, width]` of padded one-axis clips, in a way that any device can follow."""
         framing, padding = self._framing, self._constant("_silence", rows.device)
         steps = torch.arange(layout.width, device=rows.device)
@@ -179,7 +181,7 @@ class FrameTransform(torch.nn.Module):
         features = normalized(features, real) if layout.normalize else features
         return torch.where(real, features, layout.value)
 
-    def _write(self, clips: Sequence[Tensor], out: NDArray[Any], layout: Layout) -> None:
+    def _write(self, clips: Sequence[Tensor], out: NDArray[Any], layout: FeatureLayout) -> None:
         """Fill `[clips, bins, width]` from one-axis CPU clips, computing no frame of padding."""
         framing, value = self._framing, layout.value
         counts = [framing.counts(clip.shape[0]) for clip in clips]
@@ -254,7 +256,7 @@ def length_limit(transform: FrameTransform) -> str:
 
 
 def write_features(
-    transform: FrameTransform, clips: Sequence[Tensor], out: Tensor, layout: Layout
+    transform: FrameTransform, clips: Sequence[Tensor], out: Tensor, layout: FeatureLayout
 ) -> None:
     """Fill a CPU tensor of the layout's shape with the features of CPU clips."""
     if out.numel():
@@ -263,7 +265,7 @@ def write_features(
         transform._write(rows, array.swapaxes(1, 2) if layout.frames_first else array, layout)
 
 
-def clip_features(transform: FrameTransform, clip: Tensor, layout: Layout) -> Tensor:
+def clip_features(transform: FrameTransform, clip: Tensor, layout: FeatureLayout) -> Tensor:
     """The features of one clip on any device."""
     if needs_torch_ops(clip):
         lengths = torch.full((1,), clip.shape[-1], device=clip.device)
@@ -275,7 +277,7 @@ def clip_features(transform: FrameTransform, clip: Tensor, layout: Layout) -> Te
 
 
 def batch_features(
-    transform: FrameTransform, waveforms: Tensor, lengths: Tensor, layout: Layout
+    transform: FrameTransform, waveforms: Tensor, lengths: Tensor, layout: FeatureLayout
 ) -> PaddedBatch:
     """The features of what `as_waveforms` gives."""
     framing = transform._framing
@@ -294,7 +296,7 @@ def batch_features(
 
 
 def _on_device(
-    transform: FrameTransform, waveforms: Tensor, lengths: Tensor, layout: Layout
+    transform: FrameTransform, waveforms: Tensor, lengths: Tensor, layout: FeatureLayout
 ) -> Tensor:
     leading = waveforms.shape[:-1]
     sizes = lengths.view(-1, *[1] * (len(leading) - 1)).expand(leading).flatten()

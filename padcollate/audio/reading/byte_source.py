@@ -25,7 +25,7 @@ _REMEMBERED_RESULTS = 8192
 _remembered: dict[tuple[Any, ...], Any] = {}
 
 
-class Source:
+class ByteSource:
     """A seekable view of `size` bytes of a file from `start` on, after an optional `prefix`.
 
     The decoders call `read`, `readinto`, `seek` and `tell` from C, where an exception would be
@@ -40,9 +40,9 @@ class Source:
         self.failures: list[BaseException] = []
         self._file, self._start, self._prefix, self._position = file, start, prefix, 0
 
-    def spliced(self, prefix: bytes, position: int) -> "Source":
+    def spliced(self, prefix: bytes, position: int) -> "ByteSource":
         """`prefix`, followed by the bytes from `position` on."""
-        view = Source(self._file, self._start + position, self.size - position, prefix)
+        view = ByteSource(self._file, self._start + position, self.size - position, prefix)
         view.failures = self.failures
         return view
 
@@ -117,7 +117,7 @@ class Source:
     def is_remembered(self) -> bool:
         return self.identity is not None and self.size >= _REMEMBERED_SIZE
 
-    def remembered(self, inspect: Callable[["Source"], T]) -> T:
+    def remembered(self, inspect: Callable[["ByteSource"], T]) -> T:
         """`inspect(self)`, which for a large unchanged file is computed only once.
 
         Otherwise every segment of a long recording would pay for a pass over the whole of it.
@@ -137,7 +137,7 @@ class Source:
 
 
 @contextlib.contextmanager
-def opened(file: FilePath | BinaryIO, limits: AudioLimits) -> Iterator[Source]:
+def opened(file: FilePath | BinaryIO, limits: AudioLimits) -> Iterator[ByteSource]:
     with _from_path(file) if is_path(file) else _from_object(file, limits) as source:
         try:
             yield source
@@ -190,7 +190,7 @@ def _is_content(file: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _from_path(path: Any) -> Iterator[Source]:
+def _from_path(path: Any) -> Iterator[ByteSource]:
     found = check_exists(path)
     # The decoders never get the name, since they mangle some names and take others for URLs.
     try:
@@ -198,7 +198,7 @@ def _from_path(path: Any) -> Iterator[Source]:
     except OSError as error:
         raise _cannot_open(error) from None
     with file:
-        source = Source(file, 0, found.st_size)
+        source = ByteSource(file, 0, found.st_size)
         source.descriptor = file.fileno()
         times = found.st_mtime_ns, found.st_ctime_ns
         source.identity = found.st_dev, found.st_ino, found.st_size, *times
@@ -206,7 +206,7 @@ def _from_path(path: Any) -> Iterator[Source]:
 
 
 @contextlib.contextmanager
-def _from_object(file: Any, limits: AudioLimits) -> Iterator[Source]:
+def _from_object(file: Any, limits: AudioLimits) -> Iterator[ByteSource]:
     _check_binary(file)
     try:
         start = file.tell() if file.seekable() else None
@@ -218,15 +218,15 @@ def _from_object(file: Any, limits: AudioLimits) -> Iterator[Source]:
                 raise Unreadable(
                     "it is empty (0 bytes), or it has been read already. Open it again"
                 )
-            yield Source(copy, 0, size)
+            yield ByteSource(copy, 0, size)
         return
     try:
         with contextlib.ExitStack() as stack:
             if _decompresses(file):
                 copy = stack.enter_context(tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY))
-                source = Source(copy, 0, _copy(file, copy, limits))
+                source = ByteSource(copy, 0, _copy(file, copy, limits))
             else:
-                source = Source(file, start, _end(file) - start)
+                source = ByteSource(file, start, _end(file) - start)
             if source.size <= 0:
                 raise Unreadable("it has no bytes to read" if start else EMPTY)
             yield source

@@ -9,8 +9,8 @@ import torch
 
 from padcollate._util.checks import check_int, check_positive
 from padcollate.audio.reading import ffmpeg, libsndfile
+from padcollate.audio.reading.byte_source import ByteSource, describe, opened
 from padcollate.audio.reading.byte_source import FilePath as FilePath
-from padcollate.audio.reading.byte_source import Source, describe, opened
 from padcollate.audio.reading.byte_source import check_exists as check_exists
 from padcollate.audio.reading.damage import Unreadable as Unreadable
 from padcollate.audio.reading.formats import headers
@@ -121,12 +121,12 @@ def check_decoded_size(
     check_size(limits, Request(limits, sample_rate).size(info.rate, info.channels, frames))
 
 
-def _warn(path: FilePath | BinaryIO, source: Source) -> None:
+def _warn(path: FilePath | BinaryIO, source: ByteSource) -> None:
     for text in dict.fromkeys(source.warnings):
         warnings.warn(f"Read {describe(path)}, but {text}.", stacklevel=4)
 
 
-def _pcm16(source: Source, pcm: Pcm16, request: Request) -> Decoded:
+def _pcm16(source: ByteSource, pcm: Pcm16, request: Request) -> Decoded:
     start, count = request.span(Info(pcm.rate, pcm.channels, pcm.frames))
     samples = np.empty((count, pcm.channels), "<i2")
     source.fill(pcm.start + start * 2 * pcm.channels, samples.reshape(-1).view(np.uint8).data)

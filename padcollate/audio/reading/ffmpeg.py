@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from padcollate.audio.reading import tracks
-from padcollate.audio.reading.byte_source import Source
+from padcollate.audio.reading.byte_source import ByteSource
 from padcollate.audio.reading.damage import Unreadable, cut_short, not_audio, unsupported
 from padcollate.audio.reading.limits import check_format, check_size
 from padcollate.audio.reading.packets import Packets, end_time, is_opus_speech, known_samples
@@ -25,12 +25,12 @@ _SIZED_PACKETS = ("mov", "avi", "flv")
 _LEAD_SECONDS = {"aac": 1, "mp3float": 8, "opus": 10}
 
 
-def probe(source: Source, request: Request) -> Info:
+def probe(source: ByteSource, request: Request) -> Info:
     with tracks.opened(source) as (container, stream):
         return _Pass(source, container, stream, request, keeps=False).run().info
 
 
-def read(source: Source, request: Request) -> Decoded:
+def read(source: ByteSource, request: Request) -> Decoded:
     def attempt(skips: bool) -> tuple[Decoded, bool]:
         with tracks.opened(source) as (container, stream):
             decoding = _Pass(source, container, stream, request, skips=skips)
@@ -50,7 +50,7 @@ class _Pass:
 
     def __init__(
         self,
-        source: Source,
+        source: ByteSource,
         container: Any,
         stream: Any,
         request: Request,

@@ -15,7 +15,7 @@ import numpy as np
 import soundfile
 from numpy.typing import NDArray
 
-from padcollate.audio.reading.byte_source import Source
+from padcollate.audio.reading.byte_source import ByteSource
 from padcollate.audio.reading.damage import cut_short
 from padcollate.audio.reading.formats import headers, mpeg, ogg, sizes
 from padcollate.audio.reading.limits import AudioLimits, check_format
@@ -54,12 +54,12 @@ class _Entries(NamedTuple):
     """
 
     points: EntryPoints
-    starting_at: Callable[[int], Source]
+    starting_at: Callable[[int], ByteSource]
     rate: int | None = None  # of the points' frames, if that is not the decoder's
     has_opus_speech: bool = False
 
 
-def probe(source: Source, route: headers.Route, limits: AudioLimits) -> Info | None:
+def probe(source: ByteSource, route: headers.Route, limits: AudioLimits) -> Info | None:
     with contextlib.suppress(*_FAILURES):
         _inspect(source, route)
         with _opened(source) as sound:
@@ -69,7 +69,7 @@ def probe(source: Source, route: headers.Route, limits: AudioLimits) -> Info | N
     return None
 
 
-def read(source: Source, route: headers.Route, request: Request) -> Decoded | None:
+def read(source: ByteSource, route: headers.Route, request: Request) -> Decoded | None:
     with contextlib.suppress(*_FAILURES):
         is_whole = not request.offset and request.duration is None
         entries, channel_order = _inspect(source, route, is_whole)
@@ -98,7 +98,7 @@ def read(source: Source, route: headers.Route, request: Request) -> Decoded | No
 
 
 def _inspect(
-    source: Source, route: headers.Route, is_whole: bool = False
+    source: ByteSource, route: headers.Route, is_whole: bool = False
 ) -> tuple[_Entries | None, tuple[int, ...] | None]:
     """Check an MP3 or Ogg file against its header. Gives its entries and its channel order."""
     if route == "mpeg":
@@ -125,14 +125,14 @@ def _inspect(
     return entries, layout.channel_order
 
 
-def _states_its_ogg_length(source: Source) -> bool:
+def _states_its_ogg_length(source: ByteSource) -> bool:
     layout = source.remembered(ogg.layout)
     with _opened(source) as sound:
         # The encoder's delay and the last packet's padding are in the packets, but not the length.
         return bool(abs(sound.frames / sound.samplerate - layout.frames / layout.rate) < 0.1)
 
 
-def _decodes_its_ogg_length(source: Source) -> bool:
+def _decodes_its_ogg_length(source: ByteSource) -> bool:
     with contextlib.suppress(*_FAILURES):
         if _states_its_ogg_length(source):
             with _opened(source) as sound:
@@ -142,7 +142,7 @@ def _decodes_its_ogg_length(source: Source) -> bool:
 
 
 @contextlib.contextmanager
-def _opened(source: Source) -> Iterator[Any]:
+def _opened(source: ByteSource) -> Iterator[Any]:
     source.seek(0)
     with _Sound(source if source.descriptor is None else source.rewound_descriptor()) as sound:
         yield sound
@@ -158,21 +158,21 @@ def _checked_info(sound: Any, limits: AudioLimits) -> Info:
     return Info(sound.samplerate, sound.channels, sound.frames)
 
 
-def _has_its_flac_length(source: Source) -> bool:
+def _has_its_flac_length(source: ByteSource) -> bool:
     with contextlib.suppress(*_FAILURES), _opened(source) as sound:
         sound.seek(min(sound.frames, _UNKNOWN_FRAMES) - 1)  # fails if the end is missing
         return not _has_more_flac_frames(source)
     return False
 
 
-def _has_more_flac_frames(source: Source) -> bool:
+def _has_more_flac_frames(source: ByteSource) -> bool:
     """Whether frames follow the last one that the header counts, as in files that were joined."""
     rest = source.read_at(source.decoder_position(), 2**16)
     return bool(rest) and source.read_at(headers.flac_start(source), 3) in rest
 
 
 def _compressed_segment(
-    source: Source, entries: _Entries | None, subtype: str, info: Info, start: int, count: int
+    source: ByteSource, entries: _Entries | None, subtype: str, info: Info, start: int, count: int
 ) -> Samples:
     if entries is not None and entries.has_opus_speech:
         return _opus_speech(source, entries, info, start, count)
@@ -200,7 +200,9 @@ def _settled_opus(entries: _Entries, rate: int, start: int, count: int) -> Sampl
     raise _Disagreement
 
 
-def _opus_speech(source: Source, entries: _Entries, info: Info, start: int, count: int) -> Samples:
+def _opus_speech(
+    source: ByteSource, entries: _Entries, info: Info, start: int, count: int
+) -> Samples:
     """The segment, checked against a decoder that started at the start of the file.
 
     No lead is long enough for all speech. So decoding from the start leaves a checksum of each
@@ -235,7 +237,7 @@ def _opus_speech(source: Source, entries: _Entries, info: Info, start: int, coun
     return segment
 
 
-def _no_checksums(source: Source) -> NDArray[np.uint32]:
+def _no_checksums(source: ByteSource) -> NDArray[np.uint32]:
     layout = source.remembered(ogg.layout)
     return np.zeros(layout.frames // layout.rate + 2, np.uint32)
 

@@ -6,13 +6,13 @@ take 13 MB. Most files have one edit that runs to the end, which FFmpeg can appl
 
 import struct
 
-from padcollate.audio.reading.byte_source import Source
+from padcollate.audio.reading.byte_source import ByteSource
 
 _MOST_BOXES = 64
 _LONGEST_DELAY = 0.2  # in seconds
 
 
-def has_one_plain_edit(source: Source) -> bool:
+def has_one_plain_edit(source: ByteSource) -> bool:
     if source.read_at(4, 4) != b"ftyp":
         return False
     paths = (b"moov/mvhd", b"moov/trak/edts/elst", b"moov/trak/mdia/mdhd")
@@ -29,7 +29,7 @@ def has_one_plain_edit(source: Source) -> bool:
     return count == 1 and is_delay and speed == 0x10000 and bool(reaches_end)
 
 
-def _content(source: Source, path: bytes) -> bytes:
+def _content(source: ByteSource, path: bytes) -> bytes:
     """The start of the box at this path, or nothing unless there is exactly one such box."""
     start, end = 0, source.size
     for name in path.split(b"/"):
@@ -40,7 +40,7 @@ def _content(source: Source, path: bytes) -> bytes:
     return source.read_at(start, min(20, end - start))
 
 
-def _boxes(source: Source, at: int, end: int) -> list[tuple[bytes, tuple[int, int]]]:
+def _boxes(source: ByteSource, at: int, end: int) -> list[tuple[bytes, tuple[int, int]]]:
     boxes: list[tuple[bytes, tuple[int, int]]] = []
     while at + 8 <= end and len(boxes) < _MOST_BOXES:
         head = source.read_at(at, 16)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from padcollate.audio.reading.byte_source import Source
+from padcollate.audio.reading.byte_source import ByteSource
 from padcollate.audio.reading.damage import Unreadable, damaged
 from padcollate.audio.reading.formats import headers, mpeg, ogg
 from padcollate.audio.reading.timing import GAP_SECONDS
@@ -20,7 +20,7 @@ _TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 class Packets:
     """Iterates over a track's packets, and notes how far the file's timestamps reach."""
 
-    def __init__(self, container: Any, stream: Any, source: Source) -> None:
+    def __init__(self, container: Any, stream: Any, source: ByteSource) -> None:
         self.last: Any = None
         self.other_tracks_end = 0.0
         self.is_exact = True  # unless a jump lands on another packet than it aimed for

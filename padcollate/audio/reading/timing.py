@@ -6,7 +6,7 @@ checks run at each packet, so that a segment after the damage meets them as a wh
 
 from typing import Any
 
-from padcollate.audio.reading.byte_source import Source
+from padcollate.audio.reading.byte_source import ByteSource
 from padcollate.audio.reading.damage import damaged
 from padcollate.audio.reading.formats import headers
 
@@ -26,7 +26,7 @@ _MOST_CHECKED_BYTES = 2**24
 class Timing:
     """Follows one pass over a track."""
 
-    def __init__(self, source: Source, format_name: str) -> None:
+    def __init__(self, source: ByteSource, format_name: str) -> None:
         self._source, self._format = source, format_name
         self._usual_duration: int | None = None
         self._is_wrong_length = False

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from padcollate.audio.reading import mp4
-from padcollate.audio.reading.byte_source import Source
+from padcollate.audio.reading.byte_source import ByteSource
 from padcollate.audio.reading.damage import Unreadable, not_audio, unsupported
 from padcollate.audio.reading.formats import headers, mpeg
 
@@ -18,7 +18,7 @@ _CHECKSUMMED = ("flac", "wavpack", "tta", "ape", "tak", "ac3", "eac3")
 _LARGE_BYTES = 2**21
 
 
-def _container(source: Source, **format_options: str) -> Any:
+def _container(source: ByteSource, **format_options: str) -> Any:
     import av
 
     # A playlist with an audio file's name must not make FFmpeg open anything else.
@@ -32,7 +32,7 @@ def _container(source: Source, **format_options: str) -> Any:
         raise not_audio(source.read_at(0, 512), _reason(error)) from None
 
 
-def _smallest_container(source: Source) -> Any:
+def _smallest_container(source: ByteSource) -> Any:
     if source.size >= _LARGE_BYTES and mp4.has_one_plain_edit(source):
         container = _container(source, advanced_editlist="0")
         # In this mode FFmpeg skips the encoder's delay only for AAC, and takes ticks for samples.
@@ -45,7 +45,7 @@ def _smallest_container(source: Source) -> Any:
 
 
 @contextlib.contextmanager
-def opened(source: Source) -> Iterator[tuple[Any, Any]]:
+def opened(source: ByteSource) -> Iterator[tuple[Any, Any]]:
     import av
 
     with _smallest_container(source) as container:
@@ -80,7 +80,7 @@ def _reason(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error)
 
 
-def promised_seconds(source: Source, container: Any, stream: Any) -> float:
+def promised_seconds(source: ByteSource, container: Any, stream: Any) -> float:
     """The length of the track as the header states it, or 0."""
     name = container.format.name
     if name == "mp3":

@@ -59,12 +59,12 @@ class CodeAdvisor(Advisor):
         return [*_aligned(offers), *notes[:1]]
 
     def warn(self, scope: RuleScope, text: str, fault: Fault) -> None:
-        if fault.path in self._told and Remedy.SPELL_OUT in fault.remedies:
+        if fault.path in self._told and Remedy.EXPLICIT_SHAPES in fault.remedies:
             return
         fixes = [(c.purpose, _applied(scope, fault, c.changes)) for c in candidates(scope, fault)]
         offers = [self._offer(purpose, fix) for purpose, fix in fixes if fix]
         warnings.warn("\n".join([text, *_aligned(dict(filter(None, offers)))]), stacklevel=2)
-        if Remedy.SPELL_OUT in fault.remedies:
+        if Remedy.EXPLICIT_SHAPES in fault.remedies:
             self._told.add(fault.path)
 
     def is_first_look(self, path: Path) -> bool:

@@ -57,7 +57,7 @@ def as_arrays(values: Sequence[Any], rule: Rule | None = None) -> Arrays | None:
     return arrays
 
 
-def spelled_out(rule: Rule, values: Sequence[Any], root: bool, depth: int = 0) -> Rule:
+def with_explicit_shapes(rule: Rule, values: Sequence[Any], root: bool, depth: int = 0) -> Rule:
     """`rule`, with the shape and dtype of these values wherever it has none."""
     if isinstance(rule, NestingRule):
         contents = contents_of(rule, values)
@@ -116,7 +116,7 @@ def _fields(
     if depth > _DEEPEST:
         yield path, Keep()
     elif named is not None and not (has_none and _refuses_none(named)):
-        yield path, spelled_out(named, values, root, depth)
+        yield path, with_explicit_shapes(named, values, root, depth)
     elif has_none:
         yield path, as_maybe(values, rules, root, depth)
     elif (columns := _columns(values, root)) is None:
@@ -162,4 +162,4 @@ def _guess(values: Sequence[Any], rules: RuleSet, root: bool, depth: int) -> Rul
     elif default is None or isinstance(default, Stack):
         pads = arrays.varying() or not arrays.sizes.all() or (default is None and arrays.rank == 1)
         default = Pad() if pads else default or Stack()
-    return spelled_out(default, values, root, depth)
+    return with_explicit_shapes(default, values, root, depth)

@@ -46,8 +46,8 @@ def candidates(scope: RuleScope, fault: Fault) -> Iterator[Candidate]:
                 yield Candidate("To collate each list's items", {path: each})
         elif remedy is Remedy.KEEP:
             yield Candidate("To get the values as a list", {path: Keep()})
-        elif remedy is Remedy.SPELL_OUT and rule is not None:
-            full = infer_rules.spelled_out(rule, fault.values, scope.is_root(path))
+        elif remedy is Remedy.EXPLICIT_SHAPES and rule is not None:
+            full = infer_rules.with_explicit_shapes(rule, fault.values, scope.is_root(path))
             if full != rule:
                 yield Candidate("To set the shape and dtype", {path: full})
 
@@ -64,7 +64,7 @@ def _optional(scope: RuleScope, fault: Fault, rule: Rule | None) -> Iterator[Can
     if any(value is None for value in values):
         varies = isinstance(rule, ArrayRule) and not isinstance(rule, Stack)
         if rule and varies and (emptying := with_options(rule, {"none": "empty"})):
-            emptying = infer_rules.spelled_out(emptying, values, False)
+            emptying = infer_rules.with_explicit_shapes(emptying, values, False)
             yield Candidate("To treat None as empty", {path: emptying})
         maybe = infer_rules.as_maybe(values, _rules_at(scope, path), scope.is_root(path))
         yield Candidate("To allow None", {path: maybe})

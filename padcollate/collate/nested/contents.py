@@ -68,26 +68,26 @@ def build_contents(node: Leaf | Branch, run: Callable[[Leaf], Any], arrange: Arr
     return as_fields(*batch) if is_unnamed else batch
 
 
-def warn_unless_spelled_out(scope: InnerScope, tree: Leaf | Branch, what: str) -> None:
+def warn_unless_shapes_are_known(scope: InnerScope, tree: Leaf | Branch, what: str) -> None:
     """Warn early if a batch with no contents at all would fail, or have another structure."""
     named = {route.literal_path() for route in scope.rules.routes} or {()}
     paths = [found.column.path for found in leaves_of(tree)]
     all_named = all(path[len(scope.base) :] in named for path in paths)
     if not all_named or not knows_structure(scope.owner):
         fact = f"{what}. A batch of only such samples needs the inner rule's shape and dtype"
-        scope.outer.warn(fact, None, Remedy.SPELL_OUT)
+        scope.outer.warn(fact, None, Remedy.EXPLICIT_SHAPES)
     elif scope.advisor.is_first_look(scope.base) and (unsure := _unsure_function(tree)):
         fact = (
             f"{what}. For a batch of only such samples {unsure!r} gets an empty list, and then "
             "fails or gives another structure. Handle that list, or use a rule with shape and dtype"
         )
-        scope.outer.warn(fact, None, Remedy.SPELL_OUT)
+        scope.outer.warn(fact, None, Remedy.EXPLICIT_SHAPES)
     elif (other := _other_container(tree)) is not None:
         fact = (
             f"{what}. A batch of only such samples gives a dict where this one gives a {other}. "
             "Return dicts from the dataset to get one type in every batch"
         )
-        scope.outer.warn(fact, None, Remedy.SPELL_OUT)
+        scope.outer.warn(fact, None, Remedy.EXPLICIT_SHAPES)
 
 
 def _unsure_function(tree: Leaf | Branch) -> Rule | None:
@@ -160,7 +160,7 @@ def _unknown_structure(scope: InnerScope, what: str) -> CollateError:
         StructureMismatchError,
         f"{what}, so the batch's structure is unknown",
         (),
-        Remedy.SPELL_OUT,
+        Remedy.EXPLICIT_SHAPES,
         advice=f"Give the inner rule a shape and a dtype, as in {example}, or return an empty "
         "array of the right shape from the dataset.",
     )

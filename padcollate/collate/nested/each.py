@@ -62,7 +62,7 @@ class Each(NestingRule):
             tree = contents.walk_contents(scope)
             values = contents.build_contents(tree, run_inner)
             if not all(counts) and not _have_one_array_type(lists):
-                contents.warn_unless_spelled_out(scope, tree, "a sample has no items")
+                contents.warn_unless_shapes_are_known(scope, tree, "a sample has no items")
         elif not knows_structure(self) and _have_one_array_type(lists):
             values = _like_nothing(scope, lists[0])
         else:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from padcollate.collate.build import guarded, run
+from padcollate.collate.build import call_with_context, run
 from padcollate.collate.field_tree import Leaf
 from padcollate.errors import CollateError
 from padcollate.fields.field import Field
@@ -65,7 +65,7 @@ def _holds_fields(parts: list[Any], leaf: Leaf, path: Path) -> bool:
     # It could hold fields or entries. Call the function with one more value: only a list of entries
     # gets longer.
     field = Field(leaf.column.path, [*values, values[0]])
-    longer = guarded(leaf.column, "the function", leaf.rule.apply, field)
+    longer = call_with_context(leaf.column, "the function", leaf.rule.apply, field)
     for key in path:
         longer = dict(children(longer))[key]
     return len(longer) == len(parts)

@@ -77,7 +77,7 @@ class Maybe(NestingRule, TakesAbsent):
                 tree, lambda leaf: _with_places(leaf, scope, spreader), spreader.arrange
             )
             if not all(present):
-                contents.warn_unless_spelled_out(scope, tree, "a sample has no value")
+                contents.warn_unless_shapes_are_known(scope, tree, "a sample has no value")
         else:
             data = contents.collate_nothing(_widened(scope, spreader), spreader, "no sample has it")
         if self.fill != 0 and not spreader.used_fill:

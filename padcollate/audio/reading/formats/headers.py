@@ -9,7 +9,7 @@ import struct
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from padcollate.audio.reading.byte_source import Source
+from padcollate.audio.reading.byte_source import ByteSource
 from padcollate.audio.reading.damage import Unreadable as Unreadable
 from padcollate.audio.reading.damage import cut_short
 from padcollate.audio.reading.formats import sizes
@@ -40,7 +40,7 @@ class AsfProperties(NamedTuple):
 Route = Pcm16 | Literal["libsndfile", "flac", "ogg", "mpeg", "ffmpeg"]
 
 
-def route(source: Source, limits: AudioLimits) -> Route:
+def route(source: ByteSource, limits: AudioLimits) -> Route:
     head = source.read_at(0, _HEAD)
     if head[:4] == b"RIFF" and head[8:12] == b"WAVE":
         return _wav(source, head, limits)
@@ -77,14 +77,14 @@ def id3_length(head: bytes) -> int:
     return 10 + sum(byte << 7 * (3 - i) for i, byte in enumerate(head[6:10]))
 
 
-def after_id3(source: Source) -> int:
+def after_id3(source: ByteSource) -> int:
     start = 0
     while length := id3_length(source.read_at(start, 10)):
         start += length
     return start
 
 
-def flac_start(source: Source) -> int:
+def flac_start(source: ByteSource) -> int:
     """Where the first frame is. It opens with two bytes of mark, two of format, and its number."""
     at = after_id3(source) + 4
     while block := source.read_at(at, 4):
@@ -94,7 +94,7 @@ def flac_start(source: Source) -> int:
     return at
 
 
-def _wav(source: Source, head: bytes, limits: AudioLimits) -> Route:
+def _wav(source: ByteSource, head: bytes, limits: AudioLimits) -> Route:
     def read(start: int, count: int) -> bytes:
         inside = start + count <= len(head)
         return head[start : start + count] if inside else source.read_at(start, count)
@@ -125,7 +125,7 @@ def _wav(source: Source, head: bytes, limits: AudioLimits) -> Route:
     return "ffmpeg" if length > declared or tag in _MPEG_IN_WAV else "libsndfile"
 
 
-def _flac(source: Source, start: int) -> Route:
+def _flac(source: ByteSource, start: int) -> Route:
     first_frame = source.read_at(flac_start(source), 5)
     declared = int.from_bytes(source.read_at(start + 21, 5), "big") % 2**36
     if len(first_frame) < 5 and (declared or flac_start(source) != source.size):
@@ -146,7 +146,7 @@ def _sphere(head: bytes, size: int) -> Route:
     return "libsndfile"
 
 
-def _matroska(source: Source, head: bytes) -> Route:
+def _matroska(source: ByteSource, head: bytes) -> Route:
     """The size of the segment, which holds the rest, shows a loss too small for the duration to."""
     at = head.find(b"\x18\x53\x80\x67", 0, 128) + 4
     if at > 4 and head[at : at + 1] not in (b"", b"\0"):
@@ -161,7 +161,7 @@ def _matroska(source: Source, head: bytes) -> Route:
     return "ffmpeg"
 
 
-def _asf(source: Source) -> Route:
+def _asf(source: ByteSource) -> Route:
     if any(item.startswith(_ASF_ENCRYPTION) for item in _asf_items(source)):
         raise Unreadable("it is copy-protected (DRM). Get a copy that is not protected")
     size, is_live, _ = asf_properties(source)
@@ -170,7 +170,7 @@ def _asf(source: Source) -> Route:
     return "ffmpeg"
 
 
-def asf_properties(source: Source) -> AsfProperties:
+def asf_properties(source: ByteSource) -> AsfProperties:
     for item in _asf_items(source):
         if item[:16] == _ASF_FILE_PROPERTIES and len(item) == 96:
             size, flags, packet_size = struct.unpack_from("<Q40xII", item, 40)
@@ -178,7 +178,7 @@ def asf_properties(source: Source) -> AsfProperties:
     return AsfProperties()
 
 
-def _asf_items(source: Source) -> Iterator[bytes]:
+def _asf_items(source: ByteSource) -> Iterator[bytes]:
     """The start of each object in the header."""
     at, end = 30, min(int.from_bytes(source.read_at(16, 8), "little"), source.size)
     while at + 24 <= end:

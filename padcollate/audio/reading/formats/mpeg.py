@@ -7,7 +7,7 @@ import re
 from array import array
 from typing import NamedTuple
 
-from padcollate.audio.reading.byte_source import Source
+from padcollate.audio.reading.byte_source import ByteSource
 from padcollate.audio.reading.formats.headers import after_id3
 from padcollate.audio.reading.segments import EntryPoints
 
@@ -66,7 +66,7 @@ def parse(header: bytes) -> Frame | None:
     return Frame(length, samples, rate, is_mono, slice(first, first + side_info))
 
 
-def xing(source: Source) -> Xing | None:
+def xing(source: ByteSource) -> Xing | None:
     start = after_id3(source)
     head = source.read_at(start, 64)
     frame, found = parse(head), _XING.search(head)
@@ -76,7 +76,7 @@ def xing(source: Source) -> Xing | None:
     return Xing(start, frame, int.from_bytes(found[2], "big"), size, found.start(3))
 
 
-def entry_points(source: Source) -> EntryPoints | bool:
+def entry_points(source: ByteSource) -> EntryPoints | bool:
     """False unless the file is just the frames that its Xing header counts, all of one format."""
     header = xing(source)
     if header is None or source.size - header.start - (header.size or 0) not in (0, _ID3V1):
@@ -105,7 +105,7 @@ def entry_points(source: Source) -> EntryPoints | bool:
     return EntryPoints(positions[1:], range(0, (len(positions) - 1) * step, step))
 
 
-def starting_at(source: Source, points: EntryPoints, position: int) -> Source:
+def starting_at(source: ByteSource, points: EntryPoints, position: int) -> ByteSource:
     """The file without the frames between its first entry point and `position`.
 
     Its first frames stay because, in a file that was cut, the decoder may fail on some of them,

@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from padcollate.audio.reading.byte_source import Source
+from padcollate.audio.reading.byte_source import ByteSource
 from padcollate.audio.reading.damage import cut_short, damaged
 from padcollate.audio.reading.segments import EntryPoints
 
@@ -40,7 +40,7 @@ class Page(NamedTuple):
     body: bytes
 
 
-class Layout(NamedTuple):
+class OggIndex(NamedTuple):
     """What the pages hold. Frames count at `rate`, which for Opus is always 48 kHz.
 
     `rate` is 0 unless the file is one stream of Vorbis or Opus.
@@ -72,7 +72,7 @@ def is_opus_speech(first_byte: int, size: int) -> bool:
     return first_byte < 0x80 or size <= 2
 
 
-def layout(source: Source) -> Layout:
+def layout(source: ByteSource) -> OggIndex:
     stream: _Stream | None = None
     last_pages: dict[int, tuple[int, int, int]] = {}
     streams, gap = 0, None
@@ -91,10 +91,10 @@ def layout(source: Source) -> Layout:
     if gap is not None and (stream is None or not stream.timestamps_agree):
         raise damaged(f"an Ogg page is missing at byte {gap:,}")
     is_finished = all(flags & _LAST for _, _, flags in last_pages.values())
-    return Layout(is_finished) if stream is None else stream.layout(is_finished)
+    return OggIndex(is_finished) if stream is None else stream.layout(is_finished)
 
 
-def starting_at(source: Source, header_size: int, position: int) -> Source:
+def starting_at(source: ByteSource, header_size: int, position: int) -> ByteSource:
     """The file as it would be with no audio before the page at `position`."""
     prefix = bytearray(source.read_at(0, header_size))
     if prefix[28:36] == b"OpusHead":
@@ -104,7 +104,7 @@ def starting_at(source: Source, header_size: int, position: int) -> Source:
     return source.spliced(bytes(prefix), position)
 
 
-def _pages(source: Source) -> Iterator[Page]:
+def _pages(source: ByteSource) -> Iterator[Page]:
     at, has_ended = 0, False
     while at < source.size:
         head = source.read_at(at, 27 + 255)
@@ -126,7 +126,7 @@ def _pages(source: Source) -> Iterator[Page]:
         has_ended = bool(flags & _LAST)
 
 
-def _next_page(source: Source, at: int) -> int:
+def _next_page(source: ByteSource, at: int) -> int:
     """Pass over bytes that are not a page, such as a tag."""
     while len(chunk := source.read_at(at, _CHUNK)) > 4:
         found = chunk.find(b"OggS\0")
@@ -219,14 +219,14 @@ class _Stream:
         self._unfinished = samples
         return counts
 
-    def layout(self, is_finished: bool) -> Layout:
+    def layout(self, is_finished: bool) -> OggIndex:
         # A stream that starts late is an excerpt, such as a segment that FFmpeg split off, and
         # those have no mark at their end.
         is_finished |= (self._first_timestamp or 0) > 0
         is_trimmed = (self._first_timestamp or 0) < 0
         is_counted = self._blocks is None or self.timestamps_agree
         can_enter = self._can_enter and is_counted and not is_trimmed
-        return Layout(
+        return OggIndex(
             is_finished,
             self._rate,
             self._frames,

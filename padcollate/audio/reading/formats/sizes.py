@@ -6,7 +6,7 @@ at what it was when last updated.
 
 import struct
 
-from padcollate.audio.reading.byte_source import Source
+from padcollate.audio.reading.byte_source import ByteSource
 from padcollate.audio.reading.damage import cut_short, damaged
 
 _LOOKAHEAD = 4096
@@ -31,7 +31,7 @@ def is_chunk_name(name: bytes) -> bool:
     return all(32 <= byte < 127 for byte in name)
 
 
-def wav_data_length(source: Source, start: int, declared: int) -> int:
+def wav_data_length(source: ByteSource, start: int, declared: int) -> int:
     """The bytes of audio in a WAV whose data chunk does not end where the file does."""
     present = source.size - start
     if declared > present and not is_placeholder(declared):
@@ -39,7 +39,7 @@ def wav_data_length(source: Source, start: int, declared: int) -> int:
     return min(present, _data_length(source, start, declared, _RIFF, _WAV_FIX))
 
 
-def check_data_size(source: Source, head: bytes) -> None:
+def check_data_size(source: ByteSource, head: bytes) -> None:
     """Give RF64, big-endian WAV, AIFF, AU and CAF the size that a closed file would have."""
     mark, form = head[:4], head[8:12]
     if mark in (b".snd", b"dns.") and len(head) >= 24:
@@ -64,7 +64,7 @@ def check_data_size(source: Source, head: bytes) -> None:
         _correct_size(source, start + 4, start - 8, ">q", _CAF, preamble=4)
 
 
-def _find(source: Source, at: int, wanted: bytes, chunks: struct.Struct) -> int:
+def _find(source: ByteSource, at: int, wanted: bytes, chunks: struct.Struct) -> int:
     """Where the content of this chunk starts, or 0."""
     while len(header := source.read_at(at, chunks.size)) == chunks.size:
         name, size = chunks.unpack(header)
@@ -78,7 +78,12 @@ def _find(source: Source, at: int, wanted: bytes, chunks: struct.Struct) -> int:
 
 
 def _correct_size(
-    source: Source, start: int, field: int, layout: str, chunks: struct.Struct, preamble: int = 0
+    source: ByteSource,
+    start: int,
+    field: int,
+    layout: str,
+    chunks: struct.Struct,
+    preamble: int = 0,
 ) -> None:
     """The audio is at `start`, and the number at `field` counts it and `preamble` more bytes."""
     width = struct.calcsize(layout)
@@ -93,7 +98,9 @@ def _correct_size(
         source.correct(field, struct.pack(layout, min(length + preamble, 256**width - 1)))
 
 
-def _data_length(source: Source, start: int, declared: int, chunks: struct.Struct, fix: str) -> int:
+def _data_length(
+    source: ByteSource, start: int, declared: int, chunks: struct.Struct, fix: str
+) -> int:
     spare = source.size - start - declared
     if spare <= 0:
         return declared
@@ -120,7 +127,7 @@ def _is_metadata(data: bytes, room: int, chunks: struct.Struct) -> bool:
     return is_tag or (is_chunk and 0 <= length <= room - chunks.size)
 
 
-def check_avi(source: Source) -> bool:
+def check_avi(source: ByteSource) -> bool:
     """Follow the chunks, since FFmpeg skips damaged ones and AVI has no timestamps to show it."""
     at = packets_end = padding = 0
     while len(header := source.read_at(at, 12)) >= 8:
@@ -142,7 +149,7 @@ def check_avi(source: Source) -> bool:
     return True
 
 
-def voc_sound_blocks(source: Source) -> int:
+def voc_sound_blocks(source: ByteSource) -> int:
     """How many blocks of a VOC file hold sound. libsndfile takes them all for one."""
     at, count = int.from_bytes(source.read_at(20, 2), "little"), 0
     while (header := source.read_at(at, 4)) and 0 < header[0] <= _VOC_LAST_KIND:
