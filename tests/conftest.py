@@ -8,7 +8,8 @@ from hypothesis import HealthCheck, settings
 from padcollate.memory.allocate import poisoned
 from tests.processes import ROOT
 
-FRAMEWORKS = ROOT / "tests" / "frameworks"
+# These import the trainers, which the core tests must do without.
+WITH_FRAMEWORKS = {ROOT / "tests" / "frameworks", ROOT / "tests" / "huggingface"}
 
 settings.register_profile(
     "seeded",
@@ -50,8 +51,7 @@ def is_core_run(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    # These import the trainers, which the core tests must do without.
-    return True if collection_path == FRAMEWORKS and is_core_run(config) else None
+    return True if collection_path in WITH_FRAMEWORKS and is_core_run(config) else None
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -59,7 +59,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         # Such workers each import torch anew, which takes seconds.
         is_spawning = item.name.endswith(("[spawn]", "[forkserver]"))
-        if is_spawning or FRAMEWORKS in item.path.parents:
+        if is_spawning or item.path.parent in WITH_FRAMEWORKS:
             item.add_marker("integration")
     if is_core_run(config):
         config.hook.pytest_deselected(

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import padcollate as pc
-from tests.frameworks.tiny_models import tiny_model, tiny_tokenizer
+from tests.huggingface.tiny_models import tiny_model, tiny_tokenizer
 from tests.processes import ROOT
 
 page = (ROOT / "docs" / "transformers.md").read_text()

@@ -86,7 +86,7 @@ def rounded_features(rule):
 
 
 def transformers_collate(family, head, **options):
-    from tests.frameworks.tiny_models import tiny_model, tiny_tokenizer
+    from tests.huggingface.tiny_models import tiny_model, tiny_tokenizer
 
     return pc.TransformersCollate(tiny_tokenizer(), model=tiny_model(family, head), **options)
 

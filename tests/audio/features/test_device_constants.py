@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import padcollate as pc
 from padcollate.audio import MFCC, LogMel, PadFeatures
 from padcollate.audio.features.kernels import product
-from tests.audio.test_batches import MEL, TRANSFORMS, assert_same, clips
+from tests.audio.features.test_batches import MEL, TRANSFORMS, assert_same, clips
 from tests.oracles import recorded, without_waiting
 from tests.processes import python
 

@@ -9,7 +9,7 @@ from tensordict import TensorDict
 from torch.utils.data import default_collate
 
 import padcollate as pc
-from tests.collate.test_each import structure
+from tests.collate.nested.test_each import structure
 from tests.oracles import fixes, outline, plain, refusal
 
 pytestmark = pytest.mark.filterwarnings("error:In ")

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import padcollate as pc
-from tests.loading.simulated_cuda import SimulatedCuda
+from tests.device.simulated_cuda import SimulatedCuda
 from tests.memory.marked import LARGE, MEDIUM, Marked, is_intact, loader
 from tests.oracles import lists, without_waiting
 

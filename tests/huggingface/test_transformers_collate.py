@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import padcollate as pc
 from padcollate.testing import assert_isolated
-from tests.frameworks.tiny_models import tiny_model, tiny_tokenizer
+from tests.huggingface.tiny_models import tiny_model, tiny_tokenizer
 from tests.oracles import refusal
 
 pytestmark = pytest.mark.filterwarnings("ignore:The tokenizer pads on the left")

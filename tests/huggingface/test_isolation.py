@@ -11,7 +11,7 @@ import transformers
 import padcollate as pc
 from padcollate.huggingface.model_facts import PADDING_FREE_FAMILIES
 from padcollate.testing import assert_isolated
-from tests.frameworks.tiny_models import PAD, tiny_model, tiny_tokenizer
+from tests.huggingface.tiny_models import PAD, tiny_model, tiny_tokenizer
 from tests.processes import ROOT
 
 DOCUMENTS = [[5, 6, 7], [8, 9, 10, 11, 12, 13, 14, 15, 16], [20], [17, 18, 19, 21, 22, 23]]

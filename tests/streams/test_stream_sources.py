@@ -10,9 +10,9 @@ import torch
 from torch.utils.data import get_worker_info
 
 import padcollate as pc
-from tests.loading.test_streams import ids, load, rows
 from tests.oracles import loading_error
 from tests.processes import python
+from tests.streams.test_streams import ids, load, rows
 
 EVERY = list(range(300))
 
