@@ -1,4 +1,4 @@
-"""The shape of the code: imports point down the layers, and private things stay in place."""
+"""The shape of the code: imports point down the layers, and delicate things have one home."""
 
 import ast
 import functools
@@ -28,8 +28,6 @@ LAYERS = [
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 # Calling a rule builds a Collate.
 UPWARD = {("rules.base", "collate")}
-# Public, by the documentation of named tuples and of sys.
-UNDERSCORED = {"_fields", "_make", "_replace", "_asdict", "_getframe", "_repr_png_"}
 
 MODULES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
@@ -69,31 +67,6 @@ def test_imports_point_down_the_layers():
 def test_there_is_no_other_import_circle():
     graph = {m: {t for t in imports(m) if (m, t) not in UPWARD} for m in MODULES}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
-
-
-def own_names(module):
-    stored = [n.attr for n in nodes(module, ast.Attribute) if isinstance(n.ctx, ast.Store)]
-    defined = [node.name for node in nodes(module, ast.FunctionDef)]
-    return {*stored, *defined, *(n.id for n in nodes(module, ast.Name))}
-
-
-@pytest.mark.parametrize("module", sorted(MODULES.keys() - {"_compat.torch_private"}))
-def test_an_underscore_name_stays_in_its_module_and_its_subclasses(module):
-    def is_private(name):
-        return name.startswith("_") and not name.startswith("__") and name not in UNDERSCORED
-
-    reached = {
-        node.attr
-        for node in nodes(module, ast.Attribute)
-        if is_private(node.attr) and ast.unparse(node.value) not in ("self", "cls", "super()")
-    }
-    imported = {
-        part
-        for node in nodes(module, ast.ImportFrom)
-        for part in [*node.module.split("."), *(alias.name for alias in node.names)]
-        if is_private(part) and part not in MODULES
-    }
-    assert (reached - own_names(module), imported) == (set(), set())
 
 
 @pytest.mark.parametrize(

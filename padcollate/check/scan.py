@@ -1,7 +1,6 @@
 """Read every sample once, in this process or in workers."""
 
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sized
 from itertools import chain, islice, zip_longest
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from padcollate.check.record import ScanRecord
 from padcollate.check.refusals import Trial
 from padcollate.streams.datasets import Stream
 from padcollate.streams.source import asks_for_worker, is_iterable
-from padcollate.structure.kinds import StreamBatch
+from padcollate.structure.kinds import StreamBatch, inherits
 
 Observe = Callable[[Any], Observation]
 
@@ -139,10 +138,8 @@ def _in_turn(chunks: Iterable[tuple[int, list[Observation]]]) -> Iterator[Observ
 
 
 def _file_at(dataset: Any, index: int) -> str | None:
-    # If that module was never imported, the dataset cannot be an AudioFiles.
-    files = sys.modules.get("padcollate.audio.corpora.files")
-    is_audio = files is not None and isinstance(dataset, files.AudioFiles)
-    return files.file_at(dataset, index) if files and is_audio else None
+    is_audio = inherits(type(dataset), "padcollate", "AudioFiles")
+    return dataset._path_at(index) if is_audio else None
 
 
 class _Failed(NamedTuple):

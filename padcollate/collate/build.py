@@ -10,7 +10,6 @@ from padcollate.fields.column import Column
 from padcollate.fields.context import Remedy, Scope
 from padcollate.memory.allocate import in_worker
 from padcollate.memory.transport import check_picklable, sendable
-from padcollate.rules.base import code_of, run_rule
 from padcollate.structure.kinds import type_name
 from padcollate.structure.paths import Path
 from padcollate.structure.walk import leaves
@@ -35,11 +34,11 @@ def build(node: Leaf | Branch, run: Callable[[Leaf], Any]) -> Any:
 
 def run(leaf: Leaf) -> Any:
     try:
-        return run_rule(leaf.rule, leaf.column)
+        return leaf.rule._run(leaf.column)
     except CollateError:
         raise
     except Exception as error:
-        raise _crashed(leaf.column, f"the rule {code_of(leaf.rule)}", error) from error
+        raise _crashed(leaf.column, f"the rule {leaf.rule._code()}", error) from error
 
 
 def call_with_context(

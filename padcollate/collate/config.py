@@ -18,7 +18,6 @@ from padcollate.errors import CollateError
 from padcollate.fields import dtypes
 from padcollate.registry import AUTO
 from padcollate.rules import Rule
-from padcollate.rules.base import config_options_of, name_of
 
 FORMAT_VERSION = 1
 
@@ -97,10 +96,10 @@ def _dump_rule(rule: Rule, label: str, **extra: Hashable) -> dict[str, Any]:
 
 
 def _entry(rule: Rule) -> dict[str, Any]:
-    name = name_of(rule)
+    name = rule._name()
     if name is None:
         raise ValueError("it is not registered; decorate it with @padcollate.register(name)")
-    entry = {"rule": name, "options": {k: _encode(v) for k, v in config_options_of(rule).items()}}
+    entry = {"rule": name, "options": {k: _encode(v) for k, v in rule._config_options().items()}}
     rebuilt = _load_rule(entry)
     if type(rebuilt) is not type(rule) or repr(vars(rebuilt)) != repr(vars(rule)):
         raise ValueError("its options do not rebuild it; make it a dataclass")

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from padcollate.collate import columns, routing
-from padcollate.collate.nesting_rule import NestingRule, takes_by_default
+from padcollate.collate.nesting_rule import NestingRule
 from padcollate.collate.routing import Route
 from padcollate.collate.ruleset import is_optional
 from padcollate.collate.scope import RuleScope
@@ -197,7 +197,7 @@ def _identity(value: Any) -> Hashable:
 def _takes_whole(default: Rule | None, column: Column, scope: RuleScope) -> bool:
     """Whether the default rule gets this field, whatever its kind."""
     if isinstance(default, NestingRule):
-        return takes_by_default(default, column.values, scope.is_root(column.path))
+        return default._takes(column.values, scope.is_root(column.path))
     return isinstance(default, Keep) and all(map(_is_kept_whole, column.values))
 
 

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from padcollate._util.formatting import call_code
 from padcollate.collate.ruleset import Rules, RuleSet, RuleSpec, inner_rules
 from padcollate.registry import AUTO
 from padcollate.rules import ArrayRule, Keep, Rule, Stack
-from padcollate.rules.base import alters_values
 from padcollate.rules.function import FunctionRule
 from padcollate.structure.kinds import CONTAINERS, is_number_tuple, kind_of
 
@@ -22,10 +21,13 @@ class NestingRule(Rule):
     rule: Rules = None
     default: RuleSpec | None = dataclasses.field(default=None, kw_only=True)
 
+    # Set on each instance. It is no field, since it is not one of the rule's options.
+    _rules: ClassVar[RuleSet]
+
     def __post_init__(self) -> None:
         rules = inner_rules(self.rule, self.default)
         self._set("_rules", rules)
-        for option, value in _as_options(rules).items():
+        for option, value in as_options(rules).items():
             self._set(option, value)
 
     def __repr__(self) -> str:
@@ -36,7 +38,7 @@ class NestingRule(Rule):
         return type(other) is type(self) and self._key() == other._key()
 
     def __hash__(self) -> int:
-        return hash((type(self), frozenset(rules_of(self).named())))
+        return hash((type(self), frozenset(self._rules.named())))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (type(self), self._options())
@@ -48,13 +50,13 @@ class NestingRule(Rule):
         return {k: v for k, v in self._options().items() if k not in ("rule", "default")}
 
     def _code(self) -> str:
-        return call_code(type(self).__name__, self._own_options(), *rules_of(self).arguments())
+        return call_code(type(self).__name__, self._own_options(), *self._rules.arguments())
 
     def _alters(self) -> bool:
-        routes, default = rules_of(self)
+        routes, default = self._rules
         inner = [rule for rule in (*(route.rule for route in routes), default) if rule]
         # A user's own rule may be meant to change its values, so assume that it does.
-        return any(alters_values(rule) or not is_built_in(rule) for rule in inner)
+        return any(rule._alters() or not is_built_in(rule) for rule in inner)
 
     @abstractmethod
     def _takes(self, values: Sequence[Any], root: bool) -> bool:
@@ -64,15 +66,16 @@ class NestingRule(Rule):
     def _contents(self, values: Sequence[Any]) -> list[Any]:
         """The values that its inner rules receive."""
 
-    def _with_rules(self, options: Mapping[str, Any]) -> NestingRule:
-        return dataclasses.replace(self, **options)
+    def _with_rules(self, rules: RuleSet) -> NestingRule:
+        """A copy with other inner rules."""
+        return dataclasses.replace(self, **as_options(rules))
 
 
 def is_built_in(rule: Rule) -> bool:
     return type(rule).__module__.startswith("padcollate.") and not isinstance(rule, FunctionRule)
 
 
-def _as_options(rules: RuleSet) -> dict[str, Any]:
+def as_options(rules: RuleSet) -> dict[str, Any]:
     if not rules.routes:
         return {"rule": rules.default, "default": None}
     default = AUTO if rules.default is None else rules.default
@@ -81,23 +84,6 @@ def _as_options(rules: RuleSet) -> dict[str, Any]:
 
 def _unpickle(kind: type[NestingRule], options: dict[str, Any]) -> NestingRule:
     return kind(**options)
-
-
-def rules_of(rule: NestingRule) -> RuleSet:
-    rules: RuleSet = vars(rule)["_rules"]
-    return rules
-
-
-def with_rules(rule: NestingRule, rules: RuleSet) -> NestingRule:
-    return rule._with_rules(_as_options(rules))
-
-
-def contents_of(rule: NestingRule, values: Sequence[Any]) -> list[Any]:
-    return rule._contents(values)
-
-
-def takes_by_default(rule: NestingRule, values: Sequence[Any], root: bool) -> bool:
-    return rule._takes(values, root)
 
 
 def takes_whole(rule: Rule, contents: Sequence[Any], root: bool) -> bool:
@@ -116,7 +102,7 @@ def _is_numbers(value: Any) -> bool:
 def knows_structure(rule: Rule | None) -> bool:
     """Whether the rule can build its output for a batch that has no values."""
     if isinstance(rule, NestingRule):
-        routes, default = rules_of(rule)
+        routes, default = rule._rules
         return all(knows_structure(r.rule) for r in routes) if routes else knows_structure(default)
     if isinstance(rule, ArrayRule):
         return rule.shape is not None and rule.dtype is not None

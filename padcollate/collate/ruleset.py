@@ -12,7 +12,6 @@ from padcollate.collate.routing import Route, name_for
 from padcollate.errors import CollateError
 from padcollate.registry import AUTO
 from padcollate.rules import Rule, Stack
-from padcollate.rules.base import code_of
 from padcollate.rules.function import FunctionRule
 from padcollate.structure.paths import Path
 
@@ -54,7 +53,7 @@ class RuleSet(NamedTuple):
 
     def arguments(self) -> list[str]:
         """Code for the arguments that make this."""
-        default = literal(AUTO) if self.default is None else code_of(self.default)
+        default = literal(AUTO) if self.default is None else self.default._code()
         if not self.routes:
             return [] if self.default is None else [default]
         named = f"{{{entries_code(self.named())}}}"
@@ -103,7 +102,7 @@ def inner_rules(rules: Rules, default: RuleSpec | None) -> RuleSet:
 
 
 def entries_code(named: Mapping[Hashable, Rule]) -> str:
-    return ", ".join(f"{literal(name)}: {code_of(rule)}" for name, rule in named.items())
+    return ", ".join(f"{literal(name)}: {rule._code()}" for name, rule in named.items())
 
 
 def resolve(spec: Any) -> Rule:

@@ -6,12 +6,11 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from padcollate.collate.nesting_rule import NestingRule, rules_of
+from padcollate.collate.nesting_rule import NestingRule
 from padcollate.collate.ruleset import RuleSet
 from padcollate.fields.column import Column
 from padcollate.fields.context import Fault, Scope
 from padcollate.rules import Rule
-from padcollate.rules.base import verb_of
 from padcollate.structure.paths import Path
 
 # From a position among a field's contents to its sample, and its item number there if it has one.
@@ -60,7 +59,7 @@ class RuleScope(Scope):
         return "" if self.advisor.silent else super().where(position)
 
     def verb(self, path: Path) -> str:
-        return verb_of(self.chosen[path]) if path in self.chosen else super().verb(path)
+        return self.chosen[path]._verb if path in self.chosen else super().verb(path)
 
     def advise(self, fault: Fault) -> list[str]:
         return self.advisor.advise(self, fault)
@@ -83,7 +82,7 @@ class InnerScope(RuleScope):
         above = outer.scope
         is_routed = isinstance(above, RuleScope) and above.chosen.get(outer.path) is owner
         advisor = above.advisor if isinstance(above, RuleScope) else Advisor()
-        super().__init__(contents, above.max_bytes, rules_of(owner), advisor)
+        super().__init__(contents, above.max_bytes, owner._rules, advisor)
         self.base = outer.path
         self.outer = outer
         self.owner = owner

@@ -12,7 +12,6 @@ from padcollate.fields.column import Column
 from padcollate.fields.context import Scope
 from padcollate.huggingface.padding_free import IGNORED, one_row, signed
 from padcollate.results import PackedRows, PaddedBatch, RaggedBatch
-from padcollate.results.base import axes_of, side_of
 from padcollate.results.padded import as_signed, real_entries
 
 _INPUTS = ("input_ids", "inputs_embeds", "input_values", "input_features")
@@ -86,7 +85,7 @@ def to_transformers(
         real = _real_tokens(main) if lead == "input_ids" else main.mask()
         _check_aligned(batch, lead, real, causal)
         inputs["attention_mask"] = inputs.get("attention_mask", 1) * real.long()
-        shifted = causal and side_of(main) == "left" and lead in _INPUTS[:2]
+        shifted = causal and main._side == "left" and lead in _INPUTS[:2]
         if shifted:
             inputs.setdefault("position_ids", (real.cumsum(-1) - 1).clamp(min=0))
     if isinstance(decoder := batch.get("decoder_input_ids"), PaddedBatch):
@@ -103,7 +102,7 @@ def to_transformers(
 
 def _real_tokens(field: PaddedBatch) -> Tensor:
     """`mask()`, but with the axis that counts a sample's choices."""
-    if axes_of(field) == (1,) and field.data.ndim == 3:
+    if field._axes == (1,) and field.data.ndim == 3:
         return real_entries(field).expand_as(field.data)
     return field.mask()
 
@@ -112,13 +111,13 @@ def _without_single_choice(batch: Mapping[str, Any]) -> Mapping[str, Any]:
     """A tokenizer gives one text as `[1, T]`, which pads to `[B, 1, T]`."""
 
     def is_wrapped(field: Any) -> bool:
-        is_padded = isinstance(field, PaddedBatch) and axes_of(field) == (1,)
+        is_padded = isinstance(field, PaddedBatch) and field._axes == (1,)
         return is_padded and field.data.ndim == 3 and field.data.shape[1] == 1
 
     if not is_wrapped(batch.get("input_ids")):
         return batch
     return {
-        key: PaddedBatch(v.data[:, 0], v.lengths, side=side_of(v)) if is_wrapped(v) else v
+        key: PaddedBatch(v.data[:, 0], v.lengths, side=v._side) if is_wrapped(v) else v
         for key, v in batch.items()
     }
 
@@ -160,7 +159,7 @@ def _joined(key: str, field: RaggedBatch | PackedRows | PaddedBatch) -> RaggedBa
         is_same = values.dtype is field.data.dtype
         return RaggedBatch(values if is_same else values.view(field.data.dtype), field.lengths)
     ragged = field.to_ragged() if isinstance(field, PaddedBatch) else field
-    if axes_of(ragged) == (0,):
+    if ragged._axes == (0,):
         return ragged
     if ragged.values.shape[:-1] == (1,):
         return RaggedBatch(ragged.values[0], ragged.lengths)
@@ -199,7 +198,7 @@ def _check_aligned(batch: Mapping[str, Any], lead: str, real: Tensor, causal: bo
     for key, value in batch.items():
         if key in _PER_TOKEN or (key in _LABELS and causal and lead in _INPUTS[:2]):
             padded = isinstance(value, PaddedBatch)
-            other_side = padded and side_of(value) != side_of(main)
+            other_side = padded and value._side != main._side
             shape = getattr(value.data if padded else value, "shape", None)
             if other_side or (key not in _LABELS and shape != real.shape):
                 raise CollateError(

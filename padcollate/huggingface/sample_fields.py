@@ -15,7 +15,6 @@ from padcollate.fields.convert import has_none
 from padcollate.fields.field import field_of
 from padcollate.results import PaddedBatch
 from padcollate.rules import Pad
-from padcollate.rules.base import run_rule
 from padcollate.structure.containers import container_of
 from padcollate.structure.kinds import Kind, is_number_tuple, kind_of, kind_of_type, type_name
 
@@ -77,7 +76,7 @@ def stacked(column: Column, advice: str) -> Tensor:
 def padded(
     column: Column, value: float, side: Side, multiple_of: int | None, dtype: torch.dtype | None
 ) -> PaddedBatch:
-    batch: PaddedBatch = run_rule(_pad(value, side, multiple_of, dtype), column)
+    batch: PaddedBatch = _pad(value, side, multiple_of, dtype)._run(column)
     return batch
 
 

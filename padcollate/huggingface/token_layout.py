@@ -13,7 +13,6 @@ from padcollate.huggingface.padding_free import IGNORED, one_row
 from padcollate.huggingface.sample_fields import Side, padded
 from padcollate.huggingface.tokens import Tokens
 from padcollate.rules import Ragged
-from padcollate.rules.base import run_rule
 
 _JOINED = {dtype: Ragged(dtype=dtype) for dtype in (None, torch.int64, torch.float32)}
 
@@ -57,7 +56,7 @@ class TokenLayout:
 
     def one_row(self) -> dict[str, Any]:
         joined = {
-            role: run_rule(_JOINED[field.dtype], field.rows)
+            role: _JOINED[field.dtype]._run(field.rows)
             for role, field in self._worth_reading().items()
         }
         fields = {role: batch.values for role, batch in joined.items()}

@@ -52,7 +52,7 @@ def _from_arrow(table: Any, name: str) -> NDArray[Any] | None:
     elif not (types.is_integer(kind) or types.is_floating(kind)):
         return None
     # After select, shuffle or filter, the rows are those that this private table lists.
-    chosen = vars(table)["_indices"]
+    chosen = table._indices
     if column is not None and chosen is not None:
         column = column.take(chosen.column(0))
     return None if column is None or column.null_count else np.asarray(column)

@@ -98,25 +98,16 @@ class Result:
             raise TypeError(cls._advice())
 
 
-def axes_of(batch: Result) -> tuple[int, ...]:
-    """The axes of a sample that vary in size, as a tuple of non-negative numbers."""
-    return batch._axes
-
-
-def side_of(batch: Result) -> str:
-    """The side that is padded: "right" or "left"."""
-    return batch._side
-
-
 class Overridable(Generic[T]):
     """A read-only property that a subclass or an instance may override with an attribute."""
 
-    def __init__(self, getter: Callable[[Any], T]) -> None:
-        self._getter = getter
-        self.__doc__ = getter.__doc__
+    def __init__(self, attribute: str, doc: str) -> None:
+        self._attribute = attribute
+        self.__doc__ = doc
 
     def __get__(self, batch: Any, owner: type | None = None) -> T:
-        return self._getter(owner if batch is None else batch)
+        value: T = getattr(owner if batch is None else batch, self._attribute)
+        return value
 
 
 def _is_ours(cls: type[Result]) -> bool:

@@ -14,15 +14,15 @@ from padcollate.errors import CollateError
 from padcollate.results.base import (
     Overridable,
     Result,
-    axes_of,
     copied_to,
     running_total,
     sample_axes,
-    side_of,
     with_layout,
 )
 from padcollate.results.filler import filler
 from padcollate.results.pooling import How, pool_padded, pool_ragged
+
+_AXES_DOC = "The axes of a sample that vary in size, as a tuple of non-negative numbers."
 
 # torch lacks indexing kernels for these dtypes and 8-bit floats, so they are viewed as signed
 # integers.
@@ -59,8 +59,8 @@ class PaddedBatch(Result, _Padded):  # type: ignore[misc]
 
     __slots__ = ()
 
-    axes = Overridable(axes_of)
-    side = Overridable(side_of)
+    axes = Overridable[tuple[int, ...]]("_axes", _AXES_DOC)
+    side = Overridable[str]("_side", 'The side that is padded: "right" or "left".')
 
     def __new__(
         cls,
@@ -166,7 +166,7 @@ class RaggedBatch(Result, _Ragged):  # type: ignore[misc]
 
     __slots__ = ()
 
-    axes = Overridable(axes_of)
+    axes = Overridable[tuple[int, ...]]("_axes", _AXES_DOC)
 
     def __new__(cls, values: Tensor, lengths: Tensor, *, dim: int | None = None) -> RaggedBatch:
         if dim is None:
@@ -261,7 +261,7 @@ def _places(lengths: Tensor, width: int, total: int, side: str, device: torch.de
 def real_entries(batch: PaddedBatch) -> Tensor:
     """`batch.mask()`, in a shape that broadcasts to the data."""
     sizes = batch.data.shape[1:]
-    shape = [size if axis in axes_of(batch) else 1 for axis, size in enumerate(sizes)]
+    shape = [size if axis in batch._axes else 1 for axis, size in enumerate(sizes)]
     return batch.mask().reshape(batch.data.shape[0], *shape)
 
 
@@ -293,6 +293,6 @@ def pack(batch: RaggedBatch) -> PackedSequence:
     alive = steps < ordered
     sources = (running_total(lengths)[order] + steps)[alive]
     device = batch.values.device
-    values = as_signed(batch.values).movedim(axes_of(batch)[0], 0)
+    values = as_signed(batch.values).movedim(batch._axes[0], 0)
     data = _as_dtype(values.index_select(0, copied_to(sources, device)), batch.values.dtype)
     return PackedSequence(data, alive.sum(1), copied_to(order, device))

@@ -1,7 +1,7 @@
 """`Rule` and `ArrayRule`: the base classes of built-in rules and of plug-ins.
 
-The rest of the package reaches a rule's internals through the functions here rather than through
-public methods, so that no method name can clash with a plug-in's own options.
+The methods that only padcollate calls start with an underscore, so that none can clash with a
+plug-in's own options.
 """
 
 import dataclasses
@@ -56,15 +56,19 @@ class Rule(ABC):
         return self.apply(field_of(column))
 
     def _alters(self) -> bool:
+        """Whether unbinding the rule's output is meant to give other values than went in."""
         return False
 
     def _empty_value(self, example: Any) -> Any:
+        """A value that the rule treats as an empty sample like `example`, or NotImplemented."""
         return NotImplemented
 
     def _name(self) -> str | None:
+        """The registry name. A subclass does not inherit it."""
         return registry.name_of(type(self))
 
     def _options(self) -> dict[str, Any]:
+        """The constructor's arguments, without those that have their default value."""
         if not dataclasses.is_dataclass(self):
             return {key: value for key, value in vars(self).items() if not key.startswith("_")}
         pairs = [(f, getattr(self, f.name)) for f in dataclasses.fields(self) if f.init]
@@ -73,9 +77,11 @@ class Rule(ABC):
         return {f.name: value for f, value in pairs if repr(value) != repr(f.default)}
 
     def _config_options(self) -> dict[str, Any]:
+        """The same arguments, with plain values for any objects that the rule can rebuild."""
         return self._options()
 
     def _code(self) -> str:
+        """Code for the rule inside a `Collate`."""
         name = self._name()
         if name and not type(self).__module__.startswith("padcollate."):
             return code_by_name(name, self._options())
@@ -142,44 +148,6 @@ class JoiningRule(ArrayRule):
 
     def _empty_value(self, example: Any) -> Any:
         return []
-
-
-def run_rule(rule: Rule, column: Column) -> Any:
-    return rule._run(column)
-
-
-def verb_of(rule: Rule) -> str:
-    return rule._verb
-
-
-def alters_values(rule: Rule) -> bool:
-    """Whether unbinding the rule's output is meant to give other values than went in."""
-    return rule._alters()
-
-
-def empty_value(rule: Rule, example: Any) -> Any:
-    """A value that the rule treats as an empty sample like `example`, or NotImplemented."""
-    return rule._empty_value(example)
-
-
-def name_of(rule: Rule) -> str | None:
-    """The registry name. A subclass does not inherit it."""
-    return rule._name()
-
-
-def options_of(rule: Rule) -> dict[str, Any]:
-    """The constructor's arguments, without those that have their default value."""
-    return rule._options()
-
-
-def config_options_of(rule: Rule) -> dict[str, Any]:
-    """The same arguments, with plain values for any objects that the rule can rebuild."""
-    return rule._config_options()
-
-
-def code_of(rule: Rule) -> str:
-    """Code for the rule inside a `Collate`."""
-    return rule._code()
 
 
 def code_by_name(name: str, options: dict[str, Any]) -> str:

@@ -132,11 +132,6 @@ class Pad(ArrayRule):
         )
 
 
-def width_of(rule: Pad, longest: int) -> int:
-    """The padded size of a rule's one axis, for a longest sample within its limit."""
-    return rule._width(longest, 0)
-
-
 def _numbers(name: str, given: Any, least: int | None) -> int | tuple[int, ...] | None:
     if isinstance(given, tuple | list) and given:
         return tuple(check_int(name, item, least=least) for item in given)

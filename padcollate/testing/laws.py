@@ -13,14 +13,13 @@ from hypothesis.strategies import SearchStrategy
 from torch import Tensor
 
 from padcollate.collate import Collate, Each
-from padcollate.collate.nesting_rule import NestingRule, rules_of
+from padcollate.collate.nesting_rule import NestingRule
 from padcollate.collate.ruleset import RuleSpec, resolve
 from padcollate.errors import CollateError
 from padcollate.memory.allocate import poisoned
 from padcollate.results import ListBatch, MaybeBatch
 from padcollate.results.nested import RESULTS
 from padcollate.rules import Rule
-from padcollate.rules.base import alters_values
 from padcollate.structure.paths import Path
 from padcollate.testing import strategies
 from padcollate.testing.compare import (
@@ -77,7 +76,7 @@ def assert_rule_laws(
         raise AssertionError(
             f"{resolved!r} does not pickle, so spawned workers cannot use it: {error}"
         ) from error
-    laws = _Laws(resolved, twin, round_trip and not alters_values(resolved))
+    laws = _Laws(resolved, twin, round_trip and not resolved._alters())
     drawn = laws.default_batches() if batches is None else batches
     failing = find_failing(drawn, laws.fails, examples, seed)
     if failing is not None:
@@ -182,7 +181,7 @@ def _accepted(rule: Rule | None) -> tuple[SearchStrategy[Any], SearchStrategy[li
 def _values_for(rule: Rule | None) -> SearchStrategy[Any]:
     if not isinstance(rule, NestingRule):
         return _accepted(rule)[0]
-    routes, default = rules_of(rule)
+    routes, default = rule._rules
     fields = {route.literal_path(): _values_for(route.rule) for route in routes}
     inner = st.fixed_dictionaries(fields).map(_nested) if routes else _values_for(default)
     return st.lists(inner, max_size=4) if isinstance(rule, Each) else st.none() | inner

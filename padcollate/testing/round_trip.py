@@ -11,7 +11,6 @@ from padcollate.collate.collator import walk_samples
 from padcollate.collate.field_tree import leaves_of
 from padcollate.results import ListBatch, MaybeBatch
 from padcollate.results.nested import RESULTS
-from padcollate.rules.base import alters_values
 from padcollate.structure import walk
 from padcollate.structure.kinds import CONTAINERS, Kind, is_array_like, is_number_tuple, kind_of
 from padcollate.structure.paths import Path, path_label
@@ -135,7 +134,7 @@ def _altered(collate: Any, samples: list[Any]) -> set[Path]:
     """The fields whose rule was asked to change the values."""
     tree = walk_samples(collate, samples) if isinstance(collate, Collate) else None
     found = leaves_of(tree) if tree else ()
-    return {leaf.column.path for leaf in found if alters_values(leaf.rule)}
+    return {leaf.column.path for leaf in found if leaf.rule._alters()}
 
 
 def _brief(tensor: Tensor) -> str:

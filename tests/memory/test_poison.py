@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 import padcollate as pc
 from padcollate import testing
 from padcollate.memory.allocate import allocate, poisoned
-from padcollate.rules.base import name_of
 from padcollate.testing.compare import digest
 
 pytestmark = pytest.mark.filterwarnings("ignore:In field")
@@ -96,4 +95,4 @@ def test_a_rule_that_leaves_memory_unwritten_shows():
 
 
 def test_no_built_in_rule_is_left_out():
-    assert {name_of(rule) for rule in RULES if rule} >= set(pc.available())
+    assert {rule._name() for rule in RULES if rule} >= set(pc.available())

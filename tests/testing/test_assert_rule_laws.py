@@ -4,7 +4,6 @@ from torch.nn.utils.rnn import pad_sequence
 
 import padcollate as pc
 from padcollate import testing
-from padcollate.rules.base import name_of
 
 BUILT_IN = [
     pc.Stack(),
@@ -40,7 +39,7 @@ def test_built_in_rules_keep_the_laws(rule):
 
 
 def test_no_built_in_rule_is_left_out():
-    assert {name_of(rule) for rule in BUILT_IN} == set(pc.available())
+    assert {rule._name() for rule in BUILT_IN} == set(pc.available())
 
 
 def sums(values):

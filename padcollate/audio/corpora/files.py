@@ -200,6 +200,10 @@ class AudioFiles(Dataset[dict[str, Any]]):
         listing = self._listing
         return {"sample_rate": rate, "path": listing.paths[row], **listing.columns_of(row, seconds)}
 
+    def _path_at(self, index: int) -> str:
+        """The path of an item, without reading it."""
+        return self._listing.paths[int(self._rows[index])]
+
     def _read(self, row: int) -> tuple[decode.Samples, int]:
         files, (offset, duration) = self._listing.files(row), self._listing.segment(row)
         is_single, channels = len(files) == 1, 0
@@ -263,11 +267,6 @@ class AudioFiles(Dataset[dict[str, Any]]):
 def _is_float_waveform(result: Any, audio: torch.Tensor) -> bool:
     is_waveform = isinstance(result, torch.Tensor | np.ndarray) and result.ndim == audio.ndim
     return is_waveform and "float" in str(result.dtype)
-
-
-def file_at(files: AudioFiles, index: int) -> str:
-    """The path of an item, without reading it."""
-    return files._listing.paths[int(files._rows[index])]
 
 
 class UncheckedFiles(AudioFiles):

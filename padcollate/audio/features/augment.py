@@ -11,7 +11,6 @@ from padcollate.audio.features.waveform import checked_lengths
 from padcollate.errors import AudioError
 from padcollate.fields import dtypes
 from padcollate.results import PaddedBatch
-from padcollate.results.base import axes_of, side_of
 
 
 class SpecAugment(torch.nn.Module):
@@ -63,9 +62,9 @@ class SpecAugment(torch.nn.Module):
     def forward(self, features: Any, lengths: Any = None) -> Any:
         """The features with random bands masked, in the form and layout that they came in."""
         if isinstance(features, PaddedBatch):
-            data, left = features.data, side_of(features) == "left"
-            frames_first = axes_of(features) == (data.ndim - 3,)
-            if not frames_first and axes_of(features) != (data.ndim - 2,):
+            data, left = features.data, features._side == "left"
+            frames_first = features._axes == (data.ndim - 3,)
+            if not frames_first and features._axes != (data.ndim - 2,):
                 raise AudioError(
                     "SpecAugment needs [..., bins, frames] or [..., frames, bins] features that "
                     "are padded on their frame axis alone."

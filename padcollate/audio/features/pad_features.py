@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -18,10 +18,8 @@ from padcollate.audio.features.transform import (
     FrameTransform,
     batch_features,
     clip_features,
-    framing_of,
     is_batchable,
     length_limit,
-    silence_of,
     write_features,
 )
 from padcollate.audio.features.waveform import as_waveform, as_waveforms, expected_rate, require
@@ -32,7 +30,6 @@ from padcollate.registry import register
 from padcollate.results import PaddedBatch
 from padcollate.results.base import Result
 from padcollate.rules import Bucket, Pad, Rule
-from padcollate.rules.pad import width_of
 from padcollate.structure.kinds import RATE_KEYS
 
 
@@ -71,6 +68,8 @@ class PadFeatures(Rule):
     normalize: bool = False
 
     _verb = "compute features for"
+    # Set on each instance. It is no field, since it is not one of the rule's options.
+    _padding: ClassVar[Pad]
 
     def __post_init__(self) -> None:
         if isinstance(self.transform, Mapping):  # as a config holds it
@@ -89,7 +88,7 @@ class PadFeatures(Rule):
         if self.size is not None:
             self._set("size", check_int("size", self.size))
         transform = self.transform
-        if self.normalize and is_batchable(transform) and silence_of(transform).is_complex():
+        if self.normalize and is_batchable(transform) and transform._silence.is_complex():
             raise ValueError("normalize needs real features, and power=None gives complex ones.")
         options: dict[str, Any] = {"dim": self.dim, "multiple_of": self.multiple_of}
         options |= {"value": self.value or 0, "size": self.size}
@@ -104,7 +103,7 @@ class PadFeatures(Rule):
         waveforms, lengths = as_waveforms(samples)
         transform, limit = self.transform, self._limit
         if is_batchable(transform) and self.dim in (-1, waveforms.ndim - 1):
-            framing, width = framing_of(transform), waveforms.shape[-1]
+            framing, width = transform._framing, waveforms.shape[-1]
             frames = framing.lengths(min(width, framing.max_samples or width))
             if limit and frames > limit:  # it may be that only the padding is over
                 counts = framing.lengths(lengths)
@@ -157,7 +156,7 @@ class PadFeatures(Rule):
                 advice="Set dim to their frame axis, -1. frames_first=True gives [frames, bins].",
                 fixes={"To put the frames first": {"dim": -1, "frames_first": True}},
             )
-        framing, sizes = framing_of(transform), [clip.shape[-1] for clip in clips]
+        framing, sizes = transform._framing, [clip.shape[-1] for clip in clips]
         if (most := framing.max_samples) and max(sizes) > most:
             raise field.error(
                 [position for position, size in enumerate(sizes) if size > most],
@@ -170,7 +169,7 @@ class PadFeatures(Rule):
         self._check_limit(field, counts)
         layout = self._layout(transform, max(counts))
         if all(clip.is_cpu and not clip.requires_grad for clip in clips):
-            silence = silence_of(transform)
+            silence = transform._silence
             shape = layout.shape((len(clips), *clips[0].shape[:-1]), len(silence))
             data = field.allocate(shape, silence.dtype)
             write_features(transform, clips, data, layout)
@@ -198,17 +197,17 @@ class PadFeatures(Rule):
             if -nothing.ndim <= self.dim < nothing.ndim:
                 nothing = nothing.narrow(self.dim, 0, 0)
             features = [nothing if found is None else found for found in features]
-        arrays = field.with_values(features).as_arrays(self._pad)
+        arrays = field.with_values(features).as_arrays(self._padding)
         dim = self._frame_axis(field, arrays, probe, shortest)
         counts, shape = arrays.lengths(dim), arrays.shapes[0]
         self._check_limit(field, counts)
-        width, axis = width_of(self._pad, max(counts)), dim
+        width, axis = self._padding._width(max(counts), 0), dim
         if self.normalize:
             arrays = _normalized(field, arrays, dim)
         if self.frames_first:
             axis = max(len(shape) - 2, 0)
             arrays = field.with_values([values.movedim(dim, axis) for values in arrays.values])
-        batch = arrays.as_arrays(self._pad).pad(axis, size=width, value=self.value or 0)
+        batch = arrays.as_arrays(self._padding).pad(axis, size=width, value=self.value or 0)
         if self._value is None and min(counts) < width and (silence := probe.silence(dim, shape)):
             for position, count in enumerate(counts):
                 row = batch.data[position].movedim(axis, dim)
@@ -242,11 +241,6 @@ class PadFeatures(Rule):
         )
 
     @property
-    def _pad(self) -> Pad:
-        padding: Pad = vars(self)["_padding"]
-        return padding
-
-    @property
     def _value(self) -> float | None:
         """The number to pad with, or None for silence."""
         return 0 if self.value is None and self.normalize else self.value
@@ -259,9 +253,9 @@ class PadFeatures(Rule):
 
     def _layout(self, transform: FrameTransform, longest: int) -> FeatureLayout:
         if self._limit is None:
-            longest = framing_of(transform).fixed_width or longest
+            longest = transform._framing.fixed_width or longest
         return FeatureLayout(
-            width_of(self._pad, longest), self._value, self.normalize, self.frames_first
+            self._padding._width(longest, 0), self._value, self.normalize, self.frames_first
         )
 
     def _check_limit(self, field: Field, counts: Sequence[int]) -> None:

@@ -228,26 +228,6 @@ def is_batchable(transform: Any) -> TypeGuard[FrameTransform]:
     return type(transform).forward is FrameTransform.forward and not has_forward_hooks(transform)
 
 
-def framing_of(transform: FrameTransform) -> Framing:
-    """Where the transform's frames lie."""
-    return transform._framing
-
-
-def silence_of(transform: FrameTransform) -> Tensor:
-    """`[bins, 1]`: the features of a clip of zeros."""
-    return transform._silence
-
-
-def shown_options(transform: FrameTransform) -> dict[str, Any]:
-    """The options in the transform's repr."""
-    return dict(transform._shown)
-
-
-def have_same_window(first: FrameTransform, second: FrameTransform) -> bool:
-    """Whether two transforms weight their frames alike."""
-    return torch.equal(first._window, second._window)
-
-
 def length_limit(transform: FrameTransform) -> str:
     """The start of an error about a clip that is too long for the transform."""
     most = transform._framing.max_samples or 0

@@ -4,15 +4,15 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from padcollate._util.checks import check_choice
 from padcollate.audio.features.kaldi import KaldiFbank
 from padcollate.audio.features.mel import MFCC, LogMel, MelSpectrogram
 from padcollate.audio.features.spectrogram import FunctionName, Spectrogram
 from padcollate.audio.features.transform import (
     FrameTransform,
-    have_same_window,
     is_batchable,
-    shown_options,
 )
 from padcollate.audio.features.whisper import WhisperLogMel
 
@@ -27,13 +27,13 @@ def describe(transform: Any) -> dict[str, Any] | None:
     name = type(transform).__name__
     if _KINDS.get(name) is not type(transform) or not is_batchable(transform):
         return None
-    description = {"name": name, **shown_options(transform)}
+    description = {"name": name, **dict(transform._shown)}
     if isinstance(description.get("window_fn"), FunctionName):
         return None
     # A transform from an older pickle does not list its window among its options.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return description if have_same_window(transform, build(description)) else None
+        return description if torch.equal(transform._window, build(description)._window) else None
 
 
 def build(description: Mapping[str, Any]) -> FrameTransform:

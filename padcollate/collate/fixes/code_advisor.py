@@ -8,7 +8,7 @@ from padcollate._util.formatting import is_pasteable
 from padcollate.collate.build import build, run
 from padcollate.collate.field_tree import walk
 from padcollate.collate.fixes.propose import Candidate, candidates
-from padcollate.collate.nesting_rule import NestingRule, takes_whole, with_rules
+from padcollate.collate.nesting_rule import NestingRule, takes_whole
 from padcollate.collate.ruleset import RuleSet, entries_code, is_optional
 from padcollate.collate.scope import Advisor, InnerScope, RuleScope
 from padcollate.errors import CollateError
@@ -100,7 +100,7 @@ def _applied(scope: RuleScope, fault: Fault, changes: Mapping[Path, Rule]) -> _F
         if not scope.is_routed or not isinstance(scope.outer.scope, RuleScope):
             return None
         path, values = scope.outer.path, scope.outer.values
-        changes = {path: with_rules(scope.owner, _replaced(scope, changes))}
+        changes = {path: scope.owner._with_rules(_replaced(scope, changes))}
         scope = scope.outer.scope
     return _Fix(_replaced(scope, changes), scope, path, values)
 

@@ -8,10 +8,7 @@ from padcollate.collate.nested.each import Each
 from padcollate.collate.nested.maybe import Maybe
 from padcollate.collate.nesting_rule import (
     NestingRule,
-    contents_of,
-    rules_of,
     takes_whole,
-    with_rules,
 )
 from padcollate.collate.routing import Route, step
 from padcollate.collate.ruleset import RuleSet, is_optional
@@ -60,9 +57,9 @@ def as_arrays(values: Sequence[Any], rule: Rule | None = None) -> Arrays | None:
 def with_explicit_shapes(rule: Rule, values: Sequence[Any], root: bool, depth: int = 0) -> Rule:
     """`rule`, with the shape and dtype of these values wherever it has none."""
     if isinstance(rule, NestingRule):
-        contents = contents_of(rule, values)
+        contents = rule._contents(values)
         root = root or not is_optional(rule)
-        routes, default = rules_of(rule)
+        routes, default = rule._rules
         if not routes and default is not None and takes_whole(default, contents, root):
             routes = (Route((), (), default),)
         return _nested(rule, contents, RuleSet(routes, default), root, depth) if contents else rule
@@ -91,7 +88,7 @@ def as_each(values: Sequence[Any], rules: RuleSet, depth: int = 0) -> Rule | Non
     """None unless the values are lists of something other than numbers."""
     if not all(isinstance(value, list | tuple) for value in values):
         return None
-    items = contents_of(Each(), values)
+    items = Each()._contents(values)
     if all(kind_of(item) is Kind.NUMERIC and not hasattr(item, "__len__") for item in items):
         return None
     named = rules.own_rule()
@@ -104,8 +101,8 @@ def _nested(
 ) -> Rule:
     fields = dict(_fields((), contents, rules, root, depth + 1))
     if not fields or (() in fields and takes_whole(fields[()], contents, root)):
-        return with_rules(owner, RuleSet((), fields.get((), Keep())))
-    return with_rules(owner, RuleSet.of(dict(zip(exact_names(fields), fields.values()))))
+        return owner._with_rules(RuleSet((), fields.get((), Keep())))
+    return owner._with_rules(RuleSet.of(dict(zip(exact_names(fields), fields.values()))))
 
 
 def _fields(

@@ -17,7 +17,6 @@ from padcollate.fields.context import Remedy
 from padcollate.results import PaddedBatch
 from padcollate.results.nested import as_fields
 from padcollate.rules import ArrayRule, Keep, Rule
-from padcollate.rules.base import empty_value
 from padcollate.rules.function import FunctionRule
 from padcollate.structure.containers import container_of, is_tensordict
 from padcollate.structure.kinds import Kind
@@ -132,7 +131,7 @@ def _nothing(
     needs_values = rule is None or isinstance(rule, ArrayRule) or is_built_in(rule)
     if rule is None or (needs_values and not knows_structure(rule)):
         raise _unknown_structure(scope, what)
-    empty = empty_value(rule, None)
+    empty = rule._empty_value(None)
     if empty is not NotImplemented and spreader.count:
         return run_inner(leaf(Column(path, [empty] * spreader.count, scope), scope, rule))
     # Run an array rule on a placeholder sample, which is then removed from the result.

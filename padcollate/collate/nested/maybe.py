@@ -1,6 +1,6 @@
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,8 @@ from padcollate.collate.field_tree import Leaf
 from padcollate.collate.nested import contents
 from padcollate.collate.nested.functions import run_inner
 from padcollate.collate.nested.spread import Spreader
-from padcollate.collate.nesting_rule import NestingRule, rules_of
-from padcollate.collate.ruleset import TakesAbsent
+from padcollate.collate.nesting_rule import NestingRule, as_options
+from padcollate.collate.ruleset import RuleSet, TakesAbsent
 from padcollate.collate.scope import InnerScope, is_root
 from padcollate.errors import CollateError
 from padcollate.fields.column import Column
@@ -20,9 +20,7 @@ from padcollate.fields.field import Field, column_of, field_of
 from padcollate.fields.padding import check_number
 from padcollate.registry import register
 from padcollate.results import MaybeBatch
-from padcollate.results.base import axes_of
 from padcollate.rules import Keep
-from padcollate.rules.base import empty_value
 from padcollate.structure.kinds import CONTAINERS, kind_of
 
 _IGNORED = (
@@ -57,10 +55,10 @@ class Maybe(NestingRule, TakesAbsent):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set("fill", check_number("fill", self.fill))
-        routes, rule = rules_of(self)
+        routes, rule = self._rules
         if self.fill == 0 or routes or rule is None:
             return
-        if isinstance(rule, Keep) or empty_value(rule, None) is not NotImplemented:
+        if isinstance(rule, Keep) or rule._empty_value(None) is not NotImplemented:
             raise ValueError(f"{_IGNORED.format(self.fill, rule)}.")
 
     def apply(self, field: Field) -> MaybeBatch:
@@ -95,11 +93,11 @@ class Maybe(NestingRule, TakesAbsent):
     def _empty_value(self, example: Any) -> Any:
         return None
 
-    def _with_rules(self, options: Mapping[str, Any]) -> NestingRule:
+    def _with_rules(self, rules: RuleSet) -> NestingRule:
         try:
-            return super()._with_rules(options)
+            return super()._with_rules(rules)
         except ValueError:  # the new rule has no use for the fill
-            return super()._with_rules({**options, "fill": 0})
+            return dataclasses.replace(self, fill=0, **as_options(rules))
 
 
 def _with_places(leaf: Leaf, scope: InnerScope, spreader: Spreader) -> Any:
@@ -109,14 +107,14 @@ def _with_places(leaf: Leaf, scope: InnerScope, spreader: Spreader) -> Any:
     the present values, and its result is spread out.
     """
     path, values = leaf.column.path, leaf.column.values
-    empty = empty_value(leaf.rule, values[0])
+    empty = leaf.rule._empty_value(values[0])
     if empty is NotImplemented or len(values) == spreader.count:
         result = run_inner(leaf)
         if empty is NotImplemented and not contents.pads_arrays(leaf.rule, result):
             return spreader.spread(result, leaf.column)
         if len(values) == spreader.count:
             return result
-        empty = _empty_like(leaf, axes_of(result))
+        empty = _empty_like(leaf, result._axes)
     padded = [empty] * spreader.count
     for row, value in zip(spreader.rows, values):
         padded[row] = value

@@ -9,7 +9,6 @@ from padcollate.errors import CollateError, DtypeMismatchError
 from padcollate.fields import dtypes
 from padcollate.fields.column import Column
 from padcollate.results import ListBatch, MaybeBatch, PackedRows, PaddedBatch, RaggedBatch
-from padcollate.results.base import axes_of
 from padcollate.results.filler import filler, holds
 from padcollate.results.nested import has_fields
 from padcollate.results.padded import as_signed
@@ -68,9 +67,7 @@ class Spreader:
             self._check_fill(batch.data, column)
             return batch._replace(data=self._rows(batch.data, self.fill, column), lengths=lengths)
         if isinstance(batch, RaggedBatch) and not self.rows:
-            return batch._replace(
-                values=batch.values.narrow(axes_of(batch)[0], 0, 0), lengths=lengths
-            )
+            return batch._replace(values=batch.values.narrow(batch._axes[0], 0, 0), lengths=lengths)
         return batch._replace(lengths=lengths)
 
     def _rows(self, tensor: Tensor, fill: complex, column: Column) -> Tensor:
