@@ -1,7 +1,7 @@
 """The exceptions that padcollate raises.
 
-A DataLoader rebuilds a worker's exception from its text, so each of these takes one message and has
-no other attributes.
+A DataLoader rebuilds a worker's exception from its text, so each of these takes one message, which
+says everything.
 """
 
 

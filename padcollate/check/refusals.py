@@ -15,7 +15,7 @@ from padcollate.check.record import ScanRecord, cause_of
 from padcollate.check.signature import Mark
 from padcollate.collate import Collate, default_collate
 from padcollate.collate.collator import dry_run, with_explicit_shapes
-from padcollate.collate.fixes.code_advisor import Recorder
+from padcollate.collate.fixes.trial import Recorder
 from padcollate.errors import CollateError
 from padcollate.fields.context import Remedy
 from padcollate.sampling.lengths import Indices
@@ -46,7 +46,7 @@ class Trial:
         if refusal is not None and cause_of(refusal) not in self._explained:
             self._explained.add(cause_of(refusal))
             refusal = refusal._replace(fixes=self._fixes([*self.usual, *self.usual[:1], sample]))
-        rounds = {fault.path for _, fault in recorder.warnings if fault.fixes}
+        rounds = {fault.path for fault in recorder.warnings if fault.fixes}
         fields = [
             (path, signature, shape, marks if _named(path) in rounds else marks & ~Mark.ROUNDED)
             for path, signature, shape, marks in observation.fields
@@ -94,7 +94,7 @@ class Trial:
         """Whether the batch collates, or fails only because no sample has some optional field."""
         refusal, recorder = self._try(batch)
         return refusal is None or bool(
-            recorder.failure and Remedy.EXPLICIT_SHAPES in recorder.failure[1].remedies
+            recorder.failure and Remedy.EXPLICIT_SHAPES in recorder.failure.remedies
         )
 
     def _try(self, batch: list[Any]) -> tuple[Refusal | None, Recorder]:
@@ -107,7 +107,7 @@ class Trial:
         except Exception as error:
             text = str(error).partition("\n")[0][:300]
             cause = text if isinstance(error, CollateError) else f"{type(error).__name__}: {text}"
-            return Refusal(recorder.failure[1].path if recorder.failure else (), cause), recorder
+            return Refusal(recorder.failure.path if recorder.failure else (), cause), recorder
         return None, recorder
 
     def _call(self, batch: list[Any]) -> None:

@@ -7,7 +7,7 @@ from padcollate.collate.columns import rebuild
 from padcollate.collate.field_tree import Branch, Leaf
 from padcollate.errors import CollateError
 from padcollate.fields.column import Column
-from padcollate.fields.context import Remedy, Scope
+from padcollate.fields.context import Context, Remedy
 from padcollate.memory.allocate import in_worker
 from padcollate.memory.transport import check_picklable, sendable
 from padcollate.structure.kinds import type_name
@@ -21,7 +21,7 @@ def assemble(tree: Leaf | Branch) -> Any:
     batch = build(
         tree, lambda leaf: call_with_context(leaf.column, "sending it", sendable, run(leaf))
     )
-    check_sendable(batch, tree.column.scope)
+    check_sendable(batch, tree.column.context)
     return batch
 
 
@@ -58,16 +58,16 @@ def _crashed(column: Column, name: str, error: Exception) -> CollateError:
     return column.make_error(CollateError, reason, (), Remedy.KEEP)
 
 
-def check_sendable(batch: Any, scope: Scope) -> None:
+def check_sendable(batch: Any, context: Context) -> None:
     failure = _failure(batch)
     if failure is None:
         return
     # The fields that were walked into, as opposed to those that a rule was given.
-    containers = {path[:-1] for path in scope.values if path}
+    containers = {path[:-1] for path in context.walked.values if path}
     failures = ((*leaf, _failure(leaf[1])) for leaf in leaves(batch, lambda p, _: p in containers))
     whole: tuple[Path, Any, Exception] = ((), None, failure)
     path, part, cause = next((found for found in failures if found[2] is not None), whole)
-    column = Column(path, scope.values.get(path, ()), scope)
+    column = Column(path, context.walked.values.get(path, ()), context)
     lines = []
     if isinstance(part, list | tuple) and len(part) == len(column.values):
         failing = [position for position, item in enumerate(part) if _failure(item) is not None]

@@ -8,21 +8,22 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 from padcollate._util.checks import check_choice, check_int
+from padcollate._util.explanation import Advice, Offer
 from padcollate._util.formatting import call_code, is_pasteable
 from padcollate.collate import config
 from padcollate.collate.build import assemble
 from padcollate.collate.field_tree import Branch, Leaf, leaves_of, walk
 from padcollate.collate.fixes import infer_rules
-from padcollate.collate.fixes.code_advisor import CodeAdvisor, Recorder
+from padcollate.collate.fixes.code_advisor import CodeAdvisor
+from padcollate.collate.fixes.trial import Recorder
 from padcollate.collate.nesting_rule import NestingRule, knows_structure
 from padcollate.collate.ruleset import HasRules, Rules, RuleSet, RuleSpec, build, is_optional
-from padcollate.collate.scope import Advisor, RuleScope
 from padcollate.errors import CollateError, StructureMismatchError
 from padcollate.fields.column import Column
-from padcollate.fields.context import DEFAULT_MAX_BYTES, Remedy
+from padcollate.fields.context import DEFAULT_MAX_BYTES, Advisor, Context, Remedy
 from padcollate.registry import AUTO
 from padcollate.rules import ArrayRule, PackRows, Rule
-from padcollate.structure.kinds import CONTAINERS, TEXTS, Kind, StreamBatch, kind_of
+from padcollate.structure.kinds import CONTAINERS, TEXTS, Kind, Sample, StreamBatch, kind_of
 
 
 class Collate(HasRules):
@@ -75,7 +76,7 @@ class Collate(HasRules):
         object.__setattr__(self, "_skip_none", bool(skip_none))
         object.__setattr__(self, "_max_bytes", check_int("max_bytes", max_bytes))
         code = functools.partial(collate_code, skip_none=self._skip_none, max_bytes=self._max_bytes)
-        object.__setattr__(self, "_advisor", CodeAdvisor(code))
+        object.__setattr__(self, "_advisor", CodeAdvisor(self._rules, code))
 
     def __call__(self, samples: Iterable[Any]) -> Any:
         """Return the batch for these samples, or raise `CollateError`."""
@@ -148,22 +149,22 @@ def collate_code(
 
 
 def walk_samples(
-    collate: Collate, samples: Iterable[Any], advisor: Advisor | None = None
+    collate: Collate, samples: Iterable[Sample], advisor: Advisor | None = None
 ) -> Leaf | Branch | None:
     """The fields of a batch and their rules, or None if every sample is skipped."""
     given, rules = as_batch(samples), collate._rules
-    scope = RuleScope(given, collate._max_bytes, rules, advisor or collate._advisor)
-    column = Column((), given, scope)
+    context = Context.start(given, collate._max_bytes, advisor or collate._advisor)
+    column = Column((), given, context)
     if type(None) in column.types:
-        kept = [sample for sample in given if sample is not None]
+        positions = [position for position, sample in enumerate(given) if sample is not None]
+        kept = [given[position] for position in positions]
         if collate._skip_none:
             if not kept:
                 return None
-            scope.positions = [i for i, sample in enumerate(given) if sample is not None]
-            column = Column((), kept, scope)
+            column = Column((), kept, context.at_positions(positions))
         elif not _takes_none(rules, kept):
             raise none_sample(column, collate_code(rules, True, collate._max_bytes))
-    return walk(column, scope, rules.routes)
+    return walk(column, rules.routes, rules.default)
 
 
 def dry_run(collate: Collate, samples: list[Any], advisor: Advisor) -> None:
@@ -209,14 +210,12 @@ def _takes_none(rules: RuleSet, others: list[Any]) -> bool:
 def none_sample(column: Column, skipping: str) -> CollateError:
     """`skipping` is the code of a `Collate` that leaves such samples out."""
     nones = [position for position, sample in enumerate(column.values) if sample is None]
+    advice: Advice = Offer("To leave such samples out", skipping)
+    if not is_pasteable(skipping):
+        advice = "To leave such samples out, give the Collate skip_none=True."
+    lines = column.describe_samples(nones)
     return column.make_error(
-        StructureMismatchError,
-        "a sample is None",
-        column.describe_samples(nones),
-        Remedy.SCAN,
-        advice=f"To leave such samples out:  {skipping}"
-        if is_pasteable(skipping)
-        else "To leave such samples out, give the Collate skip_none=True.",
+        StructureMismatchError, "a sample is None", lines, Remedy.SCAN, advice=advice
     )
 
 

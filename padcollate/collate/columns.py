@@ -72,7 +72,7 @@ def different_keys(column: Column, optional: Collection[Hashable]) -> CollateErr
     odd = [position for position, keys in enumerate(sets) if keys != usual]
     return column.make_error(
         StructureMismatchError,
-        f"the keys differ between {column.scope.noun}s",
+        f"the keys differ between {column.context.noun}s",
         [
             f"{column.share(count)} keys {listed(usual_keys) or '(none)'}",
             *column.describe_samples(odd, difference),

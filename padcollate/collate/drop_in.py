@@ -10,16 +10,17 @@ import torch
 from torch import Tensor
 
 from padcollate._compat import torch_private
+from padcollate._util.explanation import Explanation, Offer
 from padcollate.collate import columns
 from padcollate.collate.build import call_with_context, check_sendable
 from padcollate.collate.collator import as_batch, collate_code, none_sample
 from padcollate.collate.field_tree import different_types, no_rule, too_deep
-from padcollate.collate.fixes.drop_in_advisor import DropInScope, FieldScope, is_nested
+from padcollate.collate.fixes.drop_in_advisor import DropInAdvisor, WholeFieldAdvisor
 from padcollate.collate.torch_errors import error_type_in_torch
 from padcollate.errors import CollateError, DtypeMismatchError, NoRoomError, also
 from padcollate.fields.arrays import ArraySpec
 from padcollate.fields.column import Column
-from padcollate.fields.context import Remedy
+from padcollate.fields.context import DEFAULT_MAX_BYTES, Context, Remedy
 from padcollate.fields.convert import has_none
 from padcollate.fields.field import field_of
 from padcollate.fields.validate import validate_arrays
@@ -53,7 +54,8 @@ def default_collate(batch: Any) -> Any:
         kind = also(type(error), error_type_in_torch(batch) or CollateError)
         if kind is type(error):
             raise
-        raise kind(*error.args).with_traceback(error.__traceback__) from error.__cause__
+        retyped = Explanation.of(error).as_error(kind)
+        raise retyped.with_traceback(error.__traceback__) from error.__cause__
 
 
 def _collate_batch(batch: Any) -> Any:
@@ -62,32 +64,38 @@ def _collate_batch(batch: Any) -> Any:
     ):
         return function(batch, collate_fn_map=torch_private.COLLATE_FUNCTIONS)  # already batched
     samples = as_batch(batch)
-    scope = DropInScope(samples, default_collate)
+    context = Context.start(samples, DEFAULT_MAX_BYTES, _ADVISOR)
     outbound = in_worker()
-    result = _collate(Column((), batch if type(batch) is tuple else samples, scope), outbound)
+    result = _collate(Column((), batch if type(batch) is tuple else samples, context), outbound)
     if outbound:
-        check_sendable(result, scope)
+        check_sendable(result, context)
     return result
 
 
 def _as_rule(column: Column) -> Any:
-    scope = FieldScope(column)
-    return _collate(Column(column.path, list(column.values), scope), False)
+    context = column.context.with_advisor(WholeFieldAdvisor(column))
+    return _collate(Column(column.path, list(column.values), context), False)
 
 
+_ADVISOR = DropInAdvisor(default_collate)
 run_on_columns(default_collate, _as_rule)
+
+
+def _is_nested(column: Column) -> bool:
+    """Inside `Each` and `Maybe` a list means one entry for each value, and a tuple means fields."""
+    return column.context.outer is not None
 
 
 def _collate(column: Column, outbound: bool) -> Any:
     first = column.values[0]
-    column.scope.values[column.path] = column.values
+    column.context.walked.values[column.path] = column.values
     function = torch_private.collate_function(first)
     if function is None:
         return _container(column, outbound)
     if not torch_private.is_torchs_own(function):
         result = _by_registered(column, function)
     elif isinstance(first, str | bytes):
-        result = list(column.values) if is_nested(column.scope) else column.values
+        result = list(column.values) if _is_nested(column) else column.values
     elif len(column.types) == 1 and type(first) in _STACKED and not is_sparse(first):
         result = _stack(column)
     elif type(None) in column.types:
@@ -114,7 +122,7 @@ def _by_registered(column: Column, function: Callable[..., Any]) -> Any:
 def _require_dtypes(column: Column) -> None:
     """A TensorDict's own function would cast its tensors to one dtype."""
     for key, values in loose_columns(column.values).items():
-        inner = Column((*column.path, key), values, column.scope)
+        inner = Column((*column.path, key), values, column.context)
         if all(map(is_tensordict, values)):
             _require_dtypes(inner)
         elif inner.types == {Tensor} and len({value.dtype for value in values}) > 1:
@@ -149,7 +157,7 @@ def _as_tensors(column: Column) -> Column:
             lines = column.describe_samples([position])
             reason, fixes = f"torch cannot read an array: {error}", {"To read it": Stack()}
             raise column.make_error(CollateError, reason, lines, Remedy.KEEP, fixes=fixes) from None
-    return Column(column.path, tensors, column.scope)
+    return Column(column.path, tensors, column.context)
 
 
 def _numbers(column: Column, function: Callable[..., Any]) -> Any:
@@ -188,9 +196,9 @@ def _changed(given: Any, got: Any) -> bool:
 
 
 def _none(column: Column) -> CollateError:
-    if column.path or not isinstance(column.scope, DropInScope):
+    if column.path or column.context.advisor is not _ADVISOR:
         return has_none(column)
-    return none_sample(column, collate_code(column.scope.rules(), skip_none=True))
+    return none_sample(column, collate_code(_ADVISOR.rules(column.context), skip_none=True))
 
 
 def _container(column: Column, outbound: bool) -> Any:
@@ -201,7 +209,9 @@ def _container(column: Column, outbound: bool) -> Any:
     if not is_mapping and not isinstance(first, Sequence):
         if kind_of(first) is Kind.DATACLASS:
             reason = f"torch does not batch a {type(first).__name__}"
-            raise column.make_error(CollateError, reason, advice="To batch it:  Collate(Stack())")
+            raise column.make_error(
+                CollateError, reason, advice=Offer("To batch it", "Collate(Stack())")
+            )
         raise no_rule(column)
     if len(column.types) > 1:
         traits = [_reading(value, first) for value in column.values]
@@ -211,10 +221,10 @@ def _container(column: Column, outbound: bool) -> Any:
         raise too_deep(column)
     keys, values = columns.split(column, container_of(first))
     parts = [
-        _collate(Column((*column.path, key), child, column.scope), outbound)
+        _collate(Column((*column.path, key), child, column.context), outbound)
         for key, child in zip(keys, values)
     ]
-    if is_nested(column.scope) and not is_mapping and not hasattr(first, "_fields"):
+    if _is_nested(column) and not is_mapping and not hasattr(first, "_fields"):
         return as_fields(*parts)
     if type(first) is tuple or type(first) is list:
         return parts

@@ -11,10 +11,9 @@ from padcollate.collate import columns, routing
 from padcollate.collate.nesting_rule import NestingRule
 from padcollate.collate.routing import Route
 from padcollate.collate.ruleset import is_optional
-from padcollate.collate.scope import RuleScope
 from padcollate.errors import CollateError, StructureMismatchError
 from padcollate.fields.column import Column
-from padcollate.fields.context import Remedy
+from padcollate.fields.context import Context, Remedy
 from padcollate.fields.convert import has_none
 from padcollate.rules import ArrayRule, Keep, Pad, Rule, Sparse, Stack
 from padcollate.rules.sparse import StackSparse
@@ -54,46 +53,56 @@ class Branch:
     children: list["Leaf | Branch"]
 
 
-def walk(column: Column, scope: RuleScope, routes: Sequence[Route]) -> Leaf | Branch:
+def walk(column: Column, routes: Sequence[Route], default: Rule | None) -> Leaf | Branch:
     """The tree of fields under `column`. `routes` are the named rules that lead into it."""
-    path, default = column.path, scope.rules.default
-    scope.values[path] = column.values
-    if routes and any(route.rest == () for route in routes):
-        if len(routes) > 1:
-            raise CollateError(
-                f"The rules for {routes[0].name!r} and {routes[1].name!r} both apply to "
-                f"{path_label(path)}. A named field is handed whole to its rule, so keep one."
-            )
-        return leaf(column, scope, routes[0].rule)
-    if type(default) not in _FIELD_BY_FIELD and not routes and _takes_whole(default, column, scope):
-        return leaf(column, scope, default)  # type: ignore[arg-type]
+    path, context = column.path, column.context
+    context.walked.values[path] = column.values
+    if routes:
+        if (named := _named_rule(column, routes)) is not None:
+            return leaf(column, named)
+    elif type(default) not in _FIELD_BY_FIELD and _takes_whole(default, column):
+        return leaf(column, default)  # type: ignore[arg-type]
     # Unless the values are lists, one type settles the kind.
     kind = kind_of_type(type(column.values[0])) if len(column.types) == 1 else None
-    kind = kind or _common_kind(column, scope.is_root(path), indexed=bool(routes))
-    if kind not in CONTAINERS:
-        if routes and kind is Kind.NONE:
-            raise has_none(column)
-        if routes:
-            raise _unmatched(routes[0], scope)
-        return leaf(column, scope, _choose(column, kind, default))
-    container = container_of(column.values[0])
-    if len(path) - len(scope.base) >= MAX_DEPTH:
-        raise too_deep(column)
+    kind = kind or _common_kind(column, context.is_root(path), indexed=bool(routes))
+    if kind in CONTAINERS:
+        return _branch(column, kind, routes, default)
+    if routes:
+        raise has_none(column) if kind is Kind.NONE else _unmatched(routes[0], context)
+    return leaf(column, _choose(column, kind, default))
 
+
+def _named_rule(column: Column, routes: Sequence[Route]) -> Rule | None:
+    """The rule that names this very field, if there is one."""
+    if not any(route.rest == () for route in routes):
+        return None
+    if len(routes) > 1:
+        raise CollateError(
+            f"The rules for {routes[0].name!r} and {routes[1].name!r} both apply to "
+            f"{path_label(column.path)}. A named field is handed whole to its rule, so keep one."
+        )
+    return routes[0].rule
+
+
+def _branch(column: Column, kind: Kind, routes: Sequence[Route], default: Rule | None) -> Branch:
+    path, context = column.path, column.context
+    container = container_of(column.values[0])
+    if len(path) - len(context.base) >= MAX_DEPTH:
+        raise too_deep(column)
     optional = _optional_keys(column, container, routes) if routes else None
     if optional:
         keys, values = columns.split_optional(column, container, optional)
     else:
         keys, values = columns.split(column, container)
-    onward = _onward(routes, dict.fromkeys(keys), kind, scope) if routes else {}
+    onward = _onward(routes, dict.fromkeys(keys), kind, context) if routes else {}
     children = []
     for key, child in zip(keys, values):
-        children.append(walk(Column((*path, key), child, scope), scope, onward.get(key, ())))
+        children.append(walk(Column((*path, key), child, context), onward.get(key, ()), default))
     return Branch(column, container, keys, children)
 
 
-def leaf(column: Column, scope: RuleScope, rule: Rule) -> Leaf:
-    scope.chosen[column.path] = rule
+def leaf(column: Column, rule: Rule) -> Leaf:
+    column.context.walked.rules[column.path] = rule
     first = column.values[0]
     if type(rule) is Stack and isinstance(first, Tensor) and first.layout in SPARSE_LAYOUTS:
         return Leaf(column, StackSparse(rule.dtype, rule.shape))
@@ -109,20 +118,20 @@ def leaves_of(node: Leaf | Branch) -> Iterator[Leaf]:
 
 
 def _onward(
-    routes: Sequence[Route], keys: Collection[Hashable], kind: Kind, scope: RuleScope
+    routes: Sequence[Route], keys: Collection[Hashable], kind: Kind, context: Context
 ) -> dict[Hashable, list[Route]]:
     onward: dict[Hashable, list[Route]] = {}
     for route in routes:
         found = routing.step(route, keys, kind is Kind.SEQUENCE)
         if found is None:
-            raise _unmatched(route, scope)
+            raise _unmatched(route, context)
         onward.setdefault(found[0], []).append(found[1])
     return onward
 
 
-def _unmatched(route: Route, scope: RuleScope) -> CollateError:
-    sample = next((sample for sample in scope.samples if sample is not None), None)
-    error = routing.unmatched(route.name, sample, scope.noun)
+def _unmatched(route: Route, context: Context) -> CollateError:
+    sample = next((sample for sample in context.samples if sample is not None), None)
+    error = routing.unmatched(route.name, sample, context.noun)
     if is_optional(route.rule) and isinstance(route.rest, str) and "." in route.rest:
         return CollateError(
             f"{error} If {route.rest!r:.80} is one key that may be absent, name it by a tuple: "
@@ -194,10 +203,10 @@ def _identity(value: Any) -> Hashable:
     return cls.__module__, cls.__qualname__, getattr(cls, "_fields", None)
 
 
-def _takes_whole(default: Rule | None, column: Column, scope: RuleScope) -> bool:
+def _takes_whole(default: Rule | None, column: Column) -> bool:
     """Whether the default rule gets this field, whatever its kind."""
     if isinstance(default, NestingRule):
-        return default._takes(column.values, scope.is_root(column.path))
+        return default._takes(column.values, column.context.is_root(column.path))
     return isinstance(default, Keep) and all(map(_is_kept_whole, column.values))
 
 
@@ -265,8 +274,12 @@ def _has_one_axis(values: Sequence[Any]) -> bool:
 
 
 def too_deep(column: Column) -> CollateError:
-    scope, paths = column.scope, (column.path[:end] for end in range(len(column.path) + 1))
-    chain = [Column(path, scope.values[path], scope) for path in paths if path in scope.values]
+    context, paths = column.context, (column.path[:end] for end in range(len(column.path) + 1))
+    chain = [
+        Column(path, context.walked.values[path], context)
+        for path in paths
+        if path in context.walked.values
+    ]
     for position in range(len(column.values)):
         seen = set()
         for link in chain:

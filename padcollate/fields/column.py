@@ -8,28 +8,28 @@ from typing import Any
 
 import torch
 
+from padcollate._util.explanation import WIDEST_LINE, Advice, Explanation, SampleLine, extended
 from padcollate._util.formatting import shortened
 from padcollate.errors import CollateError, NoRoomError
-from padcollate.fields.context import Fault, Remedy, Scope
+from padcollate.fields.context import Context, Fault, Remedy
 from padcollate.memory.allocate import CPU, allocate
 from padcollate.structure.kinds import MAX_DEPTH
 from padcollate.structure.paths import Path, path_label
 
 _NAMED = 5
-_WIDEST = 1000
 
 
 class Column:
-    __slots__ = ("path", "scope", "types", "values")
+    __slots__ = ("context", "path", "types", "values")
 
-    def __init__(self, path: Path, values: Sequence[Any], scope: Scope) -> None:
+    def __init__(self, path: Path, values: Sequence[Any], context: Context) -> None:
         self.path = path
         self.values = values
         # Counting is quicker than hashing, and nearly every field has one type.
         first = type(values[0]) if len(values) else None
         uniform = first and operator.countOf(map(type, values), first) == len(values)
         self.types: set[Any] = {first} if uniform else set(map(type, values))
-        self.scope = scope
+        self.context = context
 
     def allocate(
         self, shape: Sequence[int], dtype: torch.dtype, device: torch.device = CPU
@@ -43,15 +43,15 @@ class Column:
 
     def check_size(self, shape: Sequence[int], dtype: torch.dtype) -> None:
         size = math.prod(shape) * dtype.itemsize
-        if size <= self.scope.max_bytes:
+        if size <= self.context.max_bytes:
             return
-        self.scope.over_limit(size)
+        self.context.advisor.over_limit(size)
         shapes = list(map(shape_of, self.values))
         largest = sorted(range(len(shapes)), key=lambda i: -math.prod(shapes[i]))[:1]
         raise self.make_error(
             NoRoomError,
             f"its output {list(shape)} would take {size:,} bytes, and max_bytes is "
-            f"{self.scope.max_bytes:,}",
+            f"{self.context.max_bytes:,}",
             self.describe_samples(largest, lambda i: f"is the largest, with shape {shapes[i]}"),
             advice="Shorten or leave out that sample, make smaller batches, or raise the "
             f"limit with Collate(..., max_bytes={size}).",
@@ -59,11 +59,11 @@ class Column:
 
     def describe_samples(
         self, positions: Sequence[int], detail: Callable[[int], str] | None = None
-    ) -> list[str]:
-        lines = [
-            self.scope.where(position) + (f" {detail(position)}" if detail else "")
-            for position in positions[:_NAMED]
-        ]
+    ) -> list[SampleLine]:
+        lines = []
+        for position in positions[:_NAMED]:
+            line = self.context.where(position)
+            lines.append(extended(line, f" {detail(position)}") if detail else line)
         if len(positions) > _NAMED:
             lines.append(f"and {len(positions) - _NAMED} more")
         return lines
@@ -72,17 +72,16 @@ class Column:
         self,
         kind: type[CollateError],
         reason: str,
-        lines: Sequence[str] = (),
+        lines: Sequence[SampleLine] = (),
         *remedies: Remedy,
-        advice: str | None = None,
+        advice: Advice | None = None,
         fixes: Mapping[str, Any] | None = None,
     ) -> CollateError:
-        scope, reason = self.scope, shortened(reason.rstrip("."), _WIDEST)
-        text = [f"cannot {scope.verb(self.path)} {path_label(self.path)}: {reason}."]
-        text += [f"  {shortened(line, _WIDEST)}" for line in lines]
-        text += [advice] if advice else []
-        text += scope.advise(Fault(self.path, self.values, fixes or {}, remedies))
-        return kind("\n".join(text))
+        context, reason = self.context, shortened(reason.rstrip("."), WIDEST_LINE)
+        headline = f"cannot {context.verb(self.path)} {path_label(self.path)}: {reason}."
+        fault = Fault(context, self.path, self.values, fixes or {}, remedies)
+        given = [advice] if advice else []
+        return Explanation(headline, lines, [*given, *context.advisor.advise(fault)]).as_error(kind)
 
     def mismatch(
         self,
@@ -104,21 +103,21 @@ class Column:
         agreeing = [texts[i] for i, trait in enumerate(traits) if trait == usual]
         like = "like " if len(set(agreeing)) > 1 else ""
         odd = [i for i, trait in enumerate(traits) if trait is not None and trait != usual]
-        lines = [f"{self.share(count)} {noun} {like}{agreeing[0]}"]
+        lines: list[SampleLine] = [f"{self.share(count)} {noun} {like}{agreeing[0]}"]
         lines += self.describe_samples(odd, lambda position: f"has {texts[position]}")
-        reason += f" between {self.scope.noun}s"
+        reason += f" between {self.context.noun}s"
         return self.make_error(
             kind, reason, lines, *remedies, Remedy.SCAN, advice=advice, fixes=fixes
         )
 
     def share(self, count: int) -> str:
         verb = "has" if count == 1 else "have"
-        return f"{count} of {len(self.values)} {self.scope.noun}s {verb}"
+        return f"{count} of {len(self.values)} {self.context.noun}s {verb}"
 
     def warn(self, fact: str, fixes: Mapping[str, Any] | None = None, *remedies: Remedy) -> None:
         """The text names no sample, so that Python shows it once and not for every batch."""
-        fault = Fault(self.path, self.values, fixes or {}, remedies)
-        self.scope.warn(f"In {path_label(self.path)}, {fact}.", fault)
+        fault = Fault(self.context, self.path, self.values, fixes or {}, remedies)
+        self.context.advisor.warn(f"In {path_label(self.path)}, {fact}.", fault)
 
 
 def shape_of(value: Any) -> list[int]:

@@ -1,4 +1,4 @@
-"""`Field`: what a rule receives. The built-in rules use nothing else."""
+"""`Field`: what a rule receives."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from padcollate.errors import CollateError, ShapeMismatchError
 from padcollate.fields import padding
 from padcollate.fields.arrays import Arrays, ArraySpec, Dim
 from padcollate.fields.column import Column
-from padcollate.fields.context import Remedy, Scope
+from padcollate.fields.context import Context, Remedy
 from padcollate.fields.padding import PadValue, check_pad_value
 from padcollate.fields.validate import stack_quickly, validate_arrays
 from padcollate.results import PaddedBatch, RaggedBatch
@@ -45,7 +45,7 @@ class Field:
 
     def __init__(self, path: Path, values: Sequence[Any]) -> None:
         self.path = path
-        self._column = Column(path, values, Scope(values))
+        self._column = Column(path, values, Context.start(values))
 
     @property
     def values(self) -> list[Any]:
@@ -113,7 +113,7 @@ class Field:
 
         It looks in this field's own container first, and then in each container around that.
         """
-        found = self._column.scope.nearest(self.path, keys)
+        found = self._column.context.nearest(self.path, keys)
         return None if found is None else list(found)
 
     @property
@@ -121,7 +121,7 @@ class Field:
         """A dict shared by all fields of this batch, for rules that must keep several fields
         aligned.
         """
-        return self._column.scope.notes
+        return self._column.context.walked.notes
 
     def with_values(self, values: Sequence[Any]) -> Field:
         """Return a copy of this field with other values, to pass to another rule's `apply`.
@@ -132,7 +132,7 @@ class Field:
             raise ValueError(
                 f"There are {len(values)} values for {len(self._column.values)} samples."
             )
-        return field_of(Column(self.path, values, self._column.scope))
+        return field_of(Column(self.path, values, self._column.context))
 
     def as_arrays(self, rule: Any) -> Field:
         """Return this field as the `ArrayRule` `rule` would receive it from `Collate`.

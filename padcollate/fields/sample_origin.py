@@ -7,12 +7,13 @@ from typing import Any
 from torch.utils.data import Subset
 
 from padcollate._compat.callers import current_fetch
+from padcollate._util.explanation import NamedSample
 from padcollate._util.formatting import printable, shortened
 
 _IN_ORDER = ("padcollate.", "datasets.", "torch.")
 
 
-def describe_sample(samples: Sequence[Any], position: int) -> str:
+def describe_sample(samples: Sequence[Any], position: int) -> NamedSample:
     facts = []
     index = _dataset_index(samples, position)
     if index is not None:
@@ -20,7 +21,7 @@ def describe_sample(samples: Sequence[Any], position: int) -> str:
     file = file_of(samples[position])
     if file is not None:
         facts.append(printable(shortened(file, 300)))
-    return f"batch position {position}" + (f" ({', '.join(facts)})" if facts else "")
+    return NamedSample(position, f" ({', '.join(facts)})" if facts else "")
 
 
 def file_of(sample: Any) -> str | None:

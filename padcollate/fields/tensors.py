@@ -24,7 +24,7 @@ _DTYPE = operator.attrgetter("dtype")
 def stack_tensors(column: Column, dtype: torch.dtype | None) -> Tensor | None:
     values = column.values
     first = values[0]
-    if not _look_plain(column, dtype) or first.nbytes * len(values) > column.scope.max_bytes:
+    if not _look_plain(column, dtype) or first.nbytes * len(values) > column.context.max_bytes:
         return None
     out = column.allocate((len(values), *first.shape), first.dtype)
     try:

@@ -18,7 +18,7 @@ def without_batch_axis(column: Column, rank: int) -> Column:
     shapes = map(shape_of, column.values)
     pairs = zip(column.values, shapes)
     values = [v[0] if len(shape) == rank + 1 and shape[0] == 1 else v for v, shape in pairs]
-    return Column(column.path, values, column.scope)
+    return Column(column.path, values, column.context)
 
 
 def collate_audio(
@@ -47,7 +47,7 @@ def collate_audio(
             f"{name!r} holds {batch.data.dtype}. Pass each clip through the processor first."
         )
     if mask is not None:
-        frames = Tokens(Column(column.path, [range(n) for n in batch.lengths], column.scope))
+        frames = Tokens(Column(column.path, [range(n) for n in batch.lengths], column.context))
         if frames.misfits(mask):
             raise frames.misfit_error(mask, "Leave the mask out, and it will be generated.")
         return batch.data.float(), padded(mask, 0, side, multiple_of, torch.int32).data

@@ -9,7 +9,7 @@ from torch import Tensor
 from padcollate._util.checks import check_choice
 from padcollate.errors import CollateError, ShapeMismatchError
 from padcollate.fields.column import Column
-from padcollate.fields.context import Scope
+from padcollate.fields.context import Context
 from padcollate.huggingface.padding_free import IGNORED, one_row, signed
 from padcollate.results import PackedRows, PaddedBatch, RaggedBatch
 from padcollate.results.padded import as_signed, real_entries
@@ -133,7 +133,7 @@ def _varlen(batch: Mapping[str, Any], language_model: bool) -> dict[str, Any]:
     lengths = joined[lead].lengths
 
     def refuse(key: str, positions: list[int], reason: str, advice: str) -> CollateError:
-        column = Column((key,), lengths.tolist(), Scope(lengths.tolist()))
+        column = Column((key,), lengths.tolist(), Context.start(lengths.tolist()))
         lines = column.describe_samples(positions)
         return column.make_error(ShapeMismatchError, reason, lines, advice=advice)
 

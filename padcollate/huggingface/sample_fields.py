@@ -10,7 +10,7 @@ from torch import Tensor
 from padcollate.collate import columns
 from padcollate.errors import CollateError, ShapeMismatchError, StructureMismatchError
 from padcollate.fields.column import Column, shape_of
-from padcollate.fields.context import Scope
+from padcollate.fields.context import Context
 from padcollate.fields.convert import has_none
 from padcollate.fields.field import field_of
 from padcollate.results import PaddedBatch
@@ -25,9 +25,9 @@ LABEL_NAMES = ("labels", "label", "label_ids")
 _LISTS = ("word_ids", "sequence_ids")
 
 
-def split_fields(samples: list[Any], scope: Scope) -> dict[Any, Column]:
+def split_fields(samples: list[Any], context: Context) -> dict[Any, Column]:
     """Return the fields by name. The labels are under "labels", but their path keeps their name."""
-    whole = Column((), samples, scope)
+    whole = Column((), samples, context)
     named = (Kind.MAPPING, Kind.DATACLASS)
     if any(kind_of_type(cls) not in named for cls in whole.types):
         odd = [i for i, sample in enumerate(samples) if kind_of_type(type(sample)) not in named]
@@ -38,7 +38,7 @@ def split_fields(samples: list[Any], scope: Scope) -> dict[Any, Column]:
             advice="Return what the tokenizer gives, or {'input_ids': ids}.",
         )
     keys, values = columns.split(whole, container_of(samples[0]))
-    fields = {key: Column((key,), column, scope) for key, column in zip(keys, values)}
+    fields = {key: Column((key,), column, context) for key, column in zip(keys, values)}
     labels = [fields.pop(name) for name in LABEL_NAMES if name in fields]
     labels = [column for column in labels if column.types != {type(None)}]
     if len(labels) > 1:

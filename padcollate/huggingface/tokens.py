@@ -1,6 +1,5 @@
 """A field of token ids, and the other fields that have an entry for each of its tokens."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,20 +28,20 @@ class Tokens:
             reason = "the number of choices differs"
             raise ids.mismatch(ShapeMismatchError, reason, "choices:", counts, advice=advice)
         self.choices = counts[0] if counts[0] > 1 or (has_choices and all(self._wrapped)) else None
-        self._scope = ids.scope
+        self._context = ids.context
         self.lengths = [shape[-1] for shape in shapes]
         if self.choices:
-            self._scope = copy.copy(ids.scope)
-            self._scope.positions = [i for i in range(len(shapes)) for _ in range(self.choices)]
+            owners = [i for i in range(len(shapes)) for _ in range(self.choices)]
+            self._context = ids.context.at_positions(owners)
             self.lengths = _lengths(self.rows(ids).values)
 
     def rows(self, column: Column) -> Column:
         """The field's value for each row of tokens."""
         if self.choices is None:
-            return Column(column.path, self.unwrapped(column), self._scope)
+            return Column(column.path, self.unwrapped(column), self._context)
         absent = [None] * self.choices
         values = [v if has_axes(v) and len(v) == self.choices else absent for v in column.values]
-        return Column(column.path, [row for value in values for row in value], self._scope)
+        return Column(column.path, [row for value in values for row in value], self._context)
 
     def unwrapped(self, column: Column) -> Sequence[Any]:
         """Without the batch axis that a tokenizer or a processor gives a single sample."""

@@ -11,7 +11,7 @@ from padcollate.collate.build import check_sendable
 from padcollate.collate.collator import as_batch
 from padcollate.errors import CollateError
 from padcollate.fields.column import Column, shape_of
-from padcollate.fields.context import Scope
+from padcollate.fields.context import Context
 from padcollate.huggingface import sample_fields
 from padcollate.huggingface.audio_fields import AUDIO_FIELDS, collate_audio, without_batch_axis
 from padcollate.huggingface.model_facts import Task, read_model
@@ -86,14 +86,14 @@ class TransformersCollate:
 
     def __call__(self, samples: Iterable[Any]) -> dict[str, Any]:
         """Return the model's keyword arguments for these samples, or raise `CollateError`."""
-        scope = Scope(as_batch(samples))
-        fields = sample_fields.split_fields(list(scope.samples), scope)
+        context = Context.start(as_batch(samples))
+        fields = sample_fields.split_fields(list(context.samples), context)
         order = list(fields)
         batch = self._collate(fields)
         batch = {key: batch[key] for key in order if key in batch} | batch
         if in_worker():
             batch = sendable(batch)
-            check_sendable(batch, scope)
+            check_sendable(batch, context)
         return batch
 
     def __repr__(self) -> str:
@@ -173,7 +173,7 @@ class TransformersCollate:
         if (start := self._whisper_start()) is not None:
             # Whisper's tokenizer adds the start token and so does the model, so drop it here.
             rows = [v[1:] if shape_of(v) and len(v) and v[0] == start else v for v in labels.values]
-            labels = Column(labels.path, rows, labels.scope)
+            labels = Column(labels.path, rows, labels.context)
         # Pad on the right whatever the tokenizer says, because no mask hides a decoder's padding.
         data = sample_fields.padded(labels, IGNORED, "right", self._multiple_of, dtype).data
         shift = self._model and self._model.shift
@@ -299,7 +299,7 @@ def _other_token_fields(tokens: Tokens, fields: dict[Any, Column]) -> dict[Any, 
     for key in [key for key in own if sample_fields.is_numeric(fields[key])]:
         column = fields[key]
         rows = tokens.rows(column)
-        fields[key] = column = Column(column.path, tokens.unwrapped(column), column.scope)
+        fields[key] = column = Column(column.path, tokens.unwrapped(column), column.context)
         misfits = len(tokens.misfits(rows))
         if not misfits and key != "pixel_values":
             is_label = str(key).endswith(("labels", "tags"))

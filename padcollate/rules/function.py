@@ -2,6 +2,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from padcollate._util.explanation import Explanation, NamedSample
+from padcollate.errors import CollateError
 from padcollate.fields.column import Column
 from padcollate.fields.field import Field
 from padcollate.rules.base import Rule, code_by_name
@@ -27,7 +29,28 @@ class FunctionRule(Rule):
 
     def _run(self, column: Column) -> Any:
         on_column = next((own for known, own in _ON_COLUMNS if known is self.function), None)
-        return super()._run(column) if on_column is None or self.options else on_column(column)
+        if on_column is not None and not self.options:
+            return on_column(column)
+        try:
+            return super()._run(column)
+        except CollateError as error:
+            if column.context.outer is None:
+                raise
+            raise self._reworded(error, column) from error
+
+    def _reworded(self, error: CollateError, column: Column) -> CollateError:
+        """Inside `Each` and `Maybe`, a rule that the function called has counted other values than
+        the batch's samples, and its fixes are not for the user's `Collate`.
+        """
+        inner = Explanation.of(error)
+        lines = [
+            f"its value {line.position}{line.details}" if isinstance(line, NamedSample) else line
+            for line in inner.samples
+        ]
+        lines += [line for line in inner.advice if isinstance(line, str)]
+        return column.make_error(
+            type(error), f"the function {self!r} failed: {inner.headline}", lines
+        )
 
     def __repr__(self) -> str:
         return self._code()

@@ -6,12 +6,17 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from enum import Enum
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
 from padcollate._util.formatting import shortened
+
+# What a dataset gives for one index, and what a collate function makes of a list of those. Either
+# may be any value, or any nesting of containers.
+Sample: TypeAlias = Any
+Batch: TypeAlias = Any
 
 MAX_DEPTH = 32
 RATE_KEYS = ("sample_rate", "sampling_rate")

@@ -15,7 +15,7 @@ from padcollate.collate.ruleset import RuleSet, is_optional
 from padcollate.errors import CollateError
 from padcollate.fields.arrays import Arrays, ArraySpec
 from padcollate.fields.column import Column
-from padcollate.fields.context import Fault, Scope
+from padcollate.fields.context import Advisor, Context, Fault
 from padcollate.fields.validate import validate_arrays
 from padcollate.rules import ArrayRule, Keep, Pad, Rule, Stack
 from padcollate.rules.base import with_options
@@ -28,13 +28,13 @@ _DEEPEST = 6
 _MOST_FIELDS = 40
 
 
-class _Quiet(Scope):
+class _WarnedChanges(Advisor):
     """Collects the change of options that a warning would have offered."""
 
-    changes: dict[str, Any]
+    is_silent = True
 
-    def where(self, position: int) -> str:
-        return ""
+    def __init__(self) -> None:
+        self.changes: dict[str, Any] = {}
 
     def warn(self, text: str, fault: Fault) -> None:
         self.changes = next(iter(fault.fixes.values()), {})
@@ -42,13 +42,13 @@ class _Quiet(Scope):
 
 def as_arrays(values: Sequence[Any], rule: Rule | None = None) -> Arrays | None:
     """The values as `rule` would read them, or None if it would refuse them."""
-    scope = _Quiet(values)
-    scope.changes = {}
+    warned = _WarnedChanges()
+    column = Column((), values, Context.start(values, advisor=warned))
     spec = ArraySpec.of(rule if isinstance(rule, ArrayRule) else None)
     try:
-        arrays = validate_arrays(Column((), values, scope), spec)
-        if scope.changes:
-            return validate_arrays(Column((), values, scope), spec._replace(**scope.changes))
+        arrays = validate_arrays(column, spec)
+        if warned.changes:
+            return validate_arrays(column, spec._replace(**warned.changes))
     except CollateError:
         return None
     return arrays

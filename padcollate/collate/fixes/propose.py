@@ -1,4 +1,4 @@
-"""Propose changes of rules that might fix an error. `advice` tries them before offering any."""
+"""Propose changes of rules that might fix an error. `trial` tries them before any is offered."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 from padcollate.collate.fixes import infer_rules
 from padcollate.collate.ruleset import RuleSet, is_optional, resolve
-from padcollate.collate.scope import RuleScope
 from padcollate.fields import dtypes
-from padcollate.fields.arrays import Arrays, suggested_dim
-from padcollate.fields.context import Fault, Remedy
+from padcollate.fields.arrays import Arrays, Dim, suggested_dim
+from padcollate.fields.context import Context, Fault, Remedy
 from padcollate.rules import ArrayRule, Keep, Pad, Rule, Stack
 from padcollate.rules.base import array_options, with_options
 from padcollate.structure.kinds import Kind, kind_of
@@ -29,55 +28,77 @@ class Candidate(NamedTuple):
     note: str | None = None
 
 
-def candidates(scope: RuleScope, fault: Fault) -> Iterator[Candidate]:
-    path, rule = fault.path, scope.chosen.get(fault.path)
+def rules_in(context: Context, rules: RuleSet) -> RuleSet:
+    """The rules that apply in this context, for a `Collate` that has `rules`."""
+    return rules if context.outer is None else context.outer.rule._rules
+
+
+def candidates(fault: Fault, rules: RuleSet) -> Iterator[Candidate]:
+    """`rules` are the `Collate`'s own."""
+    rule = fault.context.walked.rules.get(fault.path)
     for purpose, fix in fault.fixes.items():
-        is_options = isinstance(fix, Mapping)
-        changed = (rule and with_options(rule, fix)) if is_options else resolve(fix)
-        if changed is not None:
-            yield Candidate(purpose, {path: changed}, is_options and "truncate" not in fix)
+        if not isinstance(fix, Mapping):
+            yield Candidate(purpose, {fault.path: resolve(fix)})
+        elif rule is not None and (changed := with_options(rule, fix)) is not None:
+            yield Candidate(purpose, {fault.path: changed}, mild="truncate" not in fix)
     for remedy in fault.remedies:
-        if remedy is Remedy.PAD:
-            yield from _padding(path, fault.values, rule)
-        elif remedy is Remedy.MAYBE:
-            yield from _optional(scope, fault, rule)
-        elif remedy is Remedy.EACH:
-            if each := infer_rules.as_each(fault.values, _rules_at(scope, path)):
-                yield Candidate("To collate each list's items", {path: each})
-        elif remedy is Remedy.KEEP:
-            yield Candidate("To get the values as a list", {path: Keep()})
-        elif remedy is Remedy.EXPLICIT_SHAPES and rule is not None:
-            full = infer_rules.with_explicit_shapes(rule, fault.values, scope.is_root(path))
-            if full != rule:
-                yield Candidate("To set the shape and dtype", {path: full})
+        yield from _remedied(remedy, fault, rule, rules_in(fault.context, rules))
 
 
-def _rules_at(scope: RuleScope, path: Path) -> RuleSet:
-    routes = scope.rules.below(path[len(scope.base) :], scope.samples)
-    if not routes and path == scope.base and path in scope.chosen and scope.rules.default:
-        return RuleSet.of({(): scope.chosen[path]}, scope.rules.default)
-    return RuleSet(tuple(routes), scope.rules.default)
+def _remedied(
+    remedy: Remedy, fault: Fault, rule: Rule | None, rules: RuleSet
+) -> Iterator[Candidate]:
+    context, path, values = fault.context, fault.path, fault.values
+    if remedy is Remedy.PAD:
+        yield from _padding(path, values, rule)
+    elif remedy is Remedy.MAYBE and any(value is None for value in values):
+        yield from _allowing_none(fault, rule, rules)
+    elif remedy is Remedy.MAYBE:
+        yield from _allowing_absent_keys(fault, rules)
+    elif remedy is Remedy.EACH:
+        if each := infer_rules.as_each(values, _rules_at(context, rules, path)):
+            yield Candidate("To collate each list's items", {path: each})
+    elif remedy is Remedy.KEEP:
+        yield Candidate("To get the values as a list", {path: Keep()})
+    elif remedy is Remedy.EXPLICIT_SHAPES and rule is not None:
+        full = infer_rules.with_explicit_shapes(rule, values, context.is_root(path))
+        if full != rule:
+            yield Candidate("To set the shape and dtype", {path: full})
 
 
-def _optional(scope: RuleScope, fault: Fault, rule: Rule | None) -> Iterator[Candidate]:
-    path, values = fault.path, fault.values
-    if any(value is None for value in values):
-        varies = isinstance(rule, ArrayRule) and not isinstance(rule, Stack)
-        if rule and varies and (emptying := with_options(rule, {"none": "empty"})):
-            emptying = infer_rules.with_explicit_shapes(emptying, values, False)
-            yield Candidate("To treat None as empty", {path: emptying})
-        maybe = infer_rules.as_maybe(values, _rules_at(scope, path), scope.is_root(path))
-        yield Candidate("To allow None", {path: maybe})
-    elif all(kind_of(value) in (Kind.MAPPING, Kind.DATACLASS) for value in values):
-        counts = Counter(key for value in values for key, _ in children(value))
-        partial = [key for key, count in counts.items() if count < len(values)]
-        if 0 < len(partial) <= _MOST_OPTIONAL:
-            columns, changes = loose_columns(values), {}
-            for key in partial:
-                rules = _rules_at(scope, (*path, key))
-                if not any(r.rest == () and is_optional(r.rule) for r in rules.routes):
-                    changes[(*path, key)] = infer_rules.as_maybe(columns[key], rules, False)
-            yield Candidate("To allow absent keys", changes)
+def _rules_at(context: Context, rules: RuleSet, path: Path) -> RuleSet:
+    routes = rules.below(path[len(context.base) :], context.samples)
+    chosen = context.walked.rules
+    if not routes and path == context.base and path in chosen and rules.default:
+        return RuleSet.of({(): chosen[path]}, rules.default)
+    return RuleSet(tuple(routes), rules.default)
+
+
+def _allowing_none(fault: Fault, rule: Rule | None, rules: RuleSet) -> Iterator[Candidate]:
+    context, path, values = fault.context, fault.path, fault.values
+    varies = isinstance(rule, ArrayRule) and not isinstance(rule, Stack)
+    if rule and varies and (emptying := with_options(rule, {"none": "empty"})):
+        emptying = infer_rules.with_explicit_shapes(emptying, values, False)
+        yield Candidate("To treat None as empty", {path: emptying})
+    maybe = infer_rules.as_maybe(values, _rules_at(context, rules, path), context.is_root(path))
+    yield Candidate("To allow None", {path: maybe})
+
+
+def _allowing_absent_keys(fault: Fault, rules: RuleSet) -> Iterator[Candidate]:
+    values = fault.values
+    if not set(map(kind_of, values)) <= {Kind.MAPPING, Kind.DATACLASS}:
+        return
+    counts = Counter(key for value in values for key, _ in children(value))
+    partial = [key for key, count in counts.items() if count < len(values)]
+    if not 0 < len(partial) <= _MOST_OPTIONAL:
+        return
+    columns, changes = loose_columns(values), {}
+    for key in partial:
+        path = (*fault.path, key)
+        inner = _rules_at(fault.context, rules, path)
+        if not any(route.rest == () and is_optional(route.rule) for route in inner.routes):
+            changes[path] = infer_rules.as_maybe(columns[key], inner, False)
+    yield Candidate("To allow absent keys", changes)
 
 
 def _padding(path: Path, values: Sequence[Any], rule: Rule | None) -> Iterator[Candidate]:
@@ -85,24 +106,30 @@ def _padding(path: Path, values: Sequence[Any], rule: Rule | None) -> Iterator[C
     if arrays is None or not (varying := arrays.varying()):
         return
     dim = suggested_dim(varying, arrays.rank)
-    options = array_options(rule) if isinstance(rule, ArrayRule) else {}
-    if isinstance(rule, Stack) and rule.shape is not None:
-        options["shape"] = rule.shape
     if isinstance(rule, Pad):
         # Sizes and steps were chosen for the old axes.
         reset = {"size": None, "multiple_of": None, "truncate": False}
         if changed := with_options(rule, {"dim": dim, **reset}):
-            yield Candidate("If it really varies", {path: changed}, True)
+            yield Candidate("If it really varies", {path: changed}, mild=True)
     elif rule is not None and hasattr(rule, "dim") and len(varying) == 1:
         if changed := with_options(rule, {"dim": dim}):
-            yield Candidate("If it is the axis that varies", {path: changed}, True)
+            yield Candidate("If it is the axis that varies", {path: changed}, mild=True)
     else:
-        note = NEGATIVE if _has_negatives(arrays) else None
-        purpose = "To pad that axis" if len(varying) == 1 else "To pad those axes"
-        yield Candidate(purpose, {path: Pad(dim=dim, **options)}, True, note)
-        shapes = list(map(tuple, arrays.sizes[varying].T.tolist()))
-        if isinstance(rule, Stack) and (fixed := fixed_size(dim, Counter(shapes), options)):
-            yield Candidate(fixed[0], {path: fixed[1]}, False, note)
+        yield from _pad_in_place_of(rule, path, arrays, dim)
+
+
+def _pad_in_place_of(
+    rule: Rule | None, path: Path, arrays: Arrays, dim: Dim
+) -> Iterator[Candidate]:
+    options = array_options(rule) if isinstance(rule, ArrayRule) else {}
+    if isinstance(rule, Stack) and rule.shape is not None:
+        options["shape"] = rule.shape
+    note = NEGATIVE if _has_negatives(arrays) else None
+    purpose = "To pad that axis" if isinstance(dim, int) else "To pad those axes"
+    yield Candidate(purpose, {path: Pad(dim=dim, **options)}, mild=True, note=note)
+    shapes = list(map(tuple, arrays.sizes[arrays.varying()].T.tolist()))
+    if isinstance(rule, Stack) and (fixed := fixed_size(dim, Counter(shapes), options)):
+        yield Candidate(fixed[0], {path: fixed[1]}, note=note)
 
 
 def fixed_size(

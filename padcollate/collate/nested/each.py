@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from padcollate.collate.nested import contents
+from padcollate.collate.nested.contents import Contents, build_contents
 from padcollate.collate.nested.functions import run_inner
 from padcollate.collate.nested.spread import Spreader
 from padcollate.collate.nesting_rule import NestingRule, knows_structure
-from padcollate.collate.scope import InnerScope
 from padcollate.errors import StructureMismatchError
 from padcollate.fields import convert, dtypes
 from padcollate.fields.column import Column
-from padcollate.fields.context import Remedy
+from padcollate.fields.context import OuterField, Remedy, Walked
 from padcollate.fields.field import Field, column_of
 from padcollate.registry import register
 from padcollate.results import ListBatch
@@ -54,19 +53,28 @@ class Each(NestingRule):
             sample = min(bisect.bisect_right(ends, position), len(ends) - 1)
             return sample, position - ends[sample] + counts[sample]
 
-        scope = InnerScope(column, self, items, locate)
+        outer = OuterField(
+            column.context,
+            column.path,
+            column.values,
+            self,
+            locate,
+            size=len(items),
+            noun="item",
+            holds_samples=True,
+        )
         # Items are aligned with the items of other fields, not with samples, so they share their
         # own notes.
-        scope.noun, scope.notes = "item", column.scope.notes.setdefault(Each, {})
+        contents = Contents(outer, items, Walked(field.notes.setdefault(Each, {})))
         if items:
-            tree = contents.walk_contents(scope)
-            values = contents.build_contents(tree, run_inner)
+            tree = contents.walk()
+            values = build_contents(tree, run_inner)
             if not all(counts) and not _have_one_array_type(lists):
-                contents.warn_unless_shapes_are_known(scope, tree, "a sample has no items")
+                contents.warn_unless_shapes_are_known(tree, "a sample has no items")
         elif not knows_structure(self) and _have_one_array_type(lists):
-            values = _like_nothing(scope, lists[0])
+            values = _like_nothing(contents, lists[0])
         else:
-            values = contents.collate_nothing(scope, Spreader([], 0), "no sample has an item")
+            values = contents.collate_nothing(Spreader([], 0), "no sample has an item")
         return ListBatch(values, torch.from_numpy(np.array(counts, np.int64)).clone())
 
     def _takes(self, values: Sequence[Any], root: bool) -> bool:
@@ -113,10 +121,8 @@ def _have_one_array_type(lists: Sequence[Any]) -> bool:
     return len(types) == 1 and types.pop()[1] is not None
 
 
-def _like_nothing(scope: InnerScope, array: Any) -> Any:
+def _like_nothing(contents: Contents, array: Any) -> Any:
     """Collate one placeholder item for an empty array, and remove it from the result."""
-    scope.samples, scope.count = [dtypes.as_tensor(array).new_zeros(array.shape[1:])], 1
-    scope.stands_in, spreader = True, Spreader([], 0)
-    return contents.build_contents(
-        contents.walk_contents(scope), lambda leaf: spreader.spread(run_inner(leaf), leaf.column)
-    )
+    item = dtypes.as_tensor(array).new_zeros(array.shape[1:])
+    tree, spreader = contents.as_placeholder([item]).walk(), Spreader([], 0)
+    return build_contents(tree, lambda leaf: spreader.spread(run_inner(leaf), leaf.column))

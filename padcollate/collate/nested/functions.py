@@ -1,6 +1,5 @@
 """Run a user's function inside `Each` or `Maybe`, which must be able to take its result apart."""
 
-import re
 from collections.abc import Sized
 from typing import Any
 
@@ -8,30 +7,20 @@ from torch import Tensor
 
 from padcollate.collate.build import call_with_context, run
 from padcollate.collate.field_tree import Leaf
-from padcollate.errors import CollateError
 from padcollate.fields.field import Field
 from padcollate.results.nested import RESULTS, as_fields, has_fields
 from padcollate.rules.function import FunctionRule
 from padcollate.structure.containers import is_tensordict
-from padcollate.structure.paths import Path, path_label
+from padcollate.structure.paths import Path
 from padcollate.structure.walk import children, leaves, map_leaves
 
 
 def run_inner(leaf: Leaf) -> Any:
     """As `run`. In the result a list has one entry for each value, and a tuple has fields."""
-    if not isinstance(leaf.rule, FunctionRule):
-        result = run(leaf)
-        return as_fields(*result) if type(result) is tuple else result
-    try:
-        return _disambiguated(run(leaf), leaf, ())
-    except CollateError as error:
-        if path_label(leaf.column.path) in str(error).partition(":")[0]:
-            raise
-        # It came from a rule that the function called, which cannot name the field or the samples.
-        lines = [line for line in str(error).splitlines() if not re.search(r":  +\S", line)]
-        details = [line.strip().replace("batch position", "its value") for line in lines[1:]]
-        reason = f"the function {leaf.rule!r} failed: {lines[0] if lines else ''}"
-        raise leaf.column.make_error(type(error), reason, details) from error
+    result = run(leaf)
+    if isinstance(leaf.rule, FunctionRule):
+        return _disambiguated(result, leaf, ())
+    return as_fields(*result) if type(result) is tuple else result
 
 
 def _disambiguated(batch: Any, leaf: Leaf, path: Path) -> Any:

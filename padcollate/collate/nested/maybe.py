@@ -1,4 +1,3 @@
-import copy
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,14 +7,14 @@ import numpy as np
 import torch
 
 from padcollate.collate.field_tree import Leaf
-from padcollate.collate.nested import contents
+from padcollate.collate.nested.contents import Contents, build_contents, pads_arrays
 from padcollate.collate.nested.functions import run_inner
 from padcollate.collate.nested.spread import Spreader
 from padcollate.collate.nesting_rule import NestingRule, as_options
 from padcollate.collate.ruleset import RuleSet, TakesAbsent
-from padcollate.collate.scope import InnerScope, is_root
 from padcollate.errors import CollateError
 from padcollate.fields.column import Column
+from padcollate.fields.context import OuterField, Walked
 from padcollate.fields.field import Field, column_of, field_of
 from padcollate.fields.padding import check_number
 from padcollate.registry import register
@@ -67,17 +66,26 @@ class Maybe(NestingRule, TakesAbsent):
         present = [value is not None for value in column.values]
         rows = [row for row, there in enumerate(present) if there]
         spreader = Spreader(rows, len(present), self.fill)
-        scope = InnerScope(column, self, self._contents(column.values), lambda i: (rows[i], None))
-        scope.root, scope.notes = is_root(column), column.scope.notes
+        outer = OuterField(
+            column.context,
+            column.path,
+            column.values,
+            self,
+            locate=lambda position: (rows[position], None),
+            size=len(rows),
+            noun="sample",
+            holds_samples=column.context.is_root(column.path),
+        )
+        contents = Contents(outer, self._contents(column.values), Walked(field.notes))
         if rows:
-            tree = contents.walk_contents(scope)
-            data = contents.build_contents(
-                tree, lambda leaf: _with_places(leaf, scope, spreader), spreader.arrange
+            tree = contents.walk()
+            data = build_contents(
+                tree, lambda leaf: _with_places(leaf, contents, spreader), spreader.arrange
             )
             if not all(present):
-                contents.warn_unless_shapes_are_known(scope, tree, "a sample has no value")
+                contents.warn_unless_shapes_are_known(tree, "a sample has no value")
         else:
-            data = contents.collate_nothing(_widened(scope, spreader), spreader, "no sample has it")
+            data = contents.widened(spreader).collate_nothing(spreader, "no sample has it")
         if self.fill != 0 and not spreader.used_fill:
             reason = _IGNORED.format(self.fill, "the rule for these")
             fixes = {"To leave it out": {"fill": 0}}
@@ -100,7 +108,7 @@ class Maybe(NestingRule, TakesAbsent):
             return dataclasses.replace(self, fill=0, **as_options(rules))
 
 
-def _with_places(leaf: Leaf, scope: InnerScope, spreader: Spreader) -> Any:
+def _with_places(leaf: Leaf, contents: Contents, spreader: Spreader) -> Any:
     """Collate a leaf with an entry for every sample, including those with no value.
 
     A rule that accepts empty samples is given one for each absent value. Any other rule is run on
@@ -110,7 +118,7 @@ def _with_places(leaf: Leaf, scope: InnerScope, spreader: Spreader) -> Any:
     empty = leaf.rule._empty_value(values[0])
     if empty is NotImplemented or len(values) == spreader.count:
         result = run_inner(leaf)
-        if empty is NotImplemented and not contents.pads_arrays(leaf.rule, result):
+        if empty is NotImplemented and not pads_arrays(leaf.rule, result):
             return spreader.spread(result, leaf.column)
         if len(values) == spreader.count:
             return result
@@ -118,7 +126,7 @@ def _with_places(leaf: Leaf, scope: InnerScope, spreader: Spreader) -> Any:
     padded = [empty] * spreader.count
     for row, value in zip(spreader.rows, values):
         padded[row] = value
-    return run_inner(Leaf(Column(path, padded, _widened(scope, spreader)), leaf.rule))
+    return run_inner(Leaf(Column(path, padded, contents.widened(spreader).context), leaf.rule))
 
 
 def _empty_like(leaf: Leaf, axes: tuple[int, ...]) -> torch.Tensor:
@@ -126,11 +134,3 @@ def _empty_like(leaf: Leaf, axes: tuple[int, ...]) -> torch.Tensor:
     first: torch.Tensor = field_of(leaf.column, leaf.rule).values[0].detach()
     padded = axes if max(axes) < first.ndim else (0,)
     return first[tuple(slice(0 if axis in padded else None) for axis in range(first.ndim))]
-
-
-def _widened(scope: InnerScope, spreader: Spreader) -> InnerScope:
-    """The same scope, but with a position for every sample."""
-    wide = copy.copy(scope)
-    wide.locate, wide.count = lambda position: (position, None), spreader.count
-    wide.values = {path: spreader.arrange(list(values)) for path, values in scope.values.items()}
-    return wide
