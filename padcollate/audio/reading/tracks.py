@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from padcollate.audio.reading import mp4
 from padcollate.audio.reading.byte_source import ByteSource
 from padcollate.audio.reading.damage import Unreadable, not_audio, unsupported
 from padcollate.audio.reading.formats import headers, mpeg
@@ -14,15 +13,13 @@ from padcollate.audio.reading.formats import headers, mpeg
 _GUESSED = ("aac", "ac3", "eac3", "amr", "wav", "mpeg", "mpegts", "avi")
 # These decoders verify their checksums only when asked to.
 _CHECKSUMMED = ("flac", "wavpack", "tta", "ape", "tak", "ac3", "eac3")
-# The index of an MP4 file under this size is too small to be worth saving on.
-_LARGE_BYTES = 2**21
 
 
-def _container(source: ByteSource, **format_options: str) -> Any:
+def _container(source: ByteSource) -> Any:
     import av
 
     # A playlist with an audio file's name must not make FFmpeg open anything else.
-    options: dict[str, Any] = {"options": {"protocol_whitelist": "none", **format_options}}
+    options: dict[str, Any] = {"options": {"protocol_whitelist": "none"}}
     if int(av.__version__.partition(".")[0]) < 19:
         options["metadata_errors"] = "ignore"  # or a tag that is not UTF-8 would fail the file
     source.seek(0)
@@ -32,23 +29,11 @@ def _container(source: ByteSource, **format_options: str) -> Any:
         raise not_audio(source.read_at(0, 512), _reason(error)) from None
 
 
-def _smallest_container(source: ByteSource) -> Any:
-    if source.size >= _LARGE_BYTES and mp4.has_one_plain_edit(source):
-        container = _container(source, advanced_editlist="0")
-        # In this mode FFmpeg skips the encoder's delay only for AAC, and takes ticks for samples.
-        for track in container.streams.audio:
-            codec = track.codec_context
-            if codec and codec.name == "aac" and track.time_base * codec.sample_rate == 1:
-                return container
-        container.close()
-    return _container(source)
-
-
 @contextlib.contextmanager
 def opened(source: ByteSource) -> Iterator[tuple[Any, Any]]:
     import av
 
-    with _smallest_container(source) as container:
+    with _container(source) as container:
         tracks = container.streams.audio
         if not tracks:
             if container.format.name.startswith(("mov", "matroska", "avi", "mpeg", "flv", "asf")):

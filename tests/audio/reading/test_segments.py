@@ -13,8 +13,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from padcollate.audio import AudioError, AudioFiles, load
-from padcollate.audio.reading import decode, ffmpeg, libsndfile, mp4, tracks
-from padcollate.audio.reading.byte_source import ByteSource
+from padcollate.audio.reading import decode, ffmpeg, libsndfile
 from tests.audio.encoders import babble, by_ffmpeg, by_libsndfile, copied, repeated
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -188,27 +187,23 @@ def trimmed_in_a_player():
 
 
 @pytest.mark.parametrize(
-    ("make", "is_plain"),
+    "make",
     [
-        (aac, True),
-        (lambda: copied(aac(), "ipod", shift=-0.1), True),
-        (FILES["m4a with an edit"], False),
-        (FILES["m4a with a gap"], True),
-        (FILES["alac"], True),
-        (lambda: copied(mp3(16_000, seconds=3), "mp4"), True),
-        (lambda: copied(aac(), "ipod", shift=2), False),
-        (trimmed_in_a_player, False),
+        aac,
+        lambda: copied(aac(), "ipod", shift=-0.1),
+        FILES["m4a with an edit"],
+        FILES["m4a with a gap"],
+        FILES["alac"],
+        lambda: copied(mp3(16_000, seconds=3), "mp4"),
+        lambda: copied(aac(), "ipod", shift=2),
+        lambda: with_edit_of(aac(), 2**30),
+        trimmed_in_a_player,
     ],
 )
-def test_the_smaller_index_of_a_large_mp4_gives_the_same_samples(make, is_plain, monkeypatch):
-    # Newer encoders end the edit before the last packet's padding, which is not a plain edit.
-    files = [make(), with_edit_of(make(), 2**30)] if is_plain else [make()]
-    assert mp4.has_one_plain_edit(ByteSource(io.BytesIO(files[-1]), 0, len(files[-1]))) == is_plain
-    wholes = [load(io.BytesIO(data)) for data in files]
-    monkeypatch.setattr(tracks, "_LARGE_BYTES", 0)
-    for file, (whole, rate) in zip(map(io.BytesIO, files), wholes):
-        assert torch.equal(load(file)[0], whole)
-        assert torch.equal(load(file, offset=whole.shape[1] / rate - 1)[0], whole[:, -rate:])
+def test_the_last_second_of_an_mp4_is_exact_whatever_its_edit_list(make):
+    file = io.BytesIO(make())
+    whole, rate = load(file)
+    assert torch.equal(load(file, offset=whole.shape[1] / rate - 1)[0], whole[:, -rate:])
 
 
 def test_an_m4a_is_entered_through_its_index(recording, monkeypatch):
