@@ -3,7 +3,7 @@
 import importlib
 import sys
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 # For each old module: where its classes and functions are now. "Old:New" is a renamed class.
 # No module here may exist any more, so rename a module when a pickled name leaves it.
@@ -27,7 +27,7 @@ MOVED: dict[str, dict[str, str]] = {
     "sampling.streams": {"streams.datasets": "BucketStream PackingStream"},
     # From 0.2.0, or from both.
     "_strings": {"_util.packed": "Strings"},
-    "audio.corpora.advice": {"audio.corpora.hints": "FirstRow"},
+    "audio.corpora.advice": {"_compat.old_pickles": "FirstRow"},
     "check.fitting": {"check.suggest_collate": "Fitter"},
     "check.observe": {"check.observation": "Refusal", "check.signature": "Form:ValueSignature"},
     "collate.default": {"collate.drop_in": "default_collate"},
@@ -65,6 +65,15 @@ MOVED: dict[str, dict[str, str]] = {
     "buffers": {},
     "integrations": {},
 }
+
+
+class FirstRow(NamedTuple):
+    """Part of 0.2.0's `AudioFiles`, which is dropped on loading."""
+
+    path: str
+    template: str
+    cells: dict[str, str]
+    folder: str
 
 
 class _OldModule(ModuleType):

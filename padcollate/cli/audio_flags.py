@@ -1,9 +1,8 @@
 """The options of `AudioFiles` as flags of `padcollate check`. Importing this needs no torch."""
 
 import argparse
-import ast
-import re
 import shlex
+from collections.abc import Mapping
 from typing import Any
 
 from padcollate.cli.usage import count
@@ -17,9 +16,6 @@ LIMITS = {
 }
 _ALL = (*MANIFEST, "sample_rate", "mono", "dtype", *LIMITS)
 _TYPES = {"int": int, "float": float, "bool": bool, "str": str}
-_OFFER = re.compile(
-    r"AudioFiles\(\.\.\., (.*)\)$|limits=pc\.audio\.AudioLimits\(([\w=, ]*)\)", re.MULTILINE
-)
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -50,18 +46,12 @@ def flag(option: str) -> str:
     return f"--{option.replace('_', '-')}"
 
 
-def as_flags(message: str) -> str:
-    """`message`, with the Python options that it offers rewritten for the command line."""
-
-    def rewrite(found: re.Match[str]) -> str:
-        try:
-            call: Any = ast.parse(f"f({found[1] or found[2]})", mode="eval").body
-            options = {word.arg: ast.literal_eval(word.value) for word in call.keywords}
-        except (SyntaxError, ValueError, AttributeError):  # a user's text that looks like an offer
-            return found[0]
-        return shlex.join(w for k, v in options.items() for w in (flag(str(k)), _argument(v)))
-
-    return _OFFER.sub(rewrite, message)
+def as_flags(options: Mapping[str, Any]) -> str:
+    """These options of `AudioFiles` or `AudioLimits`, as they are typed in a shell."""
+    words = []
+    for name, value in options.items():
+        words += [flag(name), _argument(value)]
+    return shlex.join(words)
 
 
 def _argument(value: Any) -> str:

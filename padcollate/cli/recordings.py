@@ -5,8 +5,11 @@ from typing import Any
 
 import torch
 
+from padcollate._util.explanation import Explanation, Offer
 from padcollate.audio.corpora.files import UncheckedFiles
 from padcollate.audio.corpora.options import ManifestOptions
+from padcollate.audio.reading.damage import Unreadable
+from padcollate.audio.reading.decode import Samples
 from padcollate.audio.reading.limits import AudioLimits
 from padcollate.cli.audio_flags import LIMITS, MANIFEST, as_flags
 from padcollate.cli.usage import Misuse
@@ -20,7 +23,24 @@ class Recordings(UncheckedFiles):
         try:
             return super().__getitem__(index)
         except AudioError as error:
-            raise AudioError(as_flags(str(error)).replace("\n", " ")) from None
+            raise AudioError(_with_flags(Explanation.of(error))) from None
+
+    def _read(self, row: int) -> tuple[Samples, int]:
+        try:
+            return super()._read(row)
+        except Unreadable as cause:
+            if cause.limits is None:
+                raise
+            raise Unreadable(f"{cause.fact} {as_flags(cause.limits)}") from None
+
+
+def _with_flags(explanation: Explanation) -> str:
+    advice = []
+    for line in explanation.advice:
+        if isinstance(line, Offer) and line.options is not None:
+            line = line._replace(code=as_flags(line.options))
+        advice.append(line)
+    return explanation._replace(advice=advice).text()
 
 
 def open_recordings(target: str, flags: dict[str, Any]) -> Recordings:
@@ -39,7 +59,7 @@ def open_recordings(target: str, flags: dict[str, Any]) -> Recordings:
             limits=limits,
         )
     except AudioError as error:
-        raise Misuse(as_flags(str(error))) from None
+        raise Misuse(_with_flags(Explanation.of(error))) from None
     for note in recordings.notes:
-        print(f"padcollate: {as_flags(note)}", file=sys.stderr)
+        print(f"padcollate: {_with_flags(note)}", file=sys.stderr)
     return recordings

@@ -58,8 +58,8 @@ def test_the_flags_give_the_clips_that_the_options_would(capsys, workers):
 @pytest.mark.parametrize(
     ("text", "frames"),
     [
-        ("path\na.wav\n", 24_000),
-        ("a|some text\n", 24_000),
+        ("sound\nmy audio/a.wav\n", 24_000),
+        ("my audio/a.wav|some text\n", 24_000),
         ("path,text\nmy audio/a.wav,café\n", 24_000),
         ("path,start,stop\nmy audio/a.wav,8000,12000\n", 4000),
         ("path,offset_ms\nmy audio/a.wav,1000\n", 16_000),

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from padcollate._util.explanation import Explanation, Offer
 from padcollate._util.formatting import printable, shortened
 from padcollate.audio.corpora import column_roles, folders, hints, json_rows, kaldi_dir, tables
 from padcollate.audio.corpora.listing import Listing
@@ -18,14 +19,18 @@ from padcollate.errors import AudioError
 
 _COLUMN_OPTIONS = ("path", "names", "types", "encoding", "segment")
 _NOTHING = object()
-_DICT_VALUES = (
-    "The source is a dict, and only its keys are read, as paths.\n"
-    'To keep its values as labels:  AudioFiles(source.items(), names=["path", "label"])\n'
-    "To read only the paths:        AudioFiles(list(source))"
+_DICT_VALUES = Explanation(
+    "The source is a dict, and only its keys are read, as paths.",
+    advice=[
+        Offer(
+            "To keep its values as labels", 'AudioFiles(source.items(), names=["path", "label"])'
+        ),
+        Offer("To read only the paths", "AudioFiles(list(source))"),
+    ],
 )
 
 
-def list_clips(source: Any, options: ManifestOptions) -> tuple[Listing, str | None]:
+def list_clips(source: Any, options: ManifestOptions) -> tuple[Listing, Explanation | None]:
     """The clips, and a warning if they may not be the ones that were meant."""
     listing = Listing()
     if isinstance(source, str | bytes | os.PathLike):
@@ -51,7 +56,7 @@ def list_clips(source: Any, options: ManifestOptions) -> tuple[Listing, str | No
 
 def _add_rows(
     listing: Listing, rows: tables.Rows, options: ManifestOptions, origin: Origin
-) -> str | None:
+) -> Explanation | None:
     reader = RowReader(listing, options, origin)
     reader.add_all(rows)
     if not len(listing):
@@ -67,7 +72,7 @@ def _add_paths(listing: Listing, paths: Iterable[Any], options: ManifestOptions)
     options.refuse("A list of paths has no columns", *_COLUMN_OPTIONS)
 
 
-def _add_path(listing: Listing, path: str, options: ManifestOptions) -> str | None:
+def _add_path(listing: Listing, path: str, options: ManifestOptions) -> Explanation | None:
     shown = shortened(printable(path), 300)
     if not os.path.exists(path):
         raise AudioError(f"{shown} does not exist. Pass a folder, a manifest or a list of paths.")
@@ -84,7 +89,7 @@ def _add_path(listing: Listing, path: str, options: ManifestOptions) -> str | No
         return _add_manifest(listing, path, options)
 
 
-def _add_folder(listing: Listing, folder: str) -> str | None:
+def _add_folder(listing: Listing, folder: str) -> Explanation | None:
     for file in folders.audio_under(folder):
         listing.paths.append(file)
     if len(listing):
@@ -97,7 +102,7 @@ def _add_folder(listing: Listing, folder: str) -> str | None:
     )
 
 
-def _add_kaldi(listing: Listing, scp: str, options: ManifestOptions) -> str | None:
+def _add_kaldi(listing: Listing, scp: str, options: ManifestOptions) -> Explanation | None:
     options.refuse("Kaldi's files have fixed columns", "path", "names", "segment")
     rows, file = kaldi_dir.read(scp, options.encoding, whole=options.segment is False)
     if file != scp:
@@ -109,7 +114,7 @@ def _add_kaldi(listing: Listing, scp: str, options: ManifestOptions) -> str | No
     return _add_rows(listing, rows, options, Origin(printable(file), "line", starts))
 
 
-def _add_manifest(listing: Listing, manifest: str, options: ManifestOptions) -> str | None:
+def _add_manifest(listing: Listing, manifest: str, options: ManifestOptions) -> Explanation | None:
     shown, text = printable(manifest), read_text(manifest, options.encoding)
     if not text or text.isspace():
         raise AudioError(f"{shown} is empty.")
@@ -129,7 +134,7 @@ def _add_manifest(listing: Listing, manifest: str, options: ManifestOptions) -> 
         if line := json_rows.late_start(text):
             cause = f"it is not JSON, which begins on line {line}. Delete what comes before that"
             raise BadRow(1, cause).at(f"{shown}, line") from None
-        raise _no_header(shown, tables.first_lines(text), folder, options) from None
+        raise _no_header(shown, tables.first_lines(text), options) from None
     del text  # a table's rows keep only the part below the header
     listing.place = f"{counted} {{}} of the manifest"
     # Common Voice keeps its clips in a folder that the manifest leaves out.
@@ -138,13 +143,11 @@ def _add_manifest(listing: Listing, manifest: str, options: ManifestOptions) -> 
     return _add_rows(listing, rows, options, Origin(shown, counted, starts, delimiter))
 
 
-def _no_header(
-    shown: str, lines: list[list[str]], folder: str, options: ManifestOptions
-) -> AudioError:
+def _no_header(shown: str, lines: list[list[str]], options: ManifestOptions) -> AudioError:
     named = options.path_columns()
     wanted = f"column {named[0]!r:.60}" if named else "column of paths"
     fact = f"{shown} has no {wanted}: its first line is {shortened(repr(lines[0]), 200)}."
-    return AudioError(f"{fact}\n{hints.for_no_header(lines, folder)}")
+    return Explanation(fact, advice=hints.for_no_header(lines)).as_error(AudioError)
 
 
 def _python_rows(entries: Iterable[Any], options: ManifestOptions) -> tables.Rows:

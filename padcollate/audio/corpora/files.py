@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from padcollate._util.checks import check_choice, check_int
+from padcollate._util.explanation import Explanation, Offer
 from padcollate._util.formatting import listed
 from padcollate.audio.corpora import survey
 from padcollate.audio.corpora.column_roles import find_key
@@ -18,7 +19,7 @@ from padcollate.audio.corpora.discover import list_clips
 from padcollate.audio.corpora.options import ManifestOptions, Segment, Types, Unit, offer
 from padcollate.audio.features.waveform import expected_rate
 from padcollate.audio.reading import decode
-from padcollate.audio.reading.formats.headers import Unreadable
+from padcollate.audio.reading.damage import Unreadable
 from padcollate.audio.reading.limits import (
     DEFAULT_LIMITS,
     AudioLimits,
@@ -103,7 +104,7 @@ class AudioFiles(Dataset[dict[str, Any]]):
         )
         self._listing, doubt = list_clips(source, options)
         if doubt:
-            warnings.warn(doubt, stacklevel=2)
+            warnings.warn(doubt.text(), stacklevel=2)
         self._measure(sample_rate, skips=unreadable == "skip", progress=progress)
         if expected_rate(transform) not in (None, self._rate):
             raise AudioError(
@@ -255,13 +256,13 @@ class AudioFiles(Dataset[dict[str, Any]]):
         if survey.is_misstated(stated, real):
             fact = f"{self._listing.where(row)} lasts {real:.2f} s, and is listed as {stated:g} s."
             cut = offer("To cut each file at its duration, as NeMo does", segment="nemo")
-            self._misstated(fact, f"\n{cut}" if real > stated else "")
+            self._misstated(fact, [cut] if real > stated else [])
 
-    def _misstated(self, fact: str, fix: str) -> None:
+    def _misstated(self, fact: str, offers: list[Offer]) -> None:
         if not self._warned:
             self._warned = True
             advice = "Batch budgets rely on the durations. padcollate check lists all such rows."
-            warnings.warn(f"{fact} {advice}{fix}", stacklevel=4)
+            warnings.warn(Explanation(f"{fact} {advice}", advice=offers).text(), stacklevel=4)
 
 
 def _is_float_waveform(result: Any, audio: torch.Tensor) -> bool:
@@ -286,7 +287,9 @@ class UncheckedFiles(AudioFiles):
         limits: AudioLimits,
     ) -> None:
         self._listing, doubt = list_clips(source, options)
-        self.notes = list(filter(None, [doubt, survey.misplaced_files(self._listing)]))
+        self.notes = [doubt] if doubt else []
+        if misplaced := survey.misplaced_files(self._listing):
+            self.notes.append(Explanation(misplaced))
         self._rows = np.arange(len(self._listing))
         self._rate = sample_rate or 0
         self._mono = mono
@@ -300,5 +303,6 @@ class UncheckedFiles(AudioFiles):
             raise AudioError(overrun)
         return super()._read(row)
 
-    def _misstated(self, fact: str, fix: str) -> None:
-        raise AudioError(f"{fact} Fix the duration, or the offset.{fix}")
+    def _misstated(self, fact: str, offers: list[Offer]) -> None:
+        headline = f"{fact} Fix the duration, or the offset."
+        raise Explanation(headline, advice=offers).as_error(AudioError)

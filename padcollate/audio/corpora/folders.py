@@ -2,9 +2,6 @@
 
 import os
 import re
-from collections import deque
-from collections.abc import Iterator
-from itertools import islice
 
 from padcollate._util.formatting import printable
 from padcollate.errors import AudioError
@@ -16,10 +13,6 @@ ENDINGS = (
 _SUFFIXES = frozenset(ENDINGS.split())
 # How SpeechBrain's manifests write the corpus's folder.
 _ROOT_VARIABLE = re.compile(r"(\$?\{data_(root|folder)\}|\$data_(root|folder))/+")
-# A search for a misplaced file only improves a message, so it must stay quick.
-_SEARCHED_FOLDERS = 300
-_SEARCHED_ENTRIES = 1000
-_SEARCHED_DEPTH = 3
 
 
 def is_audio(name: str) -> bool:
@@ -45,7 +38,7 @@ def audio_under(folder: str) -> list[str]:
 
 def locate(path: str, folders: list[str]) -> str:
     """Where a manifest's path leads: the first reading of it that exists, or else the first."""
-    usual = portable(path)
+    usual = _portable(path)
     if usual == path and len(folders) == 1:
         return os.path.join(folders[0], path)
     spellings = dict.fromkeys([usual, path])
@@ -53,35 +46,9 @@ def locate(path: str, folders: list[str]) -> str:
     return next(filter(os.path.exists, options), options[0])
 
 
-def portable(path: str) -> str:
+def _portable(path: str) -> str:
     path = path.replace("\\", "/")
     if path[0] == "~":
         return os.path.expanduser(path)
     variable = _ROOT_VARIABLE.match(path)
     return path[variable.end() :] if variable else path
-
-
-def nearby(folder: str) -> Iterator[str]:
-    """A folder and those inside it, nearest first, and then the same for its parent."""
-    parent = os.path.normpath(os.path.join(folder, os.pardir))
-    for top in (folder, parent):
-        yield from islice(_breadth_first(top), _SEARCHED_FOLDERS)
-
-
-def _breadth_first(top: str) -> Iterator[str]:
-    waiting = deque([(top, 0)])
-    while waiting:
-        folder, depth = waiting.popleft()
-        yield folder
-        if depth < _SEARCHED_DEPTH:
-            waiting += [(inner, depth + 1) for inner in _subfolders(folder)]
-
-
-def _subfolders(folder: str) -> list[str]:
-    try:
-        with os.scandir(folder or ".") as entries:
-            some = islice(entries, _SEARCHED_ENTRIES)
-            names = sorted(e.name for e in some if e.is_dir() and not e.name.startswith("."))
-    except OSError:
-        return []
-    return [os.path.normpath(os.path.join(folder, name)) for name in names]

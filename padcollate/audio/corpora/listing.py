@@ -8,8 +8,7 @@ from typing import Any
 
 from padcollate._util.formatting import printable, shortened
 from padcollate._util.packed import PackedValues, Strings
-from padcollate.audio.corpora.hints import FirstRow
-from padcollate.audio.reading.formats.headers import Unreadable
+from padcollate.audio.reading.damage import Unreadable
 
 _WIDEST_PATH = 300
 
@@ -23,7 +22,6 @@ class Listing:
     has_segments = in_frames = False
     # Whether a duration cuts even where there is no offset, as in NeMo.
     always_cuts = False
-    first_row: FirstRow | None = None
 
     def __init__(self) -> None:
         self.paths = Strings()
@@ -40,6 +38,7 @@ class Listing:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(Listing()), **state)
+        vars(self).pop("first_row", None)  # 0.2.0 kept it for a hint
         # Earlier releases kept the other columns as JSON.
         if (columns := vars(self).pop("columns", None)) is not None:
             for row in range(len(columns)):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 from padcollate._util.checks import check_choice
+from padcollate._util.explanation import Offer
 from padcollate._util.formatting import call_code, printable
 from padcollate.errors import AudioError
 
@@ -57,9 +58,9 @@ class ManifestOptions:
             raise AudioError(f"{source}, so {given[0]} has no meaning. Leave it out.")
 
 
-def offer(lead: str, **options: Any) -> str:
-    """A line that ends in options to paste. `padcollate check` rewrites them as its flags."""
-    return f"{lead}:  {call_code('AudioFiles', options, '...')}"
+def offer(purpose: str, **options: Any) -> Offer:
+    """Options of `AudioFiles` to paste. `padcollate check` shows them as its flags."""
+    return Offer(purpose, call_code("AudioFiles", options, "..."), options)
 
 
 def _check_root(root: Any) -> str:

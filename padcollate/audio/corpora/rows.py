@@ -7,6 +7,7 @@ import pickle
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from padcollate._util.explanation import Explanation
 from padcollate._util.formatting import listed
 from padcollate.audio.corpora import column_roles, folders, hints
 from padcollate.audio.corpora.cells import BadCell, convert, is_blank, parse_time
@@ -38,7 +39,7 @@ class RowReader:
         self._roles = functools.lru_cache(maxsize=256)(self._assign_roles)
         self._keys: dict[Any, None] = {}
         self._known_unit: str | None = None
-        self.warning: str | None = None
+        self.warning: Explanation | None = None
         listing.has_segments = isinstance(options.segment, tuple)
         listing.in_frames = options.unit == "samples"
         listing.always_cuts = options.segment == "nemo"
@@ -74,16 +75,11 @@ class RowReader:
             row, roles = self._flatten(row, roles.path)
         if roles.looks_like_segment and self.warning is None:
             self._consider_warning(row, roles)
-        cells = None if listing.lines else hints.text_cells(row)
         # A template is filled in first, so that "007" stays so in a column of integers.
         path = _fill(roles.template, row) if roles.template else None
         for key, kind in roles.types:
             row[key] = convert(row[key], kind, key, self._origin.delimiter)
         paths = [path] if path else self._pop_paths(row, roles.path)
-        if cells is not None:
-            template = self._options.path if roles.template else f"{{{roles.path}}}"
-            folder = self._origin.folders[0]
-            listing.first_row = hints.FirstRow(paths[0], str(template), cells, folder)
         read_times = self._segment_times if listing.has_segments else self._listed_times
         offset, duration = read_times(row, roles)
         if roles.renamed:
@@ -135,7 +131,7 @@ class RowReader:
                 raise BadCell(f"it has no path. Put one under {names}, or delete it")
             raise BadCell(
                 f"it has no column of paths among {listed(row)}",
-                hints.for_no_path(row, self._origin.folders[0]),
+                hints.for_no_path(row),
             )
         value = row.pop(key)
         if type(value) is str and value:

@@ -1,5 +1,6 @@
 """Find each listed clip's rate and length, and the files that cannot be read."""
 
+import copy
 import functools
 import os
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from padcollate._util.progress import track
 from padcollate.audio.corpora import hints
 from padcollate.audio.corpora.listing import Listing
 from padcollate.audio.reading import decode
-from padcollate.audio.reading.formats.headers import Unreadable
+from padcollate.audio.reading.damage import Unreadable
 from padcollate.audio.reading.limits import AudioLimits
 from padcollate.errors import AudioError
 
@@ -48,7 +49,7 @@ class Prober:
         self._limits = limits
         self._sample_rate = sample_rate
         self._remembers = listing.has_segments or listing.always_cuts or listing.offset_column
-        self._probed: dict[str, decode.Info | str] = {}
+        self._probed: dict[str, decode.Info | Unreadable] = {}
 
     def measure(self, row: int) -> Measurement:
         listing = self._listing
@@ -84,9 +85,10 @@ class Prober:
                 found = decode.probe(path, limits=self._limits, sample_rate=self._sample_rate)
                 self._probed[path] = found
             except Unreadable as cause:
-                self._probed[path] = str(cause)
-        if isinstance(known := self._probed[path], str):
-            raise Unreadable(known)
+                # A copy, since the traceback would keep the file's buffers alive.
+                self._probed[path] = copy.copy(cause)
+        if isinstance(known := self._probed[path], Unreadable):
+            raise copy.copy(known)
         return known
 
 
@@ -98,7 +100,8 @@ def each_file(files: list[str], function: Callable[[str], T]) -> list[T]:
             results.append(function(file))
         except Unreadable as cause:
             shown = shortened(printable(file), 300)
-            raise Unreadable(f"its other file, {shown}, cannot be read: {cause}") from None
+            fact = f"its other file, {shown}, cannot be read: {cause.fact}"
+            raise Unreadable(fact, cause.limits) from None
     return results
 
 
@@ -139,16 +142,17 @@ def unreadable_lines(listing: Listing, found: Survey) -> str:
     rows = list(found.unreadable)
     lines = [f"  {listing.where(row)}: {found.unreadable[row]}." for row in rows[:_NAMED]]
     lines += [f"  and {len(rows) - _NAMED:,} more"] if len(rows) > _NAMED else []
-    lines += filter(None, [misplaced_files(listing)])
+    if hint := misplaced_files(listing):
+        lines.append(hint)
     return "\n".join([f"{len(rows):,} of {len(listing):,} files cannot be read:", *lines])
 
 
 def misplaced_files(listing: Listing) -> str | None:
-    """The option to try, if the first files of a manifest are all missing."""
-    first_paths = (listing.paths[row] for row in range(min(len(listing), _NAMED)))
-    if listing.first_row is None or any(map(os.path.exists, first_paths)):
+    """What to try, if the first files of a manifest are all missing."""
+    first_paths = [listing.paths[row] for row in range(min(len(listing), _NAMED))]
+    if not listing.lines or any(map(os.path.exists, first_paths)):
         return None
-    return hints.for_missing_files(listing.first_row)
+    return hints.for_missing_files(first_paths[0])
 
 
 def common_rate(listing: Listing, found: Survey) -> int:

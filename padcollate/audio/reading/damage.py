@@ -1,10 +1,26 @@
 """Say why a file cannot be read, and what to do about it."""
 
+from collections.abc import Mapping
+
 EMPTY = "it is empty (0 bytes). Copy or download it again"
 
 
 class Unreadable(Exception):
-    """The cause and the fix, worded to follow the file's name."""
+    """The cause and the fix, worded to follow the file's name.
+
+    If other `limits` would accept the file, the sentence ends with the option that sets them.
+    """
+
+    def __init__(self, fact: str, limits: Mapping[str, int] | None = None) -> None:
+        super().__init__(fact, limits)
+        self.fact = fact
+        self.limits = limits
+
+    def __str__(self) -> str:
+        if self.limits is None:
+            return self.fact
+        options = ", ".join(f"{name}={value:_}" for name, value in self.limits.items())
+        return f"{self.fact} limits=pc.audio.AudioLimits({options})"
 
 
 def cut_short(detail: str) -> Unreadable:

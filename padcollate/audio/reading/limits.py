@@ -73,8 +73,8 @@ def check_format(limits: AudioLimits, rate: int, channels: int) -> None:
         needed["max_channels"] = channels
     if faults:
         raise Unreadable(
-            f"{', and '.join(faults)}. Its header may be damaged. If it is right, pass "
-            f"{_option(limits, needed)}"
+            f"{', and '.join(faults)}. Its header may be damaged. If it is right, pass",
+            _changed(limits, needed),
         )
 
 
@@ -84,8 +84,8 @@ def check_size(limits: AudioLimits, size: int) -> None:
         enough = int(float(f"{size * 1.2:.2g}"))
         raise Unreadable(
             f"it would decode to {size:,} bytes, over the limit of {limits.max_decoded_bytes:,}. "
-            "If it is not that long, its header is damaged. Otherwise read it in segments, or "
-            f"pass {_option(limits, {'max_decoded_bytes': enough})}"
+            "If it is not that long, its header is damaged. Otherwise read it in segments, or pass",
+            _changed(limits, {"max_decoded_bytes": enough}),
         )
 
 
@@ -99,8 +99,7 @@ def check_stream_size(limits: AudioLimits, size: int) -> None:
         )
 
 
-def _option(limits: AudioLimits, needed: dict[str, int]) -> str:
-    """The option to paste, which keeps the limits that the user has changed already."""
+def _changed(limits: AudioLimits, needed: dict[str, int]) -> dict[str, int]:
+    """The limits to offer, which include those that the user has changed already."""
     values = dataclasses.asdict(limits) | needed
-    changed = [f"{k}={v:_}" for k, v in values.items() if v != getattr(DEFAULT_LIMITS, k)]
-    return f"limits=pc.audio.AudioLimits({', '.join(changed)})"
+    return {name: value for name, value in values.items() if value != getattr(DEFAULT_LIMITS, name)}

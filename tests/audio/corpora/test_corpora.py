@@ -229,13 +229,9 @@ def test_path_chooses_among_several_columns_of_paths():
 @pytest.mark.parametrize(
     ("text", "audio"),
     [
-        ("filename,fold,target\n1-A.wav,1,0\n", "audio/1-A.wav"),
-        ("slice,fold,class\n1-A.wav,5,dog\n", "audio/fold5/1-A.wav"),
-        ("name,label\nclip1,dog\n", "audio/dog/clip1.flac"),
         ("sound,label\n1-A.wav,dog\n", "meta/1-A.wav"),
-        ("LJ1|Printing, in the, only|x\nLJ1|and more|y\n", "meta/wavs/LJ1.wav"),
         ("dog\t1-A.wav\n", "meta/1-A.wav"),
-        ('{"key": "k1", "source": "1-A.wav"}\n', "data/train/1-A.wav"),
+        ('{"key": "k1", "source": "1-A.wav"}\n', "meta/1-A.wav"),
     ],
 )
 def test_a_manifest_that_is_refused_loads_with_the_option_that_the_error_shows(text, audio):
@@ -243,6 +239,22 @@ def test_a_manifest_that_is_refused_loads_with_the_option_that_the_error_shows(t
     with pytest.raises(AudioError) as caught:
         AudioFiles(manifest := save(text, "corpus/meta/list.txt"))
     assert_audio([AudioFiles(manifest, **offers(caught.value)[0])[0]], [wanted])
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("filename,fold,target\n1-A.wav,1,0\n", "give that as root"),
+        ("name,label\nclip1,dog\n", "Give path the column"),
+        ("LJ1|Printing, in the, only|x\nLJ1|and more|y\n", "also give names"),
+        ("/data/corpus\n1-A.wav\t8000\n", "also give names"),
+        ("path\nhttps://example.org/1-A.wav\n", "are URLs"),
+    ],
+)
+def test_an_option_that_the_manifest_does_not_show_is_named_and_not_guessed(text, words):
+    with pytest.raises(AudioError, match=words) as caught:
+        AudioFiles(save(text, "corpus/meta/list.txt"))
+    assert offers(caught.value) == []
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from padcollate.audio.reading.byte_source import ByteSource
-from padcollate.audio.reading.damage import Unreadable as Unreadable
-from padcollate.audio.reading.damage import cut_short
+from padcollate.audio.reading.damage import Unreadable, cut_short
 from padcollate.audio.reading.formats import sizes
 from padcollate.audio.reading.limits import AudioLimits, check_format
 
