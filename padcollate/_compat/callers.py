@@ -3,10 +3,9 @@
 A frame counts only if its code object is the very one that is looked for.
 """
 
-import dis
 import sys
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, pairwise
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -15,10 +14,7 @@ from torch.utils.data import BatchSampler
 from padcollate._compat import torch_private
 
 _MOST_FRAMES = 200
-# The instructions that may lie between loading an argument and the call.
-_BEFORE_A_CALL = ("LOAD_", "PRECALL")
 _DEALERS = ("BatchSamplerShard", "IterableDatasetShard", "DataLoaderDispatcher")
-_COLLATING = ("padcollate.collate.", "padcollate.rules.")
 
 
 class Fetch(NamedTuple):
@@ -27,51 +23,28 @@ class Fetch(NamedTuple):
     dataset: Any
     indices: list[Any]
     samples: list[Any]
-    # False if the user's own code may have reordered `samples` since they were read.
-    in_order: bool
+    # Whether the loader calls padcollate itself. A user's function may have reordered `samples`.
+    is_direct: bool
 
 
 def current_fetch() -> Fetch | None:
-    between: list[FrameType] = []
-    for frame in _callers():
-        if frame.f_code is torch_private.MAP_FETCH:
-            names = frame.f_locals
-            indices, samples = names["possibly_batched_index"], names.get("data")
-            fetcher = names["self"]
-            if not fetcher.auto_collation or not isinstance(samples, list):
-                return None
-            if not hasattr(indices, "__len__") or len(indices) != len(samples):
-                return None
-            listed = indices.tolist() if hasattr(indices, "tolist") else list(indices)
-            in_order = all(_only_passes_on(user, samples) for user in between)
-            return Fetch(fetcher.dataset, listed, samples, in_order)
-        # Only what ran before the outermost collate function could reach the fetcher's list.
-        is_ours = frame.f_globals.get("__name__", "").startswith(_COLLATING)
-        between = [] if is_ours else [*between, frame]
+    for called, frame in pairwise(_callers()):
+        if frame.f_code is not torch_private.MAP_FETCH:
+            continue
+        names = frame.f_locals
+        fetcher, indices, samples = (
+            names["self"],
+            names["possibly_batched_index"],
+            names.get("data"),
+        )
+        if not fetcher.auto_collation or not isinstance(samples, list):
+            return None
+        if not hasattr(indices, "__len__") or len(indices) != len(samples):
+            return None
+        listed = indices.tolist() if hasattr(indices, "tolist") else list(indices)
+        is_direct = called.f_globals.get("__name__", "").startswith("padcollate.")
+        return Fetch(fetcher.dataset, listed, samples, is_direct)
     return None
-
-
-def _only_passes_on(frame: FrameType, samples: list[Any]) -> bool:
-    """Whether a function's one use of `samples` so far is as the argument of its current call."""
-    code = frame.f_code
-    names = [name for name, value in frame.f_locals.items() if value is samples]
-    if len(names) != 1 or names[0] not in code.co_varnames[: code.co_argcount]:
-        return False
-    steps = list(dis.get_instructions(code))
-    # The last of those that have begun is the call itself.
-    *done, call = [step for step in steps if step.offset <= frame.f_lasti]
-    if call.arg != 1:  # with more, it may be reduce() or map(), which leave no frame
-        return False
-    uses = [
-        number
-        for number, step in enumerate(done)
-        if names[0] in (step.argval if isinstance(step.argval, tuple) else [step.argval])
-    ]
-    jumps = [step for step in steps if step.opcode in dis.hasjrel + dis.hasjabs]
-    loops = any(jump.argval <= frame.f_lasti < jump.offset for jump in jumps)
-    if len(uses) != 1 or loops or not done[uses[0]].opname.startswith("LOAD_FAST"):
-        return False
-    return all(step.opname.startswith(_BEFORE_A_CALL) for step in done[uses[0] :])
 
 
 def read_by_batching_loader() -> bool:
@@ -121,6 +94,12 @@ def _torchdata_state(kind: str, method: str, argument: str) -> Any:
     )
     code = getattr(getattr(owner, method, None), "__code__", None)
     return next((frame.f_locals[argument] for frame in _callers() if frame.f_code is code), None)
+
+
+def names_used_by(source: Any) -> set[str]:
+    """The global and attribute names in a function, or in an iterable's `__iter__`."""
+    code = getattr(getattr(source, "__iter__", source), "__code__", None)
+    return set() if code is None else set(code.co_names)
 
 
 def _callers() -> Iterator[FrameType]:

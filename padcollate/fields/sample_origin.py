@@ -43,16 +43,13 @@ def _dataset_index(samples: Sequence[Any], position: int) -> Any:
     `loader.dataset` and cost time on every batch, and this runs only when there is an error.
     """
     fetch = current_fetch()
-    if fetch is None or not _reads_in_order(fetch.dataset):
+    if fetch is None or not fetch.is_direct or not _reads_in_order(fetch.dataset):
         return None
     sample = samples[position]
     matches = [i for i, fetched in enumerate(fetch.samples) if fetched is sample]
     if len(matches) > 1 and len(samples) == len(fetch.samples) and position in matches:
         matches = [position]
-    if len(matches) != 1:
-        return None
-    index = fetch.indices[matches[0]]
-    return index if fetch.in_order or _holds(fetch.dataset, index, sample) else None
+    return fetch.indices[matches[0]] if len(matches) == 1 else None
 
 
 def are_rebuilt(samples: Sequence[Any]) -> bool:
@@ -67,13 +64,3 @@ def _reads_in_order(dataset: Any) -> bool:
         dataset = dataset.dataset
     reader = getattr(dataset, "__getitems__", None)
     return not reader or str(getattr(reader, "__module__", "")).startswith(_IN_ORDER)
-
-
-def _holds(dataset: Any, index: Any, sample: Any) -> bool:
-    """Whether `dataset[index]` is `sample`. Only a list or tuple is checked in this way.
-
-    Reading any other dataset again could change what it returns next.
-    """
-    while type(dataset) is Subset and isinstance(index, int):
-        dataset, index = dataset.dataset, dataset.indices[index]
-    return type(dataset) in (list, tuple) and isinstance(index, int) and dataset[index] is sample

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
+from padcollate._compat.callers import names_used_by
 from padcollate._util.checks import check_choice
 from padcollate.sampling.planners.plan import Random
 from padcollate.sampling.ranks import Place, Ranks, refuse_second_sharding
@@ -226,7 +227,7 @@ class StreamSource:
             refuse_second_sharding("stream", advice)
         if isinstance(self._source, Iterator):
             # One with an __iter__ of its own may rewind there, and so serve each new worker.
-            is_spent = self._spent or (self.passes.spend() and not _names_in(self._source))
+            is_spent = self._spent or (self.passes.spend() and not names_used_by(self._source))
             # Forked copies of an iterator may share one file offset.
             if is_spent or workers > 1:
                 raise ValueError(
@@ -234,7 +235,7 @@ class StreamSource:
                     "read, once. Pass the function that makes it, without calling it."
                 )
             self._spent = True
-        names = _names_in(self._producer())
+        names = names_used_by(self._producer())
         if workers > 1 and self._shard is None and {"get_worker_info", "num_workers"} <= names:
             raise ValueError(
                 "The source calls get_worker_info(), so it may split itself between workers. "
@@ -261,17 +262,12 @@ def is_iterable(source: Any) -> bool:
 
 def asks_for_worker(source: Any) -> bool:
     """Whether this function, or this iterable's `__iter__`, calls `get_worker_info`."""
-    return "get_worker_info" in _names_in(source)
+    return "get_worker_info" in names_used_by(source)
 
 
 def _size(source: Any) -> int:
     is_sized = isinstance(source, Sized) and not isinstance(source, IterableDataset)
     return len(source) if is_sized else 0
-
-
-def _names_in(source: Any) -> set[str]:
-    code = getattr(getattr(source, "__iter__", source), "__code__", None)
-    return set() if code is None else set(code.co_names)
 
 
 def _check_takes_epoch(source: Any) -> None:

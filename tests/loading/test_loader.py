@@ -76,7 +76,7 @@ def test_a_reordered_batch_never_gets_a_wrong_index():
         DataLoader(rows, 3, collate_fn=sorts_in_place)
     )
     copying = DataLoader(rows, 3, collate_fn=lambda samples: pc.Stack()(sorted(samples, key=len)))
-    assert "batch position 0 (dataset index 2)" in loading_error(copying)
+    assert "batch position 0 has [1]" in loading_error(copying)
 
 
 def by_length(samples):
@@ -136,11 +136,12 @@ def passing_on(samples):
             lambda batch: functools.reduce(lambda b, step: step(b) or b, [by_length, STACK], batch),
             None,
         ),
-        (passing_on, "2"),
-        (lambda samples: passing_on(samples), "2"),
+        (passing_on, None),
+        (STACK, "2"),
+        (functools.partial(pc.default_collate), "2"),
     ],
 )
-def test_behind_a_users_function_the_index_is_right_or_absent(collate, index):
+def test_the_index_is_given_only_where_no_function_can_have_reordered_the_batch(collate, index):
     dataset = Counted()
     message = loading_error(DataLoader(dataset, 3, collate_fn=collate))
     assert re.search(r"position \d(?: \(dataset index (\d)\))? has \[1\]", message)[1] == index
