@@ -1,151 +1,138 @@
-"""Batch variable-length data for PyTorch.
-
-Most names load on first use.
-"""
+"""Batch variable-length data for PyTorch."""
 
 import importlib
-import os
-import sys
 from typing import TYPE_CHECKING, Any
 
+# Importing the results declares them to `torch.load` and to pytrees.
+from padcollate import results as results
 from padcollate._compat import old_pickles
-from padcollate.errors import (
-    CollateError,
-    DtypeMismatchError,
-    ShapeMismatchError,
-    StructureMismatchError,
-)
-
-if TYPE_CHECKING:
-    from padcollate import audio as audio
-    from padcollate import testing as testing
-    from padcollate import vision as vision
-    from padcollate.check import Problem, Report, check_dataset
-    from padcollate.collate import Collate, Each, Maybe, default_collate
-    from padcollate.device.prefetcher import Prefetcher, prefetch
-    from padcollate.fields.field import Field
-    from padcollate.huggingface.model_inputs import to_transformers
-    from padcollate.huggingface.transformers_collate import TransformersCollate
-    from padcollate.loading.loader import make_loader
-    from padcollate.loading.sparse_rows import SparseRows
-    from padcollate.registry import available, register
-    from padcollate.results import ListBatch, MaybeBatch, PackedRows, PaddedBatch, RaggedBatch
-    from padcollate.rules import (
-        ArrayRule,
-        Bucket,
-        Keep,
-        PackRows,
-        PackSequence,
-        Pad,
-        Ragged,
-        Rule,
-        Sparse,
-        Stack,
-    )
-    from padcollate.sampling import (
-        BatchIterator,
-        BucketBatchSampler,
-        PackingBatchSampler,
-        Stats,
-        bucket_boundaries,
-        pack_lengths,
-    )
-    from padcollate.streams.datasets import BucketStream, PackingStream
-    from padcollate.streams.iterator import StreamIterator
 
 __version__ = "0.2.0"
 
-__all__ = [
-    "ArrayRule",
-    "BatchIterator",
-    "Bucket",
-    "BucketBatchSampler",
-    "BucketStream",
-    "Collate",
-    "CollateError",
-    "DtypeMismatchError",
-    "Each",
-    "Field",
-    "Keep",
-    "ListBatch",
-    "Maybe",
-    "MaybeBatch",
-    "PackRows",
-    "PackSequence",
-    "PackedRows",
-    "PackingBatchSampler",
-    "PackingStream",
-    "Pad",
-    "PaddedBatch",
-    "Prefetcher",
-    "Problem",
-    "Ragged",
-    "RaggedBatch",
-    "Report",
-    "Rule",
-    "ShapeMismatchError",
-    "Sparse",
-    "SparseRows",
-    "Stack",
-    "Stats",
-    "StreamIterator",
-    "StructureMismatchError",
-    "TransformersCollate",
-    "available",
-    "bucket_boundaries",
-    "check_dataset",
-    "default_collate",
-    "make_loader",
-    "pack_lengths",
-    "prefetch",
-    "register",
-    "to_transformers",
-]
-
+# Each public name's module, which is imported when the name is first used.
+_HOMES = {
+    "ArrayRule": "rules",
+    "BatchIterator": "sampling",
+    "Bucket": "rules",
+    "BucketBatchSampler": "sampling",
+    "BucketStream": "streams.datasets",
+    "Collate": "collate",
+    "CollateError": "errors",
+    "DtypeMismatchError": "errors",
+    "Each": "collate",
+    "Field": "fields.field",
+    "Keep": "rules",
+    "ListBatch": "results",
+    "Maybe": "collate",
+    "MaybeBatch": "results",
+    "PackRows": "rules",
+    "PackSequence": "rules",
+    "PackedRows": "results",
+    "PackingBatchSampler": "sampling",
+    "PackingStream": "streams.datasets",
+    "Pad": "rules",
+    "PaddedBatch": "results",
+    "Prefetcher": "device.prefetcher",
+    "Problem": "check",
+    "Ragged": "rules",
+    "RaggedBatch": "results",
+    "Report": "check",
+    "Rule": "rules",
+    "ShapeMismatchError": "errors",
+    "Sparse": "rules",
+    "SparseRows": "loading.sparse_rows",
+    "Stack": "rules",
+    "Stats": "sampling",
+    "StreamIterator": "streams.iterator",
+    "StructureMismatchError": "errors",
+    "TransformersCollate": "huggingface.transformers_collate",
+    "available": "registry",
+    "bucket_boundaries": "sampling",
+    "check_dataset": "check",
+    "default_collate": "collate",
+    "make_loader": "loading.loader",
+    "pack_lengths": "sampling",
+    "prefetch": "device.prefetcher",
+    "register": "registry",
+    "to_transformers": "huggingface.model_inputs",
+}
 _SUBMODULES = ("audio", "testing", "vision")
-# Where the other names live.
-_HOMES = (
-    "rules",
-    "fields.field",
-    "results",
-    "registry",
-    "collate",
-    "sampling",
-    "loading.loader",
-    "loading.sparse_rows",
-    "streams.datasets",
-    "device.prefetcher",
-    "huggingface.model_inputs",
-    "huggingface.transformers_collate",
-    "check",
-)
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    # isort: off
+    from padcollate import audio as audio, testing as testing, vision as vision
+    from padcollate.check import (
+        Problem as Problem,
+        Report as Report,
+        check_dataset as check_dataset,
+    )
+    from padcollate.collate import (
+        Collate as Collate,
+        Each as Each,
+        Maybe as Maybe,
+        default_collate as default_collate,
+    )
+    from padcollate.device.prefetcher import Prefetcher as Prefetcher, prefetch as prefetch
+    from padcollate.errors import (
+        CollateError as CollateError,
+        DtypeMismatchError as DtypeMismatchError,
+        ShapeMismatchError as ShapeMismatchError,
+        StructureMismatchError as StructureMismatchError,
+    )
+    from padcollate.fields.field import Field as Field
+    from padcollate.huggingface.model_inputs import to_transformers as to_transformers
+    from padcollate.huggingface.transformers_collate import (
+        TransformersCollate as TransformersCollate,
+    )
+    from padcollate.loading.loader import make_loader as make_loader
+    from padcollate.loading.sparse_rows import SparseRows as SparseRows
+    from padcollate.registry import available as available, register as register
+    from padcollate.results import (
+        ListBatch as ListBatch,
+        MaybeBatch as MaybeBatch,
+        PackedRows as PackedRows,
+        PaddedBatch as PaddedBatch,
+        RaggedBatch as RaggedBatch,
+    )
+    from padcollate.rules import (
+        ArrayRule as ArrayRule,
+        Bucket as Bucket,
+        Keep as Keep,
+        PackRows as PackRows,
+        PackSequence as PackSequence,
+        Pad as Pad,
+        Ragged as Ragged,
+        Rule as Rule,
+        Sparse as Sparse,
+        Stack as Stack,
+    )
+    from padcollate.sampling import (
+        BatchIterator as BatchIterator,
+        BucketBatchSampler as BucketBatchSampler,
+        PackingBatchSampler as PackingBatchSampler,
+        Stats as Stats,
+        bucket_boundaries as bucket_boundaries,
+        pack_lengths as pack_lengths,
+    )
+    from padcollate.streams.datasets import (
+        BucketStream as BucketStream,
+        PackingStream as PackingStream,
+    )
+    from padcollate.streams.iterator import StreamIterator as StreamIterator
+else:
+    __all__ = list(_HOMES)
 
     def __getattr__(name: str) -> Any:
         if name in _SUBMODULES:
             return importlib.import_module(f"{__name__}.{name}")
-        for home in _HOMES if name in __all__ else ():
-            module = importlib.import_module(f"{__name__}.{home}")
-            if hasattr(module, name):
-                return globals().setdefault(name, getattr(module, name))
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        home = importlib.import_module(f"{__name__}.{_HOMES[name]}")
+        return globals().setdefault(name, getattr(home, name))
 
 
 def __dir__() -> list[str]:
-    return sorted([*__all__, *_SUBMODULES, "__version__"])
-
-
-def _is_the_command() -> bool:
-    """Whether this process is `padcollate ...` or `python -m padcollate ...`."""
-    program: list[str] = getattr(sys, "argv", None) or [""]
-    if program[0] == "-m":  # as it is until Python has found the module
-        return sys.orig_argv[-len(program) :][0].removeprefix("-m") == __name__
-    return os.path.basename(program[0]).removesuffix(".exe") == __name__
+    return sorted([*_HOMES, *_SUBMODULES, "__version__"])
 
 
 old_pickles.add_old_modules()
-# This declares the result types to `torch.load`, and imports torch to do so. The command leaves it
-# until it has work to do, so that its help comes at once.
-if not _is_the_command():
-    importlib.import_module(f"{__name__}.results")

@@ -115,14 +115,12 @@ def test_list_shows_every_rule(capsys):
 
 
 @pytest.mark.parametrize(("flag", "words"), [("--help", "demo"), ("--version", pc.__version__)])
-@pytest.mark.parametrize(
-    "command", [["-m", "padcollate"], [Path(sysconfig.get_path("scripts"), "padcollate")]], ids=len
-)
-def test_help_and_version_answer_without_torch(command, flag, words):
-    done = python("-X", "importtime", *command, flag)
+def test_help_and_version_answer_without_torch(flag, words):
+    done = python("-X", "importtime", Path(sysconfig.get_path("scripts"), "padcollate"), flag)
     assert words in done.stdout
-    assert "padcollate.cli" in done.stderr
+    assert "_padcollate_command" in done.stderr
     assert " torch" not in done.stderr
+    assert python("-m", "padcollate", flag).stdout == done.stdout
 
 
 def test_the_demo_shows_the_failure_the_diagnosis_and_an_epoch():

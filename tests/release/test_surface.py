@@ -1,5 +1,6 @@
 """What a release promises: its names, its signatures and the formats that users store."""
 
+import ast
 import dataclasses
 import inspect
 import json
@@ -208,3 +209,11 @@ def test_stored_nested_configs_and_batches_load():
     assert pc.Collate.from_config(config) == pc.Collate(rules)
     batch = torch.load(STORED / "0.2.0/batches-v1-nested.pt", weights_only=True)
     assert plain(batch.unbind()) == [[[[1, 2], 7], [[3], None]], [[[4], 8]]]
+
+
+def test_type_checkers_are_shown_the_names_that_load():
+    tree = ast.parse((ROOT / "padcollate" / "__init__.py").read_text())
+    (block,) = [node for node in tree.body if isinstance(node, ast.If)]
+    shown = {(node.module, alias.asname) for node in block.body for alias in node.names}
+    loaded = {(f"padcollate.{home}", name) for name, home in pc._HOMES.items()}
+    assert shown == loaded | {("padcollate", name) for name in pc._SUBMODULES}
