@@ -1,14 +1,14 @@
 """Turn the samples that differ from each field's profile into problems."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 
 import numpy as np
 
+from padcollate._util.explanation import Advice, Explanation
 from padcollate._util.formatting import listed, printable
 from padcollate.check import shared_lengths
-from padcollate.check.observation import ITEM
-from padcollate.check.problems import Problem, make_problem, subject_of
+from padcollate.check.problems import Finding, Problem, make_finding, subject_of
 from padcollate.check.profile import Profile, Role, is_channel_axis, is_rare
 from padcollate.check.record import ScanRecord
 from padcollate.check.signature import IMAGE, OF_OBJECTS, UNEVEN, Mark, ValueSignature
@@ -42,36 +42,48 @@ class Findings:
         self._profiles = profiles
         self._fitter = fitter
 
-    def problems(self, *, tried: bool) -> Iterator[Problem]:
+    def all(self, *, tried: bool) -> Iterator[Finding]:
         """If the samples were `tried` with a collate function, it alone judges shapes and types."""
+        yield from self._failures()
+        for profile in self._profiles.values():
+            if tried:
+                yield from self._beyond_collating(profile)
+            elif profile.role is not Role.RARE:
+                yield from self._departures(profile)
+        if not tried:
+            usual = [profile for profile in self._profiles.values() if profile.is_usual_field()]
+            yield from map(self._length, shared_lengths.departures(self._record, usual))
+
+    def _failures(self) -> Iterator[Finding]:
         record = self._record
         if not record.count:
-            yield Problem("empty", None, [], "The dataset has no samples.", [])
+            text = "The dataset has no samples."
+            yield Finding(Problem("empty", None, [], text, []), Explanation(text))
         for name, group in record.failed.items():
             yield self._exceptions(name, group.indices())
         for refusal, group in record.refused.values():
             fault, detail = f"fails: {printable(refusal.cause)}", self._describe(refusal.path)
-            yield make_problem(
+            yield make_finding(
                 record, "refused", refusal.path, group.indices(), fault, detail, refusal.fixes
             )
-        for profile in self._profiles.values():
-            if profile.role is Role.RARE and not tried:
-                continue
-            for kind, members in _by_difference(profile).items():
-                if kind == "sample_rate" or not tried:
-                    yield self._differences(profile, kind, members)
-            if not tried and (profile.role is Role.USUAL or _is_array(profile.signature)):
-                yield from self._sizes(profile)
-            yield from self._numbers(profile, tried)
-        usual = [
-            p for p in self._profiles.values() if p.role is not Role.RARE and ITEM not in p.path
-        ]
-        yield from map(self._length, shared_lengths.departures(record, [] if tried else usual))
 
-    def _exceptions(self, name: str, indices: Indices) -> Problem:
+    def _beyond_collating(self, profile: Profile) -> Iterator[Finding]:
+        """What is wrong with a field although the collate function takes it."""
+        if members := _by_difference(profile).get("sample_rate"):
+            yield self._differences(profile, "sample_rate", members)
+        yield from self._numbers(profile, tried=True)
+
+    def _departures(self, profile: Profile) -> Iterator[Finding]:
+        for kind, members in _by_difference(profile).items():
+            yield self._differences(profile, kind, members)
+        if profile.role is Role.USUAL or _is_array(profile.signature):
+            yield from self._sizes(profile)
+        yield from self._numbers(profile, tried=False)
+
+    def _exceptions(self, name: str, indices: Indices) -> Finding:
         record = self._record
         last = not record.indexed and indices[-1] == record.count - 1
-        return make_problem(
+        return make_finding(
             record,
             "exception",
             (),
@@ -92,50 +104,55 @@ class Findings:
 
         return detail
 
-    def _differences(self, profile: Profile, kind: str, members: Members) -> Problem:
+    def _differences(self, profile: Profile, kind: str, members: Members) -> Finding:
         def detail(index: int) -> str:
             signature = next(signature for signature, indices in members if index in indices)
             return _trait(kind, signature, profile.signature)
 
         indices = np.concatenate([indices for _, indices in members])
-        advice = [_ADVICE[kind], *self._offers(profile, kind, members)]
+        advice: list[Advice] = [_ADVICE[kind], *self._offers(profile, kind, members)]
         if kind == "none":
-            return make_problem(self._record, kind, profile.path, indices, "is None", None, advice)
+            return make_finding(self._record, kind, profile.path, indices, "is None", None, advice)
         fault = f"differs in {kind.replace('_', ' ')}"
         if kind != "keys":
             fault += f" from the usual {_trait(kind, profile.signature, profile.signature)}"
-        return make_problem(self._record, kind, profile.path, indices, fault, detail, advice)
+        return make_finding(self._record, kind, profile.path, indices, fault, detail, advice)
 
-    def _offers(self, profile: Profile, kind: str, members: Members) -> Iterator[str]:
-        path, fitter, usual = profile.path, self._fitter, profile.signature
+    def _offers(self, profile: Profile, kind: str, members: Members) -> Iterator[Advice]:
+        path, fitter = profile.path, self._fitter
+        others = [other for other, _ in members]
         if profile.role is not Role.USUAL:
             return
         if kind == "none" and not path:
             yield "To leave them out, give the Collate skip_none=True."
         elif kind == "none":
             yield fitter.offer("If it is optional", {path: fitter.maybe(path)})
-        elif kind == "keys" and usual.kind is Kind.SEQUENCE:
-            yield "If it holds a varying number of items, give it the rule Each."
         elif kind == "keys":
-            keys = {
-                k for other, _ in members for k in (other.keys or set()) ^ (usual.keys or set())
-            }
-            paths = [p for p in ((*path, key) for key in keys) if p in self._profiles]
-            if len(paths) == len(keys) <= _MOST_OPTIONAL:
-                changes = {p: fitter.maybe(p) for p in sorted(paths, key=repr)}
-                yield fitter.offer("If they are optional", changes)
-        elif {other for other, _ in members} <= {UNEVEN, OF_OBJECTS} and (
-            each := fitter.each(path)
-        ):
+            yield from self._offers_for_keys(profile, others)
+        elif set(others) <= {UNEVEN, OF_OBJECTS} and (each := fitter.each(path)):
             yield fitter.offer("If it is a list of items", {path: each})
 
-    def _sizes(self, profile: Profile) -> Iterator[Problem]:
+    def _offers_for_keys(self, profile: Profile, others: list[ValueSignature]) -> Iterator[Advice]:
+        usual = profile.signature
+        if usual.kind is Kind.SEQUENCE:
+            yield "If it holds a varying number of items, give it the rule Each."
+            return
+        keys: set[Hashable] = set()
+        for other in others:
+            keys |= (other.keys or set()) ^ (usual.keys or set())
+        paths = sorted(((*profile.path, key) for key in keys), key=repr)
+        if len(paths) <= _MOST_OPTIONAL and all(path in self._profiles for path in paths):
+            changes = {path: self._fitter.maybe(path) for path in paths}
+            yield self._fitter.offer("If they are optional", changes)
+
+    def _sizes(self, profile: Profile) -> Iterator[Finding]:
         record, path = self._record, profile.path
         if profile.swapped and _stands_out(profile, len(profile.swapped[0])):
             usual = profile.shapes[0].tolist()
             fault = f"seems to have its axes swapped: the usual shape is like {usual}"
-            detail, advice = _shape_of(*profile.swapped), ["Transpose them in the dataset."]
-            yield make_problem(record, "size", path, profile.swapped[0], fault, detail, advice)
+            detail = _shape_of(*profile.swapped)
+            advice: list[Advice] = ["Transpose them in the dataset."]
+            yield make_finding(record, "size", path, profile.swapped[0], fault, detail, advice)
         for axis in profile.varying():
             size = profile.usual_size(axis)
             odd = profile.shapes[:, axis] != size
@@ -143,11 +160,11 @@ class Findings:
                 fault = f"differs from the usual size {size} on axis {axis}"
                 detail = _shape_of(profile.indices[odd], profile.shapes[odd])
                 advice = list(self._size_advice(profile, axis))
-                yield make_problem(
+                yield make_finding(
                     record, "size", path, profile.indices[odd], fault, detail, advice
                 )
 
-    def _size_advice(self, profile: Profile, axis: int) -> Iterator[str]:
+    def _size_advice(self, profile: Profile, axis: int) -> Iterator[Advice]:
         is_dense = "sparse" not in profile.signature.type
         if is_channel_axis(profile, axis):
             yield "Give them the same channels in the dataset. Padding would add a fake channel."
@@ -166,20 +183,20 @@ class Findings:
                 if profile.signature.rank > 1 and "float" in str(profile.signature.dtype):
                     yield 'For decibels or logarithms, add value="min" to the Pad.'
 
-    def _numbers(self, profile: Profile, tried: bool) -> Iterator[Problem]:
+    def _numbers(self, profile: Profile, tried: bool) -> Iterator[Finding]:
         record, path = self._record, profile.path
         is_checked = profile.role is not Role.INNER or _is_array(profile.signature)
         if is_checked and (group := record.marked.get((path, Mark.NONFINITE))):
-            yield make_problem(record, "nonfinite", path, group.indices(), "holds NaN or infinity")
+            yield make_finding(record, "nonfinite", path, group.indices(), "holds NaN or infinity")
         group = record.marked.get((path, Mark.ROUNDED))
         if group and (tried or (profile.role is Role.USUAL and is_rounded(profile))):
             fault = "holds Python floats that float32 would round by more than 0.5"
             advice = [f"Give its rule dtype=torch.{exact_dtype(profile)}."]
-            yield make_problem(record, "rounding", path, group.indices(), fault, None, advice)
+            yield make_finding(record, "rounding", path, group.indices(), fault, None, advice)
 
-    def _length(self, departure: shared_lengths.Departure) -> Problem:
+    def _length(self, departure: shared_lengths.Departure) -> Finding:
         own, partner, indices = departure
-        return make_problem(
+        return make_finding(
             self._record,
             "length",
             own.path,
@@ -233,12 +250,19 @@ def _difference(other: ValueSignature, usual: ValueSignature) -> str:
 
 def _trait(kind: str, other: ValueSignature, usual: ValueSignature) -> str:
     if kind == "keys":
-        own, others = other.keys or frozenset(), usual.keys or frozenset()
-        parts = {"also has": own - others, "lacks": others - own}
-        shown = {verb: listed(sorted(keys, key=repr), 5) for verb, keys in parts.items() if keys}
-        return " and ".join(f"{verb} {keys}" for verb, keys in shown.items())
+        return _key_differences(other.keys or frozenset(), usual.keys or frozenset())
     if kind == "type" and OF_OBJECTS in (other, usual) and other.type == "list":
         return "list of objects" if other == OF_OBJECTS else "list of numbers"
     if kind == "rank":
         return f"{other.rank} {'axis' if other.rank == 1 else 'axes'}"
-    return f"{other.rate} Hz" if kind == "sample_rate" else printable(str(getattr(other, kind)))
+    if kind == "sample_rate":
+        return f"{other.rate} Hz"
+    return printable(str(getattr(other, kind)))
+
+
+def _key_differences(own: frozenset[Hashable], usual: frozenset[Hashable]) -> str:
+    parts = []
+    for verb, keys in (("also has", own - usual), ("lacks", usual - own)):
+        if keys:
+            parts.append(f"{verb} {listed(sorted(keys, key=repr), 5)}")
+    return " and ".join(parts)

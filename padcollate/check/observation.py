@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from padcollate._util.explanation import Advice
 from padcollate.check.signature import (
     OF_OBJECTS,
     TEXT,
@@ -41,7 +42,7 @@ class Refusal(NamedTuple):
     path: Path
     cause: str
     # The fixes that it offered. Only the first refusal for a cause has them.
-    fixes: tuple[str, ...] = ()
+    fixes: tuple[Advice, ...] = ()
 
 
 class Observation(NamedTuple):

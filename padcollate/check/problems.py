@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from padcollate._util.explanation import Advice, Explanation
 from padcollate._util.formatting import printable
 from padcollate.check.observation import ITEM
 from padcollate.check.record import ScanRecord
@@ -12,6 +14,7 @@ from padcollate.sampling.lengths import Indices
 from padcollate.structure.paths import Path, path_label, path_name
 
 _NAMED = 3
+_SUBJECTS = {"exception": "reading", "refused": "the collate function"}
 
 
 @dataclass(frozen=True)
@@ -38,33 +41,45 @@ class Problem:
         return f"<{self.kind} problem: {self.message.splitlines()[0]}>"
 
 
-def make_problem(
+class Finding(NamedTuple):
+    """A problem, and the parts of its message, from which a report makes a shorter one."""
+
+    problem: Problem
+    explanation: Explanation
+
+
+def make_finding(
     record: ScanRecord,
     kind: str,
     path: Path,
     indices: Indices,
     fault: str,
     detail: Callable[[int], str] | None = None,
-    advice: Sequence[str] = (),
-) -> Problem:
+    advice: Sequence[Advice] = (),
+) -> Finding:
     """`fault` is the text after the field's name, and `detail(index)` that after a sample's."""
     listed: list[int] = np.unique(indices).tolist()
     files = [record.files[index] for index in listed]
-    subject = {"exception": "reading", "refused": "the collate function"}.get(kind) or subject_of(
-        path
-    )
-    lines = [f"In {len(listed):,} of {record.count:,} samples, {subject} {fault.rstrip('.')}."]
-    for index, file in zip(listed[:_NAMED], files):
+    subject = _SUBJECTS.get(kind) or subject_of(path)
+    headline = f"In {len(listed):,} of {record.count:,} samples, {subject} {fault.rstrip('.')}."
+    explanation = Explanation(headline, _examples(listed, files, detail), advice)
+    message = "\n".join([headline, *(f"  {line}" for line in (*explanation.samples, *advice))])
+    outer = path[: path.index(ITEM)] if ITEM in path else path
+    field = path_name(outer) if outer else None
+    return Finding(Problem(kind, field, listed, message, files if any(files) else []), explanation)
+
+
+def _examples(
+    indices: list[int], files: list[str], detail: Callable[[int], str] | None
+) -> list[str]:
+    lines = []
+    for index, file in zip(indices[:_NAMED], files):
         fact = detail(index) if detail else ""
         source = f" ({printable(file)})" if file and printable(file) not in fact else ""
-        lines.append(f"  index {index}{source}" + (f": {fact}" if fact else ""))
-    if len(listed) > _NAMED:
-        lines[-1] = f"{lines[-1].rstrip('.')}; and {len(listed) - _NAMED:,} more"
-    message = "\n".join([*lines, *(f"  {line}" for line in advice)])
-    outer = path[: path.index(ITEM)] if ITEM in path else path
-    return Problem(
-        kind, path_name(outer) if outer else None, listed, message, files if any(files) else []
-    )
+        lines.append(f"index {index}{source}" + (f": {fact}" if fact else ""))
+    if len(indices) > _NAMED:
+        lines[-1] = f"{lines[-1].rstrip('.')}; and {len(indices) - _NAMED:,} more"
+    return lines
 
 
 def subject_of(path: Path) -> str:

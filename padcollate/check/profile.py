@@ -56,6 +56,10 @@ class Profile:
     def has_none(self) -> bool:
         return any(other.kind is Kind.NONE for other in self.odd)
 
+    def is_usual_field(self) -> bool:
+        """Whether the usual samples have it, and not as an item of a list."""
+        return self.role is not Role.RARE and ITEM not in self.path
+
     def has_one_type(self) -> bool:
         """Whether the containers differ at most in being None, or in having a named key."""
         usual = self.signature

@@ -1,7 +1,6 @@
 """Try each sample with the user's own collate function, in a batch with typical samples."""
 
 import copy
-import re
 import warnings
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -9,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from padcollate._util.explanation import Explanation, Offer
 from padcollate.check.observation import ITEM, Observation, Refusal, observe
 from padcollate.check.profile import Profile, profiles
 from padcollate.check.record import ScanRecord, cause_of
@@ -117,12 +117,11 @@ class Trial:
             warnings.simplefilter("ignore")
             self._collate(batch)
 
-    def _fixes(self, batch: list[Any]) -> tuple[str, ...]:
+    def _fixes(self, batch: list[Any]) -> tuple[Offer, ...]:
         try:
             self._call(batch)
         except Exception as error:
-            offers = re.findall(r"^(.*?:)  +(Collate\(.*)$", str(error), re.MULTILINE)
-            return tuple(f"{purpose}  {code}" for purpose, code in offers)
+            return tuple(offer for offer in Explanation.of(error).offers() if offer.is_fix)
         return ()
 
 

@@ -4,8 +4,8 @@ import base64
 from html import escape
 from typing import Any
 
+from padcollate._util.explanation import Explanation, Offer
 from padcollate._util.formatting import printable, shortened
-from padcollate.check.problems import Problem
 
 Summary = dict[str, Any]
 
@@ -16,7 +16,7 @@ _LONGEST_CODE = 1200
 _COLUMNS = ("field", "type", "dtype", "shape", "padding: random, bucketed")
 
 
-def lines(summary: Summary, problems: list[Problem]) -> list[tuple[str, str]]:
+def lines(summary: Summary, problems: list[Explanation]) -> list[tuple[str, str]]:
     """Each line with its terminal style."""
     out = [(_headline(summary, problems), "bold green" if summary["ok"] else "bold red")]
     rows = _table(summary)
@@ -33,7 +33,7 @@ def lines(summary: Summary, problems: list[Problem]) -> list[tuple[str, str]]:
     return out
 
 
-def html(summary: Summary, problems: list[Problem], picture: bytes | None) -> str:
+def html(summary: Summary, problems: list[Explanation], picture: bytes | None) -> str:
     def tag(name: str, text: str, style: str = "") -> str:
         return f'<{name} style="text-align:left;{style}">{escape(text)}</{name}>'
 
@@ -57,7 +57,7 @@ def html(summary: Summary, problems: list[Problem], picture: bytes | None) -> st
     return f"<div>{''.join(parts)}</div>"
 
 
-def _headline(summary: Summary, problems: list[Problem]) -> str:
+def _headline(summary: Summary, problems: list[Explanation]) -> str:
     found = f"{len(problems) or 'no'} problem{'s' * (len(problems) != 1)}"
     return f"{summary['samples']:,} sample{'s' * (summary['samples'] != 1)} read, {found}."
 
@@ -95,18 +95,28 @@ def _field_notes(summary: Summary) -> list[str]:
     return notes
 
 
-def _messages(problems: list[Problem]) -> list[list[str]]:
-    """With many problems, keep only each one's first example and fix. With more, omit some."""
-    messages = [problem.message.split("\n") for problem in problems]
-    if sum(map(len, messages)) > _PROBLEM_LINES:
-        messages = [
-            [*lines[:2], *[line for line in lines[2:] if not line.startswith("  index")][:2]]
-            for lines in messages[: _PROBLEM_LINES // 4]
+def _messages(problems: list[Explanation]) -> list[list[str]]:
+    """With many problems, keep only each one's first example and fixes. With more, omit some."""
+    shown = problems
+    if sum(1 + len(p.samples) + len(p.advice) for p in problems) > _PROBLEM_LINES:
+        shown = [
+            problem._replace(samples=problem.samples[:1], advice=problem.advice[:2])
+            for problem in problems[: _PROBLEM_LINES // 4]
         ]
-    if len(messages) < len(problems):
-        hidden = len(problems) - len(messages)
+    messages = list(map(_message, shown))
+    if hidden := len(problems) - len(shown):
         messages.append([f"And {hidden:,} more, in report.problems or with --json."])
-    return [[line if ":  " in line else shortened(line, _WIDEST) for line in m] for m in messages]
+    return messages
+
+
+def _message(problem: Explanation) -> list[str]:
+    if not problem.samples:
+        return problem.headline.splitlines()
+    lines = [shortened(problem.headline, _WIDEST)]
+    for line in (*problem.samples, *problem.advice):
+        # Code that is cut short cannot be pasted.
+        lines.append(f"  {line}" if isinstance(line, Offer) else shortened(f"  {line}", _WIDEST))
+    return lines
 
 
 def _memory(summary: Summary) -> str:

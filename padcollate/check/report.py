@@ -2,16 +2,17 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from padcollate._util.explanation import Explanation
 from padcollate._util.formatting import listed
 from padcollate.check import estimates, plot, render
 from padcollate.check.findings import Findings
-from padcollate.check.observation import ITEM
-from padcollate.check.profile import Profile, Role, profiles
+from padcollate.check.profile import Profile, profiles
 from padcollate.check.record import ScanRecord
 from padcollate.check.suggest_collate import Fitter
 from padcollate.errors import CollateError
@@ -31,6 +32,9 @@ class Report:
         problems: A list with one `Problem` for each thing that is wrong.
     """
 
+    # By message. A report that 0.2.0 pickled has none, and shows its messages whole.
+    _explanations: Mapping[str, Explanation] = MappingProxyType({})
+
     def __init__(
         self, record: ScanRecord, batch_size: int, tried: Callable[[list[Any]], Any] | None = None
     ) -> None:
@@ -41,9 +45,9 @@ class Report:
         self._profiles = list(found.values())
         self._leaves = [p for p in self._profiles if _is_listed(p)]
         self._fitter = Fitter(found, overflowed=record.overflowed)
-        self.problems = list(
-            Findings(record, found, self._fitter).problems(tried=tried is not None)
-        )
+        findings = list(Findings(record, found, self._fitter).all(tried=tried is not None))
+        self.problems = [problem for problem, _ in findings]
+        self._explanations = {problem.message: explanation for problem, explanation in findings}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_ledger" in state:  # pickled by 0.1.0
@@ -107,7 +111,7 @@ class Report:
     def _repr_html_(self) -> str:
         varies = any(profile.varying() for profile in self._leaves)
         picture = plot.png(self.plot()) if varies and plot.is_available() else None
-        return render.html(self._summary(), self.problems, picture)
+        return render.html(self._summary(), self._explained(), picture)
 
     def __rich__(self) -> Any:
         from rich.text import Text
@@ -115,7 +119,11 @@ class Report:
         return Text("\n").join(Text(text, style) for text, style in self._lines())
 
     def _lines(self) -> list[tuple[str, str]]:
-        return render.lines(self._summary(), self.problems)
+        return render.lines(self._summary(), self._explained())
+
+    def _explained(self) -> list[Explanation]:
+        messages = [problem.message for problem in self.problems]
+        return [self._explanations.get(message) or Explanation(message) for message in messages]
 
     def _summary(self) -> dict[str, Any]:
         code, nested = (_code(self.collate(nested=nested)) for nested in (False, True))
@@ -150,24 +158,28 @@ class Report:
 
     def _audio(self) -> dict[str, Any] | None:
         """How many samples have each rate and each number of channels."""
-        rates, channels = Counter[int](), Counter[int]()
-        rated = next((p for p in self._leaves if p.signature.rate), None)
+        rated = next((profile for profile in self._leaves if profile.signature.rate), None)
         if rated is None:
             return None
+        rates = Counter[int]()
         for signature, group in self._record.fields[rated.path].items():
             rates[signature.rate or 0] += group.count
-        for signature, group in self._record.fields.get((*rated.path[:-1], "audio"), {}).items():
-            # Three axes, or a long first axis, mean that a transform has turned the audio into
-            # features.
-            if signature.rank == 2 and group.shapes()[:, 0].max() <= 32:
-                channels.update(group.shapes()[:, 0].tolist())
-            elif signature.rank == 1:
-                channels[1] += group.count
+        channels = self._channels((*rated.path[:-1], "audio"))
         return {
             "sample_rates": {str(rate): count for rate, count in rates.most_common()},
             "channels": {str(number): count for number, count in channels.most_common()},
             "unreadable": sum(group.count for group in self._record.failed.values()),
         }
+
+    def _channels(self, path: Path) -> Counter[int]:
+        channels = Counter[int]()
+        for signature, group in self._record.fields.get(path, {}).items():
+            # Three axes, or a long first axis, mean that a transform has made features of it.
+            if signature.rank == 2 and group.shapes()[:, 0].max() <= 32:
+                channels.update(group.shapes()[:, 0].tolist())
+            elif signature.rank == 1:
+                channels[1] += group.count
+        return channels
 
     def _bytes(self, profile: Profile) -> int:
         return estimates.largest_bytes(profile, self._batch_size)
@@ -199,8 +211,7 @@ def notable_samples(report: Report, each: int) -> list[int]:
 
 
 def _is_listed(profile: Profile) -> bool:
-    is_field = profile.role is not Role.RARE and ITEM not in profile.path
-    return is_field and profile.signature.kind not in CONTAINERS
+    return profile.is_usual_field() and profile.signature.kind not in CONTAINERS
 
 
 def _code(collate: Any) -> str:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
+from padcollate._util.explanation import Offer
 from padcollate.check.observation import ITEM
 from padcollate.check.profile import Profile, Role
 from padcollate.check.signature import SCIPY, Mark
@@ -39,13 +40,13 @@ class Fitter:
                     rules |= inner
         return self._collate(rules)
 
-    def offer(self, purpose: str, changes: Mapping[Path, Rule]) -> str:
-        """A line with the code of the fitted `Collate`, with some rules replaced."""
+    def offer(self, purpose: str, changes: Mapping[Path, Rule]) -> Offer:
+        """The code of the fitted `Collate`, with some rules replaced."""
         if len(self._rules) > _MOST_SHOWN:
             named = {self._name(path, rule): rule for path, rule in changes.items()}
-            return f"{purpose}, put in the dict of rules:  {entries_code(named)}"
+            return Offer(f"{purpose}, put in the dict of rules", entries_code(named))
         kept = {p: r for p, r in self._rules.items() if not any(p[: len(c)] == c for c in changes)}
-        return f"{purpose}:  {self._collate({**kept, **changes})!r}"
+        return Offer(purpose, repr(self._collate({**kept, **changes})))
 
     def maybe(self, path: Path) -> Maybe:
         return Maybe(self._inner_rules(self._profiles[path]))
