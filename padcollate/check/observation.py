@@ -20,7 +20,15 @@ from padcollate.check.signature import (
 )
 from padcollate.fields.sample_origin import file_of
 from padcollate.structure.containers import container_of
-from padcollate.structure.kinds import CONTAINERS, MAX_DEPTH, RATE_KEYS, Kind, kind_of, kind_of_type
+from padcollate.structure.kinds import (
+    CONTAINERS,
+    MAX_DEPTH,
+    RATE_KEYS,
+    Kind,
+    Sample,
+    kind_of,
+    kind_of_type,
+)
 from padcollate.structure.paths import Path
 from padcollate.structure.walk import leaves
 
@@ -55,7 +63,7 @@ class Observation(NamedTuple):
     refusal: Refusal | None = None
 
 
-def observe(sample: Any) -> Observation:
+def observe(sample: Sample) -> Observation:
     observation = Observation([], [], file_of(sample))
     _visit(sample, (), observation)
     return observation
@@ -65,7 +73,7 @@ def failure(error: Exception, file: str | None = None) -> Observation:
     return Observation([], [], file, (type(error).__name__, str(error)[:500]))
 
 
-def _visit(sample: Any, start: Path, observation: Observation) -> None:
+def _visit(sample: Sample, start: Path, observation: Observation) -> None:
     found, depth = observation.fields, len(start)
 
     def enter(path: Path, value: Any) -> bool:

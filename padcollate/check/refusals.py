@@ -19,6 +19,7 @@ from padcollate.collate.fixes.trial import Recorder
 from padcollate.errors import CollateError
 from padcollate.fields.context import Remedy
 from padcollate.sampling.lengths import Indices
+from padcollate.structure.kinds import Batch, Sample
 from padcollate.structure.paths import Path
 
 _VOTERS = 5
@@ -30,14 +31,14 @@ _MOST_VARIETIES = 2000
 class Trial:
     """Observes a sample as `observe` does, and collates it too."""
 
-    def __init__(self, collate: Callable[[list[Any]], Any]) -> None:
+    def __init__(self, collate: Callable[[list[Sample]], Batch]) -> None:
         self._given = collate
         # Use a copy, so that the user's own `Collate` still gives its one-time warnings.
         self._collate = copy.copy(collate) if isinstance(collate, Collate) else collate
         self._explained: set[tuple[Path, str]] = set()
-        self.usual: list[Any] = []
+        self.usual: list[Sample] = []
 
-    def __call__(self, sample: Any) -> Observation:
+    def __call__(self, sample: Sample) -> Observation:
         observation = observe(sample)
         refusal, recorder = self._try([*self.usual, sample])
         if refusal is None and not isinstance(self._collate, Collate):
@@ -75,7 +76,7 @@ class Trial:
                     chosen.append(index)
                     self.usual.append(sample)
 
-    def completed(self) -> Callable[[list[Any]], Any]:
+    def completed(self) -> Callable[[list[Sample]], Batch]:
         """The collate function, with the shapes and dtypes that empty batches would need."""
         if isinstance(self._given, Collate) and self.usual:
             return with_explicit_shapes(self._given, self.usual)
@@ -125,7 +126,7 @@ class Trial:
         return ()
 
 
-def copied(samples: list[Any]) -> list[Any]:
+def copied(samples: list[Sample]) -> list[Any]:
     """Some collate functions change their input."""
     try:
         return [copy.deepcopy(sample) for sample in samples]

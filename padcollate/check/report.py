@@ -18,7 +18,7 @@ from padcollate.check.suggest_collate import Fitter
 from padcollate.errors import CollateError
 from padcollate.memory.segment import free_shared_bytes
 from padcollate.sampling.lengths import Indices
-from padcollate.structure.kinds import CONTAINERS
+from padcollate.structure.kinds import CONTAINERS, Batch, Sample
 from padcollate.structure.paths import Path, path_name
 
 if TYPE_CHECKING:
@@ -36,7 +36,10 @@ class Report:
     _explanations: Mapping[str, Explanation] = MappingProxyType({})
 
     def __init__(
-        self, record: ScanRecord, batch_size: int, tried: Callable[[list[Any]], Any] | None = None
+        self,
+        record: ScanRecord,
+        batch_size: int,
+        tried: Callable[[list[Sample]], Batch] | None = None,
     ) -> None:
         self._record = record
         self._batch_size = batch_size

@@ -13,7 +13,7 @@ from padcollate.check.record import ScanRecord
 from padcollate.check.refusals import Trial
 from padcollate.streams.datasets import Stream
 from padcollate.streams.source import asks_for_worker, is_iterable
-from padcollate.structure.kinds import StreamBatch, inherits
+from padcollate.structure.kinds import Batch, Sample, StreamBatch, inherits
 
 Observe = Callable[[Any], Observation]
 
@@ -34,12 +34,12 @@ def is_map_style(dataset: Any) -> bool:
 
 
 def scan_with(
-    collate: Callable[[list[Any]], Any],
+    collate: Callable[[list[Sample]], Batch],
     dataset: Any,
     workers: int,
     limit: int | None,
     progress: bool,
-) -> tuple[ScanRecord, Callable[[list[Any]], Any]]:
+) -> tuple[ScanRecord, Callable[[list[Sample]], Batch]]:
     """Scan, and try each sample with `collate`. Also return it, with shapes for empty batches."""
     trial = Trial(collate)
     if is_map_style(_checked(dataset)):
@@ -164,7 +164,7 @@ def _read_stream(dataset: Any) -> Iterator[Any]:
         yield from item if type(item) is StreamBatch else [item]
 
 
-def _observed(samples: Iterable[Any], observe: Observe) -> Iterator[Observation]:
+def _observed(samples: Iterable[Sample], observe: Observe) -> Iterator[Observation]:
     for sample in samples:
         try:
             observation = failure(sample.error) if type(sample) is _Failed else observe(sample)

@@ -5,7 +5,6 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import soundfile
@@ -15,6 +14,7 @@ from torch.utils.data import DataLoader, Subset
 import padcollate as pc
 from padcollate.audio import AudioFiles, LogMel, PadFeatures
 from padcollate.cli.usage import Misuse
+from padcollate.structure.kinds import Batch, Sample
 
 _RATE = 16_000
 _CLIPS = 320
@@ -92,7 +92,7 @@ def _show(console: Console, folder: str) -> int:
     return 0
 
 
-def _first_failure(clips: AudioFiles, collate: Callable[[list[Any]], Any] | None) -> str:
+def _first_failure(clips: AudioFiles, collate: Callable[[list[Sample]], Batch] | None) -> str:
     some = Subset(clips, range(min(len(clips), 20 * _BATCH_SIZE)))
     batches = iter(DataLoader(some, _BATCH_SIZE, num_workers=_WORKERS, collate_fn=collate))
     failures = []

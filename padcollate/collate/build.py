@@ -10,7 +10,7 @@ from padcollate.fields.column import Column
 from padcollate.fields.context import Context, Remedy
 from padcollate.memory.allocate import in_worker
 from padcollate.memory.transport import check_picklable, sendable
-from padcollate.structure.kinds import type_name
+from padcollate.structure.kinds import Batch, type_name
 from padcollate.structure.paths import Path
 from padcollate.structure.walk import leaves
 
@@ -58,7 +58,7 @@ def _crashed(column: Column, name: str, error: Exception) -> CollateError:
     return column.make_error(CollateError, reason, (), Remedy.KEEP)
 
 
-def check_sendable(batch: Any, context: Context) -> None:
+def check_sendable(batch: Batch, context: Context) -> None:
     failure = _failure(batch)
     if failure is None:
         return

@@ -23,7 +23,7 @@ from padcollate.fields.column import Column
 from padcollate.fields.context import DEFAULT_MAX_BYTES, Advisor, Context, Remedy
 from padcollate.registry import AUTO
 from padcollate.rules import ArrayRule, PackRows, Rule
-from padcollate.structure.kinds import CONTAINERS, TEXTS, Kind, Sample, StreamBatch, kind_of
+from padcollate.structure.kinds import CONTAINERS, TEXTS, Batch, Kind, Sample, StreamBatch, kind_of
 
 
 class Collate(HasRules):
@@ -78,7 +78,7 @@ class Collate(HasRules):
         code = functools.partial(collate_code, skip_none=self._skip_none, max_bytes=self._max_bytes)
         object.__setattr__(self, "_advisor", CodeAdvisor(self._rules, code))
 
-    def __call__(self, samples: Iterable[Any]) -> Any:
+    def __call__(self, samples: Iterable[Sample]) -> Batch:
         """Return the batch for these samples, or raise `CollateError`."""
         tree = walk_samples(self, samples)
         return None if tree is None else assemble(tree)
@@ -167,7 +167,7 @@ def walk_samples(
     return walk(column, rules.routes, rules.default)
 
 
-def dry_run(collate: Collate, samples: list[Any], advisor: Advisor) -> None:
+def dry_run(collate: Collate, samples: list[Sample], advisor: Advisor) -> None:
     """Collate an arbitrary set of samples only to see which errors that raises."""
     tree = walk_samples(collate, samples, advisor)
     for leaf in leaves_of(tree) if tree else ():
@@ -177,7 +177,7 @@ def dry_run(collate: Collate, samples: list[Any], advisor: Advisor) -> None:
         assemble(tree)
 
 
-def with_explicit_shapes(collate: Collate, samples: list[Any]) -> Collate:
+def with_explicit_shapes(collate: Collate, samples: list[Sample]) -> Collate:
     """`collate`, with these samples' shapes and dtypes wherever an empty batch needs them."""
     tree = walk_samples(collate, samples, Recorder())
     changes = {
@@ -219,7 +219,7 @@ def none_sample(column: Column, skipping: str) -> CollateError:
     )
 
 
-def as_batch(samples: Any) -> list[Any]:
+def as_batch(samples: Any) -> list[Sample]:
     if type(samples) is not list:
         if isinstance(samples, (Mapping, *TEXTS)) or not isinstance(samples, Iterable):
             raise CollateError(
@@ -234,5 +234,5 @@ def as_batch(samples: Any) -> list[Any]:
         )
     if type(samples[0]) is StreamBatch:
         raise CollateError(StreamBatch.BATCHED_AGAIN)
-    batch: list[Any] = samples
+    batch: list[Sample] = samples
     return batch

@@ -12,7 +12,7 @@ from padcollate.fields.context import Remedy
 from padcollate.memory.allocate import in_worker
 from padcollate.memory.transport import check_picklable
 from padcollate.structure.containers import Container, Keys, container_of
-from padcollate.structure.kinds import Kind
+from padcollate.structure.kinds import Batch, Kind
 from padcollate.structure.walk import equal, loose_columns
 
 # Puts a list with an entry for each container into the order and length of the batch.
@@ -103,7 +103,7 @@ def rebuild(
 
 
 def carry_attributes(
-    column: Column, container: Container, batch: Any, arrange: Arrange = list
+    column: Column, container: Container, batch: Batch, arrange: Arrange = list
 ) -> None:
     """Give the batch the attributes of all samples, since `rebuild` copies only the first's."""
     found = [container.attributes(v) if type(v) is type(batch) else {} for v in column.values]
@@ -128,7 +128,7 @@ def carry_attributes(
             )
 
 
-def _is_derived(container: Container, batch: Any, name: str, first: Any) -> bool:
+def _is_derived(container: Container, batch: Batch, name: str, first: Any) -> bool:
     """Whether the container derived this attribute from its items, such as its inner storage."""
     own = container.attributes(batch).get(name, first)
     # A plain value that differs from the sample's is only the constructor's default.

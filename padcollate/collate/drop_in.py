@@ -30,13 +30,13 @@ from padcollate.results.nested import as_fields
 from padcollate.rules import Stack
 from padcollate.rules.function import run_on_columns
 from padcollate.structure.containers import container_of, is_tensordict
-from padcollate.structure.kinds import MAX_DEPTH, NUMBERS, Kind, is_sparse, kind_of
+from padcollate.structure.kinds import MAX_DEPTH, NUMBERS, Batch, Kind, is_sparse, kind_of
 from padcollate.structure.walk import loose_columns
 
 _STACKED = (Tensor, int, float)
 
 
-def default_collate(batch: Any) -> Any:
+def default_collate(batch: Any) -> Batch:
     """A drop-in replacement for torch's `default_collate`, whose errors name the sample and a fix.
 
     >>> default_collate([([1, 2], "a"), ([3, 4], "b")])

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from padcollate._util.formatting import listed, shortened
 from padcollate.errors import CollateError
 from padcollate.rules import Rule
-from padcollate.structure.kinds import Kind, kind_of
+from padcollate.structure.kinds import Kind, Sample, kind_of
 from padcollate.structure.paths import Path, path_name, plain_key
 from padcollate.structure.walk import children, in_sample, leaves
 
@@ -33,7 +33,7 @@ class Route(NamedTuple):
         """The rest of the path when there is no sample to match: every dot separates two keys."""
         return tuple(self.rest.split(".")) if isinstance(self.rest, str) else self.rest
 
-    def resolve(self, samples: Sequence[Any]) -> Path:
+    def resolve(self, samples: Sequence[Sample]) -> Path:
         """The path of this route's field, by the first sample that has it."""
         best: tuple[Path, Route] = ((), self)
         for sample in samples:
@@ -85,7 +85,9 @@ def _splits(rest: Path | str) -> Iterator[tuple[Hashable, Path | str]]:
     yield from ((int(key), more) for key, more in parts if key.removeprefix("-").isdecimal())
 
 
-def name_for(path: Path, samples: Sequence[Any], rule: Rule, *, optional: bool = False) -> Hashable:
+def name_for(
+    path: Path, samples: Sequence[Sample], rule: Rule, *, optional: bool = False
+) -> Hashable:
     """The shortest Python literal that leads to the field at `path`."""
     keys = tuple(map(plain_key, path))
     route = Route.start(path_name(keys), rule)
@@ -94,7 +96,7 @@ def name_for(path: Path, samples: Sequence[Any], rule: Rule, *, optional: bool =
     return route.name if is_clear and route.resolve(samples) == path else keys
 
 
-def unmatched(name: Hashable, sample: Any, noun: str) -> CollateError:
+def unmatched(name: Hashable, sample: Sample, noun: str) -> CollateError:
     shown = shortened(repr(name), 120)
     names = [path_name(path) for path, _ in islice(leaves(sample), _SEARCHED)]
     if names == [()]:

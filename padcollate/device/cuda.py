@@ -15,6 +15,7 @@ from torch import Tensor
 from padcollate.device.move import Mover, is_plain_data, move_object
 from padcollate.memory import receive
 from padcollate.memory.segment import Segment, lease_of
+from padcollate.structure.kinds import Batch
 
 # Host batches that may be waiting for their copies to end. Each holds a worker's buffers.
 _MOST_HELD = 2
@@ -51,7 +52,7 @@ class CudaCopier:
         with receive.keeping_locks(self._segments):
             return next_batch()
 
-    def start(self, batch: Any) -> Callable[[], Any]:
+    def start(self, batch: Batch) -> Callable[[], Any]:
         """Start the copies. The result gives the batch, ready for the current stream."""
         copies: list[Tensor] = []
         done = torch.cuda.Event()

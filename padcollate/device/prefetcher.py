@@ -11,7 +11,7 @@ import torch
 
 from padcollate.device.cuda import CudaCopier
 from padcollate.device.move import Mover, move_object
-from padcollate.structure.kinds import inherits, type_name
+from padcollate.structure.kinds import Batch, inherits, type_name
 
 _DATA_LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
 
@@ -216,5 +216,5 @@ def _has_workers(loader: Any) -> bool:
     return is_plain and loader.num_workers > 0 and not loader.pin_memory
 
 
-def _moved(batch: Any, device: torch.device) -> Any:
+def _moved(batch: Batch, device: torch.device) -> Any:
     return Mover(lambda t: t.to(device), lambda v: move_object(v, device), device).move(batch)

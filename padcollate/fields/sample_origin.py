@@ -9,11 +9,12 @@ from torch.utils.data import Subset
 from padcollate._compat.callers import current_fetch
 from padcollate._util.explanation import NamedSample
 from padcollate._util.formatting import printable, shortened
+from padcollate.structure.kinds import Sample
 
 _IN_ORDER = ("padcollate.", "datasets.", "torch.")
 
 
-def describe_sample(samples: Sequence[Any], position: int) -> NamedSample:
+def describe_sample(samples: Sequence[Sample], position: int) -> NamedSample:
     facts = []
     index = _dataset_index(samples, position)
     if index is not None:
@@ -24,7 +25,7 @@ def describe_sample(samples: Sequence[Any], position: int) -> NamedSample:
     return NamedSample(position, f" ({', '.join(facts)})" if facts else "")
 
 
-def file_of(sample: Any) -> str | None:
+def file_of(sample: Sample) -> str | None:
     """The sample's `path` entry, if it has one."""
     if type(sample) is not dict and not isinstance(sample, Mapping):
         return None
@@ -36,7 +37,7 @@ def file_of(sample: Any) -> str | None:
     return None
 
 
-def _dataset_index(samples: Sequence[Any], position: int) -> Any:
+def _dataset_index(samples: Sequence[Sample], position: int) -> Any:
     """The index from the DataLoader's fetcher, further up the stack, if it is certain.
 
     torch does not pass indices to a collate function. Carrying them in a wrapper would replace
@@ -52,7 +53,7 @@ def _dataset_index(samples: Sequence[Any], position: int) -> Any:
     return fetch.indices[matches[0]] if len(matches) == 1 else None
 
 
-def are_rebuilt(samples: Sequence[Any]) -> bool:
+def are_rebuilt(samples: Sequence[Sample]) -> bool:
     """Whether a user's function has made these from the samples that a DataLoader read."""
     fetch = current_fetch()
     return fetch is not None and not set(map(id, samples)) <= set(map(id, fetch.samples))

@@ -16,7 +16,14 @@ from padcollate.fields.field import field_of
 from padcollate.results import PaddedBatch
 from padcollate.rules import Pad
 from padcollate.structure.containers import container_of
-from padcollate.structure.kinds import Kind, is_number_tuple, kind_of, kind_of_type, type_name
+from padcollate.structure.kinds import (
+    Kind,
+    Sample,
+    is_number_tuple,
+    kind_of,
+    kind_of_type,
+    type_name,
+)
 
 Side = Literal["right", "left"]
 
@@ -25,7 +32,7 @@ LABEL_NAMES = ("labels", "label", "label_ids")
 _LISTS = ("word_ids", "sequence_ids")
 
 
-def split_fields(samples: list[Any], context: Context) -> dict[Any, Column]:
+def split_fields(samples: list[Sample], context: Context) -> dict[Any, Column]:
     """Return the fields by name. The labels are under "labels", but their path keeps their name."""
     whole = Column((), samples, context)
     named = (Kind.MAPPING, Kind.DATACLASS)

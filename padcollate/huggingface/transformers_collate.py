@@ -21,7 +21,7 @@ from padcollate.huggingface.token_layout import TokenField, TokenLayout
 from padcollate.huggingface.tokens import Tokens
 from padcollate.memory.allocate import in_worker
 from padcollate.memory.transport import sendable
-from padcollate.structure.kinds import inherits, type_name
+from padcollate.structure.kinds import Sample, inherits, type_name
 
 _IDS = "input_ids"
 _PAD_VALUES = {
@@ -84,7 +84,7 @@ class TransformersCollate:
             self._pad_id()
             self._warn_of_left_padding()
 
-    def __call__(self, samples: Iterable[Any]) -> dict[str, Any]:
+    def __call__(self, samples: Iterable[Sample]) -> dict[str, Any]:
         """Return the model's keyword arguments for these samples, or raise `CollateError`."""
         context = Context.start(as_batch(samples))
         fields = sample_fields.split_fields(list(context.samples), context)

@@ -1,7 +1,7 @@
 """`make_loader`: a DataLoader with a collate function and a sampler that fit each other."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler
@@ -9,29 +9,27 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sa
 from padcollate._util.checks import check_int
 from padcollate.collate import Collate
 from padcollate.loading.measuring import field_lengths
+from padcollate.loading.ordering import Ordering
 from padcollate.rules import Rule
 from padcollate.sampling.length_fields import as_fields
+from padcollate.sampling.lengths import Oversized
 from padcollate.sampling.planners.plan import random_for, shuffled
+from padcollate.sampling.planners.planner import Method
 from padcollate.sampling.ranks import Ranks, refuse_second_sharding
-from padcollate.sampling.samplers import BucketBatchSampler, PackingBatchSampler
-from padcollate.streams.datasets import Stream
+from padcollate.sampling.samplers import EpochSampler
+from padcollate.structure.kinds import Batch, Sample
 
-CollateSpec = Callable[[list[Any]], Any] | str | Mapping[Any, Any] | None
+CollateSpec = Callable[[list[Sample]], Batch] | str | Mapping[Any, Any] | None
 
-_SAMPLER_OPTIONS = (
-    "method",
-    "weights",
-    "samples_per_epoch",
-    "pool_batches",
-    "multiple_of",
-    "boundaries",
-    "largest_first",
-    "oversized",
-    "rank",
-    "world_size",
-)
-# These need no lengths.
-_DRAWING_OPTIONS = ("weights", "samples_per_epoch")
+if TYPE_CHECKING:
+
+    class Loader(DataLoader[Batch]):
+        """What editors see. With no lengths or weights, the batch sampler is torch's own."""
+
+        batch_sampler: EpochSampler
+
+else:
+    Loader = DataLoader
 
 
 def make_loader(
@@ -45,99 +43,88 @@ def make_loader(
     shuffle: bool = False,
     seed: int = 0,
     shard: bool | None = None,
+    weights: Iterable[float] | None = None,
+    samples_per_epoch: int | None = None,
+    method: Method | None = None,
+    pool_batches: int | None = None,
+    multiple_of: int | Mapping[str, int] | None = None,
+    boundaries: Iterable[float] | Mapping[str, Iterable[float]] | None = None,
+    largest_first: bool | None = None,
+    oversized: Oversized | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
     **loader_options: Any,
-) -> DataLoader[Any]:
+) -> Loader:
     """A torch `DataLoader` that collates with `collate`, and buckets when given `lengths`.
 
     >>> [batch.lengths for batch in make_loader([[1], [2, 3], [4]], batch_size=2)]
     [tensor([1, 2]), tensor([1])]
 
-    `collate` is a collate function, or whatever `Collate` takes. `seed` decides the order.
-    `lengths` may be the name of a field, which is then measured, and so may the values of a dict
-    of lengths. `capacity` packs each batch up to that many tokens in all, as for padding-free
-    training. `weights` and `samples_per_epoch` work with or without lengths.
-    Other options go to the `BucketBatchSampler` if it has them, and else to the `DataLoader`.
+    Args:
+        dataset: A map-style or iterable dataset, or a `BucketStream` or `PackingStream`.
+        collate: A collate function, or whatever `Collate` takes.
+        batch_size, budget: The most samples in a batch, and the most that count x longest may be.
+        lengths: As in `BucketBatchSampler`. A field's name stands for that field's lengths, which
+            are then measured, also as a value in a dict of lengths.
+        capacity: Pack each batch up to this many tokens in all, as for padding-free training.
+        shuffle, seed: Whether the order is random, and which order that is.
+        shard: Under a process group, whether to give only this rank's batches.
+        weights, samples_per_epoch: As in `BucketBatchSampler`, with or without `lengths`.
+        method, pool_batches, multiple_of, boundaries, largest_first, oversized, rank, world_size:
+            As in `BucketBatchSampler`, whose defaults None stands for. They need `lengths`.
+        loader_options: Any other option of `DataLoader`, such as `num_workers`.
     """
     if "collate_fn" in loader_options:
         raise TypeError("Pass the collate function as make_loader's second argument.")
-    options = {**loader_options, "collate_fn": as_collate(collate)}
-    bucketing = {key: options.pop(key) for key in _SAMPLER_OPTIONS if key in options}
-    drawing = {key: bucketing.pop(key) for key in _DRAWING_OPTIONS if key in bucketing}
-    drawing = {key: value for key, value in drawing.items() if value is not None}
-    if bucketing and lengths is None:
-        raise ValueError(f"{next(iter(bucketing))} is an option for bucketing: pass lengths too.")
+    collate_fn = as_collate(collate)
+    ordering = Ordering(
+        batch_size=batch_size,
+        lengths=lengths,
+        budget=budget,
+        capacity=capacity,
+        shuffle=shuffle,
+        seed=seed,
+        shard=shard,
+        drawing=_given(weights=weights, samples_per_epoch=samples_per_epoch),
+        bucketing=_given(
+            method=method,
+            pool_batches=pool_batches,
+            multiple_of=multiple_of,
+            boundaries=boundaries,
+            largest_first=largest_first,
+            oversized=oversized,
+            rank=rank,
+            world_size=world_size,
+        ),
+    )
+    ordering.check(dataset, loader_options)
+    batching = _batching(dataset, ordering, loader_options)
+    return Loader(dataset, collate_fn=collate_fn, **(loader_options | batching))
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _batching(dataset: Any, ordering: Ordering, loader_options: dict[str, Any]) -> dict[str, Any]:
+    """The options of `DataLoader` that decide which samples make each batch."""
     if isinstance(dataset, IterableDataset):
-        chosen = {
-            "lengths": lengths,
-            "budget": budget,
-            "capacity": capacity,
-            "shuffle": shuffle or None,
-        }
-        chosen |= {"shard": shard or None, **drawing}
-        if isinstance(dataset, Stream):
-            chosen |= {"batch_size": batch_size}
-        elif batch_size is None:
-            chosen["a missing batch_size"] = True
-        for option, value in chosen.items():
-            if value is not None:
-                raise ValueError(
-                    f"An iterable dataset cannot be loaded with {option}. BucketStream and "
-                    "PackingStream batch, shuffle and shard one, and take those options themselves."
-                )
-        return DataLoader(dataset, batch_size=batch_size, **options)
-
-    if capacity is not None:
-        if lengths is None or batch_size is not None or budget is not None:
-            raise ValueError(
-                "capacity needs lengths, and takes the place of batch_size and budget."
-            )
-        if extra := bucketing.keys() - {"method", "oversized", "rank", "world_size"}:
-            raise ValueError(f"{min(extra)} is an option for bucketing, and capacity packs.")
-    elif options.get("batch_sampler") is not None and batch_size is None and budget is None:
-        if lengths is None and not shuffle and not shard and not drawing:
-            return DataLoader(dataset, **options)
-    elif batch_size is None and budget is None:
-        raise ValueError("make_loader needs batch_size, or budget with lengths.")
-    if lengths is None and budget is not None:
-        known = "dataset.lengths" if hasattr(type(dataset), "lengths") else "[one per sample]"
-        raise ValueError(f"A budget is in the unit of the samples' lengths: pass lengths={known}.")
-    for option in ("sampler", "batch_sampler"):
-        if options.get(option) is not None and (lengths is not None or shuffle or shard or drawing):
-            raise ValueError(
-                f"{option} would choose the order, and so would lengths, weights, shuffle or "
-                "shard. Give one or the other."
-            )
-    if options.get("drop_last") and lengths is not None:
-        raise ValueError(
-            "drop_last has no meaning with lengths: bucketed batches differ in size by design, "
-            "and dropping the short ones would lose the same kind of sample every epoch."
-        )
-    if options.get("drop_last") and drawing:
-        raise ValueError(
-            f"drop_last cannot go with {min(drawing)}. For full batches, make samples_per_epoch "
-            "a multiple of batch_size times the number of ranks."
-        )
-    if lengths is not None:
-        lengths = _checked_lengths(dataset, lengths)
-    elif drawing or (shard and not options.get("drop_last")):
-        # torch's DistributedSampler would repeat samples to even the ranks out.
-        lengths = np.ones(len(dataset), np.int64)
-    else:
-        if options.get("sampler") is None:
-            options["sampler"] = _plain_sampler(dataset, shuffle, seed, shard)
-        return DataLoader(dataset, batch_size=batch_size, **options)
-    common: dict[str, Any] = (
-        {"shuffle": shuffle, "seed": seed, "shard": shard} | bucketing | drawing
-    )
-    sampler = (
-        BucketBatchSampler(lengths, budget=budget, batch_size=batch_size, **common)
-        if capacity is None
-        else PackingBatchSampler(lengths, capacity, **common)
-    )
-    return DataLoader(dataset, batch_sampler=sampler, **options)
+        return {"batch_size": ordering.batch_size}
+    if ordering.lengths is not None:
+        lengths = _checked_lengths(dataset, ordering.lengths)
+        return {"batch_sampler": ordering.batch_sampler(lengths)}
+    # torch's DistributedSampler would repeat samples to even the ranks out.
+    if ordering.drawing or (ordering.shard and not loader_options.get("drop_last")):
+        return {"batch_sampler": ordering.batch_sampler(np.ones(len(dataset), np.int64))}
+    if ordering.batch_size is None:  # the user has given a batch sampler
+        return {}
+    if loader_options.get("sampler") is not None:
+        return {"batch_size": ordering.batch_size}
+    sampler = _plain_sampler(dataset, ordering.shuffle, ordering.seed, ordering.shard)
+    return {"batch_size": ordering.batch_size, "sampler": sampler}
 
 
-def as_collate(collate: CollateSpec) -> Callable[[list[Any]], Any]:
+def as_collate(collate: CollateSpec) -> Callable[[list[Sample]], Batch]:
     return collate if callable(collate) and not isinstance(collate, Rule) else Collate(collate)
 
 

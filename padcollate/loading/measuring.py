@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from padcollate._util.formatting import listed
 from padcollate._util.progress import track
 from padcollate.fields.column import shape_of
-from padcollate.structure.kinds import inherits, type_name
+from padcollate.structure.kinds import Sample, inherits, type_name
 
 _BY_HAND = "Pass lengths=[one number for each sample]."
 
@@ -58,7 +58,7 @@ def _from_arrow(table: Any, name: str) -> NDArray[Any] | None:
     return None if column is None or column.null_count else np.asarray(column)
 
 
-def _shape(sample: Any, index: int, name: str) -> list[Any]:
+def _shape(sample: Sample, index: int, name: str) -> list[Any]:
     if isinstance(sample, Mapping) and name not in sample:
         raise _no_field(name, f"Sample {index}", list(sample))
     if not isinstance(sample, Mapping) and not hasattr(sample, name):

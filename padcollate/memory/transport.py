@@ -23,6 +23,7 @@ from padcollate.memory.allocate import COPIED_BYTES, allocate, making_room, out_
 from padcollate.memory.copies import reduce_copy
 from padcollate.memory.segment import lease_of
 from padcollate.memory.views import bytes_of, write_bytes
+from padcollate.structure.kinds import Batch
 from padcollate.structure.paths import Path
 from padcollate.structure.walk import map_leaves
 
@@ -122,7 +123,7 @@ def _shared_if_large(tensor: Tensor) -> Tensor:
     return entries.as_strided(tensor.shape, tensor.stride())
 
 
-def sendable(batch: Any) -> Any:
+def sendable(batch: Batch) -> Any:
     """`batch` with its small tensors marked to be copied, and its large ones in shared memory."""
     _use_blocks_in_queues()
     if type(batch) is Tensor:
@@ -180,7 +181,7 @@ class _TestPickler(pickle.Pickler):
 
 
 @never_compiled
-def check_picklable(batch: Any) -> None:
+def check_picklable(batch: Batch) -> None:
     """Test-pickle a batch, to raise the errors that the worker's queue would swallow."""
     pool.count_batch(is_complete=True)
     if type(batch) in (list, tuple) and all(type(field) is _Copied for field in batch):

@@ -16,7 +16,14 @@ from padcollate.errors import CollateError
 from padcollate.results.base import Result, move_options, restore_as, saved_as
 from padcollate.results.padded import PaddedBatch, RaggedBatch, fill_padding, real_entries
 from padcollate.structure.containers import container_of, is_tensordict
-from padcollate.structure.kinds import CONTAINERS, MAX_DEPTH, has_axes, kind_of_type, type_name
+from padcollate.structure.kinds import (
+    CONTAINERS,
+    MAX_DEPTH,
+    Sample,
+    has_axes,
+    kind_of_type,
+    type_name,
+)
 from padcollate.structure.paths import Path
 from padcollate.structure.walk import children, map_leaves
 
@@ -140,7 +147,7 @@ def has_fields(path: Path, batch: Any) -> bool:
 def unbind_batch(batch: Any, count: int) -> list[Any]:
     """Split the output of a rule, or of a dict of rules, into its `count` samples."""
     if isinstance(batch, PackedSequence):
-        samples: Sequence[Any] = unpack_sequence(batch)
+        samples: Sequence[Sample] = unpack_sequence(batch)
     elif isinstance(batch, Result):
         samples = batch.unbind()
     elif is_tensordict(batch):

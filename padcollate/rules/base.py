@@ -20,6 +20,7 @@ from padcollate.fields import dtypes
 from padcollate.fields.arrays import marked_axes
 from padcollate.fields.column import Column
 from padcollate.fields.field import Field, apply_checked, field_of
+from padcollate.structure.kinds import Sample
 
 
 class Rule(ABC):
@@ -45,7 +46,7 @@ class Rule(ABC):
         To reject some of the samples, raise `field.error(positions, reason)`.
         """
 
-    def __call__(self, samples: Iterable[Any]) -> Any:
+    def __call__(self, samples: Iterable[Sample]) -> Any:
         """Collate samples with this rule for every array field."""
         return _collate_type()(self)(samples)
 

@@ -9,11 +9,11 @@ from padcollate.sampling.planners.packing import PackingPlanner
 from padcollate.sampling.planners.plan import Random
 from padcollate.sampling.planners.pooled import BucketPlanner
 from padcollate.streams.cursor import Position
-from padcollate.structure.kinds import StreamBatch
+from padcollate.structure.kinds import Sample, StreamBatch
 
 
 class Buffer(NamedTuple):
-    samples: list[Any]
+    samples: list[Sample]
     positions: list[Position]
     lengths: list[float]
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import get_worker_info
 
 from padcollate._compat.torch_private import replaced_worker
+from padcollate.structure.kinds import Sample
 
 # Which of the worker's parts a sample is in, and how many of its samples come before it there.
 Position = tuple[int, int]
@@ -44,7 +45,7 @@ class Cursor:
 
     def take(self, count: int) -> tuple[list[Any], list[Position]]:
         """The next samples and their positions. Fewer than `count` means the end."""
-        samples: list[Any] = []
+        samples: list[Sample] = []
         positions: list[Position] = []
         with self._watched():
             while len(samples) < count and self._part < len(self._parts):

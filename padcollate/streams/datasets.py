@@ -24,13 +24,18 @@ from padcollate.streams.pass_reader import Recipe
 from padcollate.streams.source import StreamSource
 from padcollate.streams.splitting import Splitter
 from padcollate.streams.worker_state import WORKER_SLOTS, shared
+from padcollate.structure.kinds import Sample
 
 Samples = Iterable[Any] | Callable[[], Iterable[Any]]
 
 
 class Stream(IterableDataset[list[Any]]):
     def __init__(
-        self, source: StreamSource, length_fn: Callable[[Any], float], buffer_size: int, seed: int
+        self,
+        source: StreamSource,
+        length_fn: Callable[[Sample], float],
+        buffer_size: int,
+        seed: int,
     ) -> None:
         if not callable(length_fn):
             raise TypeError(f"length_fn must be a function of one sample, not {length_fn!r}.")
@@ -84,7 +89,7 @@ class BucketStream(Stream):
     def __init__(
         self,
         source: Samples,
-        length_fn: Callable[[Any], float],
+        length_fn: Callable[[Sample], float],
         *,
         budget: float | None = None,
         batch_size: int | None = None,
@@ -127,7 +132,7 @@ class PackingStream(Stream):
     def __init__(
         self,
         source: Samples,
-        length_fn: Callable[[Any], float],
+        length_fn: Callable[[Sample], float],
         capacity: float,
         *,
         rows: int = 1,

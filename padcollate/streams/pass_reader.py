@@ -19,6 +19,7 @@ from padcollate.sampling.planners.plan import Random, random_for
 from padcollate.streams.batchers import Batcher, Buffer
 from padcollate.streams.cursor import Cursor, Position
 from padcollate.streams.source import StreamSource, WorkerPass
+from padcollate.structure.kinds import Sample
 
 START_ANEW = "skip the state and start an epoch with set_epoch."
 
@@ -33,7 +34,7 @@ class Recipe(NamedTuple):
     """What a pass needs of its stream."""
 
     source: StreamSource
-    length_fn: Callable[[Any], float]
+    length_fn: Callable[[Sample], float]
     batcher: Callable[[], Batcher]
     buffer_size: int
     seed: int
@@ -133,7 +134,7 @@ class PassReader:
         random.set_state(generator | {"has_uint32": has_half, "uinteger": half})
         return int(saved["batches"])
 
-    def _measured(self, samples: list[Any], positions: list[Position]) -> Buffer:
+    def _measured(self, samples: list[Sample], positions: list[Position]) -> Buffer:
         return Buffer(samples, positions, [self._recipe.length_fn(sample) for sample in samples])
 
 

@@ -8,7 +8,7 @@ from padcollate.errors import CollateError
 from padcollate.sampling.lengths import Namer
 from padcollate.sampling.planners.plan import Random
 from padcollate.streams.batchers import Buffer
-from padcollate.structure.kinds import NUMBERS, StreamBatch, has_axes
+from padcollate.structure.kinds import NUMBERS, Sample, StreamBatch, has_axes
 from padcollate.structure.paths import Path, path_label
 from padcollate.structure.walk import in_sample, leaves, map_leaves
 
@@ -72,7 +72,9 @@ class Splitter:
         ):
             self._add(sample, position, start, end, cut and set(cut))
 
-    def _add(self, sample: Any, position: Any, start: int, end: int, cut: set[int] | None) -> None:
+    def _add(
+        self, sample: Sample, position: Any, start: int, end: int, cut: set[int] | None
+    ) -> None:
         self._batch.append(sample if cut is None else _piece(sample, cut, start, end))
         self._origins.append((position, start, end, cut))
         self._used += end - start
@@ -81,7 +83,9 @@ class Splitter:
         batch, self._batch, self._origins, self._used = self._batch, StreamBatch(), [], 0
         return batch
 
-    def _per_token(self, samples: Sequence[Any], sizes: list[int], name: Namer) -> list[set[int]]:
+    def _per_token(
+        self, samples: Sequence[Sample], sizes: list[int], name: Namer
+    ) -> list[set[int]]:
         """For each sample, which of its fields, counted in order, have an entry for each token."""
         fields = [list(leaves(sample, _is_container)) for sample in samples]
         seen: dict[Path, list[tuple[int, int]]] = {}
@@ -123,6 +127,6 @@ def _is_flat_tuple(value: Any) -> bool:
     return type(value) is tuple and all(isinstance(item, (*NUMBERS, str)) for item in value)
 
 
-def _piece(sample: Any, cut: set[int], start: int, end: int) -> Any:
+def _piece(sample: Sample, cut: set[int], start: int, end: int) -> Any:
     numbers = itertools.count()
     return map_leaves(lambda v: v[start:end] if next(numbers) in cut else v, sample, _is_container)

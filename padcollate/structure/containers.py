@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from padcollate.structure.kinds import Kind, inherits, is_pydantic
+from padcollate.structure.kinds import Batch, Kind, inherits, is_pydantic
 
 Keys = Sequence[Hashable]
 
@@ -63,12 +63,12 @@ class Container:
     def set_attribute(self, value: Any, name: str, attribute: Any) -> None:
         object.__setattr__(value, name, attribute)
 
-    def per_sample(self, batch: Any) -> dict[str, list[Any]]:
+    def per_sample(self, batch: Batch) -> dict[str, list[Any]]:
         """The attributes of a batch that have an entry for each sample, as each sample had it."""
         found = self.attributes(batch).items()
         return {name: list(entries) for name, entries in found if isinstance(entries, PerSample)}
 
-    def set_per_sample(self, batch: Any, name: str, entries: list[Any]) -> None:
+    def set_per_sample(self, batch: Batch, name: str, entries: list[Any]) -> None:
         self.set_attribute(batch, name, PerSample(entries))
 
     def is_always_per_sample(self, name: str) -> bool:
@@ -152,13 +152,13 @@ class _Mapping(Container):
 class _Encoding(_Mapping):
     """A tokenizer's output. In its own batches each row has an encoding, for `word_ids(row)`."""
 
-    def per_sample(self, batch: Any) -> dict[str, list[Any]]:
+    def per_sample(self, batch: Batch) -> dict[str, list[Any]]:
         found = super().per_sample(batch)
         if batch.encodings is not None and _ENCODINGS not in found:
             found[_ENCODINGS] = [None if own is None else [own] for own in batch.encodings]
         return found
 
-    def set_per_sample(self, batch: Any, name: str, entries: list[Any]) -> None:
+    def set_per_sample(self, batch: Batch, name: str, entries: list[Any]) -> None:
         if name != _ENCODINGS or any(own is not None and len(own) != 1 for own in entries):
             super().set_per_sample(batch, name, entries)
         else:

@@ -14,11 +14,11 @@ from torch.nn.utils.rnn import PackedSequence, unpack_sequence
 from padcollate.fields import dtypes, python_numbers
 from padcollate.results.nested import RESULTS, has_fields
 from padcollate.structure import walk
-from padcollate.structure.kinds import NUMBERS, Kind, is_scipy_sparse, kind_of
+from padcollate.structure.kinds import NUMBERS, Batch, Kind, is_scipy_sparse, kind_of
 from padcollate.structure.paths import Path
 
 
-def leaves(batch: Any) -> Iterator[tuple[Path, Any]]:
+def leaves(batch: Batch) -> Iterator[tuple[Path, Any]]:
     """The fields of a batch. A padded, ragged or packed result is one field."""
 
     def enter(path: Path, value: Any) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from padcollate._util.checks import check_positive
 from padcollate.device.prefetcher import prefetch
 from padcollate.huggingface.padding_free import IGNORED
-from padcollate.structure.kinds import Kind, kind_of, type_name
+from padcollate.structure.kinds import Batch, Kind, Sample, kind_of, type_name
 
 _OUTPUTS = ("logits", "start_logits", "last_hidden_state")
 # What a collator adds to describe the layout. A sample alone needs none of it.
@@ -35,7 +35,7 @@ class _Span(NamedTuple):
 def assert_isolated(
     model: torch.nn.Module,
     collate: Callable[[list[Any]], Mapping[str, Any]],
-    samples: Iterable[Any],
+    samples: Iterable[Sample],
     *,
     tolerance: float | None = None,
 ) -> None:
@@ -94,7 +94,7 @@ def assert_isolated(
         _compare(number, found, wanted, tolerance, _precision(model, together))
 
 
-def _collated(collate: Callable[[list[Any]], Any], samples: list[Any]) -> dict[str, Any]:
+def _collated(collate: Callable[[list[Sample]], Batch], samples: list[Sample]) -> dict[str, Any]:
     batch = collate(copy.deepcopy(samples))
     if not isinstance(batch, Mapping) or any(
         isinstance(value, tuple) and hasattr(value, "lengths") for value in batch.values()
@@ -125,7 +125,7 @@ def _extent(real: Tensor) -> _Span:
     return _Span(0, places[0], places[-1] + 1)
 
 
-def _own_span(single: dict[str, Any], sample: Any, is_fixed: bool) -> _Span:
+def _own_span(single: dict[str, Any], sample: Sample, is_fixed: bool) -> _Span:
     """Where the sample's tokens are. The collator's mask is under test, and may be wrong."""
     ids, real = single["input_ids"], _real(single, "input_ids")
     span = _extent(real)
@@ -146,7 +146,7 @@ def _own_span(single: dict[str, Any], sample: Any, is_fixed: bool) -> _Span:
     return _Span(0, span.start + before * (not after), span.end - after)
 
 
-def _unpadded(single: dict[str, Any], sample: Any, is_fixed: bool) -> dict[str, Any]:
+def _unpadded(single: dict[str, Any], sample: Sample, is_fixed: bool) -> dict[str, Any]:
     """A batch of one sample, cut to its tokens. `is_fixed` says that all had one width."""
     ids, own = single["input_ids"], sample if isinstance(sample, Mapping) else {}
     span = _own_span(single, sample, is_fixed)

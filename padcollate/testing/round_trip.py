@@ -12,7 +12,15 @@ from padcollate.collate.field_tree import leaves_of
 from padcollate.results import ListBatch, MaybeBatch
 from padcollate.results.nested import RESULTS
 from padcollate.structure import walk
-from padcollate.structure.kinds import CONTAINERS, Kind, is_array_like, is_number_tuple, kind_of
+from padcollate.structure.kinds import (
+    CONTAINERS,
+    Batch,
+    Kind,
+    Sample,
+    is_array_like,
+    is_number_tuple,
+    kind_of,
+)
 from padcollate.structure.paths import Path, path_label
 from padcollate.testing.compare import as_array, digest, holds_padded, leaves, same_values, unbind
 
@@ -21,7 +29,7 @@ class Broken(AssertionError):
     """A failed check, raised before the failing case has been shrunk."""
 
 
-def check_results(samples: list[Any], batch: Any, collate: Any) -> None:
+def check_results(samples: list[Sample], batch: Batch, collate: Any) -> None:
     """Each padded, ragged or packed field must unbind to the field of the same name."""
     altered = _altered(collate, samples)
     for path, result in leaves(batch):
@@ -31,7 +39,7 @@ def check_results(samples: list[Any], batch: Any, collate: Any) -> None:
                 check_unbinds(result, [f[0] if f else None for f in found], path_label(path))
 
 
-def _at(sample: Any, path: Path) -> list[Any]:
+def _at(sample: Sample, path: Path) -> list[Any]:
     """The value at `path` in a list, which is empty if there is none."""
 
     def enter(at: Path, value: Any) -> bool:
@@ -89,7 +97,9 @@ def holds(got: Any, given: Any) -> bool:
     return digest(got) == digest(given)
 
 
-def check_tensors(samples: list[Any], batch: Any, collate: Callable[[list[Any]], Any]) -> None:
+def check_tensors(
+    samples: list[Sample], batch: Batch, collate: Callable[[list[Sample]], Batch]
+) -> None:
     """Check that a tensor which preserves each sample alone also preserves it in a batch.
 
     This finds casts, broadcasts and lost samples in any collate function, however it names its
@@ -130,7 +140,7 @@ def _is_alone(output: Any, value: Tensor) -> bool:
     return tensor is not None and tensor.shape[:1] == (1,) and holds_padded(tensor[0], value)
 
 
-def _altered(collate: Any, samples: list[Any]) -> set[Path]:
+def _altered(collate: Any, samples: list[Sample]) -> set[Path]:
     """The fields whose rule was asked to change the values."""
     tree = walk_samples(collate, samples) if isinstance(collate, Collate) else None
     found = leaves_of(tree) if tree else ()

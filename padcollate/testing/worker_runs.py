@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from padcollate.check.scan import is_map_style
 from padcollate.streams.datasets import Stream
+from padcollate.structure.kinds import Batch, Sample
 from padcollate.structure.paths import path_label
 from padcollate.testing.compare import digest, leaves
 
@@ -38,7 +39,7 @@ class LoaderRun:
 @dataclass
 class Runner:
     dataset: Any
-    collate: Callable[[list[Any]], Any]
+    collate: Callable[[list[Sample]], Batch]
     workers: int
     timeout: float
     worker_init_fn: Callable[[int], None] | None
@@ -104,10 +105,10 @@ class Runner:
 class _Witness:
     """Wraps the collate function, so that `get_worker_info().dataset` stays the user's own."""
 
-    collate: Callable[[list[Any]], Any]
+    collate: Callable[[list[Sample]], Batch]
     itemise: bool
 
-    def __call__(self, samples: list[Any]) -> tuple[int, Any, list[bytes], dict[str, bytes]]:
+    def __call__(self, samples: list[Sample]) -> tuple[int, Any, list[bytes], dict[str, bytes]]:
         info = get_worker_info()
         items = [digest(sample) for sample in samples] if self.itemise else []
         batch = self.collate(samples)

@@ -30,7 +30,7 @@ from padcollate.registry import register
 from padcollate.results import PaddedBatch
 from padcollate.results.base import Result
 from padcollate.rules import Bucket, Pad, Rule
-from padcollate.structure.kinds import RATE_KEYS
+from padcollate.structure.kinds import RATE_KEYS, Sample
 
 
 @register("audio_features")
@@ -96,7 +96,7 @@ class PadFeatures(Rule):
         self._set("boundaries", getattr(padding, "boundaries", None))
         self._set("_padding", padding)
 
-    def __call__(self, samples: Iterable[Any]) -> Any:
+    def __call__(self, samples: Iterable[Sample]) -> Any:
         """Collate samples, or compute the features of a batch of waveforms where it is."""
         if not isinstance(samples, Result):
             return super().__call__(samples)

@@ -11,6 +11,7 @@ from padcollate.fields.field import Field
 from padcollate.results.nested import RESULTS, as_fields, has_fields
 from padcollate.rules.function import FunctionRule
 from padcollate.structure.containers import is_tensordict
+from padcollate.structure.kinds import Batch
 from padcollate.structure.paths import Path
 from padcollate.structure.walk import children, leaves, map_leaves
 
@@ -23,7 +24,7 @@ def run_inner(leaf: Leaf) -> Any:
     return as_fields(*result) if type(result) is tuple else result
 
 
-def _disambiguated(batch: Any, leaf: Leaf, path: Path) -> Any:
+def _disambiguated(batch: Batch, leaf: Leaf, path: Path) -> Any:
     """Convert a function's result so that a list holds entries and a tuple holds fields.
 
     torch's `default_collate`, for one, returns lists of fields and tuples of strings.

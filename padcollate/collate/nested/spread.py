@@ -13,7 +13,7 @@ from padcollate.results.filler import filler, holds
 from padcollate.results.nested import has_fields
 from padcollate.results.padded import as_signed
 from padcollate.structure.containers import container_of
-from padcollate.structure.kinds import type_name
+from padcollate.structure.kinds import Batch, type_name
 from padcollate.structure.walk import children
 
 
@@ -32,7 +32,7 @@ class Spreader:
             placed[row] = entry
         return placed
 
-    def spread(self, batch: Any, column: Column) -> Any:
+    def spread(self, batch: Batch, column: Column) -> Any:
         """`batch` is what a rule made of `column`."""
         if has_fields((), batch):
             container = container_of(batch)
@@ -61,7 +61,7 @@ class Spreader:
         self._check_fill(batch, column)
         return self._rows(batch, self.fill, column)
 
-    def _with_lengths(self, batch: Any, column: Column) -> Any:
+    def _with_lengths(self, batch: Batch, column: Column) -> Any:
         lengths = self._rows(batch.lengths, 0, column)
         if isinstance(batch, PaddedBatch):
             self._check_fill(batch.data, column)
@@ -101,7 +101,7 @@ class Spreader:
             )
 
 
-def _entry_count(batch: Any) -> int | None:
+def _entry_count(batch: Batch) -> int | None:
     if isinstance(batch, PaddedBatch | RaggedBatch | PackedRows | ListBatch | MaybeBatch):
         return len(batch[-1])
     is_array = isinstance(batch, Tensor) and batch.ndim > 0

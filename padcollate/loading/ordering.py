@@ -1,0 +1,103 @@
+"""`Ordering`: the options of `make_loader` that choose the batches, and which of them clash."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from padcollate.sampling.samplers import BucketBatchSampler, EpochSampler, PackingBatchSampler
+from padcollate.streams.datasets import Stream
+
+_ALSO_FOR_PACKING = {"method", "oversized", "rank", "world_size"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ordering:
+    batch_size: int | None
+    lengths: Any
+    budget: float | Mapping[str, float] | None
+    capacity: float | None
+    shuffle: bool
+    seed: int
+    shard: bool | None
+    # The sampler's other options that were given: those that need no lengths, and those that do.
+    drawing: dict[str, Any]
+    bucketing: dict[str, Any]
+
+    def batch_sampler(self, lengths: Any) -> EpochSampler:
+        options: dict[str, Any] = {"shuffle": self.shuffle, "seed": self.seed, "shard": self.shard}
+        options |= self.bucketing | self.drawing
+        if self.capacity is not None:
+            return PackingBatchSampler(lengths, self.capacity, **options)
+        return BucketBatchSampler(
+            lengths, budget=self.budget, batch_size=self.batch_size, **options
+        )
+
+    def check(self, dataset: Any, loader_options: Mapping[str, Any]) -> None:
+        """Raise `ValueError` for any option that another would override or ignore."""
+        if self.bucketing and self.lengths is None:
+            option = next(iter(self.bucketing))
+            raise ValueError(f"{option} is an option for bucketing: pass lengths too.")
+        if isinstance(dataset, IterableDataset):
+            self._check_for_iterable(dataset)
+            return
+        if self.capacity is not None:
+            self._check_capacity()
+        else:
+            self._check_size(dataset, loader_options.get("batch_sampler") is not None)
+        for option in ("sampler", "batch_sampler"):
+            if loader_options.get(option) is not None and self._chooses_order():
+                raise ValueError(
+                    f"{option} would choose the order, and so would lengths, weights, shuffle or "
+                    "shard. Give one or the other."
+                )
+        if loader_options.get("drop_last"):
+            self._check_drop_last()
+
+    def _chooses_order(self) -> bool:
+        return self.lengths is not None or bool(self.shuffle or self.shard or self.drawing)
+
+    def _check_for_iterable(self, dataset: IterableDataset[Any]) -> None:
+        given = {"lengths": self.lengths, "budget": self.budget, "capacity": self.capacity}
+        given |= {"shuffle": self.shuffle or None, "shard": self.shard or None, **self.drawing}
+        refused = [option for option, value in given.items() if value is not None]
+        is_batched = isinstance(dataset, Stream)
+        if is_batched and self.batch_size is not None:
+            refused.append("batch_size")
+        if not is_batched and self.batch_size is None:
+            refused.append("a missing batch_size")
+        if refused:
+            raise ValueError(
+                f"An iterable dataset cannot be loaded with {refused[0]}. BucketStream and "
+                "PackingStream batch, shuffle and shard one, and take those options themselves."
+            )
+
+    def _check_capacity(self) -> None:
+        if self.lengths is None or self.batch_size is not None or self.budget is not None:
+            raise ValueError(
+                "capacity needs lengths, and takes the place of batch_size and budget."
+            )
+        if extra := self.bucketing.keys() - _ALSO_FOR_PACKING:
+            raise ValueError(f"{min(extra)} is an option for bucketing, and capacity packs.")
+
+    def _check_size(self, dataset: Any, has_batch_sampler: bool) -> None:
+        if self.batch_size is None and self.budget is None and not has_batch_sampler:
+            raise ValueError("make_loader needs batch_size, or budget with lengths.")
+        if self.budget is not None and self.lengths is None:
+            known = "dataset.lengths" if hasattr(type(dataset), "lengths") else "[one per sample]"
+            raise ValueError(
+                f"A budget is in the unit of the samples' lengths: pass lengths={known}."
+            )
+
+    def _check_drop_last(self) -> None:
+        if self.lengths is not None:
+            raise ValueError(
+                "drop_last has no meaning with lengths: bucketed batches differ in size by design, "
+                "and dropping the short ones would lose the same kind of sample every epoch."
+            )
+        if self.drawing:
+            raise ValueError(
+                f"drop_last cannot go with {min(self.drawing)}. For full batches, make "
+                "samples_per_epoch a multiple of batch_size times the number of ranks."
+            )
