@@ -18,7 +18,7 @@ from padcollate.fields.arrays import suggested_dim
 from padcollate.rules import Pad
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.kinds import Kind
-from padcollate.structure.paths import Path
+from padcollate.structure.paths import FieldPath
 
 _ADVICE = {
     "none": "Fix those samples.",
@@ -36,7 +36,7 @@ Members = list[tuple[ValueSignature, Indices]]
 
 class Findings:
     def __init__(
-        self, record: ScanRecord, profiles: Mapping[Path, Profile], fitter: Fitter
+        self, record: ScanRecord, profiles: Mapping[FieldPath, Profile], fitter: Fitter
     ) -> None:
         self._record = record
         self._profiles = profiles
@@ -93,7 +93,7 @@ class Findings:
             ["The stream ended there, so any later samples were not read."] if last else [],
         )
 
-    def _describe(self, path: Path) -> Callable[[int], str]:
+    def _describe(self, path: FieldPath) -> Callable[[int], str]:
         def detail(index: int) -> str:
             for signature, group in self._record.fields.get(path, {}).items():
                 for shape in group.shapes()[group.indices() == index].tolist():

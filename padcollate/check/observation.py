@@ -29,7 +29,7 @@ from padcollate.structure.kinds import (
     kind_of,
     kind_of_type,
 )
-from padcollate.structure.paths import Path
+from padcollate.structure.paths import FieldPath
 from padcollate.structure.walk import leaves
 
 # In a path, this stands for every item of a list.
@@ -37,7 +37,7 @@ ITEM = ...
 
 
 # A field's path, signature, shape and marks.
-FieldObservation = tuple[Path, ValueSignature, tuple[int, ...], int]
+FieldObservation = tuple[FieldPath, ValueSignature, tuple[int, ...], int]
 
 # Lists nested deeper than this are not read.
 _MOST_LISTS = 3
@@ -47,7 +47,7 @@ _NEVER_CONTAINERS = frozenset([str, int, float, torch.Tensor])
 class Refusal(NamedTuple):
     """The error that a collate function raised for a sample."""
 
-    path: Path
+    path: FieldPath
     cause: str
     # The fixes that it offered. Only the first refusal for a cause has them.
     fixes: tuple[Advice, ...] = ()
@@ -56,7 +56,7 @@ class Refusal(NamedTuple):
 class Observation(NamedTuple):
     fields: list[FieldObservation]
     # The number of items in each list that is not an array.
-    counts: list[tuple[Path, int]]
+    counts: list[tuple[FieldPath, int]]
     file: str | None = None
     # The exception's type and text, if the sample could not be read.
     error: tuple[str, str] | None = None
@@ -73,10 +73,10 @@ def failure(error: Exception, file: str | None = None) -> Observation:
     return Observation([], [], file, (type(error).__name__, str(error)[:500]))
 
 
-def _visit(sample: Sample, start: Path, observation: Observation) -> None:
+def _visit(sample: Sample, start: FieldPath, observation: Observation) -> None:
     found, depth = observation.fields, len(start)
 
-    def enter(path: Path, value: Any) -> bool:
+    def enter(path: FieldPath, value: Any) -> bool:
         if type(value) in _NEVER_CONTAINERS:
             return False
         signature = _container_signature(value, len(path) == depth)
@@ -101,7 +101,7 @@ def _visit(sample: Sample, start: Path, observation: Observation) -> None:
                 observation.counts.append((path, len(value)))
 
 
-def _leaf_kind(value: Any, path: Path, depth: int) -> Kind:
+def _leaf_kind(value: Any, path: FieldPath, depth: int) -> Kind:
     kind = kind_of(value, root=len(path) == depth)
     if kind not in CONTAINERS:
         return kind
@@ -112,7 +112,7 @@ def _leaf_kind(value: Any, path: Path, depth: int) -> Kind:
     return Kind.OTHER
 
 
-def _visit_items(items: list[Any], path: Path, observation: Observation) -> None:
+def _visit_items(items: list[Any], path: FieldPath, observation: Observation) -> None:
     signature = observation.fields[-1][1]
     if signature in (TEXT_LIST, UNEVEN, OF_OBJECTS) or not items:
         observation.counts.append((path, len(items)))

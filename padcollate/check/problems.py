@@ -11,7 +11,7 @@ from padcollate._util.formatting import printable
 from padcollate.check.observation import ITEM
 from padcollate.check.record import ScanRecord
 from padcollate.sampling.lengths import Indices
-from padcollate.structure.paths import Path, path_label, path_name
+from padcollate.structure.paths import FieldPath, path_label, path_name
 
 _NAMED = 3
 _SUBJECTS = {"exception": "reading", "refused": "the collate function"}
@@ -51,7 +51,7 @@ class Finding(NamedTuple):
 def make_finding(
     record: ScanRecord,
     kind: str,
-    path: Path,
+    path: FieldPath,
     indices: Indices,
     fault: str,
     detail: Callable[[int], str] | None = None,
@@ -82,7 +82,7 @@ def _examples(
     return lines
 
 
-def subject_of(path: Path) -> str:
+def subject_of(path: FieldPath) -> str:
     if ITEM not in path:
         return printable(path_label(path)) if path else "the sample"
     last = len(path) - 1 - path[::-1].index(ITEM)

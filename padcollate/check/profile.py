@@ -13,7 +13,7 @@ from padcollate.check.record import Group, ScanRecord
 from padcollate.check.signature import OF_OBJECTS, UNEVEN, Mark, ValueSignature, python_signature
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.kinds import CONTAINERS, Kind
-from padcollate.structure.paths import Path
+from padcollate.structure.paths import FieldPath
 
 # A trait that at most this fraction of samples has is treated as a mistake.
 _RARE = 0.05
@@ -29,7 +29,7 @@ class Role(Enum):
 
 @dataclass
 class Profile:
-    path: Path
+    path: FieldPath
     signature: ValueSignature
     # The samples of the usual signature, and their `[samples, rank]` shapes.
     indices: Indices
@@ -77,11 +77,11 @@ class Profile:
         return list(self.variable_axes) or self.varying() or [self.signature.rank - 1]
 
 
-def profiles(record: ScanRecord) -> dict[Path, Profile]:
+def profiles(record: ScanRecord) -> dict[FieldPath, Profile]:
     """Every field that was seen, containers included, parents first."""
-    found: dict[Path, Profile] = {}
-    rows: dict[Path, dict[ValueSignature, Group]] = {}
-    siblings: dict[Path, list[Profile]] = {}
+    found: dict[FieldPath, Profile] = {}
+    rows: dict[FieldPath, dict[ValueSignature, Group]] = {}
+    siblings: dict[FieldPath, list[Profile]] = {}
     for path, groups in record.fields.items():
         parent = found.get(path[:-1])
         if path and parent is None:
@@ -113,7 +113,7 @@ def is_rare(count: int, total: int) -> bool:
     return count <= max(1, _RARE * total) and total - count >= 3
 
 
-def _role(path: Path, parent: Profile) -> Role:
+def _role(path: FieldPath, parent: Profile) -> Role:
     if path[-1] is ITEM or parent.signature.kept_whole:
         return Role.RARE if parent.role is Role.RARE else Role.INNER
     is_usual = path[-1] in (parent.signature.keys or ())
@@ -148,7 +148,7 @@ def _with_rows(
     return merged
 
 
-def _profile(path: Path, groups: dict[ValueSignature, Group]) -> Profile:
+def _profile(path: FieldPath, groups: dict[ValueSignature, Group]) -> Profile:
     floats = Counter[ValueSignature]()
     for signature, group in groups.items():
         if signature.dtype in ("float32", "float64") and signature.python:

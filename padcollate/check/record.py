@@ -11,7 +11,7 @@ from padcollate.check.observation import Observation, Refusal
 from padcollate.check.signature import Mark, ValueSignature
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.kinds import Kind
-from padcollate.structure.paths import Path
+from padcollate.structure.paths import FieldPath
 
 # A cap on what is recorded. Samples keyed by an id would otherwise each add a field and a
 # signature.
@@ -60,16 +60,16 @@ class ScanRecord:
     def __init__(self, *, indexed: bool) -> None:
         self.indexed = indexed
         self.count = 0
-        self.fields: dict[Path, dict[ValueSignature, Group]] = {}
+        self.fields: dict[FieldPath, dict[ValueSignature, Group]] = {}
         # Whether there were more fields than are kept.
         self.overflowed = False
-        self.marked: dict[tuple[Path, Mark], Group] = {}
+        self.marked: dict[tuple[FieldPath, Mark], Group] = {}
         # For lists that are not arrays, each "shape" is the number of items.
-        self.counts: dict[Path, Group] = {}
+        self.counts: dict[FieldPath, Group] = {}
         # By exception type.
         self.failed: dict[str, Group] = {}
         self.messages: dict[int, str] = {}
-        self.refused: dict[tuple[Path, str], tuple[Refusal, Group]] = {}
+        self.refused: dict[tuple[FieldPath, str], tuple[Refusal, Group]] = {}
         self.files = Strings()
 
     def add(self, observation: Observation) -> None:
@@ -103,7 +103,7 @@ class ScanRecord:
             if path in self.fields:
                 self.counts.setdefault(path, Group()).add(index, (count,))
 
-    def _mark(self, path: Path, marks: int, index: int) -> None:
+    def _mark(self, path: FieldPath, marks: int, index: int) -> None:
         for mark in Mark:
             if marks & mark:
                 self.marked.setdefault((path, mark), Group()).add(index, ())
@@ -115,6 +115,6 @@ class ScanRecord:
         vars(self).update(state)
 
 
-def cause_of(refusal: Refusal) -> tuple[Path, str]:
+def cause_of(refusal: Refusal) -> tuple[FieldPath, str]:
     """The same for refusals that differ only in their numbers."""
     return refusal.path, re.sub(r"\d[\d,]*", "", refusal.cause)

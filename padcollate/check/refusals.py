@@ -20,7 +20,7 @@ from padcollate.errors import CollateError
 from padcollate.fields.context import Remedy
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.kinds import Batch, Sample
-from padcollate.structure.paths import Path
+from padcollate.structure.paths import FieldPath
 
 _VOTERS = 5
 _TRIES = 50
@@ -35,7 +35,7 @@ class Trial:
         self._given = collate
         # Use a copy, so that the user's own `Collate` still gives its one-time warnings.
         self._collate = copy.copy(collate) if isinstance(collate, Collate) else collate
-        self._explained: set[tuple[Path, str]] = set()
+        self._explained: set[tuple[FieldPath, str]] = set()
         self.usual: list[Sample] = []
 
     def __call__(self, sample: Sample) -> Observation:
@@ -134,11 +134,11 @@ def copied(samples: list[Sample]) -> list[Any]:
         return list(samples)
 
 
-def _named(path: Path) -> Path:
+def _named(path: FieldPath) -> FieldPath:
     return tuple(key for key in path if key is not ITEM)
 
 
-def _varieties(record: ScanRecord, found: dict[Path, Profile]) -> list[Indices]:
+def _varieties(record: ScanRecord, found: dict[FieldPath, Profile]) -> list[Indices]:
     """For each signature and mark of each field, the samples that have it, most common first.
 
     Two rare kinds may each collate with the typical samples, and yet not with one another.
@@ -149,7 +149,7 @@ def _varieties(record: ScanRecord, found: dict[Path, Profile]) -> list[Indices]:
     return sorted(filter(len, holders), key=len, reverse=True)[:_MOST_VARIETIES]
 
 
-def _oddness(record: ScanRecord, found: dict[Path, Profile]) -> Any:
+def _oddness(record: ScanRecord, found: dict[FieldPath, Profile]) -> Any:
     """For each sample, how far its fields are from their commonest signatures and sizes."""
     oddness = np.zeros(record.count)
     for group in record.failed.values():

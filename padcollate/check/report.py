@@ -19,7 +19,7 @@ from padcollate.errors import CollateError
 from padcollate.memory.segment import free_shared_bytes
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.kinds import CONTAINERS, Batch, Sample
-from padcollate.structure.paths import Path, path_name
+from padcollate.structure.paths import FieldPath, path_name
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -143,7 +143,7 @@ class Report:
         }
 
     @functools.cached_property
-    def _padding(self) -> dict[Path, estimates.Padding]:
+    def _padding(self) -> dict[FieldPath, estimates.Padding]:
         """Cached, because it plans whole epochs and a notebook renders a report twice."""
         varying = [profile for profile in self._leaves if profile.variable_axes]
         return {p.path: estimates.padding(p, estimates.plans(p, self._batch_size)) for p in varying}
@@ -174,7 +174,7 @@ class Report:
             "unreadable": sum(group.count for group in self._record.failed.values()),
         }
 
-    def _channels(self, path: Path) -> Counter[int]:
+    def _channels(self, path: FieldPath) -> Counter[int]:
         channels = Counter[int]()
         for signature, group in self._record.fields.get(path, {}).items():
             # Three axes, or a long first axis, mean that a transform has made features of it.

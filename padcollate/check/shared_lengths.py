@@ -8,7 +8,7 @@ import numpy as np
 from padcollate.check.profile import Profile, is_rare
 from padcollate.check.record import ScanRecord
 from padcollate.sampling.lengths import Indices
-from padcollate.structure.paths import Path
+from padcollate.structure.paths import FieldPath
 
 # Samples that are compared first, to spare most pairs of fields a full comparison.
 _PROBED = 200
@@ -17,7 +17,7 @@ _EVIDENCE = 4
 
 
 class Lengths(NamedTuple):
-    path: Path
+    path: FieldPath
     # One for each sample, and -1 where it has none.
     sizes: Indices
 

@@ -13,7 +13,7 @@ from padcollate.collate.ruleset import entries_code
 from padcollate.fields.arrays import suggested_dim
 from padcollate.rules import Keep, Pad, Rule, Sparse, Stack
 from padcollate.structure.kinds import CONTAINERS, Kind
-from padcollate.structure.paths import Path, exact_names, path_name, plain_key
+from padcollate.structure.paths import FieldPath, exact_names, path_name, plain_key
 
 # With more rules than this, a fix shows its own entry and not the whole `Collate`.
 _MOST_SHOWN = 20
@@ -21,10 +21,10 @@ _WIDER = {"float32": "float64", "complex64": "complex128"}
 
 
 class Fitter:
-    def __init__(self, profiles: Mapping[Path, Profile], *, overflowed: bool) -> None:
+    def __init__(self, profiles: Mapping[FieldPath, Profile], *, overflowed: bool) -> None:
         self._profiles = profiles
         self._overflowed = overflowed
-        self._children: dict[Path, list[Profile]] = {}
+        self._children: dict[FieldPath, list[Profile]] = {}
         for path, profile in profiles.items():
             if path:
                 self._children.setdefault(path[:-1], []).append(profile)
@@ -40,7 +40,7 @@ class Fitter:
                     rules |= inner
         return self._collate(rules)
 
-    def offer(self, purpose: str, changes: Mapping[Path, Rule]) -> Offer:
+    def offer(self, purpose: str, changes: Mapping[FieldPath, Rule]) -> Offer:
         """The code of the fitted `Collate`, with some rules replaced."""
         if len(self._rules) > _MOST_SHOWN:
             named = {self._name(path, rule): rule for path, rule in changes.items()}
@@ -48,10 +48,10 @@ class Fitter:
         kept = {p: r for p, r in self._rules.items() if not any(p[: len(c)] == c for c in changes)}
         return Offer(purpose, repr(self._collate({**kept, **changes})))
 
-    def maybe(self, path: Path) -> Maybe:
+    def maybe(self, path: FieldPath) -> Maybe:
         return Maybe(self._inner_rules(self._profiles[path]))
 
-    def each(self, path: Path) -> Each | None:
+    def each(self, path: FieldPath) -> Each | None:
         """For a list whose items have been seen, and are worth batching."""
         items = self._profiles.get((*path, ITEM))
         if items is None or self._overflowed or not self._profiles[path].has_only_lists:
@@ -60,11 +60,11 @@ class Fitter:
         return None if isinstance(rules, Keep) else Each(rules)
 
     @functools.cached_property
-    def _rules(self) -> dict[Path, Rule]:
+    def _rules(self) -> dict[FieldPath, Rule]:
         usual = [p for p in self._profiles.values() if p.role is Role.USUAL]
         return {p.path: rule for p in usual if (rule := _rule(p)) is not None}
 
-    def _collate(self, rules: Mapping[Path, Rule]) -> Collate:
+    def _collate(self, rules: Mapping[FieldPath, Rule]) -> Collate:
         # As the default, a rule reaches only samples that are arrays.
         if () in rules and self._profiles[()].signature.rank and not isinstance(rules[()], Keep):
             return Collate(rules[()])
@@ -72,7 +72,7 @@ class Fitter:
             return Collate(rules[()])
         return Collate({self._name(path, rule): rule for path, rule in rules.items()})
 
-    def _name(self, path: Path, rule: Rule) -> Hashable:
+    def _name(self, path: FieldPath, rule: Rule) -> Hashable:
         keys = tuple(map(plain_key, path))
         name = path_name(keys)
         # A literal key with a dot wins over a dotted name, but only in a batch that has it.
@@ -92,7 +92,7 @@ class Fitter:
         names = exact_names([path[len(profile.path) :] for path in rules])
         return dict(zip(names, rules.values()))
 
-    def _explicit_rules(self, profile: Profile) -> Iterator[tuple[Path, Rule]]:
+    def _explicit_rules(self, profile: Profile) -> Iterator[tuple[FieldPath, Rule]]:
         """Rules with shapes and dtypes, for the samples in which this field has a value."""
         path, children = profile.path, self._children.get(profile.path, [])
         if profile.signature.kind not in CONTAINERS:

@@ -11,7 +11,7 @@ from padcollate.fields.context import Context, Remedy
 from padcollate.memory.allocate import in_worker
 from padcollate.memory.transport import check_picklable, sendable
 from padcollate.structure.kinds import Batch, type_name
-from padcollate.structure.paths import Path
+from padcollate.structure.paths import FieldPath
 from padcollate.structure.walk import leaves
 
 
@@ -65,7 +65,7 @@ def check_sendable(batch: Batch, context: Context) -> None:
     # The fields that were walked into, as opposed to those that a rule was given.
     containers = {path[:-1] for path in context.walked.values if path}
     failures = ((*leaf, _failure(leaf[1])) for leaf in leaves(batch, lambda p, _: p in containers))
-    whole: tuple[Path, Any, Exception] = ((), None, failure)
+    whole: tuple[FieldPath, Any, Exception] = ((), None, failure)
     path, part, cause = next((found for found in failures if found[2] is not None), whole)
     column = Column(path, context.walked.values.get(path, ()), context)
     lines = []

@@ -9,7 +9,7 @@ from padcollate._util.formatting import listed, shortened
 from padcollate.errors import CollateError
 from padcollate.rules import Rule
 from padcollate.structure.kinds import Kind, Sample, kind_of
-from padcollate.structure.paths import Path, path_name, plain_key
+from padcollate.structure.paths import FieldPath, path_name, plain_key
 from padcollate.structure.walk import children, in_sample, leaves
 
 _LISTED = 20
@@ -21,7 +21,7 @@ class Route(NamedTuple):
 
     name: Hashable
     # What is left to match: keys, or a string that may be dotted.
-    rest: Path | str
+    rest: FieldPath | str
     rule: Rule
 
     @classmethod
@@ -29,13 +29,13 @@ class Route(NamedTuple):
         is_path = isinstance(name, tuple | str) and name != ""
         return cls(name, name if is_path else (name,), rule)  # type: ignore[arg-type]
 
-    def literal_path(self) -> Path:
+    def literal_path(self) -> FieldPath:
         """The rest of the path when there is no sample to match: every dot separates two keys."""
         return tuple(self.rest.split(".")) if isinstance(self.rest, str) else self.rest
 
-    def resolve(self, samples: Sequence[Sample]) -> Path:
+    def resolve(self, samples: Sequence[Sample]) -> FieldPath:
         """The path of this route's field, by the first sample that has it."""
-        best: tuple[Path, Route] = ((), self)
+        best: tuple[FieldPath, Route] = ((), self)
         for sample in samples:
             path, route = self._follow(sample)
             if route.rest == ():
@@ -43,9 +43,9 @@ class Route(NamedTuple):
             best = max(best, (path, route), key=lambda pair: len(pair[0]))
         return (*best[0], *best[1].literal_path())
 
-    def _follow(self, value: Any) -> tuple[Path, "Route"]:
+    def _follow(self, value: Any) -> tuple[FieldPath, "Route"]:
         route = self
-        path: Path = ()
+        path: FieldPath = ()
         while route.rest != () and (in_sample(path, value) or (not path and type(value) is list)):
             items = dict(children(value))
             found = step(route, items, isinstance(value, list | tuple))
@@ -74,19 +74,19 @@ def step(route: Route, keys: Collection[Hashable], indexed: bool) -> tuple[Hasha
     return None
 
 
-def _splits(rest: Path | str) -> Iterator[tuple[Hashable, Path | str]]:
+def _splits(rest: FieldPath | str) -> Iterator[tuple[Hashable, FieldPath | str]]:
     if isinstance(rest, tuple):
         yield rest[0], rest[1:]
         return
     cuts = [i for i in reversed(range(len(rest) - 1)) if rest[i] == "."]
-    parts: list[tuple[str, Path | str]] = [(rest, ())]
+    parts: list[tuple[str, FieldPath | str]] = [(rest, ())]
     parts += [(rest[:i], rest[i + 1 :]) for i in cuts]
     yield from parts
     yield from ((int(key), more) for key, more in parts if key.removeprefix("-").isdecimal())
 
 
 def name_for(
-    path: Path, samples: Sequence[Sample], rule: Rule, *, optional: bool = False
+    path: FieldPath, samples: Sequence[Sample], rule: Rule, *, optional: bool = False
 ) -> Hashable:
     """The shortest Python literal that leads to the field at `path`."""
     keys = tuple(map(plain_key, path))

@@ -14,7 +14,7 @@ from padcollate.registry import AUTO
 from padcollate.rules import Rule, Stack
 from padcollate.rules.function import FunctionRule
 from padcollate.structure.kinds import Sample
-from padcollate.structure.paths import Path
+from padcollate.structure.paths import FieldPath
 
 RuleSpec = Rule | str | tuple[str, Mapping[str, Any]] | Callable[[list[Any]], Any]
 Rules = RuleSpec | Mapping[Any, RuleSpec] | None
@@ -60,7 +60,7 @@ class RuleSet(NamedTuple):
         named = f"{{{entries_code(self.named())}}}"
         return [named] if default == "Stack()" else [named, f"default={default}"]
 
-    def replaced(self, changes: Mapping[Path, Rule], samples: Sequence[Sample]) -> RuleSet:
+    def replaced(self, changes: Mapping[FieldPath, Rule], samples: Sequence[Sample]) -> RuleSet:
         """With these rules for these fields, in place of any for them or for their parts."""
         located = {route.resolve(samples): route.rule for route in self.routes}
         kept = {
@@ -77,7 +77,7 @@ class RuleSet(NamedTuple):
             routes.append(Route.start(name, rule))
         return RuleSet(tuple(routes), self.default)
 
-    def below(self, path: Path, samples: Sequence[Sample]) -> list[Route]:
+    def below(self, path: FieldPath, samples: Sequence[Sample]) -> list[Route]:
         """The routes that lead into `path`, with what is left of each from there."""
         located = [(route.resolve(samples), route) for route in self.routes]
         return [

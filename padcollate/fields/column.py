@@ -14,7 +14,7 @@ from padcollate.errors import CollateError, NoRoomError
 from padcollate.fields.context import Context, Fault, Remedy
 from padcollate.memory.allocate import CPU, allocate
 from padcollate.structure.kinds import MAX_DEPTH
-from padcollate.structure.paths import Path, path_label
+from padcollate.structure.paths import FieldPath, path_label
 
 _NAMED = 5
 
@@ -22,7 +22,7 @@ _NAMED = 5
 class Column:
     __slots__ = ("context", "path", "types", "values")
 
-    def __init__(self, path: Path, values: Sequence[Any], context: Context) -> None:
+    def __init__(self, path: FieldPath, values: Sequence[Any], context: Context) -> None:
         self.path = path
         self.values = values
         # Counting is quicker than hashing, and nearly every field has one type.

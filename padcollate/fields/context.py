@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from padcollate._util.explanation import Advice, NamedSample, SampleLine, extended
 from padcollate.fields.sample_origin import describe_sample
 from padcollate.structure.kinds import Sample
-from padcollate.structure.paths import Path
+from padcollate.structure.paths import FieldPath
 
 DEFAULT_MAX_BYTES = 8 * 1024**3
 
@@ -35,7 +35,7 @@ class Fault(NamedTuple):
     """A field that cannot be batched, and what might fix it."""
 
     context: Context
-    path: Path
+    path: FieldPath
     values: Sequence[Any]
     # By purpose: a rule, or a dict of changes to the options of the field's own rule.
     fixes: Mapping[str, Any]
@@ -60,7 +60,7 @@ class Advisor(Protocol):
         """Called before an output of `size` bytes is refused."""
         return
 
-    def is_first_look(self, path: Path) -> bool:
+    def is_first_look(self, path: FieldPath) -> bool:
         """True once for each field, for a check that is too costly to make in every batch."""
         return False
 
@@ -79,8 +79,8 @@ class Walked:
 
     def __init__(self, notes: dict[Hashable, Any] | None = None) -> None:
         # Each field's values, and the rule that was chosen for it.
-        self.values: dict[Path, Sequence[Any]] = {}
-        self.rules: dict[Path, Any] = {}
+        self.values: dict[FieldPath, Sequence[Any]] = {}
+        self.rules: dict[FieldPath, Any] = {}
         # What rules tell each other through `Field.notes`.
         self.notes = {} if notes is None else notes
 
@@ -89,7 +89,7 @@ class OuterField(NamedTuple):
     """The field whose contents an `Each` or a `Maybe` is collating."""
 
     context: Context
-    path: Path
+    path: FieldPath
     values: Sequence[Any]
     # That `Each` or `Maybe`.
     rule: Any
@@ -132,7 +132,7 @@ class Context(NamedTuple):
         return self._replace(advisor=advisor, walked=Walked())
 
     @property
-    def base(self) -> Path:
+    def base(self) -> FieldPath:
         """The path of `samples` themselves."""
         return () if self.outer is None else self.outer.path
 
@@ -140,7 +140,7 @@ class Context(NamedTuple):
     def noun(self) -> str:
         return "sample" if self.outer is None else self.outer.noun
 
-    def is_root(self, path: Path) -> bool:
+    def is_root(self, path: FieldPath) -> bool:
         """Whether the values at `path` are whole samples."""
         if self.outer is None:
             return not path
@@ -149,7 +149,7 @@ class Context(NamedTuple):
     def outermost(self) -> Context:
         return self if self.outer is None else self.outer.context.outermost()
 
-    def verb(self, path: Path) -> str:
+    def verb(self, path: FieldPath) -> str:
         """What an error says cannot be done to the field."""
         return getattr(self.walked.rules.get(path), "_verb", "collate")
 
@@ -167,7 +167,7 @@ class Context(NamedTuple):
         line = self.outer.context.where(sample)
         return line if item is None else extended(line, f", item {item}")
 
-    def nearest(self, path: Path, keys: Sequence[Hashable]) -> Sequence[Any] | None:
+    def nearest(self, path: FieldPath, keys: Sequence[Hashable]) -> Sequence[Any] | None:
         """The values of the field with one of these keys that is beside `path`, or above it."""
         for end in reversed(range(len(path))):
             for key in keys:

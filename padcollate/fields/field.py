@@ -19,7 +19,7 @@ from padcollate.fields.padding import PadValue, check_pad_value
 from padcollate.fields.validate import stack_quickly, validate_arrays
 from padcollate.results import PaddedBatch, RaggedBatch
 from padcollate.results.base import with_layout
-from padcollate.structure.paths import Path
+from padcollate.structure.paths import FieldPath
 
 
 class Field:
@@ -43,7 +43,7 @@ class Field:
     _checked = False
     _refusal: CollateError | None = None
 
-    def __init__(self, path: Path, values: Sequence[Any]) -> None:
+    def __init__(self, path: FieldPath, values: Sequence[Any]) -> None:
         self.path = path
         self._column = Column(path, values, Context.start(values))
 

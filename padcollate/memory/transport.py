@@ -24,7 +24,7 @@ from padcollate.memory.copies import reduce_copy
 from padcollate.memory.segment import lease_of
 from padcollate.memory.views import bytes_of, write_bytes
 from padcollate.structure.kinds import Batch
-from padcollate.structure.paths import Path
+from padcollate.structure.paths import FieldPath
 from padcollate.structure.walk import map_leaves
 
 _TORCH_SAVE_PROTOCOL = 2
@@ -131,7 +131,7 @@ def sendable(batch: Batch) -> Any:
     return map_leaves(_sendable_leaf, batch, _is_plain_container)
 
 
-def _is_plain_container(path: Path, value: Any) -> bool:
+def _is_plain_container(path: FieldPath, value: Any) -> bool:
     if type(value) in (list, tuple, dict):
         return len(path) < _DEPTH
     return isinstance(value, tuple) and type(value).__module__.startswith(_OWN_TUPLES)

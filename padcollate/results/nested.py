@@ -24,7 +24,7 @@ from padcollate.structure.kinds import (
     kind_of_type,
     type_name,
 )
-from padcollate.structure.paths import Path
+from padcollate.structure.paths import FieldPath
 from padcollate.structure.walk import children, map_leaves
 
 RESULTS = (Result, PackedSequence)
@@ -139,7 +139,7 @@ def as_fields(*parts: Any) -> tuple[Any, ...]:
 restore_as("Fields", lambda axes, side: as_fields)
 
 
-def has_fields(path: Path, batch: Any) -> bool:
+def has_fields(path: FieldPath, batch: Any) -> bool:
     """Whether `batch` is a container of fields rather than the batch of a single field."""
     return kind_of_type(type(batch)) in CONTAINERS and not isinstance(batch, RESULTS)
 

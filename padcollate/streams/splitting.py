@@ -9,7 +9,7 @@ from padcollate.sampling.lengths import Namer
 from padcollate.sampling.planners.plan import Random
 from padcollate.streams.batchers import Buffer
 from padcollate.structure.kinds import NUMBERS, Sample, StreamBatch, has_axes
-from padcollate.structure.paths import Path, path_label
+from padcollate.structure.paths import FieldPath, path_label
 from padcollate.structure.walk import in_sample, leaves, map_leaves
 
 _ALWAYS_CUT = [("input_ids",), ("labels",), ("attention_mask",)]
@@ -88,7 +88,7 @@ class Splitter:
     ) -> list[set[int]]:
         """For each sample, which of its fields, counted in order, have an entry for each token."""
         fields = [list(leaves(sample, _is_container)) for sample in samples]
-        seen: dict[Path, list[tuple[int, int]]] = {}
+        seen: dict[FieldPath, list[tuple[int, int]]] = {}
         for index, found in enumerate(fields):
             for path, value in found:
                 if (
@@ -119,7 +119,7 @@ class Splitter:
         ]
 
 
-def _is_container(path: Path, value: Any) -> bool:
+def _is_container(path: FieldPath, value: Any) -> bool:
     return in_sample(path, value) and not (path and _is_flat_tuple(value))
 
 

@@ -7,10 +7,11 @@ import numpy as np
 
 from padcollate._util.formatting import shortened
 
-Path = tuple[Hashable, ...]
+# The keys that lead from a sample to one of its fields.
+FieldPath = tuple[Hashable, ...]
 
 
-def path_name(path: Path) -> Hashable:
+def path_name(path: FieldPath) -> Hashable:
     """The shortest way to name this field in a dict of rules."""
     if len(path) == 1 and not isinstance(path[0], tuple):
         return path[0]
@@ -19,11 +20,11 @@ def path_name(path: Path) -> Hashable:
     return path
 
 
-def path_label(path: Path) -> str:
+def path_label(path: FieldPath) -> str:
     return f"field {shortened(repr(path_name(path)), 120)}" if path else "the samples"
 
 
-def exact_names(paths: Collection[Path]) -> list[Hashable]:
+def exact_names(paths: Collection[FieldPath]) -> list[Hashable]:
     """Names that mean the same fields when there is no sample to match them with."""
     plain = [tuple(plain_key(key) if plain_key(key) == key else key for key in p) for p in paths]
     has_dots = any(isinstance(key, str) and "." in key for keys in plain for key in keys)

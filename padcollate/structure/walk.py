@@ -9,18 +9,20 @@ import torch
 
 from padcollate.structure.containers import container_of
 from padcollate.structure.kinds import CONTAINERS, MAX_DEPTH, kind_of
-from padcollate.structure.paths import Path
+from padcollate.structure.paths import FieldPath
 
 # Says whether to go into the value at a path.
-Enter = Callable[[Path, Any], bool]
+Enter = Callable[[FieldPath, Any], bool]
 
 
-def in_sample(path: Path, value: Any) -> bool:
+def in_sample(path: FieldPath, value: Any) -> bool:
     """Whether `Collate` would treat this value as a container of fields."""
     return kind_of(value, root=not path) in CONTAINERS
 
 
-def leaves(value: Any, enter: Enter = in_sample, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def leaves(
+    value: Any, enter: Enter = in_sample, path: FieldPath = ()
+) -> Iterator[tuple[FieldPath, Any]]:
     """Yield each leaf with its path. A container that contains itself is not entered again."""
     if not enter(path, value):
         yield path, value
@@ -41,7 +43,9 @@ def leaves(value: Any, enter: Enter = in_sample, path: Path = ()) -> Iterator[tu
             del stack[-1], above[-1]
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any, enter: Enter, path: Path = ()) -> Any:
+def map_leaves(
+    function: Callable[[Any], Any], value: Any, enter: Enter, path: FieldPath = ()
+) -> Any:
     """The same containers, with `function` applied to each value that is not entered."""
     if len(path) >= MAX_DEPTH or not enter(path, value):
         return function(value)
@@ -70,7 +74,7 @@ def equal(first: Any, second: Any) -> bool:
     if first is second:
         return True
 
-    def enter(path: Path, value: Any) -> bool:
+    def enter(path: FieldPath, value: Any) -> bool:
         return isinstance(value, list) or in_sample(path, value)
 
     ours, theirs = dict(leaves(first, enter)), dict(leaves(second, enter))

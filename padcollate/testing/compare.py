@@ -15,13 +15,13 @@ from padcollate.fields import dtypes, python_numbers
 from padcollate.results.nested import RESULTS, has_fields
 from padcollate.structure import walk
 from padcollate.structure.kinds import NUMBERS, Batch, Kind, is_scipy_sparse, kind_of
-from padcollate.structure.paths import Path
+from padcollate.structure.paths import FieldPath
 
 
-def leaves(batch: Batch) -> Iterator[tuple[Path, Any]]:
+def leaves(batch: Batch) -> Iterator[tuple[FieldPath, Any]]:
     """The fields of a batch. A padded, ragged or packed result is one field."""
 
-    def enter(path: Path, value: Any) -> bool:
+    def enter(path: FieldPath, value: Any) -> bool:
         if not isinstance(value, list):
             return has_fields(path, value)
         return kind_of(value) is not Kind.TEXT_LIST and not _is_rectangle(value)

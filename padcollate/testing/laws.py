@@ -20,7 +20,7 @@ from padcollate.memory.allocate import poisoned
 from padcollate.results import ListBatch, MaybeBatch
 from padcollate.results.nested import RESULTS
 from padcollate.rules import Rule
-from padcollate.structure.paths import Path
+from padcollate.structure.paths import FieldPath
 from padcollate.testing import strategies
 from padcollate.testing.compare import (
     alike,
@@ -187,7 +187,7 @@ def _values_for(rule: Rule | None) -> SearchStrategy[Any]:
     return st.lists(inner, max_size=4) if isinstance(rule, Each) else st.none() | inner
 
 
-def _nested(fields: dict[Path, Any]) -> Any:
+def _nested(fields: dict[FieldPath, Any]) -> Any:
     if () in fields:
         return fields[()]
     keys = dict.fromkeys(path[0] for path in fields)

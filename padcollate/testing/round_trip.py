@@ -21,7 +21,7 @@ from padcollate.structure.kinds import (
     is_number_tuple,
     kind_of,
 )
-from padcollate.structure.paths import Path, path_label
+from padcollate.structure.paths import FieldPath, path_label
 from padcollate.testing.compare import as_array, digest, holds_padded, leaves, same_values, unbind
 
 
@@ -39,10 +39,10 @@ def check_results(samples: list[Sample], batch: Batch, collate: Any) -> None:
                 check_unbinds(result, [f[0] if f else None for f in found], path_label(path))
 
 
-def _at(sample: Sample, path: Path) -> list[Any]:
+def _at(sample: Sample, path: FieldPath) -> list[Any]:
     """The value at `path` in a list, which is empty if there is none."""
 
-    def enter(at: Path, value: Any) -> bool:
+    def enter(at: FieldPath, value: Any) -> bool:
         return len(at) < len(path) and at == path[: len(at)] and walk.in_sample(at, value)
 
     return [value for at, value in walk.leaves(sample, enter) if at == path]
@@ -140,7 +140,7 @@ def _is_alone(output: Any, value: Tensor) -> bool:
     return tensor is not None and tensor.shape[:1] == (1,) and holds_padded(tensor[0], value)
 
 
-def _altered(collate: Any, samples: list[Sample]) -> set[Path]:
+def _altered(collate: Any, samples: list[Sample]) -> set[FieldPath]:
     """The fields whose rule was asked to change the values."""
     tree = walk_samples(collate, samples) if isinstance(collate, Collate) else None
     found = leaves_of(tree) if tree else ()

@@ -10,7 +10,7 @@ from padcollate.collate.fixes.trial import changed_rules, tried
 from padcollate.collate.ruleset import RuleSet, entries_code
 from padcollate.fields.context import Advisor, Fault, Remedy
 from padcollate.fields.sample_origin import are_rebuilt
-from padcollate.structure.paths import Path
+from padcollate.structure.paths import FieldPath
 
 
 class CodeAdvisor(Advisor):
@@ -25,8 +25,8 @@ class CodeAdvisor(Advisor):
         self._rules = rules
         self._code = code
         self._own_code = own_code
-        self._warned_of_shapes: set[Path] = set()
-        self._looked_at: set[Path] = set()
+        self._warned_of_shapes: set[FieldPath] = set()
+        self._looked_at: set[FieldPath] = set()
 
     def advise(self, fault: Fault) -> Sequence[Advice]:
         offers: dict[str, Offer] = {}
@@ -55,7 +55,7 @@ class CodeAdvisor(Advisor):
         if is_about_shapes:
             self._warned_of_shapes.add(fault.path)
 
-    def is_first_look(self, path: Path) -> bool:
+    def is_first_look(self, path: FieldPath) -> bool:
         is_first = path not in self._looked_at
         self._looked_at.add(path)
         return is_first

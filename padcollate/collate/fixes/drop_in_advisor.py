@@ -15,7 +15,7 @@ from padcollate.fields.column import Column
 from padcollate.fields.context import Advisor, Context, Fault, Remedy
 from padcollate.rules import Stack
 from padcollate.structure.kinds import Batch, Sample
-from padcollate.structure.paths import Path
+from padcollate.structure.paths import FieldPath
 from padcollate.structure.walk import in_sample, leaves
 
 
@@ -41,7 +41,7 @@ class DropInAdvisor(Advisor):
         context.walked.rules[fault.path] = Stack()
         return advisor.advise(fault._replace(context=context))
 
-    def rules(self, context: Context, without: Path | None = None) -> RuleSet:
+    def rules(self, context: Context, without: FieldPath | None = None) -> RuleSet:
         """`Collate("stack")`, with `default_collate` for the fields where the two differ."""
         rule = resolve(self._drop_in)
         routes = []
@@ -57,11 +57,11 @@ def _first_sample(context: Context) -> Sample:
     return next((sample for sample in context.samples if sample is not None), None)
 
 
-def _is_plain_container(path: Path, value: Any) -> bool:
+def _is_plain_container(path: FieldPath, value: Any) -> bool:
     return in_sample(path, value) and not registered_collate(value)
 
 
-def _is_in_all(context: Context, path: Path) -> bool:
+def _is_in_all(context: Context, path: FieldPath) -> bool:
     parents = context.walked.values.get(path[:-1], ()) if path else ()
     return all(path[-1] in parent for parent in parents if isinstance(parent, Mapping))
 

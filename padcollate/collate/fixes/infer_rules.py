@@ -20,7 +20,7 @@ from padcollate.fields.validate import validate_arrays
 from padcollate.rules import ArrayRule, Keep, Pad, Rule, Stack
 from padcollate.rules.base import with_options
 from padcollate.structure.kinds import CONTAINERS, Kind, is_array_like, kind_of
-from padcollate.structure.paths import Path, exact_names
+from padcollate.structure.paths import FieldPath, exact_names
 from padcollate.structure.walk import loose_columns
 
 # Deeper or wider than this, the code for a rule would not be worth reading.
@@ -106,8 +106,8 @@ def _nested(
 
 
 def _fields(
-    path: Path, values: Sequence[Any], rules: RuleSet, root: bool, depth: int
-) -> Iterator[tuple[Path, Rule]]:
+    path: FieldPath, values: Sequence[Any], rules: RuleSet, root: bool, depth: int
+) -> Iterator[tuple[FieldPath, Rule]]:
     named = rules.own_rule()
     has_none = any(value is None for value in values)
     if depth > _DEEPEST:

@@ -12,7 +12,7 @@ from padcollate.fields.context import Context, Fault, Remedy
 from padcollate.rules import ArrayRule, Keep, Pad, Rule, Stack
 from padcollate.rules.base import array_options, with_options
 from padcollate.structure.kinds import Kind, kind_of
-from padcollate.structure.paths import Path
+from padcollate.structure.paths import FieldPath
 from padcollate.structure.walk import children, loose_columns
 
 NEGATIVE = 'If these are decibels or logarithms, 0 is not silence: add value="min" to the Pad.'
@@ -22,7 +22,7 @@ _MOST_OPTIONAL = 8
 
 class Candidate(NamedTuple):
     purpose: str
-    changes: Mapping[Path, Rule]
+    changes: Mapping[FieldPath, Rule]
     # Whether it changes only options or padding, and so may be added to another fix.
     mild: bool = False
     note: str | None = None
@@ -66,7 +66,7 @@ def _remedied(
             yield Candidate("To set the shape and dtype", {path: full})
 
 
-def _rules_at(context: Context, rules: RuleSet, path: Path) -> RuleSet:
+def _rules_at(context: Context, rules: RuleSet, path: FieldPath) -> RuleSet:
     routes = rules.below(path[len(context.base) :], context.samples)
     chosen = context.walked.rules
     if not routes and path == context.base and path in chosen and rules.default:
@@ -101,7 +101,7 @@ def _allowing_absent_keys(fault: Fault, rules: RuleSet) -> Iterator[Candidate]:
     yield Candidate("To allow absent keys", changes)
 
 
-def _padding(path: Path, values: Sequence[Any], rule: Rule | None) -> Iterator[Candidate]:
+def _padding(path: FieldPath, values: Sequence[Any], rule: Rule | None) -> Iterator[Candidate]:
     arrays = infer_rules.as_arrays(values, rule)
     if arrays is None or not (varying := arrays.varying()):
         return
@@ -119,7 +119,7 @@ def _padding(path: Path, values: Sequence[Any], rule: Rule | None) -> Iterator[C
 
 
 def _pad_in_place_of(
-    rule: Rule | None, path: Path, arrays: Arrays, dim: Dim
+    rule: Rule | None, path: FieldPath, arrays: Arrays, dim: Dim
 ) -> Iterator[Candidate]:
     options = array_options(rule) if isinstance(rule, ArrayRule) else {}
     if isinstance(rule, Stack) and rule.shape is not None:

@@ -14,7 +14,7 @@ from padcollate.fields.column import Column
 from padcollate.fields.context import Advisor, Context, Fault
 from padcollate.rules import Rule
 from padcollate.structure.kinds import Kind, has_axes, kind_of
-from padcollate.structure.paths import Path
+from padcollate.structure.paths import FieldPath
 
 # A fix whose output would be larger than this is offered after validation, without being run to the
 # end.
@@ -22,7 +22,9 @@ _TRIAL_BYTES = 256 * 1024**2
 _MOST_STEPS = 4
 
 
-def changed_rules(rules: RuleSet, context: Context, changes: Mapping[Path, Rule]) -> RuleSet | None:
+def changed_rules(
+    rules: RuleSet, context: Context, changes: Mapping[FieldPath, Rule]
+) -> RuleSet | None:
     """A `Collate`'s rules, with a change inside any number of `Each` and `Maybe`."""
     changed = _replaced(rules_in(context, rules), context, changes)
     outer = context.outer
@@ -34,7 +36,7 @@ def changed_rules(rules: RuleSet, context: Context, changes: Mapping[Path, Rule]
     return changed_rules(rules, outer.context, {outer.path: outer.rule._with_rules(changed)})
 
 
-def _replaced(rules: RuleSet, context: Context, changes: Mapping[Path, Rule]) -> RuleSet:
+def _replaced(rules: RuleSet, context: Context, changes: Mapping[FieldPath, Rule]) -> RuleSet:
     rule = changes.get(context.base)
     if rule is not None and _reaches_samples(context, rule):
         return RuleSet((), rule)
@@ -116,7 +118,7 @@ def _outermost_field(fault: Fault) -> Column:
     return Column(path, values, context)
 
 
-def _overlap(first: Path, second: Path) -> bool:
+def _overlap(first: FieldPath, second: FieldPath) -> bool:
     return all(a == b for a, b in zip(first, second))
 
 

@@ -22,7 +22,7 @@ from padcollate.rules import ArrayRule, Keep, Rule
 from padcollate.rules.function import FunctionRule
 from padcollate.structure.containers import container_of, is_tensordict
 from padcollate.structure.kinds import Kind
-from padcollate.structure.paths import Path
+from padcollate.structure.paths import FieldPath
 
 
 class Contents:
@@ -87,10 +87,10 @@ class Contents:
     def collate_nothing(self, spreader: Spreader, what: str) -> Any:
         """Build a batch of `spreader.count` empty entries from the rules alone."""
         routes, default = self._rules
-        rules: dict[Path, Rule | None] = {route.literal_path(): route.rule for route in routes}
+        rules: dict[FieldPath, Rule | None] = {route.literal_path(): route.rule for route in routes}
         rules = rules or {(): default}
 
-        def part(path: Path) -> Any:
+        def part(path: FieldPath) -> Any:
             if path in rules:
                 rule = rules[path]
                 if rule is None or _needs_values(rule):
@@ -104,7 +104,7 @@ class Contents:
 
         return part(())
 
-    def _empty_field(self, path: Path, rule: Rule, spreader: Spreader) -> Any:
+    def _empty_field(self, path: FieldPath, rule: Rule, spreader: Spreader) -> Any:
         if isinstance(rule, Keep):
             return [None] * spreader.count
         empty = rule._empty_value(None)
@@ -142,7 +142,7 @@ def _needs_values(rule: Rule) -> bool:
     return (isinstance(rule, ArrayRule) or is_built_in(rule)) and not knows_structure(rule)
 
 
-def _order_by_rules(node: Leaf | Branch, named: list[Path]) -> None:
+def _order_by_rules(node: Leaf | Branch, named: list[FieldPath]) -> None:
     """Order dict keys as the rules list them, which is the only order an empty batch can have."""
     if isinstance(node, Leaf):
         return

@@ -12,7 +12,7 @@ from padcollate.results.nested import RESULTS, as_fields, has_fields
 from padcollate.rules.function import FunctionRule
 from padcollate.structure.containers import is_tensordict
 from padcollate.structure.kinds import Batch
-from padcollate.structure.paths import Path
+from padcollate.structure.paths import FieldPath
 from padcollate.structure.walk import children, leaves, map_leaves
 
 
@@ -24,7 +24,7 @@ def run_inner(leaf: Leaf) -> Any:
     return as_fields(*result) if type(result) is tuple else result
 
 
-def _disambiguated(batch: Batch, leaf: Leaf, path: Path) -> Any:
+def _disambiguated(batch: Batch, leaf: Leaf, path: FieldPath) -> Any:
     """Convert a function's result so that a list holds entries and a tuple holds fields.
 
     torch's `default_collate`, for one, returns lists of fields and tuples of strings.
@@ -46,7 +46,7 @@ def _disambiguated(batch: Batch, leaf: Leaf, path: Path) -> Any:
     )
 
 
-def _holds_fields(parts: list[Any], leaf: Leaf, path: Path) -> bool:
+def _holds_fields(parts: list[Any], leaf: Leaf, path: FieldPath) -> bool:
     values = list(leaf.column.values)
     if len(parts) != len(values):
         return bool(parts) and all(_may_be_batch(part, len(values)) for part in parts)
