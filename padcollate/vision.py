@@ -64,6 +64,19 @@ def _opencv() -> Any:
 
 
 def _grey(image: Any) -> NDArray[np.uint8]:
+    pixels = np.ascontiguousarray(_eight_bit(_pixels(image)))
+    if pixels.ndim == 2:
+        return pixels
+    if pixels.shape[2] == 1 or not pixels.size:
+        return pixels[:, :, 0].copy()
+    cv2 = _opencv()
+    conversion = cv2.COLOR_RGB2GRAY if pixels.shape[2] == 3 else cv2.COLOR_RGBA2GRAY
+    grey: NDArray[np.uint8] = cv2.cvtColor(pixels, conversion)
+    return grey
+
+
+def _pixels(image: Any) -> NDArray[Any]:
+    """`[H, W]` or `[H, W, channels]`."""
     if image is None:
         raise ValueError("The image is None. cv2.imread returns None for a file it cannot read.")
     if is_image(image) and not _is_brightness(image.mode):
@@ -79,15 +92,7 @@ def _grey(image: Any) -> NDArray[np.uint8]:
             f"An image is [H, W], or has 1, 3 or 4 channels first or last. This "
             f"{type(image).__name__} has shape {list(pixels.shape)}. Pass one decoded image."
         )
-    pixels = np.ascontiguousarray(_eight_bit(pixels))
-    if pixels.ndim == 2:
-        return pixels
-    if pixels.shape[2] == 1 or not pixels.size:
-        return pixels[:, :, 0].copy()
-    cv2 = _opencv()
-    conversion = cv2.COLOR_RGB2GRAY if pixels.shape[2] == 3 else cv2.COLOR_RGBA2GRAY
-    grey: NDArray[np.uint8] = cv2.cvtColor(pixels, conversion)
-    return grey
+    return pixels
 
 
 def _is_brightness(mode: str) -> bool:

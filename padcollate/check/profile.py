@@ -1,7 +1,7 @@
 """Work out what each field is meant to be: its usual signature and its variable axes."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import permutations
@@ -81,27 +81,27 @@ def profiles(record: ScanRecord) -> dict[FieldPath, Profile]:
     """Every field that was seen, containers included, parents first."""
     found: dict[FieldPath, Profile] = {}
     rows: dict[FieldPath, dict[ValueSignature, Group]] = {}
-    siblings: dict[FieldPath, list[Profile]] = {}
     for path, groups in record.fields.items():
         parent = found.get(path[:-1])
         if path and parent is None:
             continue
+        marked = _marked(record, path)
         if parent and path[-1] is ITEM:
             groups = _with_rows(groups, rows[parent.path])
+            marked = parent.marked | marked
         found[path] = profile = _profile(path, groups)
         rows[path] = groups
-        profile.has_only_lists = all(_is_list(s) or s.kind is Kind.NONE for s in groups)
         profile.role = _role(path, parent) if parent else Role.USUAL
-        profile.marked = {m: g.count for m in Mark if (g := record.marked.get((path, m)))}
-        if parent and path[-1] is ITEM:
-            profile.marked = {**parent.marked, **profile.marked}
+        profile.marked = marked
         _set_swapped_aside(profile)
         profile.variable_axes = tuple(a for a in profile.varying() if _is_variable(profile, a))
-        siblings.setdefault(path[:-1], []).append(profile)
-    for profile in found.values():
-        if profile.signature.dtype == "uint8" and profile.shapes.shape[1:] == (2,):
-            _allow_for_orb(profile, siblings[profile.path[:-1]])
+    for profile in filter(_is_like_descriptors, found.values()):
+        _allow_for_orb(profile, found.values())
     return found
+
+
+def _marked(record: ScanRecord, path: FieldPath) -> dict[Mark, int]:
+    return {mark: record.marked[path, mark].count for mark in Mark if (path, mark) in record.marked}
 
 
 def _mode(sizes: Indices) -> int:
@@ -120,9 +120,10 @@ def _role(path: FieldPath, parent: Profile) -> Role:
     return parent.role if is_usual or parent.role is Role.INNER else Role.RARE
 
 
-def _is_list(signature: ValueSignature) -> bool:
+def _is_list_or_none(signature: ValueSignature) -> bool:
     is_rectangle = signature.python and signature.rank > 0
-    return is_rectangle or signature in (UNEVEN, OF_OBJECTS) or signature.kind is Kind.EMPTY_LIST
+    is_blank = signature.kind in (Kind.EMPTY_LIST, Kind.NONE)
+    return is_rectangle or is_blank or signature in (UNEVEN, OF_OBJECTS)
 
 
 def _with_rows(
@@ -149,53 +150,86 @@ def _with_rows(
 
 
 def _profile(path: FieldPath, groups: dict[ValueSignature, Group]) -> Profile:
+    usual, members = _usual_signature(groups)
+    indices = [groups[signature].indices() for signature in members]
+    shapes = [groups[signature].shapes() for signature in members]
+    odd = {signature: group for signature, group in groups.items() if signature not in members}
+    empty = _usual_empty_list(usual, odd)
+    if empty is not None:
+        indices.append(odd.pop(empty).indices())
+        shapes.append(_empty_shapes(np.concatenate(shapes), len(indices[-1])))
+    if usual.kind is Kind.NONE:
+        odd = dict(groups)
+    if usual in (UNEVEN, OF_OBJECTS):  # these are kept as they are, so any other list is fine too
+        odd = {signature: group for signature, group in odd.items() if signature.type != "list"}
+    return Profile(
+        path,
+        usual,
+        *_in_index_order(indices, shapes),
+        odd,
+        mixes_numbers=len({signature.dtype for signature in members}) > 1,
+        has_empty_lists=empty is not None,
+        has_only_lists=all(map(_is_list_or_none, groups)),
+    )
+
+
+def _usual_signature(
+    groups: Mapping[ValueSignature, Group],
+) -> tuple[ValueSignature, list[ValueSignature]]:
+    """The signature that most samples have, and all those that count as the same."""
+    alike = _alike_signatures(groups)
+
+    def support(key: ValueSignature) -> tuple[bool, int]:
+        count = sum(groups[signature].count for signature in alike[key])
+        return key.kind not in (Kind.NONE, Kind.EMPTY_LIST), count
+
+    usual = max(alike, key=support)
+    uneven = groups[UNEVEN].count if UNEVEN in groups else 0
+    is_nested_list = usual.type == "list" and usual.rank > 1
+    if uneven and is_nested_list and not is_rare(uneven, uneven + support(usual)[1]):
+        usual = UNEVEN  # most are rectangular only because they have a single row
+    return usual, alike[usual]
+
+
+def _alike_signatures(
+    groups: Mapping[ValueSignature, Group],
+) -> dict[ValueSignature, list[ValueSignature]]:
     floats = Counter[ValueSignature]()
     for signature, group in groups.items():
         if signature.dtype in ("float32", "float64") and signature.python:
             floats[signature._replace(dtype="int64")] += group.count
-    same: dict[ValueSignature, list[ValueSignature]] = {}
+    alike: dict[ValueSignature, list[ValueSignature]] = {}
     for signature, group in groups.items():
         key = signature._replace(python=False)
         # JSON may write 1.0 as 1, so ints among floats are normal. A rare float among ints is not.
         if floats[signature] and not is_rare(floats[signature], floats[signature] + group.count):
             key = key._replace(dtype="float32" if signature.rank else "float64")
-        same.setdefault(key, []).append(signature)
+        alike.setdefault(key, []).append(signature)
+    return alike
 
-    def support(key: ValueSignature) -> tuple[bool, int]:
-        return key.kind not in (Kind.NONE, Kind.EMPTY_LIST), sum(groups[f].count for f in same[key])
 
-    usual = max(same, key=support)
-    uneven = groups[UNEVEN].count if UNEVEN in groups else 0
-    if (
-        uneven
-        and usual.type == "list"
-        and usual.rank > 1
-        and not is_rare(uneven, uneven + support(usual)[1])
-    ):
-        usual = UNEVEN  # most are rectangular only because they have a single row
-    members = same[usual]
-    indices = [groups[signature].indices() for signature in members]
-    shapes = [groups[signature].shapes() for signature in members]
-    odd = {signature: group for signature, group in groups.items() if signature not in members}
-    empty = next((signature for signature in odd if signature.kind is Kind.EMPTY_LIST), None)
+def _usual_empty_list(
+    usual: ValueSignature, others: Iterable[ValueSignature]
+) -> ValueSignature | None:
+    """The signature of `[]`, if some samples have that and it is an empty value of this field."""
     is_list = "list" in usual.type and usual.kind not in CONTAINERS
-    takes_empty = empty is not None and (usual.rank > 0 or is_list)
-    if empty is not None and takes_empty:
-        indices.append(odd.pop(empty).indices())
-        modes = [_mode(sizes) for sizes in np.concatenate(shapes).T]
-        shapes.append(np.tile(np.array(modes, np.int64), (len(indices[-1]), 1)))
-        shapes[-1][:, :1] = 0
-    if usual.kind is Kind.NONE:
-        odd = dict(groups)
-    if usual in (UNEVEN, OF_OBJECTS):  # these are kept as they are, so any other list is fine too
-        odd = {signature: group for signature, group in odd.items() if signature.type != "list"}
-    mixes = len({signature.dtype for signature in members}) > 1
+    if not usual.rank and not is_list:
+        return None
+    return next((other for other in others if other.kind is Kind.EMPTY_LIST), None)
+
+
+def _empty_shapes(shapes: Indices, count: int) -> Indices:
+    """`count` times the usual shape, with nothing on its first axis."""
+    empty = np.tile(np.array([_mode(sizes) for sizes in shapes.T], np.int64), (count, 1))
+    empty[:, :1] = 0
+    return empty
+
+
+def _in_index_order(indices: list[Indices], shapes: list[Indices]) -> tuple[Indices, Indices]:
     if len(indices) == 1:
-        return Profile(path, usual, indices[0], shapes[0], odd)
+        return indices[0], shapes[0]
     order = np.argsort(joined := np.concatenate(indices))
-    return Profile(
-        path, usual, joined[order], np.concatenate(shapes)[order], odd, mixes, takes_empty
-    )
+    return joined[order], np.concatenate(shapes)[order]
 
 
 def _set_swapped_aside(profile: Profile) -> None:
@@ -238,10 +272,17 @@ def _is_variable(profile: Profile, axis: int) -> bool:
     return len(sizes) > 2 or all(len(np.unique(column)) <= 10 for column in profile.shapes.T)
 
 
-def _allow_for_orb(descriptors: Profile, siblings: list[Profile]) -> None:
+def _is_like_descriptors(profile: Profile) -> bool:
+    is_bytes = profile.signature.dtype == "uint8"
+    return is_bytes and profile.shapes.shape[1:] == (2,) and profile.usual_size(1) == 32
+
+
+def _allow_for_orb(descriptors: Profile, found: Iterable[Profile]) -> None:
     """Treat ORB's keypoint count as variable, although nearly every photograph reaches the cap."""
+    if 0 not in descriptors.varying():
+        return
     counts = descriptors.shapes[:, 0]
-    if descriptors.usual_size(1) == 32 and 0 in descriptors.varying():
-        for profile in siblings:
-            if profile.signature.rank and np.array_equal(profile.shapes[:, 0], counts):
-                profile.variable_axes = tuple(sorted({0, *profile.variable_axes}))
+    for profile in found:
+        is_sibling = profile.path[:-1] == descriptors.path[:-1]
+        if is_sibling and profile.signature.rank and np.array_equal(profile.shapes[:, 0], counts):
+            profile.variable_axes = tuple(sorted({0, *profile.variable_axes}))

@@ -31,8 +31,10 @@ class Fitter:
 
     def collate(self, *, nested: bool = False) -> Collate:
         """`nested` also batches what is inside the lists and objects that are otherwise kept."""
+        if not nested:
+            return self._collate(self._rules)
         rules = dict(self._rules)
-        for path, rule in self._rules.items() if nested else ():
+        for path, rule in self._rules.items():
             if isinstance(rule, Keep):
                 inner = dict(self._explicit_rules(self._profiles[path]))
                 if not all(isinstance(found, Keep) for found in inner.values()):
@@ -114,28 +116,45 @@ def _rule(profile: Profile) -> Rule | None:
         return Keep() if signature.kept_whole else None
     if signature.kind in (Kind.OTHER, Kind.NONE, Kind.EMPTY_LIST) or _has_no_dtype(profile):
         return Keep()
-    mixes_types = 0 < profile.marked.get(Mark.NOT_A_LIST, 0) < len(profile.indices)
-    if signature.kind is Kind.TEXT_LIST and (profile.has_empty_lists or mixes_types):
+    if signature.kind is Kind.TEXT_LIST and (profile.has_empty_lists or _mixes_types(profile)):
         return Keep()  # or a batch of only empty lists would be taken for numbers
     if signature.type == SCIPY:
         return _sparse(profile)
     if signature.kind is not Kind.NUMERIC or "sparse" in signature.type:
         return None
+    return _dense(profile)
+
+
+def _dense(profile: Profile) -> Rule | None:
     options: dict[str, Any] = {}
-    # With the sizes fixed, a bad sample is rejected even in a batch of equally bad ones.
-    faulty = set(profile.varying()) - set(profile.variable_axes)
-    if faulty or profile.swapped or (profile.has_empty_lists and signature.rank > 1):
+    if _needs_shape(profile):
         options["shape"] = _pattern(profile, profile.variable_axes)
-    if profile.mixes_numbers or (profile.has_empty_lists and signature.dtype != "int64"):
+    if _needs_dtype(profile):
         options["dtype"] = exact_dtype(profile)
-    is_structure = not (options or mixes_types or profile.variable_axes)
-    if Mark.ROUNDED in profile.marked and not (is_structure and Mark.NOT_A_LIST in profile.marked):
-        options["dtype"] = exact_dtype(profile)
+    needs_rule = bool(options or _mixes_types(profile) or profile.variable_axes)
+    # With no rule, each item of a tuple is a field of float64, which is not rounded.
+    if Mark.ROUNDED in profile.marked and (needs_rule or Mark.NOT_A_LIST not in profile.marked):
+        options["dtype"], needs_rule = exact_dtype(profile), True
     if not profile.variable_axes:
-        return Stack(**options) if options or mixes_types else None
-    if "shape" not in options and signature.rank > 1:
-        options["dim"] = suggested_dim(profile.variable_axes, signature.rank)
+        return Stack(**options) if needs_rule else None
+    if "shape" not in options and profile.signature.rank > 1:
+        options["dim"] = suggested_dim(profile.variable_axes, profile.signature.rank)
     return Pad(**options)
+
+
+def _mixes_types(profile: Profile) -> bool:
+    """Whether some values are lists, and others tuples or arrays of strings."""
+    return 0 < profile.marked.get(Mark.NOT_A_LIST, 0) < len(profile.indices)
+
+
+def _needs_shape(profile: Profile) -> bool:
+    # With the sizes fixed, a bad sample is rejected even in a batch of equally bad ones.
+    has_bad_sizes = set(profile.varying()) - set(profile.variable_axes) or profile.swapped
+    return bool(has_bad_sizes) or (profile.has_empty_lists and profile.signature.rank > 1)
+
+
+def _needs_dtype(profile: Profile) -> bool:
+    return profile.mixes_numbers or (profile.has_empty_lists and profile.signature.dtype != "int64")
 
 
 def is_rounded(profile: Profile) -> bool:

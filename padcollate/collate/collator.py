@@ -170,11 +170,12 @@ def walk_samples(
 def dry_run(collate: Collate, samples: list[Sample], advisor: Advisor) -> None:
     """Collate an arbitrary set of samples only to see which errors that raises."""
     tree = walk_samples(collate, samples, advisor)
-    for leaf in leaves_of(tree) if tree else ():
+    if tree is None:
+        return
+    for leaf in leaves_of(tree):
         if isinstance(leaf.rule, PackRows):  # fitting the row count is the sampler's job
             leaf.rule = dataclasses.replace(leaf.rule, rows=None)
-    if tree:
-        assemble(tree)
+    assemble(tree)
 
 
 def with_explicit_shapes(collate: Collate, samples: list[Sample]) -> Collate:

@@ -204,21 +204,7 @@ def _none(column: Column) -> CollateError:
 def _container(column: Column, outbound: bool) -> Any:
     first = column.values[0]
     is_mapping = isinstance(first, Mapping)
-    if type(None) in column.types:
-        raise _none(column)
-    if not is_mapping and not isinstance(first, Sequence):
-        if kind_of(first) is Kind.DATACLASS:
-            reason = f"torch does not batch a {type(first).__name__}"
-            raise column.make_error(
-                CollateError, reason, advice=Offer("To batch it", "Collate(Stack())")
-            )
-        raise no_rule(column)
-    if len(column.types) > 1:
-        traits = [_reading(value, first) for value in column.values]
-        if len(set(traits)) > 1:
-            raise different_types(column, traits)
-    if len(column.path) >= MAX_DEPTH:
-        raise too_deep(column)
+    _check_containers(column)
     keys, values = columns.split(column, container_of(first))
     parts = [
         _collate(Column((*column.path, key), child, column.context), outbound)
@@ -231,6 +217,25 @@ def _container(column: Column, outbound: bool) -> Any:
     return call_with_context(
         column, "rebuilding it", _mapping if is_mapping else _sequence, column, keys, parts
     )
+
+
+def _check_containers(column: Column) -> None:
+    first = column.values[0]
+    if type(None) in column.types:
+        raise _none(column)
+    if not isinstance(first, (Mapping, Sequence)):
+        if kind_of(first) is Kind.DATACLASS:
+            reason = f"torch does not batch a {type(first).__name__}"
+            raise column.make_error(
+                CollateError, reason, advice=Offer("To batch it", "Collate(Stack())")
+            )
+        raise no_rule(column)
+    if len(column.types) > 1:
+        traits = [_reading(value, first) for value in column.values]
+        if len(set(traits)) > 1:
+            raise different_types(column, traits)
+    if len(column.path) >= MAX_DEPTH:
+        raise too_deep(column)
 
 
 def _reading(value: Any, first: Any) -> Any:

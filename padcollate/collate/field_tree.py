@@ -173,29 +173,31 @@ def _warn_of_typo(column: Column, absent: Hashable, unnamed: Collection[Hashable
 
 def _common_kind(column: Column, root: bool, *, indexed: bool) -> Kind:
     """`indexed` says that a rule names something inside the field."""
-    values, types = column.values, column.types
-    if len(types) == 1:
-        if root and indexed:
-            return Kind.SEQUENCE
-        if root:
-            # Any list that differs from this one fails when it is read, so scanning one is enough.
-            kind = kind_of(max(values, key=bool), root=True)
-            if kind in (Kind.NUMERIC, Kind.SEQUENCE):
-                return kind
+    values = column.values
+    if root and len(column.types) == 1:
+        # Any list that differs from this one fails when it is read, so scanning one is enough.
+        kind = Kind.SEQUENCE if indexed else kind_of(max(values, key=bool), root=True)
+        if kind in (Kind.NUMERIC, Kind.SEQUENCE):
+            return kind
     kinds = [kind_of(value, root=root) for value in values]
-    found = set(kinds)
-    if Kind.NUMERIC in found or found <= {Kind.NONE, Kind.EMPTY_LIST}:
-        # The rule decides whether None is allowed.
-        found -= {Kind.NONE, Kind.EMPTY_LIST}
-        if not found:
-            return Kind.NUMERIC if Kind.EMPTY_LIST in kinds else Kind.NONE
-    elif found & {Kind.TEXT_LIST, Kind.OTHER}:
-        found.discard(Kind.EMPTY_LIST)
+    found = _telling_kinds(set(kinds))
     # By name, since a named tuple that is defined inside __getitem__ is a new class each time.
     traits = [_identity(v) if kind in CONTAINERS else kind for v, kind in zip(values, kinds)]
     if len(found) == 1 and (kinds[0] not in CONTAINERS or len(set(traits)) == 1):
         return found.pop()
     raise different_types(column, traits)
+
+
+def _telling_kinds(kinds: set[Kind]) -> set[Kind]:
+    """Without those that may stand for an empty value. The rule decides if None is allowed."""
+    blanks = {Kind.NONE, Kind.EMPTY_LIST}
+    if kinds <= blanks:
+        return {Kind.NUMERIC if Kind.EMPTY_LIST in kinds else Kind.NONE}
+    if Kind.NUMERIC in kinds:
+        return kinds - blanks
+    if kinds & {Kind.TEXT_LIST, Kind.OTHER}:
+        return kinds - {Kind.EMPTY_LIST}
+    return kinds
 
 
 def _identity(value: Any) -> Hashable:
@@ -228,15 +230,7 @@ def different_types(column: Column, traits: Sequence[Hashable]) -> CollateError:
 def _choose(column: Column, kind: Kind, default: Rule | None) -> Rule:
     values = column.values
     if kind is Kind.NUMERIC:
-        if column.types <= _SCALARS:
-            return _STACK
-        if isinstance(values[0], np.ndarray) and all(map(is_text_array, values)):
-            return _KEEP
-        if not any(map(has_axes, values)):
-            return _STACK
-        if default is None:
-            return _PAD if _has_one_axis(values) else _STACK
-        return default
+        return _STACK if column.types <= _SCALARS else _choose_for_arrays(values, default)
     if kind in (Kind.TEXT, Kind.TEXT_LIST):
         return _KEEP
     if isinstance(default, Keep):
@@ -246,6 +240,16 @@ def _choose(column: Column, kind: Kind, default: Rule | None) -> Rule:
     if is_scipy_sparse(values[0]) and isinstance(default, Sparse):
         return default
     raise no_rule(column)
+
+
+def _choose_for_arrays(values: Sequence[Any], default: Rule | None) -> Rule:
+    if isinstance(values[0], np.ndarray) and all(map(is_text_array, values)):
+        return _KEEP
+    if not any(map(has_axes, values)):
+        return _STACK
+    if default is not None:
+        return default
+    return _PAD if _has_one_axis(values) else _STACK
 
 
 def no_rule(column: Column) -> CollateError:

@@ -75,23 +75,13 @@ class Mover:
         """Rebuild by a shallow copy if possible, as the constructor may need other arguments."""
         attributes = _attributes(value)
         moved_attributes = {name: self.move(part) for name, part in attributes.items()}
-        is_mapping = isinstance(value, Mapping)
-        keys = list(value) if is_mapping else []
+        keys = list(value) if isinstance(value, Mapping) else []
         parts = [value[key] for key in keys] if not isinstance(value, list | tuple) else [*value]
         moved = list(map(self.move, parts))
         before, after = [*parts, *attributes.values()], [*moved, *moved_attributes.values()]
         if all(map(operator.is_, after, before)):
             return value
-        built: Any
-        if isinstance(value, tuple):
-            is_struct = hasattr(type(value), "n_fields")  # such as what `torch.max` returns
-            built = type(value)(moved) if is_struct else tuple.__new__(type(value), moved)
-        elif is_mapping and (isinstance(value, dict) or not attributes):
-            built = container_of(value).rebuild(value, keys, moved)
-        else:
-            built = copy.copy(value)
-            if isinstance(value, list):
-                list.__setitem__(built, slice(None), moved)
+        built = _with_items(value, keys, moved, has_attributes=bool(attributes))
         for name, part in moved_attributes.items():
             if getattr(built, name, _ABSENT) is not part:
                 object.__setattr__(built, name, part)
@@ -115,11 +105,25 @@ class Mover:
         return value.apply(entry, device=device, filter_empty=False, **leaves)
 
 
+def _with_items(value: Any, keys: list[Any], items: list[Any], *, has_attributes: bool) -> Any:
+    if isinstance(value, tuple):
+        is_struct = hasattr(type(value), "n_fields")  # such as what `torch.max` returns
+        return type(value)(items) if is_struct else tuple.__new__(type(value), items)
+    if isinstance(value, dict) or (isinstance(value, Mapping) and not has_attributes):
+        return container_of(value).rebuild(value, keys, items)
+    built = copy.copy(value)
+    if isinstance(value, list):
+        list.__setitem__(built, slice(None), items)
+    return built
+
+
 def _attributes(value: Any) -> dict[str, Any]:
     """All that an instance holds in its dict and its slots."""
     own = getattr(value, "__dict__", value) if type(value).__dictoffset__ else value
     found = {} if own is value else dict(own)
-    for cls in type(value).__mro__ if not isinstance(value, tuple) else ():
+    if isinstance(value, tuple):
+        return found
+    for cls in type(value).__mro__:
         slots = [k for k, v in vars(cls).items() if isinstance(v, MemberDescriptorType)]
         found |= {k: getattr(value, k) for k in slots if k != "__dict__" and hasattr(value, k)}
     return found

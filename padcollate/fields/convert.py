@@ -1,7 +1,7 @@
 """Turn values of any mix of types into tensors and ndarrays."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,51 +23,72 @@ from padcollate.structure.kinds import (
     type_name,
 )
 
+_NOT_AN_ARRAY = object()
+
+
+class _Numbers(NamedTuple):
+    """A Python number or a rectangular list, not yet read."""
+
+    shape: tuple[int, ...]
+    items: list[Any]
+
 
 def to_arrays(column: Column, spec: ArraySpec) -> list[Any]:
     """Each value as a tensor or ndarray, or None where it is empty and has no type of its own."""
-    values = column.values
     require_one_format(column)
-    pieces: list[Any] = [None] * len(values)
-    python: dict[int, tuple[tuple[int, ...], list[Any]]] = {}
-    non_arrays = []
-    for position, value in enumerate(values):
-        if is_array_like(value):
-            value = from_protocol(column, position, spec.dtype)
-        if isinstance(value, np.ndarray) and value.dtype == object and spec.dtype is not None:
-            value = value if np.ma.isMaskedArray(value) else _from_objects(value, spec.dtype)
-        if value is None:
-            continue
-        if isinstance(value, list | tuple):
-            if value:
-                python[position] = python_numbers.flatten(value, position)
-        elif kind_of_type(type(value)) is not Kind.NUMERIC:
-            non_arrays.append(position)
-        elif isinstance(value, Tensor):
-            if value.layout is not torch.strided or value.is_nested or value.is_quantized:
-                non_arrays.append(position)
-            else:
-                pieces[position] = value if type(value) is Tensor else value.as_subclass(Tensor)
-        elif isinstance(value, np.ndarray | np.generic):
-            pieces[position] = np.asarray(value)
-            if dtypes.of(pieces[position]) is None:
-                non_arrays.append(position)
-        else:
-            python[position] = python_numbers.flatten(value)
-    if non_arrays:
-        raise _not_arrays(column, non_arrays)
+    pieces = [_read(column, position, spec.dtype) for position in range(len(column.values))]
+    if refused := [position for position, piece in enumerate(pieces) if piece is _NOT_AN_ARRAY]:
+        raise _not_arrays(column, refused)
     if spec.none != "empty" and type(None) in column.types:
         raise has_none(column)
-    if python:
-        rows = [python[i][1] if i in python else [] for i in range(len(values))]
-        flat = read_numbers(column, rows, spec, single=any(shape for shape, _ in python.values()))
-        if not flat.numel():
-            typed = (dtypes.of(piece) for piece in pieces if piece is not None)
-            flat = flat.to(next(typed, None) or torch.int64)
-        parts = flat.split([len(row) for row in rows])
-        for position, (shape, _) in python.items():
-            pieces[position] = parts[position].view(shape)
+    if _Numbers in map(type, pieces):
+        return _with_numbers_read(column, pieces, spec)
     return pieces
+
+
+def _read(column: Column, position: int, dtype: torch.dtype | None) -> Any:
+    """One value as a tensor, an ndarray, `_Numbers`, None or `_NOT_AN_ARRAY`."""
+    value = column.values[position]
+    if is_array_like(value):
+        value = from_protocol(column, position, dtype)
+    if dtype is not None and _holds_objects(value) and not np.ma.isMaskedArray(value):
+        value = _from_objects(value, dtype)
+    if value is None:
+        return None
+    if isinstance(value, list | tuple):
+        return _Numbers(*python_numbers.flatten(value, position)) if value else None
+    if kind_of_type(type(value)) is not Kind.NUMERIC:
+        return _NOT_AN_ARRAY
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        return _as_plain_array(value)
+    return _Numbers(*python_numbers.flatten(value))
+
+
+def _as_plain_array(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        array = np.asarray(value)
+        return _NOT_AN_ARRAY if dtypes.of(array) is None else array
+    if value.layout is not torch.strided or value.is_nested or value.is_quantized:
+        return _NOT_AN_ARRAY
+    return value if type(value) is Tensor else value.as_subclass(Tensor)
+
+
+def _with_numbers_read(column: Column, pieces: list[Any], spec: ArraySpec) -> list[Any]:
+    """Python's numbers are read together, so that they get one dtype."""
+    numbers = {i: piece for i, piece in enumerate(pieces) if type(piece) is _Numbers}
+    rows = [numbers[i].items if i in numbers else [] for i in range(len(pieces))]
+    flat = read_numbers(column, rows, spec, single=any(found.shape for found in numbers.values()))
+    if not flat.numel():
+        typed = (dtypes.of(piece) for piece in pieces if isinstance(piece, Tensor | np.ndarray))
+        flat = flat.to(next(typed, None) or torch.int64)
+    parts, arrays = flat.split(list(map(len, rows))), list(pieces)
+    for position, found in numbers.items():
+        arrays[position] = parts[position].view(found.shape)
+    return arrays
+
+
+def _holds_objects(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == object
 
 
 def read_numbers(column: Column, rows: Any, spec: ArraySpec, *, single: bool) -> Tensor:
@@ -187,7 +208,7 @@ def _not_arrays(column: Column, positions: list[int]) -> CollateError:
     fixes: dict[str, Any] = {}
     if all(map(is_sparse, values)):
         fixes["To batch sparse values"] = ("sparse", {"layout": "coo"})
-    objects = [v for v in values if isinstance(v, np.ndarray) and v.dtype == object]
+    objects = list(filter(_holds_objects, values))
     if objects and (name := python_numbers.dtype_for({type(i) for v in objects for i in v.flat})):
         fixes["To read the objects as numbers"] = {"dtype": name}
     return column.make_error(

@@ -55,9 +55,7 @@ def exact(arrays: Collection[Tensor | NDArray[Any]], value: complex = 0) -> torc
     # An empty array has no values to preserve, and its dtype is often just the default.
     tensors = [as_tensor(a) for a in arrays if 0 not in a.shape] or list(map(as_tensor, arrays))
     found = {tensor.dtype for tensor in tensors}
-    signed = [d if d.is_signed or d.itemsize == 1 else torch.int64 for d in found]
-    widest = next(iter(found)) if len(found) == 1 else functools.reduce(_promoted, signed)
-    for dtype in dict.fromkeys([widest, *_WIDE]):
+    for dtype in dict.fromkeys([_widest(found), *_WIDE]):
         takes_all = all(torch.can_cast(own, dtype) for own in found)
         if takes_all and holds(dtype, value) and all(_survives(t, dtype) for t in tensors):
             return dtype
@@ -67,6 +65,14 @@ def exact(arrays: Collection[Tensor | NDArray[Any]], value: complex = 0) -> torc
 def stored(tensor: Tensor) -> Tensor:
     """A view with each stored value once, since an expanded tensor may be too large to copy."""
     return tensor.detach()[tuple(slice(None if step else 1) for step in tensor.stride())]
+
+
+def _widest(found: set[torch.dtype]) -> torch.dtype:
+    if len(found) == 1:
+        return next(iter(found))
+    # torch does not promote wide unsigned types.
+    signed = [d if d.is_signed or d.itemsize == 1 else torch.int64 for d in found]
+    return functools.reduce(_promoted, signed)
 
 
 def _promoted(first: torch.dtype, second: torch.dtype) -> torch.dtype:
@@ -95,22 +101,30 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor | None:
     result = tensor.to(dtype)
     if not tensor.numel() or tensor.dtype is torch.bool:
         return result
+    if dtype.is_floating_point or dtype.is_complex:
+        return result if _stays_finite(tensor, result) else None
+    return result if _fits_integers(tensor, dtype) else None
+
+
+def _stays_finite(tensor: Tensor, result: Tensor) -> bool:
+    if _limits(tensor.dtype)[1] <= _limits(result.dtype)[1] or result.isfinite().all():
+        return True
+    return not (tensor.isfinite() & ~result.isfinite()).any()
+
+
+def _fits_integers(tensor: Tensor, dtype: torch.dtype) -> bool:
     source_min, source_max = _limits(tensor.dtype)
     low, high = _limits(dtype)
-    if dtype.is_floating_point or dtype.is_complex:
-        if source_max <= high or result.isfinite().all():
-            return result
-        return None if (tensor.isfinite() & ~result.isfinite()).any() else result
     if tensor.is_floating_point():
         if not (tensor.frac() == 0).all():
-            return None
+            return False
     elif low <= source_min and source_max <= high:
-        return result
+        return True
     elif not tensor.dtype.is_signed:
         # torch cannot reduce wide unsigned types. A value that overflows int64 here fits no other
         # integer type either.
         tensor, low = tensor.to(torch.int64), 0
-    return result if low <= tensor.min().item() and tensor.max().item() <= high else None
+    return low <= tensor.min().item() and tensor.max().item() <= high
 
 
 def _limits(dtype: torch.dtype) -> tuple[float, float]:

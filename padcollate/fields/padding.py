@@ -213,7 +213,9 @@ def _extend(out: Tensor, arrays: Arrays, axes: list[int], mode: str, left: bool)
         if mode == "min" and sample.shape != out.shape[1:]:
             out[row] = _minimum(sample)
         out[tuple(where)] = sample
-        for axis in axes if mode != "min" else ():
+        if mode == "min":
+            continue
+        for axis in axes:
             # Each axis extends what the ones before it wrote, which fills the corners.
             where[axis + 1] = slice(None)
             _repeat(out[tuple(where)], axis, sample.shape[axis], mode, left)

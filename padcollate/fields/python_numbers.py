@@ -119,7 +119,19 @@ def read(
     if not all(map(_is_number, types)):
         position, item = _first(rows, lambda item: not _is_number(type(item)))
         raise NotNumbers(position, f"holds a {type(item).__name__} where a number should be")
-    dtype = _storage(types, wanted)
+    exact = _read_as(_storage(types, wanted), rows, types)
+    if exact.dtype.kind not in "fc":
+        return dtypes.as_tensor(exact), None
+    values, wider = exact, None
+    if wanted is None and _narrows(types, single) and not _needs_double(rows, types):
+        values, wider = _narrowed(exact, rows)
+    may_round = wanted is not None and (wanted.is_floating_point or wanted.is_complex)
+    if not may_round and _has_integers(types):
+        _check_integers(values, exact, rows)
+    return dtypes.as_tensor(values), wider
+
+
+def _read_as(dtype: np.dtype[Any], rows: Sequence[list[Any]], types: Set[type]) -> NDArray[Any]:
     items: Iterable[Any] = chain.from_iterable(rows)
     if dtype.kind in "iu" and len(types) > 1:
         # NumPy silently wraps its own integers on overflow, but checks Python's.
@@ -128,20 +140,16 @@ def read(
         # NumPy 1 also silently wraps negative Python ints.
         if dtype.kind == "u" and min(chain.from_iterable(rows), default=0) < 0:
             raise OverflowError
-        exact = np.fromiter(items, dtype, sum(map(len, rows)))
+        return np.fromiter(items, dtype, sum(map(len, rows)))
     except OverflowError:
         position, _ = _first(rows, lambda item: _overflows(item, dtype))
         wider = _integer_dtype(rows) if dtype.kind in "iu" else None
         fact = f"holds a number that {dtype} cannot hold"
         raise TooLarge(position, fact, wider=wider) from None
-    values, wider = exact, None
-    if dtype.kind in "fc":
-        if wanted is None and _narrows(types, single) and not _needs_double(rows, types):
-            values, wider = _narrowed(exact, rows)
-        rounding = wanted is not None and (wanted.is_floating_point or wanted.is_complex)
-        if not rounding and any(issubclass(cls, _INTEGERS) for cls in types):
-            _check_integers(values, exact, rows)
-    return dtypes.as_tensor(values), wider
+
+
+def _has_integers(types: Set[type]) -> bool:
+    return any(issubclass(cls, _INTEGERS) for cls in types)
 
 
 def dtype_for(types: Set[type], *, single: bool = False) -> str | None:

@@ -134,32 +134,11 @@ def _numbers(column: Column, spec: ArraySpec) -> Arrays | None:
 
 def validate_mixed(column: Column, spec: ArraySpec) -> Arrays:
     pieces = to_arrays(column, spec)
-    present = [piece for piece in pieces if piece is not None]
-
-    ranks = [None if piece is None else piece.ndim for piece in pieces]
-    if len(set(ranks) - {None}) > 1:
-        shown = ["" if piece is None else str(list(piece.shape)) for piece in pieces]
-        advice = "Give every sample the same axes in the dataset, even those of size 1."
-        reason = "the number of axes differs"
-        raise column.mismatch(ShapeMismatchError, reason, "shape", ranks, shown, advice=advice)
-
-    devices = [None if p is None else p.device if isinstance(p, Tensor) else CPU for p in pieces]
-    if len(set(devices) - {None}) > 1:
-        advice = "Keep samples on the CPU, and move the batch with .to(device)."
-        reason = "the device differs"
-        raise column.mismatch(CollateError, reason, "device", devices, advice=advice)
-    device = next((found for found in devices if found is not None), CPU)
-
-    with_grad = [i for i, piece in enumerate(pieces) if getattr(piece, "requires_grad", False)]
-    if with_grad and in_worker():
-        raise column.make_error(
-            CollateError,
-            "gradients cannot leave a worker",
-            column.describe_samples(with_grad, lambda _: "requires grad"),
-            advice="Return tensor.detach() from the dataset, or use num_workers=0.",
-        )
-
+    _require_one_rank(column, pieces)
+    device = _common_device(column, pieces)
+    needs_grad = _needs_grad(column, pieces)
     dtype = spec.dtype or _common_dtype(column, pieces)
+    present = [piece for piece in pieces if piece is not None]
     if len(present) < len(pieces):
         empty = column.allocate(_empty_shape(column, present, spec), dtype, device)
         pieces = [empty if piece is None else piece for piece in pieces]
@@ -171,27 +150,67 @@ def validate_mixed(column: Column, spec: ArraySpec) -> Arrays:
         device=device,
         # The cast also converts a mix of tensors and ndarrays to all tensors.
         needs_cast=True,
-        needs_grad=bool(with_grad),
+        needs_grad=needs_grad,
     )
+
+
+def _require_one_rank(column: Column, pieces: list[Any]) -> None:
+    ranks = [None if piece is None else piece.ndim for piece in pieces]
+    if len(set(ranks) - {None}) > 1:
+        shown = ["" if piece is None else str(list(piece.shape)) for piece in pieces]
+        advice = "Give every sample the same axes in the dataset, even those of size 1."
+        reason = "the number of axes differs"
+        raise column.mismatch(ShapeMismatchError, reason, "shape", ranks, shown, advice=advice)
+
+
+def _common_device(column: Column, pieces: list[Any]) -> torch.device:
+    devices = [None if piece is None else _device_of(piece) for piece in pieces]
+    distinct = {device for device in devices if device is not None}
+    if len(distinct) > 1:
+        advice = "Keep samples on the CPU, and move the batch with .to(device)."
+        raise column.mismatch(CollateError, "the device differs", "device", devices, advice=advice)
+    return next(iter(distinct), CPU)
+
+
+def _device_of(array: Any) -> torch.device:
+    return array.device if isinstance(array, Tensor) else CPU
+
+
+def _needs_grad(column: Column, pieces: list[Any]) -> bool:
+    with_grad = [i for i, piece in enumerate(pieces) if getattr(piece, "requires_grad", False)]
+    if with_grad and in_worker():
+        raise column.make_error(
+            CollateError,
+            "gradients cannot leave a worker",
+            column.describe_samples(with_grad, lambda _: "requires grad"),
+            advice="Return tensor.detach() from the dataset, or use num_workers=0.",
+        )
+    return bool(with_grad)
 
 
 def _common_dtype(column: Column, pieces: list[Any]) -> torch.dtype:
     found = [None if piece is None else dtypes.of(piece) for piece in pieces]
     distinct = {dtype for dtype in found if dtype is not None}
-    if len(distinct) <= 1:
-        return next(iter(distinct), torch.int64)
+    if len(distinct) > 1:
+        raise _different_dtypes(column, pieces, found)
+    return next(iter(distinct), torch.int64)
+
+
+def _different_dtypes(
+    column: Column, pieces: list[Any], found: list[torch.dtype | None]
+) -> CollateError:
+    advice = None
+    if torch.int16 in found and any(dtype and dtype.is_floating_point for dtype in found):
+        advice = "A cast does not scale: if this is audio, read it all in one dtype instead."
     exact = dtypes.exact([piece for piece in pieces if piece is not None])
-    is_pcm = torch.int16 in distinct and any(dtype.is_floating_point for dtype in distinct)
-    raise column.mismatch(
+    return column.mismatch(
         DtypeMismatchError,
         "the dtype differs",
         "dtype",
         [dtype and dtypes.name(dtype) for dtype in found],
         None,
         *([] if exact else [Remedy.KEEP]),
-        advice="A cast does not scale: if this is audio, read it all in one dtype instead."
-        if is_pcm
-        else None,
+        advice=advice,
         fixes={"To cast them all": {"dtype": exact}} if exact else None,
     )
 
@@ -199,11 +218,8 @@ def _common_dtype(column: Column, pieces: list[Any]) -> torch.dtype:
 def _empty_shape(column: Column, present: list[Any], spec: ArraySpec) -> list[int]:
     """A shape with no entries, for `[]` and None."""
     values = column.values
-    if present:
-        shape = list(present[0].shape)
-    else:
-        shape = [0] if spec.shape is None else [size or 0 for size in spec.shape]
-    blank = [i for i, v in enumerate(values) if v is None or (type(v) in (list, tuple) and not v)]
+    shape = list(present[0].shape) if present else _smallest_shape(spec.shape)
+    blank = [position for position, value in enumerate(values) if _is_blank(value)]
     if not shape:
         lines = column.describe_samples(blank, lambda i: f"is {values[i]!r}")
         reason = "a number cannot be empty"
@@ -225,6 +241,14 @@ def _empty_shape(column: Column, present: list[Any], spec: ArraySpec) -> list[in
                 advice="Return an array of the full rank, such as torch.zeros(0, 4).",
             )
     return shape
+
+
+def _smallest_shape(pattern: Pattern | None) -> list[int]:
+    return [0] if pattern is None else [size or 0 for size in pattern]
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or (type(value) in (list, tuple) and not value)
 
 
 def require_shape(column: Column, sizes: Any, pattern: Pattern) -> None:

@@ -95,44 +95,57 @@ class ModelFacts:
 
 def read_model(given: Any) -> ModelFacts:
     """`given` may be wrapped, as by PEFT, DDP or `torch.compile`."""
-    modules = list(given.modules()) if isinstance(given, torch.nn.Module) else []
-    model: Any = next((m for m in modules if inherits(type(m), "transformers", _BASE)), None)
-    if model is None:
-        raise TypeError(f"model must be a transformers model, not a {type_name(given)}.")
-    config = model.config
-    # A subclass of a stock model has its task.
-    stock = next(cls for cls in type(model).__mro__ if cls.__module__.startswith("transformers."))
-    name = type(model).__name__ if stock.__name__.endswith(_BASE) else stock.__name__
+    model = _unwrapped(given)
+    name = _stock_name(model)
     task = _task(model, name)
     if task is Task.BASE and not _passes_keywords(given):
         task = Task.UNKNOWN  # the user's own head is around it
-    is_decoder = not config.is_encoder_decoder and (
-        task is Task.LANGUAGE_MODEL or _is_decoder_family(model)
-    )
-    parameters = inspect.signature(model.forward).parameters
-    takes_positions = "position_ids" in parameters
-    # Models that see images work out positions for themselves.
-    has_own_positions = config.model_type in _RELATIVE_FAMILIES or hasattr(config, "vision_config")
-    # RoBERTa-style models count positions from their pad id.
-    counts_from_zero = not any(hasattr(m, "create_position_ids_from_input_ids") for m in modules)
-    needs_positions = is_decoder and takes_positions and counts_from_zero and not has_own_positions
-    is_exact = (needs_positions and _passes_keywords(given, "position_ids")) or (
-        is_decoder and has_own_positions
-    )
+    is_decoder = _is_decoder(model, task)
+    needs_positions, takes_left_padding = _positions(given, model) if is_decoder else (False, False)
+    is_language_model = task is Task.LANGUAGE_MODEL
     return ModelFacts(
         name=name,
-        config=config,
+        config=model.config,
         task=task,
         is_decoder=is_decoder,
         needs_positions=needs_positions,
         # An answer's positions count from the start of its sample.
-        takes_left_padding=is_exact and "ForQuestionAnswering" not in name,
-        takes_mask="attention_mask" in parameters and _passes_keywords(given, "attention_mask"),
-        counts_first_label=task is Task.LANGUAGE_MODEL
-        and getattr(model, "loss_type", None) != "ForCausalLM",
+        takes_left_padding=takes_left_padding and "ForQuestionAnswering" not in name,
+        takes_mask=_takes(model, "attention_mask") and _passes_keywords(given, "attention_mask"),
+        counts_first_label=is_language_model and getattr(model, "loss_type", None) != "ForCausalLM",
         shift=_shift(model) if task is Task.SEQ2SEQ else None,
         leak=_leak(given, model, task),
     )
+
+
+def _unwrapped(given: Any) -> Any:
+    if isinstance(given, torch.nn.Module):
+        for module in given.modules():
+            if inherits(type(module), "transformers", _BASE):
+                return module
+    raise TypeError(f"model must be a transformers model, not a {type_name(given)}.")
+
+
+def _stock_name(model: Any) -> str:
+    """A subclass of a stock model has its task."""
+    stock = next(cls for cls in type(model).__mro__ if cls.__module__.startswith("transformers."))
+    return type(model).__name__ if stock.__name__.endswith(_BASE) else stock.__name__
+
+
+def _positions(given: Any, model: Any) -> tuple[bool, bool]:
+    """Whether a decoder needs `position_ids` after left padding, and whether it is then exact."""
+    # Models that see images work out positions for themselves.
+    if model.config.model_type in _RELATIVE_FAMILIES or hasattr(model.config, "vision_config"):
+        return False, True
+    # RoBERTa-style models count positions from their pad id.
+    counts_from_pad = any(hasattr(m, "create_position_ids_from_input_ids") for m in given.modules())
+    if counts_from_pad or not _takes(model, "position_ids"):
+        return False, False
+    return True, _passes_keywords(given, "position_ids")
+
+
+def _takes(model: Any, name: str) -> bool:
+    return name in inspect.signature(model.forward).parameters
 
 
 def _task(model: Any, name: str) -> Task:
@@ -147,9 +160,13 @@ def _task(model: Any, name: str) -> Task:
     return Task.BASE if model.base_model is model else Task.UNKNOWN
 
 
-def _is_decoder_family(model: Any) -> bool:
+def _is_decoder(model: Any, task: Task) -> bool:
     from transformers.models.auto import modeling_auto
 
+    if model.config.is_encoder_decoder:
+        return False
+    if task is Task.LANGUAGE_MODEL:
+        return True
     family = model.config.model_type
     if family in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         return bool(getattr(model.config, "is_decoder", False))

@@ -66,38 +66,66 @@ def to_transformers(
         key: value.data if isinstance(value, PaddedBatch | PackedRows) else value
         for key, value in batch.items()
     }
-    main = batch[lead]
-    if isinstance(main, PackedRows):
-        inputs.setdefault("position_ids", main.position_ids)
-        mask = main.attention_mask(causal=causal, dtype=dtype)
-        if "attention_mask" in inputs:
-            hidden = (inputs["attention_mask"] == 0) & (main.segment_ids > 0)
-            mask.masked_fill_(hidden[:, None, None, :], torch.finfo(dtype).min)
-        inputs["attention_mask"] = mask
-        for key in [key for key in _LABELS if isinstance(batch.get(key), PackedRows)]:
-            ids = batch[key].segment_ids
-            firsts = _firsts(ids) & (skips_firsts and key == "labels")
-            inputs[key] = _ignoring(inputs[key], (ids == 0) | firsts)
-        return inputs
+    if isinstance(batch[lead], PackedRows):
+        _mask_packed(inputs, batch[lead], causal, dtype)
+        _ignore_packed_labels(inputs, batch, skips_firsts)
+    else:
+        shifted = _mask_padded(inputs, batch, lead, causal)
+        _ignore_padded_labels(inputs, batch, shifted if skips_firsts else None)
+    return inputs
 
-    real, shifted = None, False
+
+def _mask_packed(
+    inputs: dict[str, Any], main: PackedRows, causal: bool, dtype: torch.dtype
+) -> None:
+    inputs.setdefault("position_ids", main.position_ids)
+    mask = main.attention_mask(causal=causal, dtype=dtype)
+    if "attention_mask" in inputs:
+        hidden = (inputs["attention_mask"] == 0) & (main.segment_ids > 0)
+        mask.masked_fill_(hidden[:, None, None, :], torch.finfo(dtype).min)
+    inputs["attention_mask"] = mask
+
+
+def _ignore_packed_labels(
+    inputs: dict[str, Any], batch: Mapping[str, Any], skips_firsts: bool
+) -> None:
+    for key in _LABELS:
+        if isinstance(labels := batch.get(key), PackedRows):
+            ignored = labels.segment_ids == 0
+            if skips_firsts and key == "labels":
+                ignored |= _firsts(labels.segment_ids)
+            inputs[key] = _ignoring(inputs[key], ignored)
+
+
+def _mask_padded(
+    inputs: dict[str, Any], batch: Mapping[str, Any], lead: str, causal: bool
+) -> Tensor | None:
+    """Add the masks. If padding has shifted a causal model's tokens, return where they are."""
+    main, shifted = batch[lead], None
     if isinstance(main, PaddedBatch):
         real = _real_tokens(main) if lead == "input_ids" else main.mask()
         _check_aligned(batch, lead, real, causal)
         inputs["attention_mask"] = inputs.get("attention_mask", 1) * real.long()
-        shifted = causal and main._side == "left" and lead in _INPUTS[:2]
-        if shifted:
+        if causal and main._side == "left" and lead in _INPUTS[:2]:
             inputs.setdefault("position_ids", (real.cumsum(-1) - 1).clamp(min=0))
+            shifted = real
     if isinstance(decoder := batch.get("decoder_input_ids"), PaddedBatch):
         given = inputs.get("decoder_attention_mask", 1)
         inputs["decoder_attention_mask"] = given * decoder.mask().long()
-    for key in [key for key in _LABELS if isinstance(batch.get(key), PaddedBatch)]:
-        ignored = ~_real_tokens(batch[key])
-        is_aligned = real is not None and shifted and torch.equal(ignored, ~real)
-        if is_aligned and skips_firsts and key == "labels":
-            ignored |= _firsts((~ignored).long())  # it would be predicted from padding
-        inputs[key] = _ignoring(inputs[key], ignored)
-    return inputs
+    return shifted
+
+
+def _ignore_padded_labels(
+    inputs: dict[str, Any], batch: Mapping[str, Any], shifted: Tensor | None
+) -> None:
+    """Labels that line up with `shifted` tokens also lose their first."""
+    for key in _LABELS:
+        if isinstance(labels := batch.get(key), PaddedBatch):
+            real = _real_tokens(labels)
+            ignored = ~real
+            if key == "labels" and shifted is not None and torch.equal(real, shifted):
+                ignored |= _firsts(real.long())  # it would be predicted from padding
+            inputs[key] = _ignoring(inputs[key], ignored)
 
 
 def _real_tokens(field: PaddedBatch) -> Tensor:
@@ -182,6 +210,11 @@ def _lead(batch: Mapping[str, Any]) -> str:
             f"to_transformers needs a padded or packed field named one of {', '.join(_INPUTS)}, "
             f"with its lengths. The fields are: {', '.join(map(repr, batch))}."
         )
+    _check_packed_alike(batch, lead)
+    return lead
+
+
+def _check_packed_alike(batch: Mapping[str, Any], lead: str) -> None:
     packed = isinstance(batch[lead], PackedRows)
     for key, value in batch.items():
         per_token = key in ("labels", "attention_mask") or isinstance(value, PaddedBatch)
@@ -190,7 +223,6 @@ def _lead(batch: Mapping[str, Any]) -> str:
                 f"Only one of the fields {lead!r} and {key!r} is packed, so their rows do not "
                 "line up. Give both one value per token and the same PackRows, or pad both."
             )
-    return lead
 
 
 def _check_aligned(batch: Mapping[str, Any], lead: str, real: Tensor, causal: bool) -> None:

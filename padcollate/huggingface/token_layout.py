@@ -43,16 +43,10 @@ class TokenLayout:
         if self.language_model and "position_ids" in out:
             self._refuse_packed(out["position_ids"], out.get("attention_mask"))
         if side == "left":
-            real = out["attention_mask"] != 0 if "attention_mask" in out else None
-            real = batches["input_ids"].mask() if real is None else real
-            counts = real.cumsum(1)
-            if with_positions and "position_ids" not in out:
-                out["position_ids"] = (counts - 1).clamp_(min=0)
-            if self.language_model and "labels" in out:
-                # Ignore the first label, which would be predicted from padding.
-                out["labels"][:, 1:].masked_fill_((real & (counts == 1))[:, 1:], IGNORED)
-        choices = self.tokens.choices
-        return {role: t.unflatten(0, (-1, choices)) for role, t in out.items()} if choices else out
+            has_mask = "attention_mask" in out
+            real = out["attention_mask"] != 0 if has_mask else batches["input_ids"].mask()
+            self._allow_for_left_padding(out, real, with_positions)
+        return self._by_choice(out)
 
     def one_row(self) -> dict[str, Any]:
         joined = {
@@ -66,6 +60,21 @@ class TokenLayout:
             fields = {role: self._extended(role, values, spare) for role, values in fields.items()}
             lengths = torch.cat([lengths, lengths.new_tensor([spare])])
         return one_row(fields, lengths, language_model=self.language_model, refuse=self._refuse)
+
+    def _allow_for_left_padding(
+        self, out: dict[str, Tensor], real: Tensor, with_positions: bool
+    ) -> None:
+        counts = real.cumsum(1)
+        if with_positions and "position_ids" not in out:
+            out["position_ids"] = (counts - 1).clamp_(min=0)
+        if self.language_model and "labels" in out:
+            # Ignore the first label, which would be predicted from padding.
+            out["labels"][:, 1:].masked_fill_((real & (counts == 1))[:, 1:], IGNORED)
+
+    def _by_choice(self, out: dict[str, Tensor]) -> dict[str, Tensor]:
+        if not self.tokens.choices:
+            return out
+        return {role: rows.unflatten(0, (-1, self.tokens.choices)) for role, rows in out.items()}
 
     def _refuse_packed(self, positions: Tensor, mask: Tensor | None) -> None:
         if mask is None or positions.shape != mask.shape:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from padcollate._util.checks import check_choice, check_int
 from padcollate.collate.build import check_sendable
@@ -31,6 +32,7 @@ _PAD_VALUES = {
     "position_ids": 0,
     "offset_mapping": 0,
     "shift_labels": IGNORED,
+    "labels": IGNORED,
 }
 # These tokenizers are used only with encoder-decoder models.
 _SEQ2SEQ_TOKENIZERS = ("T5", "ByT5", "Marian", "Pegasus", "MBart", "M2M100", "Nllb")
@@ -105,29 +107,10 @@ class TransformersCollate:
 
     def _collate(self, fields: dict[Any, Column]) -> dict[str, Any]:
         """Each step takes the fields that it has used out of `fields`."""
-        names = [key for key in fields if isinstance(key, str) and _IDS in key]
-        # Exclude fields of single numbers, such as "input_ids_length".
-        names = [key for key in names if key == _IDS or any(map(shape_of, fields[key].values))]
-        media = [key for key in (*AUDIO_FIELDS, "pixel_values") if key in fields]
-        if not names and not media:
-            raise CollateError(
-                "TransformersCollate needs input_ids, input_values, input_features or "
-                f"pixel_values, and the samples have: {', '.join(map(repr, fields)) or 'nothing'}. "
-                "Pass the dataset through the tokenizer or processor first."
-            )
-        if self._padding_free and (extra := [key for key in (*names, *media) if key != _IDS]):
-            raise _not_flattened(fields[extra[0]])
-        batch: dict[str, Any] = {}
-        for key in AUDIO_FIELDS.keys() & fields.keys():
-            given = None if _IDS in fields else fields.pop("attention_mask", None)
-            batch[key], mask = collate_audio(
-                fields.pop(key), given, self._extractor, self._multiple_of
-            )
-            batch |= {} if mask is None or _IDS in fields else {"attention_mask": mask}
-        if _IDS not in fields and "pixel_values" in fields:
-            fields["pixel_values"] = without_batch_axis(fields["pixel_values"], 3)
-        # The labels belong to the decoder's tokens if there are any. Plain "input_ids" is handled
-        # last.
+        names = _token_id_fields(fields)
+        self._check_inputs(fields, names)
+        batch = self._media(fields)
+        # The labels belong to the decoder's tokens if there are any.
         owner = "decoder_input_ids" if "decoder_input_ids" in fields else _IDS
         if "labels" in fields and not self._are_per_token(fields["labels"], fields.get(owner)):
             batch |= self._own_labels(fields.pop("labels"), has_ids=owner in names)
@@ -135,9 +118,36 @@ class TransformersCollate:
             rows = without_batch_axis(fields.pop("decoder_attention_mask"), 1)
             padded = sample_fields.padded(rows, 0, "right", self._multiple_of, torch.int64)
             batch["decoder_attention_mask"] = padded.data
+        # Plain "input_ids" comes last, since it takes any per-token field that is left.
         for name in sorted(names, key=_IDS.__eq__):
             batch |= self._token_fields(name, fields, takes_labels=name == owner)
         return batch | {key: self._per_sample(column) for key, column in fields.items()}
+
+    def _check_inputs(self, fields: dict[Any, Column], id_fields: list[str]) -> None:
+        inputs = id_fields + [key for key in (*AUDIO_FIELDS, "pixel_values") if key in fields]
+        if not inputs:
+            raise CollateError(
+                "TransformersCollate needs input_ids, input_values, input_features or "
+                f"pixel_values, and the samples have: {', '.join(map(repr, fields)) or 'nothing'}. "
+                "Pass the dataset through the tokenizer or processor first."
+            )
+        if self._padding_free and (extra := [key for key in inputs if key != _IDS]):
+            raise _not_flattened(fields[extra[0]])
+
+    def _media(self, fields: dict[Any, Column]) -> dict[str, Any]:
+        """Audio and its mask. Beside token ids, the attention mask is theirs."""
+        batch: dict[str, Any] = {}
+        has_ids = _IDS in fields
+        for key in AUDIO_FIELDS.keys() & fields.keys():
+            given = None if has_ids else fields.pop("attention_mask", None)
+            batch[key], mask = collate_audio(
+                fields.pop(key), given, self._extractor, self._multiple_of
+            )
+            if mask is not None and not has_ids:
+                batch["attention_mask"] = mask
+        if not has_ids and "pixel_values" in fields:
+            fields["pixel_values"] = without_batch_axis(fields["pixel_values"], 3)
+        return batch
 
     def _are_per_token(self, labels: Column, ids: Column | None) -> bool:
         if ids is None or not any(map(shape_of, labels.values)):
@@ -169,21 +179,20 @@ class TransformersCollate:
         if self._task in (Task.PER_SAMPLE, Task.MULTIPLE_CHOICE) or not (is_sequence and is_target):
             found = stacked(labels, "A sample's label is a number, or a vector of a fixed size.")
             return {"labels": found.to(torch.float32 if found.is_floating_point() else dtype)}
-        labels = without_batch_axis(labels, 1)
-        if (start := self._whisper_start()) is not None:
-            # Whisper's tokenizer adds the start token and so does the model, so drop it here.
-            rows = [v[1:] if shape_of(v) and len(v) and v[0] == start else v for v in labels.values]
-            labels = Column(labels.path, rows, labels.context)
+        labels = self._without_start_token(without_batch_axis(labels, 1))
         # Pad on the right whatever the tokenizer says, because no mask hides a decoder's padding.
         data = sample_fields.padded(labels, IGNORED, "right", self._multiple_of, dtype).data
-        shift = self._model and self._model.shift
-        return {"labels": data} | ({"decoder_input_ids": shift(data)} if shift else {})
+        if self._model is None or self._model.shift is None:
+            return {"labels": data}
+        return {"labels": data, "decoder_input_ids": self._model.shift(data)}
 
-    def _whisper_start(self) -> int | None:
+    def _without_start_token(self, labels: Column) -> Column:
+        """Whisper's tokenizer adds the start token, and so does the model."""
         if not type(self._text).__name__.startswith("Whisper"):
-            return None
-        start: int = self._text.convert_tokens_to_ids("<|startoftranscript|>")
-        return start
+            return labels
+        start = self._text.convert_tokens_to_ids("<|startoftranscript|>")
+        rows = [v[1:] if shape_of(v) and len(v) and v[0] == start else v for v in labels.values]
+        return Column(labels.path, rows, labels.context)
 
     def _token_fields(
         self, name: str, fields: dict[Any, Column], *, takes_labels: bool
@@ -194,34 +203,40 @@ class TransformersCollate:
         tokens = Tokens(fields[name], has_choices=self._task is Task.MULTIPLE_CHOICE)
         if self._padding_free and tokens.choices:
             raise _not_flattened(fields[name])
-        pad = self._pad_id()
-        values = {_IDS: pad, "token_type_ids": self._text.pad_token_type_id, **_PAD_VALUES}
-        keys = {role: name.replace(_IDS, role) for role in (*values, "labels")}
-        keys["labels"] = "labels" if takes_labels else keys["labels"]
+        pads = {_IDS: self._pad_id(), "token_type_ids": self._text.pad_token_type_id, **_PAD_VALUES}
+        keys = {role: name.replace(_IDS, role) for role in pads}
+        if takes_labels:
+            keys["labels"] = "labels"
         found = {}
-        for role in [role for role, key in keys.items() if key in fields]:
-            rows = tokens.rows(fields.pop(keys[role]))
-            if tokens.misfits(rows):
-                is_unsure = role == "labels" and self._model is None
-                advice = _OWN_LENGTH if is_unsure else "Truncate both to one length."
-                raise tokens.misfit_error(rows, advice)
-            is_label = role == "labels"
-            dtype = label_dtype(rows) if is_label else torch.int64
-            found[role] = TokenField(rows, IGNORED if is_label else values[role], dtype)
+        for role, key in keys.items():
+            if key in fields:
+                found[role] = self._token_field(tokens, fields.pop(key), role, pads[role])
         found |= _other_token_fields(tokens, fields)
         layout = TokenLayout(tokens, found, self._multiple_of, self._task is Task.LANGUAGE_MODEL)
         if self._padding_free:
             return layout.one_row()
-        side = "right" if name.startswith("decoder") else self._side()
-        is_needed = side == "left" if self._model is None else self._model.takes_mask
+        out = self._padded(layout, "right" if name.startswith("decoder") else self._side())
+        return {keys.get(role, role): tensor for role, tensor in out.items()}
+
+    def _token_field(self, tokens: Tokens, column: Column, role: str, pad: int) -> TokenField:
+        rows, is_labels = tokens.rows(column), role == "labels"
+        if tokens.misfits(rows):
+            is_unsure = is_labels and self._model is None
+            advice = _OWN_LENGTH if is_unsure else "Truncate both to one length."
+            raise tokens.misfit_error(rows, advice)
+        return TokenField(rows, pad, label_dtype(rows) if is_labels else torch.int64)
+
+    def _padded(self, layout: TokenLayout, side: Side) -> dict[str, Tensor]:
+        model = self._model
+        needs_mask = side == "left" if model is None else model.takes_mask
         out = layout.padded(
             side,
-            with_mask=is_needed or "attention_mask" in self._text.model_input_names,
-            with_positions=self._model is not None and self._model.needs_positions,
+            with_mask=needs_mask or "attention_mask" in self._text.model_input_names,
+            with_positions=model is not None and model.needs_positions,
         )
-        if self._model is not None and self._model.counts_first_label and "labels" in out:
+        if model is not None and model.counts_first_label and "labels" in out:
             out["labels"][..., :1] = IGNORED
-        return {keys.get(role, role): tensor for role, tensor in out.items()}
+        return out
 
     def _per_sample(self, column: Column) -> Any:
         if not sample_fields.is_numeric(column):
@@ -289,6 +304,12 @@ def _part(given: Any, base: str, attribute: str) -> Any:
     """`given`, or that part of a processor."""
     parts = (given, getattr(given, attribute, None))
     return next((part for part in parts if inherits(type(part), "transformers", base)), None)
+
+
+def _token_id_fields(fields: dict[Any, Column]) -> list[str]:
+    names = [key for key in fields if isinstance(key, str) and _IDS in key]
+    # Exclude fields of single numbers, such as "input_ids_length".
+    return [key for key in names if key == _IDS or any(map(shape_of, fields[key].values))]
 
 
 def _other_token_fields(tokens: Tokens, fields: dict[Any, Column]) -> dict[Any, TokenField]:

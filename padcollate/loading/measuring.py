@@ -59,11 +59,7 @@ def _from_arrow(table: Any, name: str) -> NDArray[Any] | None:
 
 
 def _shape(sample: Sample, index: int, name: str) -> list[Any]:
-    if isinstance(sample, Mapping) and name not in sample:
-        raise _no_field(name, f"Sample {index}", list(sample))
-    if not isinstance(sample, Mapping) and not hasattr(sample, name):
-        raise ValueError(f"Sample {index} is a {type_name(sample)} with no {name!r}. {_BY_HAND}")
-    value = sample[name] if isinstance(sample, Mapping) else getattr(sample, name)
+    value = _field_of(sample, index, name)
     if getattr(value, "ndim", None) == 0:
         value = value.item()
     if isinstance(value, numbers.Real | str | bytes):
@@ -76,6 +72,16 @@ def _shape(sample: Sample, index: int, name: str) -> list[Any]:
             f"{_BY_HAND}"
         )
     return shape
+
+
+def _field_of(sample: Sample, index: int, name: str) -> Any:
+    if isinstance(sample, Mapping):
+        if name not in sample:
+            raise _no_field(name, f"Sample {index}", list(sample))
+        return sample[name]
+    if not hasattr(sample, name):
+        raise ValueError(f"Sample {index} is a {type_name(sample)} with no {name!r}. {_BY_HAND}")
+    return getattr(sample, name)
 
 
 def _no_field(name: str, owner: str, names: list[Any]) -> ValueError:

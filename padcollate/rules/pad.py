@@ -77,8 +77,9 @@ class Pad(ArrayRule):
         if self.dim is None and field.ndim > 1 and not marked_axes(self.shape):
             raise self._needs_dim(field)
         dims = self._dims()
-        for place, dim in enumerate(dims) if self.truncate else ():
-            field = field.truncate(dim, self._limit(place) or 0, keep=_KEPT[str(self.truncate)])
+        if self.truncate:
+            for place, dim in enumerate(dims):
+                field = field.truncate(dim, self._limit(place) or 0, keep=_KEPT[self.truncate])
         batch = field.pad(
             dims if len(dims) > 1 or isinstance(self.dim, tuple) else dims[0],
             size=self._sizes(field, dims) if self._rounds() else None,

@@ -1,5 +1,6 @@
 """Check the lengths that users pass."""
 
+import contextlib
 import functools
 import hashlib
 import math
@@ -28,27 +29,7 @@ def by_index(index: int) -> str:
 
 def as_lengths(given: Any, name: Namer = by_index) -> Lengths:
     """A checked copy of `given`."""
-    if isinstance(given, torch.Tensor):
-        given = given.detach().to("cpu", torch.float64, copy=True)
-    elif isinstance(given, str | bytes | Mapping | Set) or not isinstance(given, Iterable):
-        raise ValueError(
-            f"lengths must list one number for each sample, in dataset order, and this is a "
-            f"{type(given).__name__}."
-        )
-    elif not hasattr(given, "__array__") and not isinstance(given, list | tuple):
-        given = list(given)
-    try:
-        lengths = np.asarray(given)
-    except ValueError:
-        lengths = np.empty(1, object)
-    if lengths.ndim != 1 or lengths.dtype.kind not in "iuf":
-        for index, item in enumerate(given):
-            if isinstance(item, bool) or not isinstance(item, numbers.Real):
-                raise ValueError(
-                    f"The length of {name(index)} is {item!r:.60}, a {type(item).__name__}. "
-                    "Give one number for each sample, such as its len()."
-                )
-        lengths = np.array(list(given), np.float64)
+    lengths = _as_numbers(_as_sequence(given), name)
     if lengths.dtype.kind == "f":
         lengths = lengths.astype(np.float64, copy=False)
     if len(lengths) and not (lengths.min() >= 0 and lengths.max() <= _LONGEST):
@@ -59,6 +40,33 @@ def as_lengths(given: Any, name: Namer = by_index) -> Lengths:
         )
     fractional = lengths.dtype.kind == "f" and (lengths != np.floor(lengths)).any()
     return lengths.astype(np.float64 if fractional else np.int64)
+
+
+def _as_sequence(given: Any) -> Any:
+    if isinstance(given, torch.Tensor):
+        return given.detach().to("cpu", torch.float64, copy=True)
+    if isinstance(given, str | bytes | Mapping | Set) or not isinstance(given, Iterable):
+        raise ValueError(
+            f"lengths must list one number for each sample, in dataset order, and this is a "
+            f"{type(given).__name__}."
+        )
+    if hasattr(given, "__array__") or isinstance(given, list | tuple):
+        return given
+    return list(given)
+
+
+def _as_numbers(given: Any, name: Namer) -> NDArray[Any]:
+    with contextlib.suppress(ValueError):  # its items are lists of several lengths
+        lengths = np.asarray(given)
+        if lengths.ndim == 1 and lengths.dtype.kind in "iuf":
+            return lengths
+    for index, item in enumerate(given):
+        if isinstance(item, bool) or not isinstance(item, numbers.Real):
+            raise ValueError(
+                f"The length of {name(index)} is {item!r:.60}, a {type(item).__name__}. "
+                "Give one number for each sample, such as its len()."
+            )
+    return np.array(list(given), np.float64)
 
 
 def total(values: Lengths) -> float:

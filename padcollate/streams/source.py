@@ -128,7 +128,7 @@ class StreamSource:
             own = range(share, len(self._source), shares)
             files, share, shares = [own[number] for number in random.permutation(len(own))], 0, 1
         elif self._source:
-            # Too few files to go round: those who share one take its samples in turn.
+            # Fewer files than workers: those who share one take its samples in turn.
             share, file = divmod(share, len(self._source))
             files, shares = [file], len(range(file, shares, len(self._source)))
         else:
@@ -180,33 +180,36 @@ class StreamSource:
 
     def _with_epoch(self, items: Any, worker_pass: WorkerPass) -> Any:
         """`items`, at this pass's epoch if that is to be forwarded."""
-        warning, is_later = None, worker_pass.number or worker_pass.epoch or worker_pass.is_repeat
         if self._forward_epoch:
             _check_takes_epoch(items)
             if worker_pass.token and inherits(type(items), "datasets", "IterableDataset"):
                 # Its epoch is in shared memory, and two workers that set it at once add it twice.
                 items = copy.deepcopy(items)
             items.set_epoch(worker_pass.epoch or 0)
-            if worker_pass.is_repeat and worker_pass.epoch == worker_pass.number:
-                warning = (
-                    f"The source repeats epoch {worker_pass.epoch}, because the loader's workers "
-                    "have the same seeds as in the last pass. Call stream.set_epoch(epoch) before "
-                    "each pass."
-                )
-            elif worker_pass.epoch is None and worker_pass.number:
-                warning = (
-                    "The source repeats epoch 0. With several ranks its epoch never advances by "
-                    "itself: call stream.set_epoch(epoch) before each pass."
-                )
-        elif self._forward_epoch is None and is_later and hasattr(items, "set_epoch"):
-            warning = (
+        if not worker_pass.worker and (warning := self._why_order_repeats(items, worker_pass)):
+            warnings.warn(warning, stacklevel=2)
+        return items
+
+    def _why_order_repeats(self, items: Any, worker_pass: WorkerPass) -> str | None:
+        number, epoch, is_repeat = worker_pass.number, worker_pass.epoch, worker_pass.is_repeat
+        if self._forward_epoch and is_repeat and epoch == number:
+            return (
+                f"The source repeats epoch {epoch}, because the loader's workers have the same "
+                "seeds as in the last pass. Call stream.set_epoch(epoch) before each pass."
+            )
+        if self._forward_epoch and epoch is None and number:
+            return (
+                "The source repeats epoch 0. With several ranks its epoch never advances by "
+                "itself: call stream.set_epoch(epoch) before each pass."
+            )
+        is_later = bool(number or epoch or is_repeat)
+        if self._forward_epoch is None and is_later and hasattr(items, "set_epoch"):
+            return (
                 "The source has set_epoch, and the stream does not call it, so the source may "
                 "repeat its order. Pass forward_epoch=True to give it the stream's epoch, or "
                 "forward_epoch=False if you set that yourself."
             )
-        if warning and not worker_pass.worker:
-            warnings.warn(warning, stacklevel=2)
-        return items
+        return None
 
     def _producer(self) -> Any:
         return self._source if self._reader is None else self._reader

@@ -88,35 +88,46 @@ class Splitter:
     ) -> list[set[int]]:
         """For each sample, which of its fields, counted in order, have an entry for each token."""
         fields = [list(leaves(sample, _is_container)) for sample in samples]
-        seen: dict[FieldPath, list[tuple[int, int]]] = {}
-        for index, found in enumerate(fields):
-            for path, value in found:
-                if (
-                    has_axes(value)
-                    or isinstance(value, range)
-                    or (not path and isinstance(value, str | bytes))
-                ):
-                    seen.setdefault(path, []).append((index, len(value)))
+        seen = _field_lengths(fields)
         for path, counts in seen.items():
-            key = repr(path)
-            odd = [(index, count) for index, count in counts if count != sizes[index]]
-            varies = len({count for _, count in counts}) > 1
-            mostly = varies and 2 * len(odd) < len(counts) and key not in self._others
-            if odd and (mostly or key in self._followers or path[-1:] in _ALWAYS_CUT):
-                index, count = odd[0]
-                raise CollateError(
-                    f"split=True cuts all per-token fields alike, and {path_label(path)} has "
-                    f"{count} entries for {sizes[index]} tokens in {name(index)}. Fix that sample."
-                )
-            if odd:
-                self._others.add(key)
-            elif varies and len(counts) >= _ENOUGH and key not in self._others:
-                self._followers.add(key)
+            self._classify(path, counts, sizes, name)
         wanted = {path for path in seen if repr(path) not in self._others}
         return [
             {n for n, (path, v) in enumerate(found) if path in wanted and hasattr(v, "__len__")}
             for found in fields
         ]
+
+    def _classify(
+        self, path: FieldPath, counts: dict[int, int], sizes: list[int], name: Namer
+    ) -> None:
+        """Note whether a field follows its samples' lengths, and refuse one that nearly does."""
+        key = repr(path)
+        odd = [index for index, count in counts.items() if count != sizes[index]]
+        may_follow = len(set(counts.values())) > 1 and key not in self._others
+        if not odd:
+            if may_follow and len(counts) >= _ENOUGH:
+                self._followers.add(key)
+            return
+        mostly_follows = may_follow and 2 * len(odd) < len(counts)
+        if mostly_follows or key in self._followers or path[-1:] in _ALWAYS_CUT:
+            index = odd[0]
+            raise CollateError(
+                f"split=True cuts all per-token fields alike, and {path_label(path)} has "
+                f"{counts[index]} entries for {sizes[index]} tokens in {name(index)}. "
+                "Fix that sample."
+            )
+        self._others.add(key)
+
+
+def _field_lengths(fields: list[list[tuple[FieldPath, Any]]]) -> dict[FieldPath, dict[int, int]]:
+    """For each field that could be cut, its length by sample."""
+    lengths: dict[FieldPath, dict[int, int]] = {}
+    for index, found in enumerate(fields):
+        for path, value in found:
+            is_whole_text = not path and isinstance(value, str | bytes)
+            if is_whole_text or has_axes(value) or isinstance(value, range):
+                lengths.setdefault(path, {})[index] = len(value)
+    return lengths
 
 
 def _is_container(path: FieldPath, value: Any) -> bool:

@@ -60,38 +60,55 @@ def assert_isolated(
         check_positive("tolerance", tolerance, or_zero=True)
     batch = _collated(collate, samples)
     singles = [_collated(collate, [sample]) for sample in samples]
-    has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-    target = next((k for k in ("labels", "decoder_input_ids") if _is_rows(batch.get(k))), None)
-    target = target if has_decoder else None
-    spans = targets = None
+    target = _decoder_field(model, batch)
+    spans = output_spans = None
     if _is_rows(batch.get("input_ids")):
-        is_fixed = len({single["input_ids"].shape for single in singles}) == 1
-        singles = [_unpadded(one, sample, is_fixed) for one, sample in zip(singles, samples)]
-        spans = _locate([single["input_ids"][0] for single in singles], batch, "input_ids")
+        singles = _all_unpadded(singles, samples)
+        spans = _locate(singles, batch, "input_ids")
     if target is not None:
         singles = [_without_decoder_padding(single, target) for single in singles]
-        targets = _locate([single[target][0] for single in singles], batch, target)
+        output_spans = _locate(singles, batch, target)
     with _evaluating(model):
         together = _logits(model, batch, keeps_labels=target is not None)
         alone = [_logits(model, single, keeps_labels=target is not None) for single in singles]
-    if spans is not None and targets is None:
-        pairs = list(zip(alone, spans))
-        is_per_token = together.shape[:2] == batch["input_ids"].shape and all(
-            logits.shape[1:2] == (span.end - span.start,) for logits, span in pairs
-        )
-        targets = spans if is_per_token else None
-    rows = [span.row for span in spans] if spans else range(len(samples))
-    if targets is None and (len(set(rows)) < len(samples) or max(rows) >= len(together)):
+    if target is None and _is_per_token(batch, together, alone, spans):
+        output_spans = spans
+    for number, found in enumerate(_shares(together, alone, spans, output_spans)):
+        _compare(number, found, alone[number], tolerance, _precision(model, together))
+
+
+def _decoder_field(model: torch.nn.Module, batch: Mapping[str, Any]) -> str | None:
+    """The field that an encoder-decoder model's logits follow."""
+    if not getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        return None
+    return next((key for key in ("labels", "decoder_input_ids") if _is_rows(batch.get(key))), None)
+
+
+def _is_per_token(
+    batch: Mapping[str, Any], together: Tensor, alone: list[Tensor], spans: list[_Span] | None
+) -> bool:
+    if spans is None or together.shape[:2] != batch["input_ids"].shape:
+        return False
+    return all(logits.shape[1:2] == (span.end - span.start,) for logits, span in zip(alone, spans))
+
+
+def _shares(
+    together: Tensor,
+    alone: list[Tensor],
+    spans: list[_Span] | None,
+    output_spans: list[_Span] | None,
+) -> list[Tensor]:
+    """Each sample's part of the batch's logits."""
+    if output_spans is not None:
+        return [span.of(together) for span in output_spans]
+    rows = [span.row for span in spans] if spans else range(len(alone))
+    if len(set(rows)) < len(alone) or max(rows) >= len(together):
         raise AssertionError(
-            f"The model gives {len(together)} results for {len(samples)} samples, since it reads "
+            f"The model gives {len(together)} results for {len(alone)} samples, since it reads "
             f"each row as one sample. {_ADVICE}"
         )
-    for number, wanted in enumerate(alone):
-        if targets is not None:
-            found = targets[number].of(together)
-        else:  # a shorter clip gives fewer frames
-            found = together[rows[number]][None][tuple(map(slice, wanted.shape))]
-        _compare(number, found, wanted, tolerance, _precision(model, together))
+    # A shorter clip gives fewer frames.
+    return [together[row][None][tuple(map(slice, own.shape))] for row, own in zip(rows, alone)]
 
 
 def _collated(collate: Callable[[list[Sample]], Batch], samples: list[Sample]) -> dict[str, Any]:
@@ -146,6 +163,11 @@ def _own_span(single: dict[str, Any], sample: Sample, is_fixed: bool) -> _Span:
     return _Span(0, span.start + before * (not after), span.end - after)
 
 
+def _all_unpadded(singles: list[dict[str, Any]], samples: list[Sample]) -> list[dict[str, Any]]:
+    is_fixed = len({single["input_ids"].shape for single in singles}) == 1
+    return [_unpadded(single, sample, is_fixed) for single, sample in zip(singles, samples)]
+
+
 def _unpadded(single: dict[str, Any], sample: Sample, is_fixed: bool) -> dict[str, Any]:
     """A batch of one sample, cut to its tokens. `is_fixed` says that all had one width."""
     ids, own = single["input_ids"], sample if isinstance(sample, Mapping) else {}
@@ -181,9 +203,10 @@ def _matches(tokens: Tensor, ids: Tensor, real: Tensor) -> Iterator[_Span]:
         yield from (_Span(row, start, start + count) for row, start in equal.nonzero().tolist())
 
 
-def _locate(sequences: list[Tensor], batch: Mapping[str, Any], key: str) -> list[_Span]:
+def _locate(singles: list[dict[str, Any]], batch: Mapping[str, Any], key: str) -> list[_Span]:
     """Find each sample's tokens. Most collators keep the order, which resolves duplicates."""
     real = _real(batch, key)
+    sequences = [single[key][0] for single in singles]
     candidates = [list(_matches(tokens, batch[key], real)) for tokens in sequences]
     spans: list[_Span] = []
     for found in candidates:
@@ -191,8 +214,13 @@ def _locate(sequences: list[Tensor], batch: Mapping[str, Any], key: str) -> list
         spans += [span for span in found if span[:2] >= after][:1]
     if len(spans) == len(sequences):
         return spans
+    return _in_any_order(candidates, list(map(len, sequences)), key)
+
+
+def _in_any_order(candidates: list[list[_Span]], lengths: list[int], key: str) -> list[_Span]:
+    """The longest choose first, since a short sample may also occur inside a long one."""
     taken: dict[int, _Span] = {}
-    for number in sorted(range(len(sequences)), key=lambda i: -len(sequences[i])):
+    for number in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
         free = (s for s in candidates[number] if not any(_overlap(s, t) for t in taken.values()))
         if (span := next(free, None)) is None:
             raise AssertionError(
@@ -200,7 +228,7 @@ def _locate(sequences: list[Tensor], batch: Mapping[str, Any], key: str) -> list
                 "function drops or changes them: turn off any random masking."
             )
         taken[number] = span
-    return [taken[number] for number in range(len(sequences))]
+    return [taken[number] for number in range(len(lengths))]
 
 
 def _overlap(first: _Span, second: _Span) -> bool:

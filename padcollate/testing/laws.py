@@ -121,6 +121,12 @@ class _Laws:
             return
         self.accepted = True
         _check_aliasing(output, values)
+        self._check_repeats(output, values)
+        if self._round_trip and isinstance(output, RESULTS):
+            check_unbinds(output, values, "its output")
+        _check_against_singles(output, [_apply(self._rule, [value]) for value in values], values)
+
+    def _check_repeats(self, output: Any, values: list[Any]) -> None:
         for byte, breach in _REPEATS:
             with poisoned(byte):
                 if not alike(output, _apply(self._twin, copy.deepcopy(values))):
@@ -131,27 +137,24 @@ class _Laws:
             raise Broken(f"its output does not pickle ({error})") from error
         if not alike(output, sent):
             raise Broken("its output changes when it is pickled")
-        if self._round_trip and isinstance(output, RESULTS):
-            check_unbinds(output, values, "its output")
-        mixed = _mixes_dtypes(values)
-        singles = [_apply(self._rule, [value]) for value in values]
-        rowwise = all(isinstance(one, Tensor) and one.shape[:1] == (1,) for one in singles)
-        if (
-            rowwise
-            and isinstance(output, Tensor)
-            and output.shape[:1] not in ((1,), (len(values),))
-        ):
-            raise Broken(f"it gives a row for each sample alone, but {len(output)} for this batch")
-        for position, alone in enumerate(singles):
-            if alone is _REFUSED:
-                continue
-            if _structure(alone, mixed) != _structure(output, mixed):
-                raise Broken(
-                    f"sizes decide its output's structure: {_structure(output, mixed)} for this "
-                    f"batch, and {_structure(alone, mixed)} for position {position} alone"
-                )
-            if not _independent(output, alone, position, len(values)):
-                raise Broken(f"the result for position {position} depends on its neighbours")
+
+
+def _check_against_singles(output: Any, singles: list[Any], values: list[Any]) -> None:
+    """`singles` are the outputs for each value alone."""
+    mixed = _mixes_dtypes(values)
+    is_rowwise = all(isinstance(one, Tensor) and one.shape[:1] == (1,) for one in singles)
+    if is_rowwise and isinstance(output, Tensor) and output.shape[:1] not in ((1,), (len(values),)):
+        raise Broken(f"it gives a row for each sample alone, but {len(output)} for this batch")
+    for position, alone in enumerate(singles):
+        if alone is _REFUSED:
+            continue
+        if _structure(alone, mixed) != _structure(output, mixed):
+            raise Broken(
+                f"sizes decide its output's structure: {_structure(output, mixed)} for this "
+                f"batch, and {_structure(alone, mixed)} for position {position} alone"
+            )
+        if not _independent(output, alone, position, len(values)):
+            raise Broken(f"the result for position {position} depends on its neighbours")
 
 
 def _apply(rule: Rule, values: list[Any]) -> Any:
@@ -252,19 +255,27 @@ def _structure(value: Any, mixed: bool) -> str:
 def _independent(output: Any, alone: Any, position: int, count: int) -> bool:
     """Compares every part of the output that has one entry per sample."""
     if isinstance(output, RESULTS):
-        pieces, own = unbind(output), unbind(alone)
-        if len(pieces) != count or len(own) != 1:
-            return False
-        if isinstance(output, ListBatch | MaybeBatch):
-            return holds(pieces[position], own[0])
-        return pieces[position].shape == own[0].shape and holds_padded(pieces[position], own[0])
+        return _same_piece(output, alone, position, count)
     if isinstance(output, dict):
         return all(_independent(output[key], alone[key], position, count) for key in output)
     if isinstance(output, tuple):
         return all(_independent(*pair, position, count) for pair in zip(output, alone))
     if isinstance(output, list) and len(alone) == 1:
         return len(output) == count and alike([output[position]], alone)
-    if isinstance(output, Tensor) and alone.shape[:1] == (1,) and output.shape[:1] == (count,):
-        rows, row = as_array(output), as_array(alone)
-        return rows is None or row is None or holds_padded(rows[position], row[0])
-    return True
+    return not isinstance(output, Tensor) or _same_row(output, alone, position, count)
+
+
+def _same_piece(output: Any, alone: Any, position: int, count: int) -> bool:
+    pieces, own = unbind(output), unbind(alone)
+    if len(pieces) != count or len(own) != 1:
+        return False
+    if isinstance(output, ListBatch | MaybeBatch):
+        return holds(pieces[position], own[0])
+    return pieces[position].shape == own[0].shape and holds_padded(pieces[position], own[0])
+
+
+def _same_row(output: Tensor, alone: Tensor, position: int, count: int) -> bool:
+    if alone.shape[:1] != (1,) or output.shape[:1] != (count,):
+        return True  # it has no row for each sample
+    rows, row = as_array(output), as_array(alone)
+    return rows is None or row is None or holds_padded(rows[position], row[0])

@@ -80,11 +80,7 @@ def check_unbinds(result: Any, values: list[Any], label: str) -> None:
 def holds(got: Any, given: Any) -> bool:
     """Whether a value that was unbound is the one that went in, as tensors and perhaps padded."""
     if isinstance(got, Tensor):
-        is_read = is_number_tuple(given) or (kind_of(given) is Kind.OTHER and is_array_like(given))
-        ours, theirs = as_array(got), as_array(np.asarray(given) if is_read else given)
-        if ours is None or theirs is None:
-            return given is None and not got.numel()
-        return not theirs.numel() or holds_padded(ours, theirs)
+        return _tensor_holds(got, given)
     if got is given or got is None or given is None:
         return got is given
     if isinstance(got, list | tuple) and not hasattr(got, "_fields"):
@@ -95,6 +91,14 @@ def holds(got: Any, given: Any) -> bool:
             holds(v, wanted.get(k)) for k, v in parts.items()
         )
     return digest(got) == digest(given)
+
+
+def _tensor_holds(got: Tensor, given: Any) -> bool:
+    is_read = is_number_tuple(given) or (kind_of(given) is Kind.OTHER and is_array_like(given))
+    ours, theirs = as_array(got), as_array(np.asarray(given) if is_read else given)
+    if ours is None or theirs is None:
+        return given is None and not got.numel()
+    return not theirs.numel() or holds_padded(ours, theirs)
 
 
 def check_tensors(
@@ -113,22 +117,38 @@ def check_tensors(
     # The rows that each sample may be in, by the fields seen so far.
     places = [set(range(len(samples))) for _ in samples]
     for source in fields[0]:
-        values = [value for found in fields if (value := as_array(found.get(source))) is not None]
-        # Equal numbers could match some output, such as a row number, by chance.
-        if len(values) < len(samples) or len({v.item() for v in values if not v.ndim}) == 1:
-            continue
+        values = _telling_values(fields, source)
         for path, tensor in tensors.items():
-            if not all(_is_alone(own.get(path), value) for own, value in zip(alone, values)):
-                continue
-            if len(tensor) < len(samples):
-                raise Broken(f"{len(samples)} samples went in, and {len(tensor)} came out")
-            for position, value in enumerate(values):
-                rows = {row for row in range(len(tensor)) if holds_padded(tensor[row], value)}
-                places[position] &= rows
-                if not places[position]:
-                    fault = "is not in its sample's row" if rows else "was cast, broadcast or cut"
-                    where = f"{path_label(source)} of batch position {position}"
-                    raise Broken(f"{where}, {_brief(value)}, {fault}")
+            if values and _keeps_each_alone(alone, path, values):
+                _narrow_places(places, tensor, values, source)
+
+
+def _telling_values(fields: list[dict[FieldPath, Any]], source: FieldPath) -> list[Tensor]:
+    """Every sample's array in this field, or nothing if they could not tell the samples apart."""
+    values = [value for found in fields if (value := as_array(found.get(source))) is not None]
+    # Equal numbers could match some output, such as a row number, by chance.
+    are_equal_numbers = len({value.item() for value in values if not value.ndim}) == 1
+    return [] if len(values) < len(fields) or are_equal_numbers else values
+
+
+def _keeps_each_alone(
+    alone: list[dict[FieldPath, Any]], path: FieldPath, values: list[Tensor]
+) -> bool:
+    return all(_is_alone(own.get(path), value) for own, value in zip(alone, values))
+
+
+def _narrow_places(
+    places: list[set[int]], tensor: Tensor, values: list[Tensor], source: FieldPath
+) -> None:
+    if len(tensor) < len(values):
+        raise Broken(f"{len(values)} samples went in, and {len(tensor)} came out")
+    for position, value in enumerate(values):
+        rows = {row for row in range(len(tensor)) if holds_padded(tensor[row], value)}
+        places[position] &= rows
+        if not places[position]:
+            fault = "is not in its sample's row" if rows else "was cast, broadcast or cut"
+            where = f"{path_label(source)} of batch position {position}"
+            raise Broken(f"{where}, {_brief(value)}, {fault}")
 
 
 def _has_rows(value: Any) -> bool:

@@ -66,7 +66,8 @@ def assert_worker_safe(
             again = (
                 (lambda method=method: runner.run(method)) if method == start_methods[0] else None
             )
-            _check_indexed(baseline, run, again, method)
+            _check_randomness(run, again, method)
+            _check_same_data(baseline, run, method)
         else:
             _check_stream(baseline, alone.run(None), run, method)
 
@@ -89,9 +90,7 @@ def _copy(name: str, value: Any, spawns: bool) -> Any:
     return copied
 
 
-def _check_indexed(
-    baseline: LoaderRun, run: LoaderRun, again: Callable[[], LoaderRun] | None, method: str
-) -> None:
+def _check_randomness(run: LoaderRun, again: Callable[[], LoaderRun] | None, method: str) -> None:
     """Every worker has read the same batches, several times over."""
     next_epoch = None
     for name in run.traces[0]:
@@ -110,7 +109,10 @@ def _check_indexed(
                     f"Randomness is duplicated between epochs under {method}: {name} takes the "
                     f"same values each time the workers start. {_RANDOM_FIX}"
                 )
-    if not run.fields.keys() == baseline.fields.keys():
+
+
+def _check_same_data(baseline: LoaderRun, run: LoaderRun, method: str) -> None:
+    if run.fields.keys() != baseline.fields.keys():
         raise AssertionError(f"Batches have different fields with workers ({method}) than without.")
     for name, wanted in baseline.fields.items():
         traces = [trace.get(name, []) for trace in (*run.traces.values(), baseline.traces[0])]

@@ -78,23 +78,11 @@ def find_key(name: str, keys: Sequence[Any]) -> str | None:
 
 
 def assign_roles(keys: tuple[Any, ...], options: ManifestOptions) -> Roles:
-    def required(option: str, name: str) -> str:
-        if (key := find_key(name, keys)) is None:
-            raise BadCell(f"{option} names the column {name!r:.60}, and it has only {listed(keys)}")
-        return key
-
     plains = {key: plain(key) for key in keys if isinstance(key, str)}
-    template = [(text, name and required("path", name)) for text, name in options.template]
-    if options.path is None:
-        paths = [key for key in plains if plains[key] in _PATH_RANKS]
-        path = min(paths, key=lambda key: _PATH_RANKS[plains[key]], default=None)
-    else:
-        path = None if template else required("path", options.path)
+    template = [(text, name and _path_key(name, keys)) for text, name in options.template]
+    path = None if template else _path_column(options.path, keys, plains)
     types = [(key, kind) for name, kind in options.types.items() if (key := find_key(name, keys))]
-
-    durations = (key for key in plains if plains[key] in _DURATION_UNITS)
-    duration = next((Time(key, _DURATION_UNITS[plains[key]] or "s") for key in durations), None)
-    offset = next((key for key in plains if plains[key] == "offset"), None)
+    duration, offset = _duration_column(plains), _offset_column(plains)
     start = end = suspected = None
     if isinstance(options.segment, tuple):
         start, end = _segment_times(options, options.segment, keys)
@@ -103,8 +91,32 @@ def assign_roles(keys: tuple[Any, ...], options: ManifestOptions) -> Roles:
     # Beside an onset, "offset" is where a sound ends.
     if options.segment not in (None, "nemo") or (suspected and "onset" in plains[suspected[0]]):
         offset = None
-    renamed = _renamed([key for key in keys if key != path])
+    renamed = _renamed(keys, path)
     return Roles(path, template, types, duration, offset, start, end, renamed, suspected)
+
+
+def _path_key(name: str, keys: tuple[Any, ...]) -> str:
+    if (key := find_key(name, keys)) is None:
+        raise BadCell(f"path names the column {name!r:.60}, and it has only {listed(keys)}")
+    return key
+
+
+def _path_column(named: str | None, keys: tuple[Any, ...], plains: dict[str, str]) -> str | None:
+    if named is not None:
+        return _path_key(named, keys)
+    known = [key for key, name in plains.items() if name in _PATH_RANKS]
+    return min(known, key=lambda key: _PATH_RANKS[plains[key]], default=None)
+
+
+def _duration_column(plains: dict[str, str]) -> Time | None:
+    for key, name in plains.items():
+        if name in _DURATION_UNITS:
+            return Time(key, _DURATION_UNITS[name] or "s")
+    return None
+
+
+def _offset_column(plains: dict[str, str]) -> str | None:
+    return next((key for key, name in plains.items() if name == "offset"), None)
 
 
 def is_duration(key: str) -> bool:
@@ -134,31 +146,54 @@ def _segment_times(
     return Time(start, options.unit) if start else None, Time(end, unit) if end else None
 
 
+class _TimeColumns(NamedTuple):
+    """The columns whose names suggest a time. An offset may be either a start or an end."""
+
+    starts: list[str]
+    ends: list[str]
+    offsets: list[str]
+    onsets: list[str]
+
+    @classmethod
+    def of(cls, plains: dict[str, str]) -> "_TimeColumns":
+        found = cls([], [], [], [])
+        for key, name in plains.items():
+            if _START.fullmatch(name):
+                found.starts.append(key)
+                if _END.fullmatch(name):
+                    found.offsets.append(key)
+                if "onset" in name:
+                    found.onsets.append(key)
+            elif _END.fullmatch(name):
+                found.ends.append(key)
+        return found
+
+
 def _suspected_segment(
     plains: dict[str, str], offset: str | None, duration: Time | None
 ) -> tuple[str, str | None] | None:
-    starts = [key for key, name in plains.items() if _START.fullmatch(name)]
-    ends = [key for key, name in plains.items() if _END.fullmatch(name)]
-    offsets = [key for key in starts if key in ends]
-    onsets = [key for key in starts if "onset" in plains[key]]
-    ends = [key for key in ends if key not in offsets]
-    if onsets and offsets:
-        return onsets[0], offsets[0]
-    if not starts or (offset and duration):
+    times = _TimeColumns.of(plains)
+    if times.onsets and times.offsets:
+        return times.onsets[0], times.offsets[0]
+    if not times.starts or (offset and duration):
         return None
-    start = offset or starts[0]
-    if ends:
-        return start, ends[0]
+    start = offset or times.starts[0]
+    if times.ends:
+        return start, times.ends[0]
     length = duration.key if duration else next(filter(is_duration, plains), None)
-    if length or (offset is None and start in offsets):
-        return start, length
+    return (start, length) if length else _segment_with_no_end(times, offset)
+
+
+def _segment_with_no_end(times: _TimeColumns, offset: str | None) -> tuple[str, str | None] | None:
+    if offset is None:
+        return (times.starts[0], None) if times.starts[0] in times.offsets else None
     # An offset beside a start may be where the sound ends.
-    return next(((key, offset) for key in starts if offset and key not in offsets), None)
+    return next(((key, offset) for key in times.starts if key not in times.offsets), None)
 
 
-def _renamed(keys: list[Any]) -> dict[str, str]:
+def _renamed(columns: tuple[Any, ...], path: str | None) -> dict[str, str]:
     """New names for the columns that an item's own keys would hide."""
-    renamed = {}
+    keys, renamed = [key for key in columns if key != path], {}
     for key in _ITEM_KEYS:
         if key in keys:
             renamed[key] = f"manifest_{key}"

@@ -20,26 +20,38 @@ def is_scp(path: str) -> bool:
 
 def read(scp: str, encoding: str | None, *, whole: bool) -> tuple[Rows, str]:
     """The utterances, and the file whose lines they are. `whole` leaves out the segments."""
+    recordings = _recordings(scp, encoding)
+    files = {column: file for column, name in _LABELS.items() if (file := _beside(scp, name))}
+    labels = {column: _table(file, encoding) for column, file in files.items()}
+    segments = None if whole else _beside(scp, "segments")
+    if segments is None:
+        utterances = recordings
+        rows: Rows = ((line, {"path": path, "id": key}) for key, (line, path) in recordings.items())
+    else:
+        utterances = _table(segments, encoding)
+        rows = _segments(utterances, recordings)
+    source = segments or scp
+    if not whole:
+        for column, table in labels.items():
+            _check_ids_match(table, files[column], utterances, source)
+    return _labelled(rows, labels), source
+
+
+def _recordings(scp: str, encoding: str | None) -> Table:
     recordings = _table(scp, encoding)
     for line, source in recordings.values():
         if cause := _why_not_a_file(source):
             raise BadRow(line, cause).at(f"{printable(scp)}, line")
-    files = {column: _beside(scp, name) for column, name in _LABELS.items()}
-    labels = {column: _table(file, encoding) for column, file in files.items() if file}
-    segments = None if whole else _beside(scp, "segments")
-    utterances = _table(segments, encoding) if segments else recordings
-    for column, table in () if whole else labels.items():
-        if table and utterances and table.keys().isdisjoint(utterances):
-            raise AudioError(
-                f"No id in {printable(str(files[column]))}, such as {next(iter(table))!r:.60}, is "
-                f"in {printable(segments or scp)}. Put the folder's segments file beside it, or "
-                "pass segment=False to read whole recordings with no labels."
-            )
-    if segments is None:
-        rows: Rows = ((line, {"path": path, "id": key}) for key, (line, path) in recordings.items())
-    else:
-        rows = _segments(utterances, recordings)
-    return _labelled(rows, labels), segments or scp
+    return recordings
+
+
+def _check_ids_match(labels: Table, file: str, utterances: Table, source: str) -> None:
+    if labels and utterances and labels.keys().isdisjoint(utterances):
+        raise AudioError(
+            f"No id in {printable(file)}, such as {next(iter(labels))!r:.60}, is in "
+            f"{printable(source)}. Put the folder's segments file beside it, or pass "
+            "segment=False to read whole recordings with no labels."
+        )
 
 
 def _beside(scp: str, name: str) -> str | None:

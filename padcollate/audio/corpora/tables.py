@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from padcollate.audio.corpora.folders import is_audio
 from padcollate.audio.corpora.text import BadRow, split_lines
@@ -45,20 +45,7 @@ def long_cells() -> Iterator[None]:
 def read(text: str, is_key: IsKey) -> tuple[Rows, str]:
     """The rows under the header, and the delimiter."""
     top = list(islice(split_lines(text), _HEADER_WITHIN))
-    headers = [
-        (len(cells), number, delimiter, cells)
-        for number, line in enumerate(top, 1)
-        for delimiter in _DELIMITERS
-        if any(map(is_key, cells := _cells(line, delimiter)))
-    ]
-    if not headers:
-        raise NoHeader
-    first = min(number for _, number, _, _ in headers)
-    # A title may be one word such as "Audio", so the widest candidate on the next line wins.
-    _, number, delimiter, cells = max(
-        (h for h in headers if h[1] == first or (h[0] > 1 and _filled(top[first - 1]) == 1)),
-        key=lambda h: (sum(bool(cell.strip()) for cell in h[3]), -h[1], h[0]),
-    )
+    number, delimiter, cells = _find_header(top, is_key)
     names = [column_name(cell) for cell in cells]
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise BadRow(number, f"the column {repeated[0]!r:.60} appears twice. Rename one")
@@ -66,6 +53,30 @@ def read(text: str, is_key: IsKey) -> tuple[Rows, str]:
     # Below a header, a bar is CSV's separator unless the file's quotes show that it is not.
     lines = _lines(body, delimiter, names, is_key, prefers_csv=delimiter == "|")
     return _records(lines, names, number), delimiter
+
+
+class _Header(NamedTuple):
+    number: int
+    delimiter: str
+    cells: list[str]
+
+    def merit(self) -> tuple[int, int, int]:
+        return sum(bool(cell.strip()) for cell in self.cells), -self.number, len(self.cells)
+
+
+def _find_header(top: list[str], is_key: IsKey) -> _Header:
+    headers = []
+    for number, line in enumerate(top, 1):
+        for delimiter in _DELIMITERS:
+            if any(map(is_key, cells := _cells(line, delimiter))):
+                headers.append(_Header(number, delimiter, cells))
+    if not headers:
+        raise NoHeader
+    first = headers[0].number
+    # A title may be one word such as "Audio", so then the widest candidate on a later line wins.
+    may_be_title = _filled(top[first - 1]) == 1
+    rivals = [h for h in headers if h.number == first or (may_be_title and len(h.cells) > 1)]
+    return max(rivals, key=_Header.merit)
 
 
 def read_headless(text: str, names: list[str], is_key: IsKey) -> tuple[Rows, str]:

@@ -180,23 +180,10 @@ class PadFeatures(Rule):
         return PaddedBatch(data, torch.tensor(counts, device="cpu"), dim=layout.dim)
 
     def _one_by_one(self, field: Field, clips: list[Tensor]) -> PaddedBatch:
-        features: list[Any] = [None] * len(clips)
-        for position, clip in enumerate(clips):
-            if clip.shape[-1]:  # few transforms accept an empty clip
-                try:
-                    # A copy, since the transform may work in place.
-                    features[position] = self._features(clip.clone())
-                except Exception as error:
-                    reason = f"the transform raised {type(error).__name__}: {error}"
-                    raise field.error(position, reason) from error
+        features = self._of_each(field, clips)
         shortest = min(range(len(clips)), key=lambda at: clips[at].shape[-1] or float("inf"))
         probe = Probe(self._features, clips[shortest])
-        if any(found is None for found in features):
-            model = features[shortest]
-            nothing = probe.of_zeros if model is None else to_tensor(model)
-            if -nothing.ndim <= self.dim < nothing.ndim:
-                nothing = nothing.narrow(self.dim, 0, 0)
-            features = [nothing if found is None else found for found in features]
+        features = self._with_empty_clips(features, features[shortest], probe)
         arrays = field.with_values(features).as_arrays(self._padding)
         dim = self._frame_axis(field, arrays, probe, shortest)
         counts, shape = arrays.lengths(dim), arrays.shapes[0]
@@ -214,6 +201,28 @@ class PadFeatures(Rule):
                 frame = silence.beside(row.narrow(dim, 0, count), dim)
                 row.narrow(dim, count, width - count).copy_(frame)
         return batch
+
+    def _of_each(self, field: Field, clips: list[Tensor]) -> list[Any]:
+        """Each clip's features, or None for an empty clip."""
+        features: list[Any] = [None] * len(clips)
+        for position, clip in enumerate(clips):
+            if clip.shape[-1]:  # few transforms accept an empty clip
+                try:
+                    # A copy, since the transform may work in place.
+                    features[position] = self._features(clip.clone())
+                except Exception as error:
+                    reason = f"the transform raised {type(error).__name__}: {error}"
+                    raise field.error(position, reason) from error
+        return features
+
+    def _with_empty_clips(self, features: list[Any], model: Any, probe: Probe) -> list[Any]:
+        """Give each empty clip features like `model`, with no frames."""
+        if all(found is not None for found in features):
+            return features
+        nothing = probe.of_zeros if model is None else to_tensor(model)
+        if -nothing.ndim <= self.dim < nothing.ndim:
+            nothing = nothing.narrow(self.dim, 0, 0)
+        return [nothing if found is None else found for found in features]
 
     def _features(self, clip: Tensor) -> Any:
         found = self.transform(clip)

@@ -57,22 +57,35 @@ def as_arrays(values: Sequence[Any], rule: Rule | None = None) -> Arrays | None:
 def with_explicit_shapes(rule: Rule, values: Sequence[Any], root: bool, depth: int = 0) -> Rule:
     """`rule`, with the shape and dtype of these values wherever it has none."""
     if isinstance(rule, NestingRule):
-        contents = rule._contents(values)
-        root = root or not is_optional(rule)
-        routes, default = rule._rules
-        if not routes and default is not None and takes_whole(default, contents, root):
-            routes = (Route((), (), default),)
-        return _nested(rule, contents, RuleSet(routes, default), root, depth) if contents else rule
+        return _with_explicit_inner_shapes(rule, values, root or not is_optional(rule), depth)
     if not isinstance(rule, ArrayRule) or (arrays := as_arrays(values, rule)) is None:
         return rule
-    free = set(arrays.varying()) | {a for a, size in enumerate(arrays.shape(0)) if not size}
-    if not isinstance(rule, Stack) and arrays.rank:
-        dims = ArraySpec.of(rule).dims()
-        told = getattr(rule, "dim", 0) is not None or not free
-        free |= {dim % arrays.rank for dim in dims if told and isinstance(dim, int)}
-    shape = tuple(None if axis in free else size for axis, size in enumerate(arrays.shape(0)))
-    changes = {"dtype": arrays.dtype, "shape": shape if rule.shape is None else rule.shape}
-    return with_options(rule, changes) or rule
+    shape = rule.shape
+    if shape is None:
+        free = _free_axes(rule, arrays)
+        shape = tuple(None if axis in free else size for axis, size in enumerate(arrays.shape(0)))
+    return with_options(rule, {"dtype": arrays.dtype, "shape": shape}) or rule
+
+
+def _with_explicit_inner_shapes(
+    rule: NestingRule, values: Sequence[Any], root: bool, depth: int
+) -> Rule:
+    contents = rule._contents(values)
+    if not contents:
+        return rule
+    routes, default = rule._rules
+    if not routes and default is not None and takes_whole(default, contents, root):
+        routes = (Route((), (), default),)
+    return _nested(rule, contents, RuleSet(routes, default), root, depth)
+
+
+def _free_axes(rule: ArrayRule, arrays: Arrays) -> set[int]:
+    """The axes that vary or are empty, and those that the rule pads or joins."""
+    free = set(arrays.varying()) | {axis for axis, size in enumerate(arrays.shape(0)) if not size}
+    leaves_dim_open = getattr(rule, "dim", 0) is None
+    if isinstance(rule, Stack) or not arrays.rank or (leaves_dim_open and free):
+        return free
+    return free | {dim % arrays.rank for dim in ArraySpec.of(rule).dims() if isinstance(dim, int)}
 
 
 def as_maybe(values: Sequence[Any], rules: RuleSet, root: bool, depth: int = 0) -> Rule:
@@ -119,13 +132,23 @@ def _fields(
     elif (columns := _columns(values, root)) is None:
         yield path, _guess(values, rules, root, depth)
     else:
-        steps = [(r, step(r, columns, isinstance(values[0], list | tuple))) for r in rules.routes]
-        for key, column in columns.items():
-            routes = tuple(found[1] for _, found in steps if found and found[0] == key)
-            inner = RuleSet(routes, rules.default)
-            yield from _fields((*path, key), column, inner, False, depth + 1)
-        # A Maybe for a key that none of these has.
-        yield from (((*path, *r.literal_path()), r.rule) for r, found in steps if found is None)
+        yield from _inner_fields(path, columns, isinstance(values[0], list | tuple), rules, depth)
+
+
+def _inner_fields(
+    path: FieldPath,
+    columns: dict[Hashable, list[Any]],
+    is_sequence: bool,
+    rules: RuleSet,
+    depth: int,
+) -> Iterator[tuple[FieldPath, Rule]]:
+    steps = [step(route, columns, is_sequence) for route in rules.routes]
+    for key, column in columns.items():
+        routes = tuple(found[1] for found in steps if found and found[0] == key)
+        yield from _fields((*path, key), column, RuleSet(routes, rules.default), False, depth + 1)
+    for route, found in zip(rules.routes, steps):
+        if found is None:  # a Maybe for a key that none of these has
+            yield (*path, *route.literal_path()), route.rule
 
 
 def _refuses_none(rule: Rule) -> bool:
@@ -145,18 +168,25 @@ def _columns(values: Sequence[Any], root: bool) -> dict[Hashable, list[Any]] | N
 
 
 def _guess(values: Sequence[Any], rules: RuleSet, root: bool, depth: int) -> Rule:
-    kinds, default = {kind_of(value) for value in values}, rules.default
+    kinds = set(map(kind_of, values))
     if kinds & {Kind.TEXT, Kind.TEXT_LIST} or any(map(is_text_array, values)):
         return Keep()
-    if isinstance(default, Keep | NestingRule):
-        default = None
-    arrays = as_arrays(values, default)
-    if arrays is None:
-        is_array = kinds == {Kind.NUMERIC} or all(map(is_array_like, values))
-        return as_each(values, rules, depth) or ((default or Stack()) if is_array else Keep())
+    default = None if isinstance(rules.default, Keep | NestingRule) else rules.default
+    if (arrays := as_arrays(values, default)) is not None:
+        return with_explicit_shapes(_rule_for(arrays, default), values, root, depth)
+    if each := as_each(values, rules, depth):
+        return each
+    if kinds == {Kind.NUMERIC} or all(map(is_array_like, values)):
+        return default or Stack()
+    return Keep()
+
+
+def _rule_for(arrays: Arrays, default: Rule | None) -> Rule:
     if not arrays.rank:
-        default = Stack()
-    elif default is None or isinstance(default, Stack):
-        pads = arrays.varying() or not arrays.sizes.all() or (default is None and arrays.rank == 1)
-        default = Pad() if pads else default or Stack()
-    return with_explicit_shapes(default, values, root, depth)
+        return Stack()
+    if default is not None and not isinstance(default, Stack):
+        return default
+    varies = arrays.varying() or not arrays.sizes.all()
+    if varies or (default is None and arrays.rank == 1):
+        return Pad()
+    return default or Stack()

@@ -184,18 +184,7 @@ class WeightedPlanner(BatchPlanner):
 
 
 def _as_weights(given: Any, count: int) -> NDArray[np.float64]:
-    if isinstance(given, torch.Tensor):
-        given = given.detach().to("cpu", torch.float64).numpy()
-    if getattr(given, "ndim", None) == 0:
-        given = given.item()
-    if isinstance(given, str | bytes | Mapping | Set) or not isinstance(given, Iterable):
-        raise ValueError(
-            "weights must list one number for each sample, in dataset order, and this is a "
-            f"{type(given).__name__}. For a weight by class: [by_class[c] for c in labels]."
-        )
-    if not hasattr(given, "__array__"):
-        given = list(given)
-    weights = np.asarray(given, None if hasattr(given, "__array__") else object)
+    weights = _as_array(given)
     if len(weights) != count:
         raise ValueError(
             f"There are {len(weights):,} weights for {count:,} samples. Give one for each "
@@ -215,3 +204,18 @@ def _as_weights(given: Any, count: int) -> NDArray[np.float64]:
     if count and not checked.any():
         raise ValueError("The weights are all zero. Give at least one sample a weight above zero.")
     return checked
+
+
+def _as_array(given: Any) -> NDArray[Any]:
+    if isinstance(given, torch.Tensor):
+        given = given.detach().to("cpu", torch.float64).numpy()
+    if getattr(given, "ndim", None) == 0:
+        given = given.item()
+    if isinstance(given, str | bytes | Mapping | Set) or not isinstance(given, Iterable):
+        raise ValueError(
+            "weights must list one number for each sample, in dataset order, and this is a "
+            f"{type(given).__name__}. For a weight by class: [by_class[c] for c in labels]."
+        )
+    if hasattr(given, "__array__"):
+        return np.asarray(given)
+    return np.asarray(list(given), object)

@@ -315,3 +315,10 @@ def test_following_the_first_fix_each_time_gets_through_the_epoch(collate, value
     assert [y or None for y in plain(got)] == [
         y or None for y in plain([v.get("y") for v in values])
     ]
+
+
+def test_default_collate_as_the_inner_rule_names_the_sample_itself():
+    values = [None, {"y": torch.ones(2)}, {"y": torch.ones(2)}, {"y": torch.ones(1)}]
+    message = refusal(lambda v: collated(pc.Maybe(pc.default_collate), *v), values)
+    assert message.startswith("cannot collate field 'x.y': axis 0 differs")
+    assert "batch position 3 has [1]" in message

@@ -41,9 +41,10 @@ Route = Pcm16 | Literal["libsndfile", "flac", "ogg", "mpeg", "ffmpeg"]
 
 def route(source: ByteSource, limits: AudioLimits) -> Route:
     head = source.read_at(0, _HEAD)
-    if head[:4] == b"RIFF" and head[8:12] == b"WAVE":
+    riff_form = head[8:12] if head[:4] == b"RIFF" else None
+    if riff_form == b"WAVE":
         return _wav(source, head, limits)
-    if head[:4] == b"RIFF" and head[8:12] == b"AVI ":
+    if riff_form == b"AVI ":
         source.remembered(sizes.check_avi)
         return "ffmpeg"
     if head.startswith(b"Creative Voice File"):
@@ -59,6 +60,11 @@ def route(source: ByteSource, limits: AudioLimits) -> Route:
     if head[:4] == b".snd" and len(head) >= 24:
         check_format(limits, *struct.unpack_from(">II", head, 16))
     sizes.check_data_size(source, head)
+    return _after_tags(source, head)
+
+
+def _after_tags(source: ByteSource, head: bytes) -> Route:
+    """FLAC and MPEG audio may start with ID3 tags."""
     start = after_id3(source) if head[:3] == b"ID3" else 0
     if start:
         head = source.read_at(start, 4)
