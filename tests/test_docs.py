@@ -87,3 +87,10 @@ def test_the_readmes_crash_and_error_are_the_real_ones():
     )
     loader = DataLoader(names["dataset"], 4, num_workers=1, collate_fn=pc.default_collate)
     assert shown in loading_error(loader)
+
+
+def test_every_file_that_the_architecture_page_names_exists():
+    named = set(re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / "architecture.md").read_text()))
+    places = (ROOT, ROOT / "padcollate")
+    assert len(named) > 30
+    assert [name for name in named if not any((p / name).exists() for p in places)] == []
