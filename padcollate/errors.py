@@ -28,6 +28,10 @@ class AudioError(CollateError):
     """A recording, a manifest or a waveform cannot be used. The message names it and the cause."""
 
 
+class NoRoomError(CollateError):
+    """An output is over `max_bytes`, or a worker has no shared memory or descriptor for it."""
+
+
 def _combine(ours: type[CollateError], builtin: type[Exception]) -> type[CollateError]:
     # A worker's exception travels with its class, which pickle finds by this qualified name.
     name = ours.__name__.removesuffix("Error") + builtin.__name__
@@ -49,7 +53,3 @@ def also(ours: type[CollateError], other: type[Exception]) -> type[CollateError]
     """A subclass of `ours` that a handler of the built-in `other` catches too, if there is one."""
     found = (_COMBINED[ours, base] for base in other.__mro__ if (ours, base) in _COMBINED)
     return next(found, ours)
-
-
-# For an output that is too large, or finds no memory. torch raises RuntimeError for those.
-NoRoomError = also(CollateError, RuntimeError)

@@ -48,10 +48,11 @@ def default_collate(batch: Any) -> Batch:
     """
     try:
         return _collate_batch(batch)
-    except NoRoomError:
-        raise
     except CollateError as error:
-        kind = also(type(error), error_type_in_torch(batch) or CollateError)
+        if isinstance(error, NoRoomError):  # as torch does when it cannot allocate
+            kind = also(CollateError, RuntimeError)
+        else:
+            kind = also(type(error), error_type_in_torch(batch) or CollateError)
         if kind is type(error):
             raise
         retyped = Explanation.of(error).as_error(kind)

@@ -169,3 +169,9 @@ def test_errors_are_rebuilt_from_their_text(kind):
 def test_bad_options_are_refused_when_the_rule_is_made(make, words):
     with pytest.raises((ValueError, TypeError), match=words):
         make()
+
+
+def test_a_loop_that_skips_out_of_memory_errors_does_not_skip_the_byte_limit():
+    with pytest.raises(pc.CollateError, match="max_bytes") as caught:
+        pc.Collate(pc.Pad(), max_bytes=64)([[1] * 99, [1]])
+    assert not isinstance(caught.value, RuntimeError)
