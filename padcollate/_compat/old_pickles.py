@@ -39,6 +39,7 @@ MOVED: dict[str, dict[str, str]] = {
     "integrations.transformers_collate": {
         "huggingface.transformers_collate": "TransformersCollate"
     },
+    "loading.pass_reader": {"streams.pass_reader": "Recipe"},
     "loading.passes": {"streams.worker_state": "Passes"},
     "loading.prefetching": {"device.prefetcher": "prefetch Prefetcher _StatefulPrefetcher"},
     "loading.sources": {"streams.source": "Source:StreamSource"},

@@ -2,8 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
-from types import MappingProxyType
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,9 +31,6 @@ class Report:
         problems: A list with one `Problem` for each thing that is wrong.
     """
 
-    # By message. A report that 0.2.0 pickled has none, and shows its messages whole.
-    _explanations: Mapping[str, Explanation] = MappingProxyType({})
-
     def __init__(
         self,
         record: ScanRecord,
@@ -55,8 +51,10 @@ class Report:
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_ledger" in state:  # pickled by 0.1.0
             Report.__init__(self, state["_ledger"], state["_batch_size"])
-        else:
-            vars(self).update(state)
+            return
+        if "_explanations" not in state:  # pickled by 0.2.0
+            Report.__init__(self, state["_record"], state["_batch_size"], state["_tried"])
+        vars(self).update(state)
 
     @property
     def ok(self) -> bool:

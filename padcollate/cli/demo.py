@@ -102,8 +102,8 @@ def _first_failure(clips: AudioFiles, collate: Callable[[list[Sample]], Batch] |
             next(batches, None)
         except (RuntimeError, pc.CollateError) as error:
             # A worker's error comes wrapped in its traceback.
-            name = type(error).__name__
-            failures.append(f"{name}: {str(error).rpartition(f'{name}: ')[2].strip()}")
+            message = str(error).rpartition(f"{type(error).__qualname__}: ")[2].strip()
+            failures.append(f"{type(error).__name__}: {message}")
     if not failures:
         return f"No failure: the first {len(some):,} clips have one length within each batch."
     return failures[0]

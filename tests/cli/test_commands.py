@@ -127,6 +127,7 @@ def test_the_demo_shows_the_failure_the_diagnosis_and_an_epoch():
     out = python("-m", "padcollate", "demo").stdout
     order = [out.index(text) for text in ("not resizable", "dataset index", "Done: 320 clips")]
     assert order == sorted(order)
+    assert "Traceback" not in out
 
 
 def test_the_demo_runs_on_a_folder_of_mixed_and_broken_audio(data, capsys):

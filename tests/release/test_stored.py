@@ -89,3 +89,9 @@ def test_each_moved_name_is_found_under_its_old_module(old):
             names = entry.split(":")
             found = pickle.loads(f"cpadcollate.{old}\n{names[0]}\n.".encode())
             assert (found.__module__, found.__name__) == (f"padcollate.{home}", names[-1])
+
+
+@pytest.mark.parametrize("name", ["bucket", "packing", "split"])
+def test_a_stream_iterator_that_was_pickled_before_its_first_batch_loads(name):
+    saved = pickle.loads((STORED / "0.2.0/stream-iterators-0.2.0.pkl").read_bytes())[name]
+    assert list(pickle.loads(saved["pickle"])) == saved["gives"]

@@ -21,7 +21,7 @@ RECEIVED = ("BatchIterator", "Prefetcher", "Problem", "Report", "Stats", "Stream
 
 def signature(function):
     parameters = inspect.signature(function).parameters.values()
-    bare = [p.replace(annotation=p.empty) for p in parameters if p.name not in ("self", "_scope")]
+    bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
     bare = [
         p.replace(default=p.default.__name__)
         if p.default is not p.empty and callable(p.default)
