@@ -4,7 +4,7 @@ A frame counts only if its code object is the very one that is looked for.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice, pairwise
 from types import FrameType
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ class Fetch(NamedTuple):
 
     dataset: Any
     indices: list[Any]
-    samples: list[Any]
+    samples: Sequence[Any]
     # Whether the loader calls padcollate itself. A user's function may have reordered `samples`.
     is_direct: bool
 
@@ -37,7 +37,7 @@ def current_fetch() -> Fetch | None:
             names["possibly_batched_index"],
             names.get("data"),
         )
-        if not fetcher.auto_collation or not isinstance(samples, list):
+        if not fetcher.auto_collation or not isinstance(samples, Sequence):
             return None
         if not hasattr(indices, "__len__") or len(indices) != len(samples):
             return None

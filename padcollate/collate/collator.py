@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from padcollate._util.checks import check_choice, check_int
@@ -23,6 +23,7 @@ from padcollate.fields.column import Column
 from padcollate.fields.context import DEFAULT_MAX_BYTES, Advisor, Context, Remedy
 from padcollate.registry import AUTO
 from padcollate.rules import ArrayRule, PackRows, Rule
+from padcollate.structure.gathered import Gathered
 from padcollate.structure.kinds import CONTAINERS, TEXTS, Batch, Kind, Sample, StreamBatch, kind_of
 
 
@@ -220,8 +221,11 @@ def none_sample(column: Column, skipping: str) -> CollateError:
     )
 
 
-def as_batch(samples: Any) -> list[Sample]:
+def as_batch(samples: Any) -> Sequence[Sample]:
+    """A list, or a batch from `Columnar` whose samples nobody has looked at."""
     if type(samples) is not list:
+        if isinstance(samples, Gathered) and samples.is_untouched:
+            return samples
         if isinstance(samples, (Mapping, *TEXTS)) or not isinstance(samples, Iterable):
             raise CollateError(
                 f"Collate takes a list of samples, not a {type(samples).__name__}. A DataLoader "

@@ -12,6 +12,7 @@ from padcollate.fields.context import Remedy
 from padcollate.memory.allocate import in_worker
 from padcollate.memory.transport import check_picklable
 from padcollate.structure.containers import Container, Keys, container_of
+from padcollate.structure.gathered import GatheredFields
 from padcollate.structure.kinds import Batch, Kind
 from padcollate.structure.walk import equal, loose_columns
 
@@ -23,7 +24,9 @@ _PLAIN = (dict, tuple, list)
 
 def split(column: Column, container: Container) -> tuple[Keys, list[Sequence[Any]]]:
     """The containers' keys, and under each key the values of all samples."""
-    keys = container.keys(column.values[0])
+    keys = container.keys(column.examples[0])
+    if type(column.values) is GatheredFields:
+        return keys, list(column.values.columns().values())
     columns = container.columns(column.values, keys)
     if columns is not None:
         return keys, columns
@@ -49,11 +52,12 @@ def split_optional(
     Those keys come last, so that the batch's order of keys does not depend on its first sample.
     """
     values = column.values
-    required = [key for key in container.keys(values[0]) if key not in optional]
+    required = [key for key in container.keys(column.examples[0]) if key not in optional]
     expected = {*required, *optional}
-    if any({*container.keys(value), *optional} != expected for value in values):
+    if any({*container.keys(value), *optional} != expected for value in column.examples):
         raise different_keys(column, optional)
-    columns, keys = loose_columns(values), [*required, *optional]
+    columns = values.columns() if type(values) is GatheredFields else loose_columns(values)
+    keys = [*required, *optional]
     return keys, [columns.get(key, [None] * len(values)) for key in keys]
 
 
@@ -86,7 +90,7 @@ def different_keys(column: Column, optional: Collection[Hashable]) -> CollateErr
 def rebuild(
     column: Column, container: Container, keys: Keys, parts: list[Any], arrange: Arrange = list
 ) -> Any:
-    model = column.values[0]
+    model = column.examples[0]
     try:
         batch = container.rebuild(model, keys, parts)
     except Exception as error:

@@ -30,6 +30,7 @@ from padcollate.results.nested import as_fields
 from padcollate.rules import Stack
 from padcollate.rules.function import run_on_columns
 from padcollate.structure.containers import container_of, is_tensordict
+from padcollate.structure.gathered import Gathered
 from padcollate.structure.kinds import MAX_DEPTH, NUMBERS, Batch, Kind, is_sparse, kind_of
 from padcollate.structure.walk import loose_columns
 
@@ -60,7 +61,7 @@ def default_collate(batch: Any) -> Batch:
 
 
 def _collate_batch(batch: Any) -> Any:
-    if not isinstance(batch, list | tuple) and (
+    if not isinstance(batch, (list, tuple, Gathered)) and (
         function := torch_private.registered_collate(batch)
     ):
         return function(batch, collate_fn_map=torch_private.COLLATE_FUNCTIONS)  # already batched
@@ -75,7 +76,8 @@ def _collate_batch(batch: Any) -> Any:
 
 def _as_rule(column: Column) -> Any:
     context = column.context.with_advisor(WholeFieldAdvisor(column))
-    return _collate(Column(column.path, list(column.values), context), False)
+    values = column.values if isinstance(column.values, Gathered) else list(column.values)
+    return _collate(Column(column.path, values, context), False)
 
 
 _ADVISOR = DropInAdvisor(default_collate)
@@ -88,16 +90,18 @@ def _is_nested(column: Column) -> bool:
 
 
 def _collate(column: Column, outbound: bool) -> Any:
-    first = column.values[0]
-    column.context.walked.values[column.path] = column.values
+    first = column.examples[0]
     function = torch_private.collate_function(first)
+    if column.examples is not column.values and not _takes_as_gathered(column, function):
+        return _collate(Column(column.path, list(column.values), column.context), outbound)
+    column.context.walked.values[column.path] = column.values
     if function is None:
         return _container(column, outbound)
     if not torch_private.is_torchs_own(function):
         result = _by_registered(column, function)
     elif isinstance(first, str | bytes):
         result = list(column.values) if _is_nested(column) else column.values
-    elif len(column.types) == 1 and type(first) in _STACKED and not is_sparse(first):
+    elif column.gathered is not None or _are_stackable(column):
         result = _stack(column)
     elif type(None) in column.types:
         raise _none(column)
@@ -108,6 +112,18 @@ def _collate(column: Column, outbound: bool) -> Any:
     else:
         result = _numbers(column, function)
     return call_with_context(column, "sending it", sendable, result) if outbound else result
+
+
+def _takes_as_gathered(column: Column, function: Callable[..., Any] | None) -> bool:
+    """A registered function needs the values themselves. So do lists, which are transposed."""
+    if function is None:
+        return column.gathered is None
+    return torch_private.is_torchs_own(function)
+
+
+def _are_stackable(column: Column) -> bool:
+    first = column.values[0]
+    return len(column.types) == 1 and type(first) in _STACKED and not is_sparse(first)
 
 
 def _by_registered(column: Column, function: Callable[..., Any]) -> Any:
@@ -131,7 +147,7 @@ def _require_dtypes(column: Column) -> None:
 
 
 def _stack(column: Column) -> Any:
-    if getattr(column.values[0], "is_quantized", False):
+    if getattr(column.examples[0], "is_quantized", False):
         return call_with_context(column, "torch.stack", torch.stack, column.values)
     return call_with_context(column, "stacking", field_of(column).stack)
 
@@ -203,7 +219,7 @@ def _none(column: Column) -> CollateError:
 
 
 def _container(column: Column, outbound: bool) -> Any:
-    first = column.values[0]
+    first = column.examples[0]
     is_mapping = isinstance(first, Mapping)
     _check_containers(column)
     keys, values = columns.split(column, container_of(first))
@@ -221,7 +237,7 @@ def _container(column: Column, outbound: bool) -> Any:
 
 
 def _check_containers(column: Column) -> None:
-    first = column.values[0]
+    first = column.examples[0]
     if type(None) in column.types:
         raise _none(column)
     if not isinstance(first, (Mapping, Sequence)):
@@ -251,7 +267,7 @@ def _reading(value: Any, first: Any) -> Any:
 
 
 def _mapping(column: Column, keys: Sequence[Any], parts: list[Any]) -> Any:
-    model = column.values[0]
+    model = column.examples[0]
     container = container_of(model)
     try:
         batch = container.rebuild(model, keys, parts)

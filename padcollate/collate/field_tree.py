@@ -63,7 +63,7 @@ def walk(column: Column, routes: Sequence[Route], default: Rule | None) -> Leaf 
     elif type(default) not in _FIELD_BY_FIELD and _takes_whole(default, column):
         return leaf(column, default)  # type: ignore[arg-type]
     # Unless the values are lists, one type settles the kind.
-    kind = kind_of_type(type(column.values[0])) if len(column.types) == 1 else None
+    kind = kind_of_type(type(column.examples[0])) if len(column.types) == 1 else None
     kind = kind or _common_kind(column, context.is_root(path), indexed=bool(routes))
     if kind in CONTAINERS:
         return _branch(column, kind, routes, default)
@@ -86,7 +86,7 @@ def _named_rule(column: Column, routes: Sequence[Route]) -> Rule | None:
 
 def _branch(column: Column, kind: Kind, routes: Sequence[Route], default: Rule | None) -> Branch:
     path, context = column.path, column.context
-    container = container_of(column.values[0])
+    container = container_of(column.examples[0])
     if len(path) - len(context.base) >= MAX_DEPTH:
         raise too_deep(column)
     optional = _optional_keys(column, container, routes) if routes else None
@@ -103,7 +103,7 @@ def _branch(column: Column, kind: Kind, routes: Sequence[Route], default: Rule |
 
 def leaf(column: Column, rule: Rule) -> Leaf:
     column.context.walked.rules[column.path] = rule
-    first = column.values[0]
+    first = column.examples[0]
     if type(rule) is Stack and isinstance(first, Tensor) and first.layout in SPARSE_LAYOUTS:
         return Leaf(column, StackSparse(rule.dtype, rule.shape))
     return Leaf(column, rule)
@@ -145,7 +145,7 @@ def _optional_keys(column: Column, container: Container, routes: Sequence[Route]
     maybes = [route for route in routes if is_optional(route.rule)]
     if not maybes or container.kind is Kind.SEQUENCE:
         return []
-    known = {key: None for value in column.values for key in container.keys(value)}
+    known = {key: None for value in column.examples for key in container.keys(value)}
     optional: dict[Hashable, None] = {}
     for route in maybes:
         found = routing.step(route, known, False)
@@ -173,7 +173,7 @@ def _warn_of_typo(column: Column, absent: Hashable, unnamed: Collection[Hashable
 
 def _common_kind(column: Column, root: bool, *, indexed: bool) -> Kind:
     """`indexed` says that a rule names something inside the field."""
-    values = column.values
+    values = column.examples
     if root and len(column.types) == 1:
         # Any list that differs from this one fails when it is read, so scanning one is enough.
         kind = Kind.SEQUENCE if indexed else kind_of(max(values, key=bool), root=True)
@@ -208,8 +208,8 @@ def _identity(value: Any) -> Hashable:
 def _takes_whole(default: Rule | None, column: Column) -> bool:
     """Whether the default rule gets this field, whatever its kind."""
     if isinstance(default, NestingRule):
-        return default._takes(column.values, column.context.is_root(column.path))
-    return isinstance(default, Keep) and all(map(_is_kept_whole, column.values))
+        return default._takes(column.examples, column.context.is_root(column.path))
+    return isinstance(default, Keep) and all(map(_is_kept_whole, column.examples))
 
 
 def _is_kept_whole(value: Any) -> bool:
@@ -228,7 +228,7 @@ def different_types(column: Column, traits: Sequence[Hashable]) -> CollateError:
 
 
 def _choose(column: Column, kind: Kind, default: Rule | None) -> Rule:
-    values = column.values
+    values = column.examples
     if kind is Kind.NUMERIC:
         return _STACK if column.types <= _SCALARS else _choose_for_arrays(values, default)
     if kind in (Kind.TEXT, Kind.TEXT_LIST):

@@ -179,8 +179,8 @@ class Arrays:
             self.column.check_size(shape, self.dtype)
             return torch.stack(self.pieces())
         out = self.allocate(shape)
-        if self.flat is not None:
-            return out.copy_(self.flat.view(shape))
+        if self._end_to_end(out) is not None:
+            return out
         pieces = self.pieces()
         if isinstance(pieces[0], Tensor):
             return torch.stack(pieces, out=out)
@@ -197,13 +197,21 @@ class Arrays:
             self.column.check_size(shape, self.dtype)
             return torch.cat(self.pieces(), axis)
         out = self.allocate(shape)
-        if self.flat is not None and axis == 0:
-            return out.copy_(self.flat.view(shape))
+        if axis == 0 and self._end_to_end(out) is not None:
+            return out
         pieces = self.pieces()
         if isinstance(pieces[0], Tensor):
             return torch.cat(pieces, axis, out=out)
         np.concatenate(pieces, axis, out=numpy_view(out))
         return out
+
+    def for_padding(self) -> Arrays:
+        """These samples, only to be copied from. Its ndarrays may have a narrower dtype."""
+        return self
+
+    def _end_to_end(self, out: Tensor) -> Tensor | None:
+        """Fill `out` with all the samples in one step, if their form allows it."""
+        return None if self.flat is None else out.copy_(self.flat.view(out.shape))
 
     def _lossy(self, positions: list[int]) -> CollateError:
         target, exact = dtypes.name(self.dtype), dtypes.exact(self.given())

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from padcollate._util.explanation import WIDEST_LINE, Advice, Explanation, SampleLine, extended
@@ -13,23 +14,46 @@ from padcollate._util.formatting import shortened
 from padcollate.errors import CollateError, NoRoomError
 from padcollate.fields.context import Context, Fault, Remedy
 from padcollate.memory.allocate import CPU, allocate
+from padcollate.structure.gathered import Gathered, GatheredArrays
 from padcollate.structure.kinds import MAX_DEPTH
 from padcollate.structure.paths import FieldPath, path_label
 
 _NAMED = 5
+_BUILT_IN = (list, tuple)
+_ARRAYS = {np.ndarray, torch.Tensor}
 
 
 class Column:
-    __slots__ = ("context", "path", "types", "values")
+    """`examples` show the values' types and ranks. Gathered values need only one."""
+
+    __slots__ = ("_shapes", "context", "examples", "gathered", "path", "types", "values")
 
     def __init__(self, path: FieldPath, values: Sequence[Any], context: Context) -> None:
         self.path = path
-        self.values = values
-        # Counting is quicker than hashing, and nearly every field has one type.
-        first = type(values[0]) if len(values) else None
-        uniform = first and operator.countOf(map(type, values), first) == len(values)
-        self.types: set[Any] = {first} if uniform else set(map(type, values))
+        self.values = examples = values
         self.context = context
+        self.gathered: GatheredArrays | None = None
+        self._shapes: list[list[int]] | None = None
+        if type(values) not in _BUILT_IN and isinstance(values, Gathered):
+            examples = [values.example]
+            if isinstance(values, GatheredArrays):
+                self.gathered = values
+        self.examples = examples
+        # Counting is quicker than hashing, and nearly every field has one type.
+        first = type(examples[0]) if len(examples) else None
+        uniform = first and operator.countOf(map(type, examples), first) == len(examples)
+        self.types: set[Any] = {first} if uniform else set(map(type, examples))
+
+    def shapes(self) -> list[list[int]]:
+        """Each value's `shape_of`."""
+        if self._shapes is None:
+            if self.gathered is not None and not self.gathered.has_blanks:
+                self._shapes = self.gathered.sizes.T.tolist()
+            elif self.gathered is None and self.types <= _ARRAYS:
+                self._shapes = [list(value.shape) for value in self.values]
+            else:
+                self._shapes = list(map(shape_of, self.values))
+        return self._shapes
 
     def allocate(
         self, shape: Sequence[int], dtype: torch.dtype, device: torch.device = CPU
@@ -46,7 +70,7 @@ class Column:
         if size <= self.context.max_bytes:
             return
         self.context.advisor.over_limit(size)
-        shapes = list(map(shape_of, self.values))
+        shapes = self.shapes()
         largest = sorted(range(len(shapes)), key=lambda i: -math.prod(shapes[i]))[:1]
         raise self.make_error(
             NoRoomError,

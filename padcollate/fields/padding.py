@@ -87,7 +87,7 @@ def pad(arrays: Arrays, widths: Mapping[int, int], value: PadValue, left: bool) 
     if isinstance(value, str):
         _extend(out, arrays, list(widths), value, left)
     else:
-        _pad_with(out, arrays, list(widths), fill, left)
+        _pad_with(out, arrays.for_padding(), list(widths), fill, left)
     return out
 
 

@@ -44,7 +44,7 @@ def _dataset_index(samples: Sequence[Sample], position: int) -> Any:
     `loader.dataset` and cost time on every batch, and this runs only when there is an error.
     """
     fetch = current_fetch()
-    if fetch is None or not fetch.is_direct or not _reads_in_order(fetch.dataset):
+    if fetch is None or not fetch.is_direct or not reads_in_order(fetch.dataset):
         return None
     sample = samples[position]
     matches = [i for i, fetched in enumerate(fetch.samples) if fetched is sample]
@@ -59,7 +59,7 @@ def are_rebuilt(samples: Sequence[Sample]) -> bool:
     return fetch is not None and not set(map(id, samples)) <= set(map(id, fetch.samples))
 
 
-def _reads_in_order(dataset: Any) -> bool:
+def reads_in_order(dataset: Any) -> bool:
     """Whether samples come in index order. A user's `__getitems__` may sort them, as for HDF5."""
     while type(dataset) is Subset:
         dataset = dataset.dataset

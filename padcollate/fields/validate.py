@@ -22,6 +22,7 @@ from padcollate.fields.arrays import Arrays, ArraySpec, Pattern, sizes_of
 from padcollate.fields.column import Column
 from padcollate.fields.context import Remedy
 from padcollate.fields.convert import read_numbers, to_arrays, warn_if_rounded
+from padcollate.fields.from_columns import gathered_arrays, stack_gathered
 from padcollate.fields.tensors import join_small_tensors, stack_tensors
 from padcollate.memory.allocate import CPU, in_worker
 from padcollate.memory.views import write_bytes
@@ -31,17 +32,8 @@ _INTS, _FLOATS = {int}, {float}
 
 
 def validate_arrays(column: Column, spec: ArraySpec) -> Arrays:
-    types = column.types
     try:
-        if types == {Tensor}:
-            arrays = _tensors(column, spec)
-        elif types == {np.ndarray}:
-            arrays = _ndarrays(column, spec)
-        elif types == {list}:
-            arrays = _lists(column, spec)
-        else:
-            arrays = _numbers(column, spec) if types <= _PYTHON_NUMBERS else None
-        arrays = arrays or validate_mixed(column, spec)
+        arrays = _of_one_type(column, spec) or validate_mixed(column, spec)
     except python_numbers.NotNumbers as error:
         raise _unreadable(column, error) from None
     if spec.shape is not None:
@@ -49,10 +41,27 @@ def validate_arrays(column: Column, spec: ArraySpec) -> Arrays:
     return arrays
 
 
+def _of_one_type(column: Column, spec: ArraySpec) -> Arrays | None:
+    if column.gathered is not None:
+        if arrays := gathered_arrays(column, column.gathered, spec):
+            return arrays
+        column = Column(column.path, list(column.values), column.context)
+    types = column.types
+    if types == {Tensor}:
+        return _tensors(column, spec)
+    if types == {np.ndarray}:
+        return _ndarrays(column, spec)
+    if types == {list}:
+        return _lists(column, spec)
+    return _numbers(column, spec) if types <= _PYTHON_NUMBERS else None
+
+
 def stack_quickly(column: Column, rule: Any) -> Tensor | None:
     """Stack values that need no separate validation, or return None for any others."""
     dtype, shape = (None, None) if rule is None else (rule.dtype, rule.shape)
     values, types = column.values, column.types
+    if column.gathered is not None:
+        return stack_gathered(column, column.gathered, dtype) if shape is None else None
     if types in (_INTS, _FLOATS):
         own = torch.int64 if types == _INTS else torch.float64
         packed = python_numbers.pack(values, own) if dtype in (None, own) and not shape else None

@@ -6,19 +6,17 @@ import torch
 from torch import Tensor
 
 from padcollate.errors import CollateError
-from padcollate.fields.column import Column, shape_of
+from padcollate.fields.column import Column
 from padcollate.huggingface.sample_fields import padded, stacked
-from padcollate.huggingface.tokens import Tokens
+from padcollate.huggingface.tokens import Tokens, without_first_axis
 
 # For each field, the number of axes that one sample has.
 AUDIO_FIELDS = {"input_values": 1, "input_features": 2}
 
 
 def without_batch_axis(column: Column, rank: int) -> Column:
-    shapes = map(shape_of, column.values)
-    pairs = zip(column.values, shapes)
-    values = [v[0] if len(shape) == rank + 1 and shape[0] == 1 else v for v, shape in pairs]
-    return Column(column.path, values, column.context)
+    wrapped = [len(shape) == rank + 1 and shape[0] == 1 for shape in column.shapes()]
+    return without_first_axis(column, wrapped)
 
 
 def collate_audio(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from padcollate.collate import columns
 from padcollate.errors import CollateError, ShapeMismatchError, StructureMismatchError
-from padcollate.fields.column import Column, shape_of
+from padcollate.fields.column import Column
 from padcollate.fields.context import Context
 from padcollate.fields.convert import has_none
 from padcollate.fields.field import field_of
@@ -18,7 +18,6 @@ from padcollate.rules import Pad
 from padcollate.structure.containers import container_of
 from padcollate.structure.kinds import (
     Kind,
-    Sample,
     is_number_tuple,
     kind_of,
     kind_of_type,
@@ -32,8 +31,9 @@ LABEL_NAMES = ("labels", "label", "label_ids")
 _LISTS = ("word_ids", "sequence_ids")
 
 
-def split_fields(samples: list[Sample], context: Context) -> dict[Any, Column]:
+def split_fields(context: Context) -> dict[Any, Column]:
     """Return the fields by name. The labels are under "labels", but their path keeps their name."""
+    samples = context.samples
     whole = Column((), samples, context)
     named = (Kind.MAPPING, Kind.DATACLASS)
     if any(kind_of_type(cls) not in named for cls in whole.types):
@@ -44,7 +44,7 @@ def split_fields(samples: list[Sample], context: Context) -> dict[Any, Column]:
             whole.describe_samples(odd, lambda i: f"has type {type_name(samples[i])}"),
             advice="Return what the tokenizer gives, or {'input_ids': ids}.",
         )
-    keys, values = columns.split(whole, container_of(samples[0]))
+    keys, values = columns.split(whole, container_of(whole.examples[0]))
     fields = {key: Column((key,), column, context) for key, column in zip(keys, values)}
     labels = [fields.pop(name) for name in LABEL_NAMES if name in fields]
     labels = [column for column in labels if column.types != {type(None)}]
@@ -58,7 +58,7 @@ def split_fields(samples: list[Sample], context: Context) -> dict[Any, Column]:
 
 def is_numeric(column: Column) -> bool:
     """Whether a field that is not a known model input becomes a tensor. Any other stays a list."""
-    kinds = {Kind.NUMERIC if is_number_tuple(v) else kind_of(v) for v in column.values}
+    kinds = {Kind.NUMERIC if is_number_tuple(v) else kind_of(v) for v in column.examples}
     if column.path[0] in _LISTS or Kind.NUMERIC not in kinds:
         return False
     if Kind.NONE in kinds:
@@ -67,12 +67,12 @@ def is_numeric(column: Column) -> bool:
 
 
 def have_one_shape(column: Column) -> bool:
-    return len({tuple(shape_of(value)) for value in column.values}) == 1
+    return len(set(map(tuple, column.shapes()))) == 1
 
 
 def stacked(column: Column, advice: str) -> Tensor:
     if type(None) not in column.types and not have_one_shape(column):
-        shapes = [str(shape_of(value)) for value in column.values]
+        shapes = list(map(str, column.shapes()))
         reason = "the shape differs"
         raise column.mismatch(ShapeMismatchError, reason, "shape", shapes, advice=advice)
     found = field_of(column).stack()
@@ -94,7 +94,7 @@ def _pad(value: float, side: Side, multiple_of: int | None, dtype: torch.dtype |
 
 def label_dtype(column: Column) -> torch.dtype:
     """Losses take int64 or float32. One float, such as 1.0 among ints, makes them all floats."""
-    return torch.float32 if any(map(_starts_with_float, column.values)) else torch.int64
+    return torch.float32 if any(map(_starts_with_float, column.examples)) else torch.int64
 
 
 def _starts_with_float(value: Any) -> bool:

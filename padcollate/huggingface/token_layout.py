@@ -91,7 +91,8 @@ class TokenLayout:
     def _worth_reading(self) -> dict[str, TokenField]:
         """The fields, without an all-ones attention mask, which can be built from the lengths."""
         fields = dict(self.fields)
-        if (mask := fields.get("attention_mask")) and mask.rows.types == {list}:
+        mask = fields.get("attention_mask")
+        if mask and mask.rows.types == {list} and mask.rows.gathered is None:
             rows = mask.rows.values
             if all(type(row[0]) is int and row.count(1) == len(row) for row in rows if row):
                 del fields["attention_mask"]

@@ -89,7 +89,7 @@ class TransformersCollate:
     def __call__(self, samples: Iterable[Sample]) -> dict[str, Any]:
         """Return the model's keyword arguments for these samples, or raise `CollateError`."""
         context = Context.start(as_batch(samples))
-        fields = sample_fields.split_fields(list(context.samples), context)
+        fields = sample_fields.split_fields(context)
         order = list(fields)
         batch = self._collate(fields)
         batch = {key: batch[key] for key in order if key in batch} | batch
@@ -150,7 +150,7 @@ class TransformersCollate:
         return batch
 
     def _are_per_token(self, labels: Column, ids: Column | None) -> bool:
-        if ids is None or not any(map(shape_of, labels.values)):
+        if ids is None or not any(labels.shapes()):
             return False
         if ids.path != (_IDS,) or self._task in (Task.LANGUAGE_MODEL, Task.PER_TOKEN):
             return True
@@ -174,7 +174,7 @@ class TransformersCollate:
         if self._padding_free:
             raise _not_flattened(labels)
         dtype = label_dtype(labels)
-        is_sequence = any(map(shape_of, labels.values)) and not dtype.is_floating_point
+        is_sequence = any(labels.shapes()) and not dtype.is_floating_point
         is_target = self._has_decoder() or not has_ids
         if self._task in (Task.PER_SAMPLE, Task.MULTIPLE_CHOICE) or not (is_sequence and is_target):
             found = stacked(labels, "A sample's label is a number, or a vector of a fixed size.")
@@ -241,7 +241,7 @@ class TransformersCollate:
     def _per_sample(self, column: Column) -> Any:
         if not sample_fields.is_numeric(column):
             return list(column.values)
-        if self._padding_free and any(map(shape_of, column.values)):
+        if self._padding_free and any(column.shapes()):
             raise _not_flattened(column)
         advice = "Remove the column, or name it like 'chosen_input_ids' to have it padded."
         return stacked(column, advice)
@@ -309,7 +309,7 @@ def _part(given: Any, base: str, attribute: str) -> Any:
 def _token_id_fields(fields: dict[Any, Column]) -> list[str]:
     names = [key for key in fields if isinstance(key, str) and _IDS in key]
     # Exclude fields of single numbers, such as "input_ids_length".
-    return [key for key in names if key == _IDS or any(map(shape_of, fields[key].values))]
+    return [key for key in names if key == _IDS or any(fields[key].shapes())]
 
 
 def _other_token_fields(tokens: Tokens, fields: dict[Any, Column]) -> dict[Any, TokenField]:
@@ -320,7 +320,7 @@ def _other_token_fields(tokens: Tokens, fields: dict[Any, Column]) -> dict[Any, 
     for key in [key for key in own if sample_fields.is_numeric(fields[key])]:
         column = fields[key]
         rows = tokens.rows(column)
-        fields[key] = column = Column(column.path, tokens.unwrapped(column), column.context)
+        fields[key] = column = tokens.unwrapped(column)
         misfits = len(tokens.misfits(rows))
         if not misfits and key != "pixel_values":
             is_label = str(key).endswith(("labels", "tags"))
