@@ -15,6 +15,7 @@ from benchmarks.data import DATA, ROOT
 SECTIONS = (
     "collation",
     "nested",
+    "columnar",
     "workers",
     "device",
     "tokens",

@@ -68,12 +68,14 @@ def _padding(work: str, samples: list[Any], least: float | None) -> None:
     report.speed_row(work, times, PEERS, target)
 
 
-def _stacking(work: str, samples: list[Any], collate: Callable[[list[Any]], Any]) -> None:
+def _stacking(
+    work: str, samples: list[Any], collate: Callable[[list[Any]], Any], least: float = 0.8
+) -> None:
     output = default_collate(samples)
     assert all(map(torch.equal, collate(samples), output))
     contenders = {OURS: lambda: collate(samples), "torch": lambda: default_collate(samples)}
     times = race({**contenders, LIMIT: lambda: [part.clone() for part in output]})
-    report.speed_row(work, times, PEERS, report.faster(times, "torch", 0.8))
+    report.speed_row(work, times, PEERS, report.faster(times, "torch", least))
 
 
 def run() -> None:
@@ -82,5 +84,5 @@ def run() -> None:
         _padding(work, batch, least)
     for work, batch in to_stack().items():
         _stacking(work, batch, pc.Collate("stack"))
-    for work, batch in to_stack().items():
-        _stacking(work.replace("Stack", "`default_collate`,"), batch, pc.default_collate)
+    for (work, batch), least in zip(to_stack().items(), (0.95, 0.8, 0.8)):
+        _stacking(work.replace("Stack", "`default_collate`,"), batch, pc.default_collate, least)

@@ -65,6 +65,13 @@ def run() -> None:
         collates = {OURS: ours, _STOCK: stock}
         _row(work, race({name: lambda c=c: c(samples) for name, c in collates.items()}), least)
 
+    arrays = [{key: np.array(row) for key, row in sample.items()} for sample in samples]
+    padding, plain = pc.TransformersCollate(tokenizer, model=model), pc.Collate()
+    times = race({OURS: lambda: padding(arrays), "plain": lambda: plain(arrays)})
+    share = report.ratio(times[OURS] / times["plain"])
+    work = f"Padding NumPy rows, in {share} the time of `Collate()`"
+    report.row(work, report.seconds(times[OURS]), "", "")
+
     ends = np.cumsum([0, *random.integers(20, 100, 10**6)], dtype=np.int32)
     ids = pyarrow.ListArray.from_arrays(ends, np.ones(ends[-1], np.int32))
     table = datasets.Dataset(pyarrow.table({"input_ids": ids}), fingerprint="made-up").shuffle(0)

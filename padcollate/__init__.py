@@ -18,6 +18,7 @@ _HOMES = {
     "BucketStream": "streams.datasets",
     "Collate": "collate",
     "CollateError": "errors",
+    "Columnar": "loading.columnar",
     "DtypeMismatchError": "errors",
     "Each": "collate",
     "Field": "fields.field",
@@ -51,6 +52,7 @@ _HOMES = {
     "check_dataset": "check",
     "default_collate": "collate",
     "make_loader": "loading.loader",
+    "measure_lengths": "loading.measuring",
     "pack_lengths": "sampling",
     "prefetch": "device.prefetcher",
     "register": "registry",
@@ -84,7 +86,9 @@ if TYPE_CHECKING:
     from padcollate.huggingface.transformers_collate import (
         TransformersCollate as TransformersCollate,
     )
+    from padcollate.loading.columnar import Columnar as Columnar
     from padcollate.loading.loader import make_loader as make_loader
+    from padcollate.loading.measuring import measure_lengths as measure_lengths
     from padcollate.loading.sparse_rows import SparseRows as SparseRows
     from padcollate.registry import available as available, register as register
     from padcollate.results import (

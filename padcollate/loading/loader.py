@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sa
 
 from padcollate._util.checks import check_int
 from padcollate.collate import Collate
-from padcollate.loading.measuring import field_lengths
+from padcollate.loading.measuring import measure_fields
 from padcollate.loading.ordering import Ordering
 from padcollate.rules import Rule
 from padcollate.sampling.length_fields import as_fields
@@ -20,6 +20,9 @@ from padcollate.sampling.samplers import EpochSampler
 from padcollate.structure.kinds import Batch, Sample
 
 CollateSpec = Callable[[list[Sample]], Batch] | str | Mapping[Any, Any] | None
+
+# The options that a pass to measure lengths shares with the loader.
+_WORKER_OPTIONS = ("num_workers", "worker_init_fn", "multiprocessing_context", "timeout")
 
 if TYPE_CHECKING:
 
@@ -37,7 +40,7 @@ def make_loader(
     collate: CollateSpec = None,
     *,
     batch_size: int | None = None,
-    lengths: Iterable[Any] | Mapping[str, Any] | str | None = None,
+    lengths: Iterable[Any] | Mapping[str, Any] | str | int | None = None,
     budget: float | Mapping[str, float] | None = None,
     capacity: float | None = None,
     shuffle: bool = False,
@@ -64,8 +67,8 @@ def make_loader(
         dataset: A map-style or iterable dataset, or a `BucketStream` or `PackingStream`.
         collate: A collate function, or whatever `Collate` takes.
         batch_size, budget: The most samples in a batch, and the most that count x longest may be.
-        lengths: As in `BucketBatchSampler`. A field's name stands for that field's lengths, which
-            are then measured, also as a value in a dict of lengths.
+        lengths: As in `BucketBatchSampler`. A field's name, alone or as a value in a dict,
+            stands for what `measure_lengths` gives, with the loader's workers.
         capacity: Pack each batch up to this many tokens in all, as for padding-free training.
         shuffle, seed: Whether the order is random, and which order that is.
         shard: Under a process group, whether to give only this rank's batches.
@@ -111,7 +114,7 @@ def _batching(dataset: Any, ordering: Ordering, loader_options: dict[str, Any]) 
     if isinstance(dataset, IterableDataset):
         return {"batch_size": ordering.batch_size}
     if ordering.lengths is not None:
-        lengths = _checked_lengths(dataset, ordering.lengths)
+        lengths = _checked_lengths(dataset, ordering.lengths, loader_options)
         return {"batch_sampler": ordering.batch_sampler(lengths)}
     # torch's DistributedSampler would repeat samples to even the ranks out.
     if ordering.drawing or (ordering.shard and not loader_options.get("drop_last")):
@@ -128,15 +131,9 @@ def as_collate(collate: CollateSpec) -> Callable[[list[Sample]], Batch]:
     return collate if callable(collate) and not isinstance(collate, Rule) else Collate(collate)
 
 
-def _checked_lengths(dataset: Any, lengths: Any) -> Any:
+def _checked_lengths(dataset: Any, lengths: Any, loader_options: Mapping[str, Any]) -> Any:
     """With any field names measured, and as arrays, since an iterator can be read only once."""
-
-    def measured(given: Any) -> Any:
-        return field_lengths(dataset, given) if isinstance(given, str) else given
-
-    if isinstance(lengths, Mapping):
-        lengths = {name: measured(given) for name, given in lengths.items()}
-    fields = as_fields(measured(lengths))
+    fields = as_fields(_measured(dataset, lengths, loader_options))
     arrays = {name: np.stack(axes, 1) if axes[1:] else axes[0] for name, axes in fields.items()}
     if (count := len(next(iter(arrays.values())))) != len(dataset):
         raise ValueError(
@@ -144,6 +141,25 @@ def _checked_lengths(dataset: Any, lengths: Any) -> Any:
             "Give one for each, in dataset order."
         )
     return arrays.get(None, arrays)
+
+
+def _measured(dataset: Any, lengths: Any, loader_options: Mapping[str, Any]) -> Any:
+    given = dict(lengths) if isinstance(lengths, Mapping) else {None: lengths}
+    names = {key: name for key, name in given.items() if _is_field_name(name, len(dataset))}
+    # A dict by index, whose values are numbers, is no list of fields.
+    if not names or not all(key is None or isinstance(key, str) for key in given):
+        return lengths
+    workers = {key: loader_options[key] for key in _WORKER_OPTIONS if key in loader_options}
+    found = measure_fields(dataset, list(names.values()), workers)
+    given |= {key: found[name] for key, name in names.items()}
+    return given if isinstance(lengths, Mapping) else given[None]
+
+
+def _is_field_name(value: Any, samples: int) -> bool:
+    """A tuple of numbers is a list of lengths, and so is `()` for an empty dataset."""
+    if isinstance(value, tuple):
+        return any(isinstance(key, str) for key in value) if value else samples > 0
+    return isinstance(value, str) or type(value) is int
 
 
 def _plain_sampler(dataset: Any, shuffle: bool, seed: int, shard: bool | None) -> Any:

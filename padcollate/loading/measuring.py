@@ -1,88 +1,185 @@
-"""Measure one field of every sample, for `make_loader(lengths="input_ids")`."""
+"""`measure_lengths`: one field's length in every sample, with no sample read if that can be."""
 
-import numbers
-from collections.abc import Mapping
-from typing import Any
+import warnings
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
+from padcollate._util.checks import check_int
 from padcollate._util.formatting import listed
-from padcollate._util.progress import track
-from padcollate.fields.column import shape_of
-from padcollate.structure.kinds import Sample, inherits, type_name
+from padcollate.collate.routing import Route
+from padcollate.loading import sample_shapes
+from padcollate.loading.columnar import Columnar, has_stock_rows
+from padcollate.loading.sample_shapes import UNKNOWN, Shapes, as_shapes, read_shapes
+from padcollate.rules import Keep
+from padcollate.sampling.lengths import Indices
+from padcollate.structure.kinds import inherits, type_name
 
-_BY_HAND = "Pass lengths=[one number for each sample]."
+
+def measure_lengths(dataset: Any, field: Hashable, *, num_workers: int = 0) -> NDArray[Any]:
+    """Return a field's length in every sample, as a NumPy array for a batch sampler.
+
+    >>> measure_lengths([{"ids": [5, 6]}, {"ids": [7]}], "ids")
+    array([2, 1])
+
+    A number is its own length, and a text has its `len`. An array has the size of the axis that
+    varies, or of its longest if none does. If several vary, each sample gets a row of their sizes.
+
+    No sample is read for the columns of a `datasets` table or a manifest, or for audio that has no
+    `transform`, also inside `Subset`, `ConcatDataset` and `Columnar`. Anything else takes one pass.
+    Raises `ValueError`, naming the sample, if one lacks the field or has no single length.
+
+    Args:
+        dataset: A map-style dataset.
+        field: The field's name, as `Collate` takes it: a key, a position, or a dotted path.
+        num_workers: The number of worker processes for that pass.
+    """
+    workers = {"num_workers": check_int("num_workers", num_workers, least=0)}
+    return measure_fields(dataset, [field], workers)[field]
 
 
-def field_lengths(dataset: Any, name: str) -> NDArray[Any]:
-    """A number is its own length. An array's is that of the one axis that varies."""
-    if inherits(type(dataset), "datasets", "Dataset") and dataset.format["type"] != "custom":
-        if name not in dataset.column_names:
-            raise _no_field(name, "The table", dataset.column_names)
-        if (found := _from_arrow(dataset, name)) is not None:
-            return found
-        dataset = dataset.select_columns([name])
-    indices = track(range(len(dataset)), f"Measuring {name!r}", len(dataset))
-    shapes = [_shape(dataset[index], index, name) for index in indices]
-    if len(ranks := set(map(len, shapes))) > 1:
-        index = next(i for i, shape in enumerate(shapes) if len(shape) != len(shapes[0]))
-        raise ValueError(
-            f"{name!r} has shape {shapes[0]} in sample 0 and {shapes[index]} in sample {index}, so "
-            f"its length is ambiguous. {_BY_HAND}"
+def measure_fields(
+    dataset: Any, names: Sequence[Hashable], workers: Mapping[str, Any]
+) -> dict[Hashable, NDArray[Any]]:
+    """As `measure_lengths`, in at most one pass for all the fields."""
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+        raise TypeError(
+            f"Lengths are measured on a dataset with __getitem__ and __len__, not on a "
+            f"{type_name(dataset)}. BucketStream measures a stream's samples as they come."
         )
-    sizes = np.array(shapes).reshape(len(shapes), max(ranks, default=1))
-    varying = np.flatnonzero((sizes != sizes[:1]).any(0))
-    if len(varying) > 1:
-        raise ValueError(f"{name!r} varies on the axes {varying.tolist()}. {_BY_HAND}")
-    return sizes[:, varying[0]] if len(varying) else sizes.max(1)
+    everything = np.arange(len(dataset))
+    parts = [part for part in _parts(dataset, everything, everything) if len(part.rows)]
+    _warn_of_mixed_rates(parts)
+    measured: dict[Hashable, list[_Measured]] = {name: [] for name in names}
+    # By the fields that only the samples can tell: which samples those are.
+    unread: dict[tuple[Hashable, ...], list[_Part]] = {}
+    for part in parts:
+        others = []
+        for name, found in measured.items():
+            if (shapes := _known_shapes(part, name)) is None:
+                others.append(name)
+            else:
+                found.append(_Measured(part.places, shapes))
+        if others:
+            unread.setdefault(tuple(others), []).append(part)
+    for fields, pending in unread.items():
+        for name, result in _read(dataset, pending, fields, workers):
+            measured[name].append(result)
+    return {name: _lengths(_joined(found, len(dataset), name)) for name, found in measured.items()}
 
 
-def _from_arrow(table: Any, name: str) -> NDArray[Any] | None:
-    """The lengths from Arrow, or None if the column has nulls or is nested."""
-    import pyarrow.compute as compute
-    from pyarrow import types
+class _Part(NamedTuple):
+    """Some rows of an innermost dataset, and their indices in the outermost."""
 
-    column = table.data.column(name)
-    kind = column.type
-    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
-        column = None if types.is_nested(kind.value_type) else compute.list_value_length(column)
-    elif types.is_string(kind) or types.is_large_string(kind):
-        column = compute.utf8_length(column)
-    elif not (types.is_integer(kind) or types.is_floating(kind)):
+    source: Any
+    rows: Indices
+    places: Indices
+
+
+class _Measured(NamedTuple):
+    places: Indices
+    shapes: Shapes
+
+
+def _parts(dataset: Any, rows: Indices, places: Indices) -> Iterator[_Part]:
+    if has_stock_rows(dataset, "Subset") and isinstance(dataset, Subset):
+        chosen = np.asarray(dataset.indices, np.int64)[rows]
+        size = len(dataset.dataset)  # type: ignore[arg-type]
+        if ((chosen >= -size) & (chosen < size)).all():
+            yield from _parts(dataset.dataset, np.where(chosen < 0, chosen + size, chosen), places)
+            return
+    elif has_stock_rows(dataset, "ConcatDataset") and isinstance(dataset, ConcatDataset):
+        ends = dataset.cumulative_sizes
+        for inner, start, end in zip(dataset.datasets, [0, *ends], ends):
+            inside = (rows >= start) & (rows < end)
+            yield from _parts(inner, rows[inside] - start, places[inside])
+        return
+    elif has_stock_rows(dataset, "Columnar") and isinstance(dataset, Columnar):
+        dataset = dataset if dataset._table is None else dataset._table
+    yield _Part(dataset, rows, places)
+
+
+def _warn_of_mixed_rates(parts: list[_Part]) -> None:
+    corpora = [
+        part.source for part in parts if inherits(type(part.source), "padcollate", "AudioFiles")
+    ]
+    if len(rates := sorted({corpus.sample_rate for corpus in corpora})) > 1:
+        warnings.warn(
+            f"The dataset joins audio at {listed(rates)} Hz, so batches will mix those rates. "
+            f"Give each AudioFiles the same one, such as sample_rate={rates[-1]}.",
+            stacklevel=4,
+        )
+
+
+def _read(
+    dataset: Any, parts: list[_Part], names: Sequence[Hashable], workers: Mapping[str, Any]
+) -> Iterator[tuple[Hashable, _Measured]]:
+    places = np.concatenate([part.places for part in parts])
+    # The outermost dataset is read, since a worker_init_fn expects to find that one.
+    indices, source = places, parts[0].source
+    if len(parts) == 1 and _is_table(source) and hasattr(source, "select_columns"):
+        from padcollate.loading.table_shapes import column_for
+
+        # Its other columns may hold media, which would be decoded.
+        columns = dict.fromkeys(column_for(source, name)[0] for name in names)
+        dataset, indices = source.select_columns(list(columns)), parts[0].rows
+        workers = {**workers, "worker_init_fn": None}
+    rows = read_shapes(dataset, indices.tolist(), names, workers)
+    for name, found in zip(names, zip(*rows)):
+        yield name, _Measured(places, as_shapes(found, places.tolist(), name))
+
+
+def _is_table(source: Any) -> bool:
+    if inherits(type(source), "pyarrow", "Table"):
+        return True
+    is_datasets = inherits(type(source), "datasets", "Dataset") and has_stock_rows(
+        source, "Dataset"
+    )
+    return is_datasets and source.format["type"] != "custom"
+
+
+def _known_shapes(part: _Part, name: Hashable) -> Shapes | None:
+    """The shapes, if they are known without reading any sample."""
+    source = part.source
+    if _is_table(source):
+        from padcollate.loading.table_shapes import table_shapes  # pyarrow is optional
+
+        shapes = table_shapes(source, name)
+        return None if shapes is None else shapes[part.rows]
+    if not has_stock_rows(source, "AudioFiles"):
         return None
-    # After select, shuffle or filter, the rows are those that this private table lists.
-    chosen = table._indices
-    if column is not None and chosen is not None:
-        column = column.take(chosen.column(0))
-    return None if column is None or column.null_count else np.asarray(column)
+    path = Route.start(name, Keep()).literal_path()
+    if path[:1] in ((), ("audio",)):
+        return source._audio_shapes(part.rows) if len(path) == 1 else None
+    found = [sample_shapes.shape_in(source._labels_at(row), name) for row in part.rows.tolist()]
+    return as_shapes(found, part.places.tolist(), name)
 
 
-def _shape(sample: Sample, index: int, name: str) -> list[Any]:
-    value = _field_of(sample, index, name)
-    if getattr(value, "ndim", None) == 0:
-        value = value.item()
-    if isinstance(value, numbers.Real | str | bytes):
-        return [value if isinstance(value, numbers.Real) else len(value)]
-    shape = shape_of(value)
-    is_uneven = isinstance(value, list | tuple) and len(shape) > 1
-    if not shape or (is_uneven and any(shape_of(row) != shape[1:] for row in value)):
-        raise ValueError(
-            f"In sample {index}, {name!r} is a {type_name(value)} that has no single length. "
-            f"{_BY_HAND}"
-        )
-    return shape
+def _joined(parts: list[_Measured], count: int, name: Hashable) -> Shapes:
+    if not parts:
+        return np.zeros((0, 1), np.int64)
+    first = parts[0]
+    has_fractions = any(part.shapes.dtype.kind not in "biu" for part in parts)
+    shapes = np.zeros((count, first.shapes.shape[1]), np.float64 if has_fractions else np.int64)
+    for part in parts:
+        if part.shapes.shape[1] != shapes.shape[1]:
+            one, other = ((found.places[0], found.shapes[0].tolist()) for found in (first, part))
+            raise sample_shapes.different_ranks(name, one, other)
+        shapes[part.places] = part.shapes
+    return shapes
 
 
-def _field_of(sample: Sample, index: int, name: str) -> Any:
-    if isinstance(sample, Mapping):
-        if name not in sample:
-            raise _no_field(name, f"Sample {index}", list(sample))
-        return sample[name]
-    if not hasattr(sample, name):
-        raise ValueError(f"Sample {index} is a {type_name(sample)} with no {name!r}. {_BY_HAND}")
-    return getattr(sample, name)
-
-
-def _no_field(name: str, owner: str, names: list[Any]) -> ValueError:
-    return ValueError(f"{owner} has no field {name!r} to measure. It has: {listed(names)}.")
+def _lengths(shapes: Shapes) -> NDArray[Any]:
+    if shapes.shape[1] == 1:
+        return shapes[:, 0]
+    is_known = shapes != UNKNOWN
+    largest = shapes.max(0)
+    varying = np.flatnonzero(((shapes != largest) & is_known).any(0))
+    sizes = np.where(is_known, shapes, 0)
+    if len(varying) > 1:
+        return sizes[:, varying]
+    lengths: NDArray[Any] = sizes[:, varying[0]] if len(varying) else sizes.max(1)
+    return lengths

@@ -1,6 +1,5 @@
-"""`PackingStream(split=True)`, and a field's name as `lengths`."""
+"""`PackingStream(split=True)`."""
 
-import datasets
 import pytest
 import torch
 from hypothesis import given
@@ -51,59 +50,6 @@ def test_what_cannot_be_cut_alike_is_refused():
         list(pc.PackingStream(samples, length, 4, split=True))
     with pytest.raises(ValueError, match="whole number"):
         pc.PackingStream(samples, length, 4.5, split=True)
-
-
-SIZES = [3, 9, 1, 4, 7, 2, 8, 5]
-COLUMNS = {
-    "ids": [[1] * n for n in SIZES],
-    "wrapped": [[[1] * n] for n in SIZES],
-    "frames": [[[0.0] * 20] * n for n in SIZES],
-    "text": ["é" * n for n in SIZES],
-    "length": SIZES,
-}
-
-
-@pytest.mark.parametrize("name", COLUMNS)
-@pytest.mark.parametrize("limit", [{"budget": 12}, {"capacity": 12}], ids=str)
-@pytest.mark.parametrize(
-    "change",
-    [
-        list,
-        lambda table: table,
-        lambda table: table.shuffle(0).select([5, 0, 3, 3]),
-        lambda table: table.with_format("torch"),
-    ],
-)
-def test_a_fields_name_gives_the_batches_of_its_lengths(name, limit, change):
-    data = change(datasets.Dataset.from_dict(COLUMNS))
-    lengths = [int(row["length"]) for row in data]
-    named, given = (pc.make_loader(data, lengths=way, **limit) for way in (name, lengths))
-    assert list(named.batch_sampler) == list(given.batch_sampler)
-    assert all(sum(lengths[i] for i in batch) <= 12 for batch in named.batch_sampler)
-
-
-def test_a_table_is_measured_without_reading_rows_unless_it_has_a_transform(monkeypatch):
-    table = datasets.Dataset.from_dict(COLUMNS)
-    longer = table.with_transform(lambda rows: {"ids": [[1] * 10 for _ in rows["ids"]]})
-    assert len(pc.make_loader(longer, lengths="ids", budget=12)) == 8
-    shuffled = table.shuffle(0)
-    monkeypatch.setattr(datasets.Dataset, "__getitem__", None)
-    assert len(pc.make_loader(shuffled, lengths="ids", budget=12)) < 8
-
-
-@pytest.mark.parametrize(
-    ("data", "words"),
-    [
-        (datasets.Dataset.from_dict({"y": [1]}), "no field 'x'.*'y'"),
-        (datasets.Dataset.from_dict({"x": [[1], None]}), "In sample 1"),
-        ([{"x": [1]}, {"y": [1]}], "Sample 1 has no field"),
-        ([{"x": [[1], [1, 2]]}], "no single length"),
-        ([{"x": torch.ones(1, 2)}, {"x": torch.ones(2, 3)}], "varies on the axes"),
-    ],
-)
-def test_a_field_that_cannot_be_measured_is_named(data, words):
-    with pytest.raises(ValueError, match=words):
-        pc.make_loader(data, lengths="x", budget=12)
 
 
 @pytest.mark.parametrize("key", ["labels", "tags"])

@@ -13,6 +13,7 @@ from torch.utils.data import Dataset
 from padcollate._util.checks import check_choice, check_int
 from padcollate._util.explanation import Explanation, Offer
 from padcollate._util.formatting import listed
+from padcollate._util.progress import track
 from padcollate.audio.corpora import survey
 from padcollate.audio.corpora.column_roles import find_key
 from padcollate.audio.corpora.discover import list_clips
@@ -62,6 +63,8 @@ class AudioFiles(Dataset[dict[str, Any]]):
     _warned = _warned_of_clipping = False
     _dtype = torch.float32
     _limits = DEFAULT_LIMITS
+    # Each listed clip's channels and frames by its header, or 0 channels if that was not read.
+    _shapes: NDArray[np.int64] | None = None
 
     def __init__(
         self,
@@ -129,6 +132,7 @@ class AudioFiles(Dataset[dict[str, Any]]):
         self._rate = sample_rate or survey.common_rate(listing, found)
         self._rows = np.delete(np.arange(len(listing)), list(found.unreadable))
         lengths = decode.resampled_length(found.frames, np.maximum(found.rates, 1), self._rate)
+        self._shapes = np.stack([found.channels, lengths], 1)
         if listing.durations and not listing.has_segments:
             stated = np.rint(np.array(listing.durations) * self._rate)
             lengths = np.where(np.isnan(stated), lengths, stated).astype(np.int64)
@@ -204,6 +208,31 @@ class AudioFiles(Dataset[dict[str, Any]]):
     def _path_at(self, index: int) -> str:
         """The path of an item, without reading it."""
         return self._listing.paths[int(self._rows[index])]
+
+    def _labels_at(self, index: int) -> dict[str, Any]:
+        """An item without its audio."""
+        return self._labels(
+            int(self._rows[index]), int(self._lengths[index]) / self._rate, self._rate
+        )
+
+    def _audio_shapes(self, indices: NDArray[np.int64]) -> NDArray[np.int64] | None:
+        """These items' audio shapes by their headers, or None if a transform may change them."""
+        if self._transform is not None:
+            return None
+        listing, rows = self._listing, self._rows[indices]
+        shapes = np.zeros((len(rows), 2), np.int64) if self._shapes is None else self._shapes[rows]
+        prober = survey.Prober(listing, self._limits, self._rate)
+        unread = np.flatnonzero(shapes[:, 0] == 0).tolist()
+        for position in track(unread, "Reading audio headers", len(unread)):
+            try:
+                rate, frames, channels, _ = prober.measure(rows[position])
+            except Unreadable as cause:
+                raise AudioError(f"Cannot read {listing.where(rows[position])}: {cause}.") from None
+            shapes[position] = channels, decode.resampled_length(frames, rate, self._rate)
+        if listing.always_cuts:  # as __getitem__ does
+            stated = np.rint(np.asarray(listing.durations)[rows] * self._rate)
+            shapes[:, 1] = np.fmin(shapes[:, 1], stated)
+        return shapes[:, 1:] if self._mono else shapes
 
     def _read(self, row: int) -> tuple[decode.Samples, int]:
         files, (offset, duration) = self._listing.files(row), self._listing.segment(row)

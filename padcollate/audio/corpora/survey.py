@@ -26,10 +26,11 @@ _SLACK = 0.5
 
 
 class Survey(NamedTuple):
-    """An entry for each row of the listing. Both arrays hold 0 where the file was not opened."""
+    """An entry for each row of the listing. The arrays hold 0 where the file was not opened."""
 
     rates: NDArray[np.int64]
     frames: NDArray[np.int64]
+    channels: NDArray[np.int64]
     unreadable: dict[int, str]
     # The first segment that runs well past the end of its file.
     overrun: str | None
@@ -38,6 +39,7 @@ class Survey(NamedTuple):
 class Measurement(NamedTuple):
     rate: int
     frames: int
+    channels: int
     overrun: str | None
 
 
@@ -75,7 +77,7 @@ class Prober:
                 f"{(offset + duration) / per_second:g} s, and the file ends at {seconds:g} s. "
                 'Check unit, which is "s", "ms" or "samples".'
             )
-        return Measurement(rate, frames, overrun)
+        return Measurement(rate, frames, first.channels + sum(o.channels for o in others), overrun)
 
     def _probe(self, path: str) -> decode.Info:
         if path not in self._probed:
@@ -121,7 +123,7 @@ def is_misstated(listed: float, real: float) -> bool:
 def survey(listing: Listing, prober: Prober, *, trust_durations: bool, progress: bool) -> Survey:
     """With `trust_durations`, a file whose duration is listed need only exist."""
     count = len(listing)
-    rates, frames = np.zeros((2, count), np.int64)
+    rates, frames, channels = np.zeros((3, count), np.int64)
     unreadable, overrun = {}, None
     # Segments are always measured, since that is what shows a wrong unit.
     trusts = trust_durations and not listing.has_segments
@@ -131,11 +133,11 @@ def survey(listing: Listing, prober: Prober, *, trust_durations: bool, progress:
             if trusts and listing.duration(row) is not None:
                 each_file(listing.files(row), check_exists)
             else:
-                rates[row], frames[row], fact = prober.measure(row)
+                rates[row], frames[row], channels[row], fact = prober.measure(row)
                 overrun = overrun or fact
         except Unreadable as cause:
             unreadable[row] = str(cause)
-    return Survey(rates, frames, unreadable, overrun)
+    return Survey(rates, frames, channels, unreadable, overrun)
 
 
 def unreadable_lines(listing: Listing, found: Survey) -> str:

@@ -1,0 +1,133 @@
+"""Gather a batch's rows from a tensor, an ndarray or a sparse matrix."""
+
+import copy
+import functools
+import mmap
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from padcollate.fields import dtypes
+from padcollate.memory.views import numpy_view
+from padcollate.sampling.lengths import Indices
+from padcollate.structure.gathered import GatheredArrays
+
+
+class ArrayColumn:
+    """A tensor or an ndarray with a row for each sample."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+
+    def row(self, index: int) -> Any:
+        """A copy, so that nothing done to a sample reaches the source."""
+        row = self.array[index]
+        if isinstance(row, Tensor):
+            return row.clone()
+        return np.array(row) if type(row) in (np.ndarray, np.memmap) else copy.deepcopy(row)
+
+    def gather(self, indices: Indices) -> Sequence[Any]:
+        array = self.array
+        if _is_plain_tensor(array) and array.numel():
+            return _TensorRows(array, indices)
+        if _is_plain_ndarray(array) and array.size:
+            return _NdarrayRows(array, indices)
+        return [self.row(index) for index in indices.tolist()]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A file that is mapped read-only is mapped again, where pickle would copy it."""
+        array = self.array
+        is_mapped = isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap)
+        if not is_mapped or array.mode != "r" or array.filename is None:
+            return ArrayColumn, (array,)
+        order = "C" if array.flags.c_contiguous else "F"
+        return _mapped, (array.filename, array.dtype, array.offset, array.shape, order)
+
+
+def _mapped(file: Any, dtype: Any, offset: int, shape: tuple[int, ...], order: Any) -> ArrayColumn:
+    return ArrayColumn(np.memmap(file, dtype, "r", offset, shape, order))
+
+
+def _is_plain_tensor(array: Any) -> bool:
+    if type(array) is not Tensor or array.layout is not torch.strided:
+        return False
+    return array.is_cpu and not (array.requires_grad or array.is_nested or array.is_quantized)
+
+
+def _is_plain_ndarray(array: Any) -> bool:
+    if type(array) not in (np.ndarray, np.memmap):
+        return False
+    return bool(array.dtype.isnative) and dtypes.from_numpy(array.dtype) is not None
+
+
+@functools.cache
+def example_tensor(rank: int, dtype: torch.dtype) -> Tensor:
+    return torch.zeros((1,) * rank, dtype=dtype, device="cpu")
+
+
+class _TensorRows(GatheredArrays):
+    def __init__(self, tensor: Tensor, indices: Indices) -> None:
+        dtype = tensor.dtype
+        super().__init__(len(indices), example_tensor(tensor.ndim - 1, dtype), dtype, dtype)
+        self.shape = tensor.shape[1:]
+        self._tensor = tensor
+        self._indices = torch.from_numpy(indices)
+
+    def write(self, out: Tensor) -> Tensor:
+        rows = out.view(-1, *self._tensor.shape[1:])
+        if out.dtype is self.stored:
+            torch.index_select(self._tensor, 0, self._indices, out=rows)
+        else:
+            rows.copy_(self._tensor.index_select(0, self._indices))
+        return out
+
+    def _make_values(self) -> list[Any]:
+        return list(self._tensor.index_select(0, self._indices).unbind())
+
+
+class _NdarrayRows(GatheredArrays):
+    def __init__(self, array: NDArray[Any], indices: Indices) -> None:
+        dtype = dtypes.parse(array.dtype)
+        super().__init__(len(indices), np.zeros((1,) * array.ndim, array.dtype)[0], dtype, dtype)
+        self.shape = array.shape[1:]
+        self._array = np.asarray(array)
+        self._indices = indices
+
+    def write(self, out: Tensor) -> Tensor:
+        rows = numpy_view(out).reshape(-1, *self._array.shape[1:])
+        # `take` would first copy the whole of an array that is not contiguous or not aligned.
+        if (
+            out.dtype is self.stored
+            and self._array.flags.c_contiguous
+            and self._array.flags.aligned
+        ):
+            self._array.take(self._indices, 0, rows, "clip")  # "raise" would buffer the output
+        else:
+            rows[...] = self._array[self._indices]
+        return out
+
+    def _make_values(self) -> list[Any]:
+        return list(self._array[self._indices])
+
+
+class DenseRows(GatheredArrays):
+    """Rows of a SciPy CSR matrix, as dense tensors."""
+
+    def __init__(self, matrix: Any, indices: Indices) -> None:
+        dtype = dtypes.parse(matrix.dtype)
+        super().__init__(len(indices), example_tensor(1, dtype), dtype, dtype)
+        self.shape = matrix.shape[1:]
+        self._rows = matrix[indices]
+
+    def write(self, out: Tensor) -> Tensor:
+        if out.dtype is not self.stored:
+            return out.copy_(torch.from_numpy(self._rows.toarray()).view(out.shape))
+        self._rows.toarray(out=numpy_view(out).reshape(self._rows.shape))
+        return out
+
+    def _make_values(self) -> list[Any]:
+        return list(torch.from_numpy(self._rows.toarray()).unbind())

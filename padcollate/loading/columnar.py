@@ -1,0 +1,207 @@
+"""`Columnar`: a dataset that gives a DataLoader whole batches, straight from its columns."""
+
+import array
+import copy
+import operator
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import Dataset, TensorDataset
+
+from padcollate._util.formatting import listed
+from padcollate.fields import dtypes
+from padcollate.loading.array_columns import ArrayColumn, DenseRows
+from padcollate.loading.sparse_rows import SparseRows
+from padcollate.sampling.lengths import Indices
+from padcollate.structure.gathered import Columns, GatheredFields
+from padcollate.structure.kinds import Sample, inherits, type_name
+
+
+class Columnar(Dataset[Any]):
+    """A dataset whose batches are read from whole columns, with no Python object for each row.
+
+    >>> from padcollate import make_loader
+    >>> rows = Columnar({"x": np.arange(6).reshape(3, 2), "y": np.array([7, 8, 9])})
+    >>> next(iter(make_loader(rows, "stack", batch_size=2)))["y"]
+    tensor([7, 8])
+
+    Item `i` is the source's row `i`, and every batch equals the one that the source itself gives.
+    `Collate`, `default_collate` and `TransformersCollate` take the columns as they are. Any other
+    collate function gets a sequence of ordinary samples, which `list(batch)` makes a list.
+
+    Args:
+        source: A `datasets.Dataset` in any format, a `pyarrow.Table`, a `TensorDataset`, a
+            `SparseRows`, or a dict of equally long tensors or arrays. Nothing is copied. Any other
+            source raises `TypeError`, and columns of different lengths raise `ValueError`.
+    """
+
+    def __init__(self, source: Any) -> None:
+        self._reader = _reader_for(source)
+        self._length = len(self._reader)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Sample:
+        if isinstance(index, str | slice):
+            raise TypeError(
+                f"A Columnar takes one row's number, not {index!r:.60}. Index its source instead."
+            )
+        return self._reader.row(int(self._checked([operator.index(index)])[0]))
+
+    def __getitems__(self, indices: Sequence[int]) -> Sequence[Sample]:
+        if type(self).__getitem__ is not Columnar.__getitem__ or not len(indices):
+            return [self[index] for index in indices]  # a subclass may change its samples
+        return self._reader.batch(self._checked(indices))
+
+    @property
+    def _table(self) -> Any:
+        """The source if it is a table, which can be measured without reading it."""
+        return getattr(self._reader, "table", None)
+
+    def _checked(self, indices: Sequence[int]) -> Indices:
+        """From 0 to the last row. `array` refuses floats, which NumPy would round down."""
+        found = np.frombuffer(array.array("q", indices), np.int64)
+        if found.view(np.uint64).max() < self._length:
+            return found
+        outside = (found < -self._length) | (found >= self._length)
+        if outside.any():
+            raise IndexError(f"There is no row {found[outside][0]:,} among {self._length:,}.")
+        return found % self._length
+
+
+class _Reader(Protocol):
+    def __len__(self) -> int: ...
+
+    def row(self, index: int) -> Sample: ...
+
+    def batch(self, indices: Indices) -> Sequence[Sample]: ...
+
+
+def _reader_for(source: Any) -> _Reader:
+    kind = type(source)
+    if inherits(kind, "datasets", "Dataset") or inherits(kind, "pyarrow", "Table"):
+        from padcollate.loading import tables  # pyarrow is optional
+
+        if inherits(kind, "pyarrow", "Table"):
+            return tables.ArrowTable(source)
+        return (
+            tables.DatasetsTable(source) if has_stock_rows(source, "Dataset") else _ByRows(source)
+        )
+    if isinstance(source, TensorDataset):
+        if not has_stock_rows(source, "TensorDataset"):
+            return _ByRows(source)
+        return _Arrays(dict(enumerate(source.tensors)), as_tuples=True)
+    if isinstance(source, SparseRows):
+        return _Sparse(source) if has_stock_rows(source, "SparseRows") else _ByRows(source)
+    if inherits(kind, "datasets", "DatasetDict"):
+        raise TypeError(f"The source has the splits {listed(source)}. Pass one of them.")
+    if isinstance(source, Mapping):
+        return _Arrays(source, as_tuples=False)
+    raise TypeError(
+        "Columnar takes a datasets.Dataset, a pyarrow.Table, a TensorDataset, a SparseRows, or a "
+        f"dict of tensors or arrays, and this is a {type_name(source)}. Put any Subset or "
+        "ConcatDataset around the Columnar, and give any other dataset to the DataLoader as it is."
+    )
+
+
+def has_stock_rows(dataset: Any, base: str) -> bool:
+    """Whether it is a `base` that reads its rows as that class does, and not as a subclass says."""
+    packages = ("datasets.", "torch.", "padcollate.")
+    for cls in type(dataset).__mro__:
+        if cls.__name__ == base and cls.__module__.startswith(packages):
+            return True
+        if vars(cls).keys() & {"__getitem__", "__getitems__", "_getitem", "__len__"}:
+            break
+    return False
+
+
+class _ByRows:
+    def __init__(self, source: Any) -> None:
+        self.source = source
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def row(self, index: int) -> Sample:
+        return self.source[index]
+
+    def batch(self, indices: Indices) -> Sequence[Sample]:
+        if read := getattr(self.source, "__getitems__", None):
+            return list(read(indices.tolist()))
+        return [self.source[index] for index in indices.tolist()]
+
+
+class _Arrays:
+    def __init__(self, columns: Mapping[Hashable, Any], *, as_tuples: bool) -> None:
+        arrays = dict(columns)
+        self._length = _common_length(arrays)
+        self._columns = {key: ArrayColumn(values) for key, values in arrays.items()}
+        self._example = (None,) * len(arrays) if as_tuples else dict.fromkeys(arrays)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def row(self, index: int) -> Sample:
+        row = {key: column.row(index) for key, column in self._columns.items()}
+        return tuple(row.values()) if isinstance(self._example, tuple) else row
+
+    def batch(self, indices: Indices) -> Sequence[Sample]:
+        def columns() -> Columns:
+            return {key: column.gather(indices) for key, column in self._columns.items()}
+
+        return GatheredFields(len(indices), self._example, columns)
+
+
+def _common_length(arrays: Mapping[Hashable, Any]) -> int:
+    if not arrays:
+        raise ValueError("The source has no columns. Give it at least one tensor or array.")
+    for key, values in arrays.items():
+        if not isinstance(values, Tensor | np.ndarray) or not values.ndim:
+            raise TypeError(
+                f"The column {key!r:.60} is a {type_name(values)}, and a column must be a tensor "
+                "or an array with a row for each sample. For lists of different lengths, use "
+                "Columnar(pyarrow.table(columns))."
+            )
+    lengths = {
+        key: values.size(0) if isinstance(values, Tensor) else len(values)
+        for key, values in arrays.items()
+    }
+    (first, length), *others = lengths.items()
+    for key, other in others:
+        if other != length:
+            raise ValueError(
+                f"The column {first!r:.60} has {length:,} rows, and {key!r:.60} has {other:,}. "
+                "Give every column one row for each sample."
+            )
+    return length
+
+
+class _Sparse(_ByRows):
+    def row(self, index: int) -> Sample:
+        return self.batch(np.array([index]))[0]
+
+    def batch(self, indices: Indices) -> Sequence[Sample]:
+        matrix, targets = self.source._matrix, self.source._targets
+        if not matrix.shape[1] or dtypes.from_numpy(matrix.dtype) is None:
+            return super().batch(indices)
+        if targets is None:
+            return DenseRows(matrix, indices)
+
+        def columns() -> Columns:
+            return {0: DenseRows(matrix, indices), 1: _gather_targets(targets, indices)}
+
+        return GatheredFields(len(indices), (None, None), columns)
+
+
+def _gather_targets(targets: Any, indices: Indices) -> Sequence[Any]:
+    if isinstance(targets, SparseRows):
+        return _Sparse(targets).batch(indices)
+    if isinstance(targets, Tensor | np.ndarray):
+        values = ArrayColumn(targets).gather(indices)
+    else:
+        values = [copy.deepcopy(targets[index]) for index in indices.tolist()]
+    # As when tuples are transposed. `default_collate` gives strings back in this type.
+    return tuple(values) if type(values) is list else values

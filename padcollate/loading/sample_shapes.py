@@ -1,0 +1,129 @@
+"""Measure fields by reading each sample, in this process or in workers."""
+
+import numbers
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import DataLoader
+
+from padcollate._util.formatting import listed
+from padcollate._util.progress import track
+from padcollate.collate.routing import Route
+from padcollate.fields.column import shape_of
+from padcollate.fields.sample_origin import reads_in_order
+from padcollate.rules import Keep
+from padcollate.structure.kinds import Sample, type_name
+from padcollate.structure.paths import path_name
+from padcollate.structure.walk import children, leaves
+
+# `[samples, axes]`. A number counts as one axis of that size, which need not be whole.
+Shapes = NDArray[Any]
+
+# The size of the other axes of an empty list, among lists of lists.
+UNKNOWN = -1
+BY_HAND = "Pass lengths=[one number for each sample]."
+
+_CHUNK = 64
+
+
+class _Fault(NamedTuple):
+    """Why a sample has no length: the text before and after its index, which a worker lacks."""
+
+    before: str
+    after: str
+
+
+def read_shapes(
+    dataset: Any, indices: Sequence[int], names: Sequence[Hashable], workers: Mapping[str, Any]
+) -> list[list[Any]]:
+    """For each of these samples, each field's shape. `workers` are options of `DataLoader`."""
+    measure = _Measure(names)
+    found: Iterable[list[Any]]
+    if workers.get("num_workers"):
+        size = max(1, min(_CHUNK, len(indices) // (4 * workers["num_workers"])))
+        if not reads_in_order(dataset):
+            size = 1
+        chunks = [indices[start : start + size] for start in range(0, len(indices), size)]
+        # With a generator of its own, the loader draws nothing from torch's.
+        options = {"batch_sampler": chunks, "generator": torch.Generator(), **workers}
+        found = chain.from_iterable(DataLoader(dataset, collate_fn=measure, **options))
+    else:
+        found = (measure.one(dataset[index]) for index in indices)
+    return list(track(found, f"Measuring {listed(names)}", len(indices)))
+
+
+class _Measure:
+    def __init__(self, names: Sequence[Hashable]) -> None:
+        self._names = names
+
+    def __call__(self, samples: Iterable[Sample]) -> list[list[Any]]:
+        return list(map(self.one, samples))
+
+    def one(self, sample: Sample) -> list[Any]:
+        return [shape_in(sample, name) for name in self._names]
+
+
+def shape_in(sample: Sample, name: Hashable) -> list[Any] | _Fault:
+    """A number is its own length, and a text has its `len`."""
+    value = _value_in(sample, name)
+    if type(value) is _Fault:
+        return value
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if isinstance(value, numbers.Real | str | bytes):
+        return [value if isinstance(value, numbers.Real) else len(value)]
+    shape = shape_of(value)
+    may_be_uneven = isinstance(value, list | tuple) and len(shape) > 1
+    if not shape or (may_be_uneven and any(shape_of(row) != shape[1:] for row in value)):
+        fact = f"{name!r} is a {type_name(value)} that has no single length"
+        return _Fault("In sample ", f", {fact}. {BY_HAND}")
+    return shape
+
+
+def _value_in(sample: Sample, name: Hashable) -> Any:
+    if isinstance(sample, Mapping):
+        if name in sample:
+            return sample[name]
+    elif isinstance(name, str) and hasattr(sample, name):
+        return getattr(sample, name)
+    path, route = Route.start(name, Keep())._follow(sample)
+    if route.rest != ():
+        fields = [path_name(path) for path, _ in leaves(sample) if path]
+        if not fields:
+            return _Fault("Sample ", f" is a {type_name(sample)} with no {name!r}. {BY_HAND}")
+        return _Fault("Sample ", str(no_field(name, "", fields)))
+    for key in path:
+        sample = dict(children(sample))[key]
+    return sample
+
+
+def as_shapes(found: Sequence[Any], indices: Sequence[int], name: Hashable) -> Shapes:
+    """One field's shapes as an array. Raises `ValueError` for the first sample that has none."""
+    for index, shape in zip(indices, found):
+        if type(shape) is _Fault:
+            raise ValueError(f"{shape.before}{index}{shape.after}")
+    # An empty list has any rank.
+    first = next((position for position, shape in enumerate(found) if shape != [0]), 0)
+    rank = len(found[first])
+    empty = [0, *[UNKNOWN] * (rank - 1)]
+    shapes = [empty if shape == [0] else shape for shape in found]
+    for index, shape in zip(indices, shapes):
+        if len(shape) != rank:
+            raise different_ranks(name, (indices[first], found[first]), (index, shape))
+    return np.array(shapes)
+
+
+def different_ranks(name: Hashable, one: tuple[int, Any], other: tuple[int, Any]) -> ValueError:
+    """Each is a sample's index and shape."""
+    return ValueError(
+        f"{name!r} has shape {one[1]} in sample {one[0]} and {other[1]} in sample {other[0]}, so "
+        f"its length is ambiguous. {BY_HAND}"
+    )
+
+
+def no_field(name: Hashable, owner: str, names: Iterable[Any]) -> ValueError:
+    return ValueError(f"{owner} has no field {name!r} to measure. It has: {listed(names)}.")
