@@ -1,9 +1,12 @@
 """Reading and collating together, through a DataLoader with no workers."""
 
+import math
 import re
 import tempfile
+import timeit
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +29,12 @@ from benchmarks.samples import padding_tokenizer
 _BASELINE = "the baseline"
 _FORMATS = {f'`with_format("{name}")`': name for name in ("torch", "numpy")}
 _PEERS = (_BASELINE, *_FORMATS)
-_BATCHES = 20
+# An epoch has at most this many batches, and for a slow contender only as many as take this long.
+_BATCHES, _EPOCH_SECONDS = 200, 0.3
 _TOKEN_ROWS = 10_000
+
+# Makes the work of reading these batches.
+Epoch = Callable[[list[list[int]]], Callable[[], Any]]
 
 
 def _batches(rows: int, size: int, count: int = _BATCHES) -> list[list[int]]:
@@ -43,23 +50,29 @@ def _tensors(batch: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor)]
 
 
-def _row(work: str, source: Any, collate: Any, size: int, baseline: Any, least: float) -> None:
-    """`baseline` gives the work of one epoch, for a list of batches."""
+def _row(work: str, source: Any, collate: Any, size: int, baseline: Epoch, least: float) -> None:
     batches, dataset = _batches(len(source), size), pc.Columnar(source)
     output = _tensors(collate(dataset.__getitems__(batches[0])))
     plain = next(iter(DataLoader(source, batch_sampler=batches, collate_fn=collate)))
     assert all(torch.equal(*pair) for pair in zip(output, _tensors(plain), strict=True))
     output = [tensor.clone() for tensor in output]
-    contenders = {
-        OURS: _epoch(dataset, collate, batches),
-        _BASELINE: baseline(batches),
-        LIMIT: lambda: deque(([t.clone() for t in output] for _ in batches), maxlen=0),
+    epochs: dict[str, Epoch] = {
+        OURS: partial(_epoch, dataset, collate),
+        _BASELINE: baseline,
+        LIMIT: lambda some: lambda: deque(([t.clone() for t in output] for _ in some), maxlen=0),
     }
     if isinstance(source, datasets.Dataset):
         for peer, name in _FORMATS.items():
-            contenders[peer] = _epoch(source.with_format(name), collate, batches)
-    times = {name: taken / _BATCHES for name, taken in race(contenders, rounds=7).items()}
+            epochs[peer] = partial(_epoch, source.with_format(name), collate)
+    counts = {name: _batches_in_an_epoch(epoch, batches) for name, epoch in epochs.items()}
+    works = {name: epoch(batches[: counts[name]]) for name, epoch in epochs.items()}
+    times = {name: taken / counts[name] for name, taken in race(works, rounds=7).items()}
     report.speed_row(work, times, _PEERS, report.faster(times, _BASELINE, least))
+
+
+def _batches_in_an_epoch(epoch: Epoch, batches: list[list[int]]) -> int:
+    one = timeit.timeit(epoch(batches[:1]), number=1)
+    return min(len(batches), math.ceil(_EPOCH_SECONDS / one))
 
 
 def _on_disk(table: datasets.Dataset, folder: Path) -> datasets.Dataset:
@@ -94,7 +107,7 @@ def _tokens(table: datasets.Dataset) -> None:
         ("The same, padding-free", True, flattening, 15),
     ):
         collate = _transformers_collate(padding_free=padding_free)
-        _row(work, table, collate, 32, lambda batches, s=stock: _epoch(table, s, batches), least)
+        _row(work, table, collate, 32, partial(_epoch, table, stock), least)
 
 
 def _orb(folder: Path) -> None:
@@ -113,13 +126,13 @@ def _orb(folder: Path) -> None:
     }
     collate = pc.Collate(rules)
     work = "32 images' ORB descriptors and keypoints"
-    _row(work, table, collate, 32, lambda batches: _epoch(table, collate, batches), 60)
+    _row(work, table, collate, 32, partial(_epoch, table, collate), 60)
 
 
 def _in_memory() -> None:
     pairs = TensorDataset(torch.randn(100_000, 16), torch.arange(100_000))
     work = "256 `([16], int)` from a `TensorDataset`"
-    _row(work, pairs, pc.default_collate, 256, lambda b: _epoch(pairs, default_collate, b), 10)
+    _row(work, pairs, pc.default_collate, 256, partial(_epoch, pairs, default_collate), 10)
 
     matrix = scipy.sparse.random(5000, 25_000, 0.004, "csr", np.float32, np.random.default_rng(0))
 
@@ -153,12 +166,14 @@ def _growth(small: Path, large: Path) -> None:
     collate, works = _transformers_collate(), {}
     for folder in (small, large):
         table = datasets.load_from_disk(folder).shuffle(0)
-        works[folder.name] = _epoch(pc.Columnar(table), collate, _batches(len(table), 32, 200))
+        works[folder.name] = _epoch(pc.Columnar(table), collate, _batches(len(table), 32))
     times = race(works)
     report.table("A larger table", "Rows", "Time for a batch", "Added memory")
     for folder in (small, large):
         megabytes = footprint(_reading, folder)[2]
-        report.row(folder.name, report.seconds(times[folder.name] / 200), f"{megabytes:.1f} MB")
+        report.row(
+            folder.name, report.seconds(times[folder.name] / _BATCHES), f"{megabytes:.1f} MB"
+        )
 
 
 def run() -> None:

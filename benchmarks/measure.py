@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import random
 import re
 import statistics
 import time
@@ -23,10 +24,11 @@ def race(contenders: Mapping[str, Callable[[], Any]], rounds: int = 15) -> dict[
         calls[name] = 1 if first > 1 else max(1, round(_SHORTEST_TURN / _time(work, 1)))
     times: dict[str, list[float]] = {name: [] for name in contenders}
     names = list(contenders)
-    for number in range(rounds):
+    order = random.Random(0)
+    for _ in range(rounds):
         gc.collect()
-        start = number % len(names)
-        for name in names[start:] + names[:start]:
+        # Shuffled, so that none always finds the cache as one particular rival left it.
+        for name in order.sample(names, len(names)):
             times[name].append(_time(contenders[name], calls[name]))
     return {name: statistics.median(taken) for name, taken in times.items()}
 

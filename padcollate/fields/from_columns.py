@@ -57,7 +57,7 @@ class _Unread(Arrays):
 
     def for_padding(self) -> Arrays:
         views = self._values.views()
-        if views is not None and sum(map(np.size, views)) > _SHORT_SAMPLE * self.count:
+        if views is not None and sum([view.size for view in views]) > _SHORT_SAMPLE * self.count:
             return Arrays(self.column, self.sizes, self.dtype, pieces=views)
         return Arrays(self.column, self.sizes, self.dtype, flat=_joined(self._values, self.dtype))
 

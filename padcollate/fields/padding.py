@@ -162,6 +162,13 @@ def _masks(width: int, left: bool) -> NDArray[np.bool_]:
     return np.ndarray((width + 1, width), bool, buffer, start, (step, 1))
 
 
+def length_mask(column: Column, lengths: NDArray[np.int64], width: int, left: bool) -> Tensor:
+    """int64 `[B, width]` on the CPU: 1 where a padded row has data, and 0 elsewhere."""
+    out = column.allocate((len(lengths), width), torch.int64)
+    numpy_view(out)[...] = _masks(width, left)[lengths]
+    return out
+
+
 def _quickest_fill(out: NDArray[Any], fill: NDArray[Any]) -> tuple[NDArray[Any], Any]:
     """The same memory and fill value, as bytes if the value is zero, so that memset is used."""
     return (out, fill) if any(fill.tobytes()) else (out[..., None].view(np.uint8), 0)

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from padcollate.errors import CollateError
@@ -20,8 +22,7 @@ def one_row(
 ) -> dict[str, Any]:
     """`fields` hold an entry for each token of samples of these `lengths`, joined on axis 0."""
     fields = dict(fields)
-    total = len(next(iter(fields.values())))
-    if not total:
+    if not len(next(iter(fields.values()))):
         raise CollateError("Every sample in this batch is empty, and a model needs a token.")
     mask = fields.pop("attention_mask", None)
     if mask is not None and not mask.all():
@@ -33,16 +34,17 @@ def one_row(
         )
     if "position_ids" in fields:
         lengths = _documents(fields["position_ids"], lengths, refuse)
-    lengths = lengths[lengths > 0]
-    bounds = running_total(lengths)
-    documents = torch.repeat_interleave(lengths.int(), output_size=total)
+    sizes = [size for size in lengths.tolist() if size]
+    longest, device = max(sizes), lengths.device
+    # NumPy does these small steps several times faster than torch.
+    bounds = _tensor(np.cumsum([0, *sizes], dtype=np.int32), device)
+    documents = _tensor(np.arange(len(sizes), dtype=np.int32).repeat(sizes), device)
     if "position_ids" not in fields:
-        steps = torch.arange(total, device=lengths.device)
-        fields["position_ids"] = steps.sub_(bounds.index_select(0, documents))
+        steps = np.arange(longest, dtype=np.int64)
+        fields["position_ids"] = _tensor(np.concatenate([steps[:size] for size in sizes]), device)
     if language_model and "labels" in fields:
         # Ignore each document's first label, which would be predicted from the previous document.
-        fields["labels"] = signed(fields["labels"]).index_fill(0, bounds[:-1], IGNORED)
-    longest, bounds = int(lengths.max()), bounds.int()
+        fields["labels"] = signed(fields["labels"]).index_fill(0, bounds[:-1].long(), IGNORED)
     return {key: value[None] for key, value in fields.items()} | {
         "seq_idx": documents[None],
         "cu_seq_lens_q": bounds,
@@ -52,6 +54,10 @@ def one_row(
         # With a cache, transformers would not look for documents in the positions.
         "use_cache": False,
     }
+
+
+def _tensor(array: NDArray[Any], device: torch.device) -> Tensor:
+    return torch.from_numpy(array).to(device, copy=True)
 
 
 def signed(labels: Tensor) -> Tensor:

@@ -4,14 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from padcollate.errors import CollateError
 from padcollate.fields.column import Column
+from padcollate.fields.padding import length_mask
 from padcollate.huggingface.padding_free import IGNORED, one_row
 from padcollate.huggingface.sample_fields import Side, padded
 from padcollate.huggingface.tokens import Tokens
+from padcollate.results import PaddedBatch
 from padcollate.rules import Ragged
 
 _JOINED = {dtype: Ragged(dtype=dtype) for dtype in (None, torch.int64, torch.float32)}
@@ -39,7 +42,7 @@ class TokenLayout:
         }
         out = {role: batch.data for role, batch in batches.items()}
         if "attention_mask" not in out and (with_mask or "attention_mask" in self.fields):
-            out["attention_mask"] = batches["input_ids"].mask().long()
+            out["attention_mask"] = self._mask_of(batches["input_ids"])
         if self.language_model and "position_ids" in out:
             self._refuse_packed(out["position_ids"], out.get("attention_mask"))
         if side == "left":
@@ -60,6 +63,12 @@ class TokenLayout:
             fields = {role: self._extended(role, values, spare) for role, values in fields.items()}
             lengths = torch.cat([lengths, lengths.new_tensor([spare])])
         return one_row(fields, lengths, language_model=self.language_model, refuse=self._refuse)
+
+    def _mask_of(self, ids: PaddedBatch) -> Tensor:
+        if not ids.data.is_cpu:
+            return ids.mask().long()
+        rows, width = self.fields["input_ids"].rows, ids.data.shape[1]
+        return length_mask(rows, np.array(self.tokens.lengths), width, ids._side == "left")
 
     def _allow_for_left_padding(
         self, out: dict[str, Tensor], real: Tensor, with_positions: bool
@@ -91,11 +100,8 @@ class TokenLayout:
     def _worth_reading(self) -> dict[str, TokenField]:
         """The fields, without an all-ones attention mask, which can be built from the lengths."""
         fields = dict(self.fields)
-        mask = fields.get("attention_mask")
-        if mask and mask.rows.types == {list} and mask.rows.gathered is None:
-            rows = mask.rows.values
-            if all(type(row[0]) is int and row.count(1) == len(row) for row in rows if row):
-                del fields["attention_mask"]
+        if "attention_mask" in fields and _is_all_ones(fields["attention_mask"].rows):
+            del fields["attention_mask"]
         return fields
 
     def _extended(self, role: str, values: Tensor, count: int) -> Tensor:
@@ -109,3 +115,15 @@ class TokenLayout:
         return rows.make_error(
             CollateError, reason, rows.describe_samples(positions), advice=advice
         )
+
+
+def _is_all_ones(mask: Column) -> bool:
+    """False where it would take long to tell."""
+    if mask.gathered is not None:
+        rows = mask.gathered.views()
+        if rows is None or rows[0].ndim != 1:
+            return False
+        return not np.count_nonzero(np.concatenate(rows) != 1)
+    if mask.types != {list}:
+        return False
+    return all(type(row[0]) is int and row.count(1) == len(row) for row in mask.values if row)

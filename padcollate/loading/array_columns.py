@@ -78,7 +78,8 @@ class _TensorRows(GatheredArrays):
         self._indices = torch.from_numpy(indices)
 
     def write(self, out: Tensor) -> Tensor:
-        rows = out.view(-1, *self._tensor.shape[1:])
+        shape = (len(self), *self._tensor.shape[1:])
+        rows = out if out.shape == shape else out.view(shape)
         if out.dtype is self.stored:
             torch.index_select(self._tensor, 0, self._indices, out=rows)
         else:
@@ -121,13 +122,25 @@ class DenseRows(GatheredArrays):
         dtype = dtypes.parse(matrix.dtype)
         super().__init__(len(indices), example_tensor(1, dtype), dtype, dtype)
         self.shape = matrix.shape[1:]
-        self._rows = matrix[indices]
+        self._matrix = matrix
+        self._indices = indices
 
     def write(self, out: Tensor) -> Tensor:
         if out.dtype is not self.stored:
-            return out.copy_(torch.from_numpy(self._rows.toarray()).view(out.shape))
-        self._rows.toarray(out=numpy_view(out).reshape(self._rows.shape))
+            return out.copy_(self._dense().view(out.shape))
+        matrix, cells = self._matrix, numpy_view(out).reshape(-1)
+        starts, ends = matrix.indptr[self._indices], matrix.indptr[self._indices + 1]
+        counts = ends - starts
+        entries = np.arange(counts.sum()) + (ends - counts.cumsum()).repeat(counts)
+        places = np.arange(0, len(cells), matrix.shape[1]).repeat(counts)
+        places += matrix.indices.take(entries)
+        cells.view(np.uint8).fill(0)
+        # Added, as SciPy does, since a row may list a column twice.
+        np.add.at(cells, places, matrix.data.take(entries))
         return out
 
+    def _dense(self) -> Tensor:
+        return torch.from_numpy(self._matrix[self._indices].toarray())
+
     def _make_values(self) -> list[Any]:
-        return list(torch.from_numpy(self._rows.toarray()).unbind())
+        return list(self._dense().unbind())

@@ -3,7 +3,7 @@
 Arrow's `take` would first join a column's chunks, and a table on disk has thousands.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,8 @@ class _Chunk(NamedTuple):
     levels: list[Level]
     # The innermost values, end to end.
     numbers: Any
+    # The first level's offsets, if it has any, in the form that Python indexes fastest.
+    offsets: Any
 
 
 class Found(NamedTuple):
@@ -86,9 +88,26 @@ class _OpenedChunks(dict[int, _Chunk | None]):
         if found := unnested(self._column.chunk(number)):
             levels, values = found
             is_bool = values.type == pa.bool_()
-            chunk = _Chunk(levels, _Bits(values) if is_bool else values.to_numpy())
+            offsets = levels[0].data if levels and not isinstance(levels[0], int) else None
+            chunk = _Chunk(levels, _Bits(values) if is_bool else values.to_numpy(), offsets)
         self[number] = chunk
         return chunk
+
+
+class Rows:
+    """The rows that a batch needs, located once for all the columns that are chunked alike."""
+
+    def __init__(self, indices: Indices) -> None:
+        self.indices = indices
+        self._places: dict[bytes, tuple[list[int], list[int]]] = {}
+
+    def places(self, chunk_starts: bytes) -> tuple[list[int], list[int]]:
+        """Each row's chunk, and its number in that."""
+        if chunk_starts not in self._places:
+            starts = np.frombuffer(chunk_starts, np.int64)
+            chunks = starts[1:].searchsorted(self.indices, "right")
+            self._places[chunk_starts] = chunks.tolist(), (self.indices - starts[chunks]).tolist()
+        return self._places[chunk_starts]
 
 
 class ArrowColumn:
@@ -96,44 +115,45 @@ class ArrowColumn:
 
     def __init__(self, column: Any) -> None:
         self._column = column
-        self._starts = np.cumsum([0, *map(len, column.iterchunks())])
+        self._starts = np.cumsum([0, *map(len, column.iterchunks())], dtype=np.int64).tobytes()
         self._chunks = _OpenedChunks(column)
 
-    def _places(self, indices: Indices) -> Iterable[tuple[int, int]]:
-        """Each row's chunk, and its number in that."""
-        chunks = self._starts.searchsorted(indices, "right") - 1
-        return zip(chunks.tolist(), (indices - self._starts[chunks]).tolist())
-
-    def objects(self, indices: Indices) -> list[Any]:
+    def objects(self, rows: Rows) -> list[Any]:
         """The rows as Python's own values, whatever their type."""
         chunk = self._column.chunk
-        return [chunk(number)[row].as_py() for number, row in self._places(indices)]
+        return [chunk(number)[row].as_py() for number, row in zip(*rows.places(self._starts))]
 
-    def integers(self, indices: Indices) -> Indices:
+    def integers(self, rows: Rows) -> Indices:
         """The rows of a column of plain integers that has no null."""
         chunks: Any = self._chunks
-        return np.array(
-            [chunks[number].numbers[row] for number, row in self._places(indices)], np.int64
-        )
+        places = zip(*rows.places(self._starts))
+        return np.array([chunks[number].numbers.item(row) for number, row in places], np.int64)
 
-    def numbers(self, indices: Indices) -> Found | None:
+    def numbers(self, rows: Rows) -> Found | None:
         """None if a row is uneven, or lies in a chunk that has a null."""
-        numbers, rows = zip(*self._places(indices))
+        numbers, inside = rows.places(self._starts)
         chunks: list[Any] = list(map(self._chunks.__getitem__, numbers))
-        if any(chunk is None for chunk in chunks):
+        if not all(chunks):
             return None
-        spans = np.array([rows, rows], np.int64)
-        spans[1] += 1
-        sizes = np.empty((len(chunks[0].levels), len(chunks)), np.int64)
-        for axis in range(len(sizes)):
-            levels = [chunk.levels[axis] for chunk in chunks]
-            inner = _inner_spans(levels, spans)
-            sizes[axis] = (inner[1] - inner[0]) // np.maximum(spans[1] - spans[0], 1)
-            if axis and not _have_sizes(levels, spans, sizes[axis]):
-                return None
-            spans = inner
-        pieces = [chunk.numbers[a:b] for chunk, a, b in zip(chunks, *spans.tolist())]
-        return Found(pieces, sizes)
+        if len(chunks[0].levels) > 1 or chunks[0].offsets is None:
+            return _rectangles(chunks, inside)
+        # One list of numbers a row, as tokens are.
+        pieces = [flat[ends[row] : ends[row + 1]] for (_, flat, ends), row in zip(chunks, inside)]
+        return Found(pieces, np.array([list(map(len, pieces))], np.int64))
+
+
+def _rectangles(chunks: list[_Chunk], rows: list[int]) -> Found | None:
+    spans = np.array([rows, rows], np.int64)
+    spans[1] += 1
+    sizes = np.empty((len(chunks[0].levels), len(chunks)), np.int64)
+    for axis in range(len(sizes)):
+        levels = [chunk.levels[axis] for chunk in chunks]
+        inner = _inner_spans(levels, spans)
+        sizes[axis] = (inner[1] - inner[0]) // np.maximum(spans[1] - spans[0], 1)
+        if axis and not _have_sizes(levels, spans, sizes[axis]):
+            return None
+        spans = inner
+    return Found([chunk.numbers[a:b] for chunk, a, b in zip(chunks, *spans.tolist())], sizes)
 
 
 def _inner_spans(levels: Sequence[Any], spans: Indices) -> Indices:

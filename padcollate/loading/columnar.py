@@ -64,7 +64,7 @@ class Columnar(Dataset[Any]):
     def _checked(self, indices: Sequence[int]) -> Indices:
         """From 0 to the last row. `array` refuses floats, which NumPy would round down."""
         found = np.frombuffer(array.array("q", indices), np.int64)
-        if found.view(np.uint64).max() < self._length:
+        if np.maximum.reduce(found.view(np.uint64)) < self._length:
             return found
         outside = (found < -self._length) | (found >= self._length)
         if outside.any():

@@ -13,7 +13,7 @@ from torch import Tensor
 from padcollate._util.formatting import listed
 from padcollate.fields import dtypes
 from padcollate.loading.array_columns import example_tensor
-from padcollate.loading.arrow_columns import ArrowColumn, Found, innermost
+from padcollate.loading.arrow_columns import ArrowColumn, Found, Rows, innermost
 from padcollate.memory.views import numpy_view
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.gathered import Columns, GatheredArrays, GatheredFields
@@ -22,7 +22,7 @@ from padcollate.structure.kinds import Sample
 # A table's format: None for Python's own lists and numbers, "numpy" or "torch".
 Format = str | None
 # Gives a column's values for some rows, or None if those must be read in the ordinary way.
-Gather = Callable[[Indices], Sequence[Any] | None]
+Gather = Callable[[Rows], Sequence[Any] | None]
 
 _FORMATS = (None, "numpy", "torch")
 # uint64 may not fit the int64 that rows give, and what float16 gives depends on pyarrow's version.
@@ -74,25 +74,27 @@ def _example(form: Format, rank: int, dtype: torch.dtype) -> Any:
     return _as_format(numpy_view(example_tensor(rank, dtype)), form, dtype)
 
 
-def _numbers(column: ArrowColumn, stored: torch.dtype, form: Format, indices: Indices) -> Any:
-    found = column.numbers(indices)
+def _numbers(column: ArrowColumn, stored: torch.dtype, form: Format, rows: Rows) -> Any:
+    found = column.numbers(rows)
     if found is None:
         return None
     # An empty list does not show its type or its rank, so what it gives depends on the others.
     sizes = found.sizes
-    if not sizes.all():
+    if len(sizes) == 1:
+        if not np.count_nonzero(sizes):
+            return None
+    elif not sizes.all():
         is_full = sizes[0] > 0
-        takes_empty = form is None or len(sizes) == 1
-        if not (takes_empty and is_full.any() and sizes[:, is_full].all()):
+        if form is not None or not is_full.any() or not sizes[:, is_full].all():
             return None
     return _TableRows(found, stored, form)
 
 
-def _struct(fields: dict[str, Gather], indices: Indices) -> Any:
-    columns: dict[Any, Any] = {name: gather(indices) for name, gather in fields.items()}
+def _struct(fields: dict[str, Gather], rows: Rows) -> Any:
+    columns: dict[Any, Any] = {name: gather(rows) for name, gather in fields.items()}
     if any(values is None for values in columns.values()):
         return None
-    return GatheredFields(len(indices), dict.fromkeys(columns), lambda: columns)
+    return GatheredFields(len(rows.indices), dict.fromkeys(columns), lambda: columns)
 
 
 def is_plain_struct(column: Any, feature: Any) -> bool:
@@ -112,7 +114,7 @@ def _gatherer(column: Any, feature: Any, form: Format) -> Gather:
         parts = zip((field.name for field in column.type), column.flatten())
         fields = {name: _gatherer(part, feature and feature[name], form) for name, part in parts}
         return functools.partial(_struct, fields)
-    return lambda indices: None
+    return lambda rows: None
 
 
 class ArrowTable:
@@ -141,14 +143,15 @@ class ArrowTable:
 
     def batch(self, indices: Indices) -> Sequence[Sample]:
         def columns() -> Columns:
-            readers = self._readers.items()
-            return {name: fast(indices) or slow.objects(indices) for name, (fast, slow) in readers}
+            readers, rows = self._readers.items(), Rows(indices)
+            return {name: fast(rows) or slow.objects(rows) for name, (fast, slow) in readers}
 
         example = dict.fromkeys(self._readers)
         return GatheredFields(len(indices), example, columns, lambda: self._rows(indices))
 
     def _rows(self, indices: Indices) -> list[Sample]:
-        columns = [slow.objects(indices) for _, slow in self._readers.values()]
+        rows = Rows(indices)
+        columns = [slow.objects(rows) for _, slow in self._readers.values()]
         return [dict(zip(self._readers, row)) for row in zip(*columns)]
 
 
@@ -157,7 +160,7 @@ class DatasetsTable:
 
     def __init__(self, table: Any) -> None:
         self.table = table
-        self._format: dict[str, Any] | None = None
+        self._fingerprint: str | None = None
         # The format and the reader of each column that a row has, in the row's order.
         self._readers: dict[str, tuple[Format, Gather]] = {}
         self._narrowed = functools.lru_cache(maxsize=32)(self._with_columns)
@@ -178,8 +181,9 @@ class DatasetsTable:
             samples: list[Sample] = self.table.__getitems__(indices.tolist())
             return samples
 
-        if (current := self.table.format) != self._format:
-            self._readers, self._format = self._readers_for(current), current
+        if self.table._fingerprint != self._fingerprint:  # `set_format` changes it
+            self._readers = self._readers_for(self.table.format)
+            self._fingerprint = self.table._fingerprint
         if not self._readers:
             return rows()
         readers = self._readers
@@ -200,7 +204,9 @@ class DatasetsTable:
         }
 
     def _columns(self, readers: dict[str, tuple[Format, Gather]], indices: Indices) -> Columns:
-        stored = indices if self._chosen is None else self._chosen.integers(indices)
+        stored = Rows(indices)
+        if self._chosen is not None:
+            stored = Rows(self._chosen.integers(stored))
         columns: dict[Any, Any] = {}
         others: dict[Format, list[str]] = {}
         for name, (form, gather) in readers.items():
