@@ -1,14 +1,16 @@
 """Concatenate documents into one row, with the inputs that keep them separate in the model."""
 
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from padcollate.errors import CollateError
+from padcollate.memory.allocate import allocate
+from padcollate.memory.views import numpy_view
 from padcollate.results.base import running_total
 
 IGNORED = -100
@@ -18,9 +20,17 @@ Refusal = Callable[[str, list[int], str, str], CollateError]
 
 
 def one_row(
-    fields: dict[str, Tensor], lengths: Tensor, *, language_model: bool, refuse: Refusal
+    fields: dict[str, Tensor],
+    lengths: Tensor,
+    *,
+    language_model: bool,
+    refuse: Refusal,
+    in_place: bool = False,
 ) -> dict[str, Any]:
-    """`fields` hold an entry for each token of samples of these `lengths`, joined on axis 0."""
+    """`fields` hold an entry for each token of samples of these `lengths`, joined on axis 0.
+
+    `in_place` allows their tensors to be changed.
+    """
     fields = dict(fields)
     if not len(next(iter(fields.values()))):
         raise CollateError("Every sample in this batch is empty, and a model needs a token.")
@@ -37,14 +47,17 @@ def one_row(
     sizes = [size for size in lengths.tolist() if size]
     longest, device = max(sizes), lengths.device
     # NumPy does these small steps several times faster than torch.
-    bounds = _tensor(np.cumsum([0, *sizes], dtype=np.int32), device)
-    documents = _tensor(np.arange(len(sizes), dtype=np.int32).repeat(sizes), device)
+    starts = np.fromiter(accumulate(sizes, initial=0), np.int64)
+    bounds = torch.from_numpy(starts).to(device, torch.int32)
+    numbers = np.arange(len(sizes), dtype=np.int32)
+    documents = torch.from_numpy(numbers.repeat(sizes)).to(device, copy=True)
     if "position_ids" not in fields:
-        steps = np.arange(longest, dtype=np.int64)
-        fields["position_ids"] = _tensor(np.concatenate([steps[:size] for size in sizes]), device)
+        fields["position_ids"] = _positions(sizes).to(device)
     if language_model and "labels" in fields:
         # Ignore each document's first label, which would be predicted from the previous document.
-        fields["labels"] = signed(fields["labels"]).index_fill(0, bounds[:-1].long(), IGNORED)
+        labels = fields["labels"] if in_place else fields["labels"].clone()
+        fields["labels"] = labels = signed(labels)
+        labels.index_fill_(0, torch.from_numpy(starts[:-1]).to(device), IGNORED)
     return {key: value[None] for key, value in fields.items()} | {
         "seq_idx": documents[None],
         "cu_seq_lens_q": bounds,
@@ -56,8 +69,10 @@ def one_row(
     }
 
 
-def _tensor(array: NDArray[Any], device: torch.device) -> Tensor:
-    return torch.from_numpy(array).to(device, copy=True)
+def _positions(sizes: list[int]) -> Tensor:
+    steps, out = np.arange(max(sizes)), allocate((sum(sizes),), torch.int64, field="position_ids")
+    np.concatenate([steps[:size] for size in sizes], out=numpy_view(out))
+    return out
 
 
 def signed(labels: Tensor) -> Tensor:

@@ -62,7 +62,9 @@ class TokenLayout:
             # Round the length up with one more document, whose labels are all ignored.
             fields = {role: self._extended(role, values, spare) for role, values in fields.items()}
             lengths = torch.cat([lengths, lengths.new_tensor([spare])])
-        return one_row(fields, lengths, language_model=self.language_model, refuse=self._refuse)
+        return one_row(
+            fields, lengths, language_model=self.language_model, refuse=self._refuse, in_place=True
+        )
 
     def _mask_of(self, ids: PaddedBatch) -> Tensor:
         if not ids.data.is_cpu:
@@ -120,10 +122,10 @@ class TokenLayout:
 def _is_all_ones(mask: Column) -> bool:
     """False where it would take long to tell."""
     if mask.gathered is not None:
-        rows = mask.gathered.views()
+        rows: Any = mask.gathered.views()
         if rows is None or rows[0].ndim != 1:
             return False
-        return not np.count_nonzero(np.concatenate(rows) != 1)
+        return b"".join(rows) == np.ones(1, rows[0].dtype).tobytes() * sum(map(len, rows))
     if mask.types != {list}:
         return False
     return all(type(row[0]) is int and row.count(1) == len(row) for row in mask.values if row)

@@ -1,1 +1,1 @@
-"""From a dataset to a DataLoader: `make_loader`, measuring lengths, and `SparseRows`."""
+"""From a dataset to a DataLoader: `make_loader`, measuring lengths, and reading whole batches."""

@@ -404,3 +404,9 @@ def test_a_spawned_worker_reads_a_mapped_table(mapped, method):
     options = {"batch_size": 500, "num_workers": 1, "multiprocessing_context": method}
     batches = pc.make_loader(pc.Columnar(mapped[0]), "stack", **options)
     assert torch.cat([batch["ids"] for batch in batches]).tolist() == list(mapped[0]["ids"])
+
+
+def test_a_column_that_a_sparse_row_lists_twice_is_summed():
+    matrix = scipy.sparse.csr_matrix(([1, 2, 4], [1, 1, 0], [0, 2, 2, 3]), (3, 2))
+    (batch,) = pc.make_loader(pc.Columnar(pc.SparseRows(matrix)), "stack", batch_size=3)
+    assert batch.tolist() == [[0, 3], [0, 0], [4, 0]]
