@@ -85,7 +85,11 @@ class Ordering:
         if self.batch_size is None and self.budget is None and not has_batch_sampler:
             raise ValueError("make_loader needs batch_size, or budget with lengths.")
         if self.budget is not None and self.lengths is None:
-            known = "dataset.lengths" if hasattr(type(dataset), "lengths") else "[one per sample]"
+            known = (
+                "dataset.lengths"
+                if hasattr(type(dataset), "lengths")
+                else "[one per sample], or a field's name"
+            )
             raise ValueError(
                 f"A budget is in the unit of the samples' lengths: pass lengths={known}."
             )

@@ -206,6 +206,26 @@ def test_long_rows_give_the_same(kind, rule):
         assert outcome(pc.Columnar(narrow), code, batches) == outcome(narrow, code, batches)
 
 
+@pytest.mark.parametrize("kind", [None, "torch", "numpy"])
+@pytest.mark.parametrize(
+    ("values", "rule"),
+    [
+        ([[[1], [2, 3, 4]], [[5, 6], [7, 8]]], "Pad(dim=0)"),
+        ([[1_700_000_001.0], [0.1, 2.0]], "Pad()"),
+        ([[0.1], [1e300, 2.0]], "Pad()"),
+        ([[0.1], [0.2, 0.3]], "Pad(dtype='float64')"),
+        ([[[1, 2]], [], [[3, 4, 5]]], "Pad(dim=1)"),
+        ([[], [[1.5, 2]]], "Pad(dim=0)"),
+        ([[], []], "Pad()"),
+        ([[1], [300, 2]], "Pad(dtype='uint8', size=1, truncate='keep_end')"),
+    ],
+)
+def test_values_at_the_edge_of_the_fast_path_give_the_same(kind, values, rule):
+    table = datasets.Dataset.from_dict({"x": values}).with_format(kind)
+    code, batches = f"Collate({{'x': {rule}}})", [list(range(len(values)))]
+    assert outcome(pc.Columnar(table), code, batches) == outcome(table, code, batches)
+
+
 @pytest.mark.parametrize(
     ("make", "code"),
     [
