@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import mmap
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,17 +38,31 @@ class ArrayColumn:
         return [self.row(index) for index in indices.tolist()]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A file that is mapped read-only is mapped again, where pickle would copy it."""
-        array = self.array
-        is_mapped = isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap)
-        if not is_mapped or array.mode != "r" or array.filename is None:
+        """A view of a file that is mapped read-only is mapped again, where pickle would copy it."""
+        array = whole = self.array
+        while isinstance(whole, np.ndarray) and isinstance(whole.base, np.ndarray):
+            whole = whole.base
+        is_mapped = (
+            isinstance(whole, np.memmap) and whole.mode == "r" and whole.filename is not None
+        )
+        if not is_mapped or not array.size:
             return ArrayColumn, (array,)
-        order = "C" if array.flags.c_contiguous else "F"
-        return _mapped, (array.filename, array.dtype, array.offset, array.shape, order)
+        offset = whole.offset + array.ctypes.data - whole.ctypes.data
+        return _mapped, (whole.filename, array.shape, array.dtype, offset, array.strides)
+
+    def shapes(self) -> NDArray[Any] | None:
+        """`[rows, axes]`, where a number stands for itself. None if only the rows can tell."""
+        array = self.array
+        if not (_is_plain_tensor(array) or _is_plain_ndarray(array)):
+            return None
+        if array.ndim > 1:
+            return np.broadcast_to(array.shape[1:], (len(array), array.ndim - 1))
+        numbers = np.array(array.tolist())
+        return None if numbers.dtype.kind == "c" else numbers[:, None]
 
 
-def _mapped(file: Any, dtype: Any, offset: int, shape: tuple[int, ...], order: Any) -> ArrayColumn:
-    return ArrayColumn(np.memmap(file, dtype, "r", offset, shape, order))
+def _mapped(file: Any, shape: Any, dtype: Any, offset: int, strides: Any) -> ArrayColumn:
+    return ArrayColumn(np.ndarray(shape, dtype, np.memmap(file, np.uint8, "r"), offset, strides))
 
 
 def _is_plain_tensor(array: Any) -> bool:

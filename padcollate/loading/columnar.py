@@ -7,6 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
@@ -45,11 +46,14 @@ class Columnar(Dataset[Any]):
         return self._length
 
     def __getitem__(self, index: int) -> Sample:
-        if isinstance(index, str | slice):
+        if isinstance(index, str | slice | list):
             raise TypeError(
-                f"A Columnar takes one row's number, not {index!r:.60}. Index its source instead."
+                f"A Columnar takes one row's number, not {index!r:.60}. Index its source instead, "
+                "or give the DataLoader a batch_size or a batch_sampler."
             )
-        return self._reader.row(int(self._checked([operator.index(index)])[0]))
+        if not -self._length <= (row := operator.index(index)) < self._length:
+            raise self._no_row(row)
+        return self._reader.row(row % self._length)
 
     def __getitems__(self, indices: Sequence[int]) -> Sequence[Sample]:
         if type(self).__getitem__ is not Columnar.__getitem__ or not len(indices):
@@ -61,6 +65,11 @@ class Columnar(Dataset[Any]):
         """The source if it is a table, which can be measured without reading it."""
         return getattr(self._reader, "table", None)
 
+    def _array_shapes(self, name: Hashable) -> NDArray[Any] | None:
+        """The shapes in one of the source's tensors or arrays, if `name` is that of one."""
+        columns = self._reader.columns if isinstance(self._reader, _Arrays) else {}
+        return columns[name].shapes() if name in columns else None
+
     def _checked(self, indices: Sequence[int]) -> Indices:
         """From 0 to the last row. `array` refuses floats, which NumPy would round down."""
         found = np.frombuffer(array.array("q", indices), np.int64)
@@ -68,8 +77,11 @@ class Columnar(Dataset[Any]):
             return found
         outside = (found < -self._length) | (found >= self._length)
         if outside.any():
-            raise IndexError(f"There is no row {found[outside][0]:,} among {self._length:,}.")
+            raise self._no_row(found[outside][0])
         return found % self._length
+
+    def _no_row(self, index: int) -> IndexError:
+        return IndexError(f"There is no row {index:,} among {self._length:,}.")
 
 
 class _Reader(Protocol):
@@ -138,19 +150,19 @@ class _Arrays:
     def __init__(self, columns: Mapping[Hashable, Any], *, as_tuples: bool) -> None:
         arrays = dict(columns)
         self._length = _common_length(arrays)
-        self._columns = {key: ArrayColumn(values) for key, values in arrays.items()}
+        self.columns = {key: ArrayColumn(values) for key, values in arrays.items()}
         self._example = (None,) * len(arrays) if as_tuples else dict.fromkeys(arrays)
 
     def __len__(self) -> int:
         return self._length
 
     def row(self, index: int) -> Sample:
-        row = {key: column.row(index) for key, column in self._columns.items()}
+        row = {key: column.row(index) for key, column in self.columns.items()}
         return tuple(row.values()) if isinstance(self._example, tuple) else row
 
     def batch(self, indices: Indices) -> Sequence[Sample]:
         def columns() -> Columns:
-            return {key: column.gather(indices) for key, column in self._columns.items()}
+            return {key: column.gather(indices) for key, column in self.columns.items()}
 
         return GatheredFields(len(indices), self._example, columns)
 

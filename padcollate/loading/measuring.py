@@ -50,6 +50,8 @@ def measure_fields(
             f"Lengths are measured on a dataset with __getitem__ and __len__, not on a "
             f"{type_name(dataset)}. BucketStream measures a stream's samples as they come."
         )
+    if inherits(type(dataset), "pyarrow", "Table"):  # its own index gives columns
+        dataset = Columnar(dataset)
     everything = np.arange(len(dataset))
     parts = [part for part in _parts(dataset, everything, everything) if len(part.rows)]
     _warn_of_mixed_rates(parts)
@@ -144,13 +146,20 @@ def _is_table(source: Any) -> bool:
 def _known_shapes(part: _Part, name: Hashable) -> Shapes | None:
     """The shapes, if they are known without reading any sample."""
     source = part.source
-    if _is_table(source):
+    shapes = None
+    if has_stock_rows(source, "AudioFiles"):
+        return _corpus_shapes(part, name)
+    if has_stock_rows(source, "Columnar"):
+        shapes = source._array_shapes(name)
+    elif _is_table(source):
         from padcollate.loading.table_shapes import table_shapes  # pyarrow is optional
 
         shapes = table_shapes(source, name)
-        return None if shapes is None else shapes[part.rows]
-    if not has_stock_rows(source, "AudioFiles"):
-        return None
+    return None if shapes is None else shapes[part.rows]
+
+
+def _corpus_shapes(part: _Part, name: Hashable) -> Shapes | None:
+    source = part.source
     path = Route.start(name, Keep()).literal_path()
     if path[:1] in ((), ("audio",)):
         return source._audio_shapes(part.rows) if len(path) == 1 else None

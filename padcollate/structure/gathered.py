@@ -7,7 +7,7 @@ result. Code that knows these classes skips making the values, which is nearly a
 import functools
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import torch
@@ -55,6 +55,23 @@ class Gathered(Sequence[Any]):
 
     def __repr__(self) -> str:
         return repr(self.as_list())
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """torch's own `default_collate` gives a batch of tensors to `torch.stack`."""
+        lists = [arg.as_list() if isinstance(arg, Gathered) else arg for arg in args]
+        return function(*lists, **(kwargs or {}))
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(
+                f"A batch from Columnar is a sequence but not a list, and has no {name!r}. Call "
+                "list(batch) first, as in collate_fn=lambda batch: collator(list(batch)). "
+                "TransformersCollate and padcollate's other collate functions take it as it is."
+            )
 
 
 # The values of all samples under each key. For samples that are tuples, the keys are 0, 1, ...

@@ -430,3 +430,28 @@ def test_a_column_that_a_sparse_row_lists_twice_is_summed():
     matrix = scipy.sparse.csr_matrix(([1, 2, 4], [1, 1, 0], [0, 2, 2, 3]), (3, 2))
     (batch,) = pc.make_loader(pc.Columnar(pc.SparseRows(matrix)), "stack", batch_size=3)
     assert batch.tolist() == [[0, 3], [0, 0], [4, 0]]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_torchs_own_collate_takes_sparse_rows_that_have_no_targets(workers):
+    (batch,) = DataLoader(pc.Columnar(pc.SparseRows(MATRIX)), 6, num_workers=workers)
+    assert batch.tolist() == MATRIX.toarray().tolist()
+
+
+def test_a_function_that_needs_a_list_is_told_so():
+    loader = DataLoader(pc.Columnar({"x": np.arange(4)}), 2, collate_fn=lambda batch: batch.sort())
+    assert "list(batch)" in loading_error(loader, AttributeError)
+    with pytest.raises(TypeError, match="batch_sampler"):
+        loader.dataset[[0, 1]]
+
+
+@pytest.mark.parametrize(
+    "view", ["m[100:1800]", "m[::-2, 1:-1]", "m.reshape(-1, 200)", "m.T", "np.asarray(m)[5:]"]
+)
+def test_a_view_of_a_mapped_array_stays_mapped(mapped, view):
+    array = eval(view, {"m": mapped[1]["ids"], "np": np})
+    sent = pickle.dumps(pc.Columnar({"x": array}))
+    again = pickle.dumps(pickle.loads(sent))
+    assert len(again) < 1000
+    batch = pc.default_collate(pickle.loads(again).__getitems__([0, -1, 7]))
+    assert batch["x"].tolist() == array[[0, -1, 7]].tolist()

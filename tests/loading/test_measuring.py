@@ -7,6 +7,7 @@ from pathlib import Path
 
 import datasets
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from hypothesis import assume, given, settings
@@ -152,6 +153,18 @@ def test_the_axis_that_varies_is_judged_over_the_samples_that_are_chosen():
         {"x": [np.ones(s).tolist() for s in [(1, 2), (1, 3), (4, 9)]]}
     )
     assert pc.measure_lengths(Subset(table, [0, 1]), "x").tolist() == [2, 3]
+
+
+def test_a_bare_arrow_table_is_read_by_its_rows_where_that_is_needed():
+    table = pa.table({"v": [[{"a": 1}] * count for count in (2, 1, 3)], "w": [1, 2, 3]})
+    assert pc.measure_lengths(table, "v").tolist() == [2, 1, 3]
+
+
+def test_a_dict_of_arrays_is_measured_without_reading_a_row(monkeypatch):
+    dataset = pc.Columnar({"x": torch.ones(3, 2, 5), "n": np.array([4, 9, 1]), "s": torch.rand(3)})
+    wanted = {name: measured(list(dataset), name) for name in "xns"}
+    monkeypatch.setattr(pc.Columnar, "__getitem__", None)
+    assert {name: measured(dataset, name) for name in "xns"} == wanted
 
 
 class Logged:
