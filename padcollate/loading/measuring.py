@@ -55,18 +55,7 @@ def measure_fields(
     everything = np.arange(len(dataset))
     parts = [part for part in _parts(dataset, everything, everything) if len(part.rows)]
     _warn_of_mixed_rates(parts)
-    measured: dict[Hashable, list[_Measured]] = {name: [] for name in names}
-    # By the fields that only the samples can tell: which samples those are.
-    unread: dict[tuple[Hashable, ...], list[_Part]] = {}
-    for part in parts:
-        others = []
-        for name, found in measured.items():
-            if (shapes := _known_shapes(part, name)) is None:
-                others.append(name)
-            else:
-                found.append(_Measured(part.places, shapes))
-        if others:
-            unread.setdefault(tuple(others), []).append(part)
+    measured, unread = _without_reading(dataset, parts, names)
     for fields, pending in unread.items():
         for name, result in _read(dataset, pending, fields, workers):
             measured[name].append(result)
@@ -116,6 +105,32 @@ def _warn_of_mixed_rates(parts: list[_Part]) -> None:
         )
 
 
+def _without_reading(
+    dataset: Any, parts: list[_Part], names: Sequence[Hashable]
+) -> tuple[dict[Hashable, list[_Measured]], dict[tuple[Hashable, ...], list[_Part]]]:
+    """What is known of each field, and the parts that must be read, by the fields they lack."""
+    measured: dict[Hashable, list[_Measured]] = {name: [] for name in names}
+    unread: dict[tuple[Hashable, ...], list[_Part]] = {}
+    for part in parts:
+        lacking = []
+        for name, found in measured.items():
+            shapes = _known_shapes(part, name)
+            # A bare table's format is ignored, since its released batches depend on that.
+            if shapes is None or (part.source is not dataset and _may_round(part.source, shapes)):
+                lacking.append(name)
+            else:
+                found.append(_Measured(part.places, shapes))
+        if lacking:
+            unread.setdefault(tuple(lacking), []).append(part)
+    return measured, unread
+
+
+def _may_round(source: Any, shapes: Shapes) -> bool:
+    """Whether a table's format may give its samples other floats than it stores."""
+    is_formatted = inherits(type(source), "datasets", "Dataset") and source.format["type"]
+    return bool(is_formatted) and shapes.dtype.kind == "f"
+
+
 def _read(
     dataset: Any, parts: list[_Part], names: Sequence[Hashable], workers: Mapping[str, Any]
 ) -> Iterator[tuple[Hashable, _Measured]]:
@@ -135,12 +150,9 @@ def _read(
 
 
 def _is_table(source: Any) -> bool:
-    if inherits(type(source), "pyarrow", "Table"):
-        return True
-    is_datasets = inherits(type(source), "datasets", "Dataset") and has_stock_rows(
-        source, "Dataset"
-    )
-    return is_datasets and source.format["type"] != "custom"
+    if inherits(type(source), "datasets", "Dataset"):
+        return has_stock_rows(source, "Dataset") and source.format["type"] != "custom"
+    return inherits(type(source), "pyarrow", "Table")
 
 
 def _known_shapes(part: _Part, name: Hashable) -> Shapes | None:

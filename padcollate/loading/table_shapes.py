@@ -47,19 +47,22 @@ def table_shapes(table: Any, name: Hashable) -> Shapes | None:
 
 def _shapes(column: Any) -> Shapes | None:
     kind, rank = innermost(column.type)
-    types = pa.types
-    if types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType) or not len(column):
+    if pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType) or not len(column):
         return None
-    if rank == 1 and is_list(column.type):
-        column = compute.list_value_length(column)
-    elif rank:
-        parts = [_nested_shapes(chunk) for chunk in column.iterchunks() if len(chunk)]
-        return None if any(part is None for part in parts) else np.concatenate(parts)  # type: ignore[arg-type]
-    elif kind in (pa.string(), pa.large_string()):
-        column = compute.utf8_length(column)
-    elif not (types.is_integer(kind) or types.is_floating(kind)):
-        return None
-    return np.asarray(column)[:, None]
+    if rank > 1:
+        parts: list[Any] = [_nested_shapes(chunk) for chunk in column.iterchunks() if len(chunk)]
+        return None if any(part is None for part in parts) else np.concatenate(parts)
+    lengths = _lengths(column)
+    return None if lengths is None else np.asarray(lengths)[:, None]
+
+
+def _lengths(column: Any) -> Any:
+    kind = column.type
+    if is_list(kind):
+        return compute.list_value_length(column)
+    if kind in (pa.string(), pa.large_string()):
+        return compute.utf8_length(column)
+    return column if pa.types.is_integer(kind) or pa.types.is_floating(kind) else None
 
 
 def _nested_shapes(chunk: Any) -> Indices | None:

@@ -155,6 +155,12 @@ def test_the_axis_that_varies_is_judged_over_the_samples_that_are_chosen():
     assert pc.measure_lengths(Subset(table, [0, 1]), "x").tolist() == [2, 3]
 
 
+def test_floats_that_a_format_rounds_are_measured_as_in_the_last_release():
+    table = datasets.Dataset.from_dict({"seconds": [1.3, 0.1]}).with_format("torch")
+    assert measured(table, "seconds") == [1.3, 0.1]
+    assert measured(Subset(table, [0, 1]), "seconds") == table["seconds"][:].tolist() != [1.3, 0.1]
+
+
 def test_a_bare_arrow_table_is_read_by_its_rows_where_that_is_needed():
     table = pa.table({"v": [[{"a": 1}] * count for count in (2, 1, 3)], "w": [1, 2, 3]})
     assert pc.measure_lengths(table, "v").tolist() == [2, 1, 3]
