@@ -84,11 +84,6 @@ _ADVISOR = DropInAdvisor(default_collate)
 run_on_columns(default_collate, _as_rule)
 
 
-def _is_nested(column: Column) -> bool:
-    """Inside `Each` and `Maybe` a list means one entry for each value, and a tuple means fields."""
-    return column.context.outer is not None
-
-
 def _collate(column: Column, outbound: bool) -> Any:
     first = column.examples[0]
     function = torch_private.collate_function(first)
@@ -100,7 +95,8 @@ def _collate(column: Column, outbound: bool) -> Any:
     if not torch_private.is_torchs_own(function):
         result = _by_registered(column, function)
     elif isinstance(first, str | bytes):
-        result = list(column.values) if _is_nested(column) else column.values
+        # Inside `Each` and `Maybe` a list means one entry for each value, and a tuple means fields.
+        result = list(column.values) if column.context.is_nested else column.values
     elif column.gathered is not None or _are_stackable(column):
         result = _stack(column)
     elif type(None) in column.types:
@@ -227,7 +223,7 @@ def _container(column: Column, outbound: bool) -> Any:
         _collate(Column((*column.path, key), child, column.context), outbound)
         for key, child in zip(keys, values)
     ]
-    if _is_nested(column) and not is_mapping and not hasattr(first, "_fields"):
+    if column.context.is_nested and not is_mapping and not hasattr(first, "_fields"):
         return as_fields(*parts)
     if type(first) is tuple or type(first) is list:
         return parts

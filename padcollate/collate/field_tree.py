@@ -130,8 +130,7 @@ def _onward(
 
 
 def _unmatched(route: Route, context: Context) -> CollateError:
-    sample = next((sample for sample in context.samples if sample is not None), None)
-    error = routing.unmatched(route.name, sample, context.noun)
+    error = routing.unmatched(route.name, context.first_sample, context.noun)
     if is_optional(route.rule) and isinstance(route.rest, str) and "." in route.rest:
         return CollateError(
             f"{error} If {route.rest!r:.80} is one key that may be absent, name it by a tuple: "

@@ -140,6 +140,16 @@ class Context(NamedTuple):
     def noun(self) -> str:
         return "sample" if self.outer is None else self.outer.noun
 
+    @property
+    def is_nested(self) -> bool:
+        """Whether this is the walk inside an `Each` or a `Maybe`."""
+        return self.outer is not None
+
+    @property
+    def first_sample(self) -> Sample:
+        """The first that is not None, if there is one."""
+        return next((sample for sample in self.samples if sample is not None), None)
+
     def is_root(self, path: FieldPath) -> bool:
         """Whether the values at `path` are whole samples."""
         if self.outer is None:

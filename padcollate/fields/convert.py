@@ -102,8 +102,7 @@ def warn_if_rounded(
 ) -> None:
     """Warn if float32 changes a number. `wider` is given if reading has already rounded one."""
     # Inside `Each` and `Maybe`, a dtype may have been given only for the sake of empty batches.
-    is_nested = column.context.outer is not None
-    if is_nested and spec.dtype is torch.float32 and not flat.is_complex():
+    if column.context.is_nested and spec.dtype is torch.float32 and not flat.is_complex():
         moved = (flat.float().double() - flat.double()).abs()
         wider = torch.float64 if ((moved > 0.5) & moved.isfinite()).any() else None
     if wider is not None:

@@ -34,7 +34,7 @@ class FunctionRule(Rule):
         try:
             return super()._run(column)
         except CollateError as error:
-            if column.context.outer is None:
+            if not column.context.is_nested:
                 raise
             raise self._reworded(error, column) from error
 

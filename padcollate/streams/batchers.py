@@ -1,4 +1,4 @@
-"""WorkerPass one buffer of a stream's samples into batches, and hold what is left for the next."""
+"""Turn one buffer of a stream's samples into batches, and hold what is left for the next."""
 
 import operator
 from collections.abc import Callable, Iterator

@@ -182,7 +182,7 @@ class AudioFiles(Dataset[dict[str, Any]]):
         try:
             samples, rate = self._read(row)
         except Unreadable as cause:
-            raise AudioError(f"Cannot read {listing.where(row)}: {cause}.") from None
+            raise self._cannot_read(row, cause) from None
         if (duration := listing.duration(row)) is not None and not listing.has_segments:
             self._check_duration(row, duration, samples.shape[1] / rate)
             if listing.always_cuts:
@@ -227,7 +227,7 @@ class AudioFiles(Dataset[dict[str, Any]]):
             try:
                 rate, frames, channels, _ = prober.measure(rows[position])
             except Unreadable as cause:
-                raise AudioError(f"Cannot read {listing.where(rows[position])}: {cause}.") from None
+                raise self._cannot_read(rows[position], cause) from None
             shapes[position] = channels, decode.resampled_length(frames, rate, self._rate)
         if listing.always_cuts:  # as __getitem__ does
             stated = np.rint(np.asarray(listing.durations)[rows] * self._rate)
@@ -280,6 +280,9 @@ class AudioFiles(Dataset[dict[str, Any]]):
             warnings.warn(f"{fact} {advice}", stacklevel=3)
         rounded: NDArray[np.int16] = np.rint(samples * 2**15).clip(-(2**15), 2**15 - 1).astype("i2")
         return rounded
+
+    def _cannot_read(self, row: int, cause: Unreadable) -> AudioError:
+        return AudioError(f"Cannot read {self._listing.where(row)}: {cause}.")
 
     def _check_duration(self, row: int, stated: float, real: float) -> None:
         if survey.is_misstated(stated, real):

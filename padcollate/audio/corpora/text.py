@@ -6,7 +6,7 @@ import json
 import zlib
 from collections.abc import Iterator
 
-from padcollate._util.explanation import Explanation, Offer
+from padcollate._util.explanation import Advice, Explanation
 from padcollate._util.formatting import printable
 from padcollate.audio.corpora.options import offer
 from padcollate.errors import AudioError
@@ -19,15 +19,15 @@ _ALWAYS_UNPACKED = 256 * 2**20
 class BadRow(Exception):
     """A fault in a row, or in a line of text. Whoever catches it adds the file's name."""
 
-    def __init__(self, number: int, cause: str, *offers: Offer) -> None:
+    def __init__(self, number: int, cause: str, *advice: Advice) -> None:
         self.number = number
         self.cause = cause
-        self.offers = offers
+        self.advice = advice
 
     def at(self, place: str) -> AudioError:
         """`place` is what comes before the number, such as "list.csv, line"."""
         headline = f"{place} {self.number}: {self.cause}."
-        return Explanation(headline, advice=self.offers).as_error(AudioError)
+        return Explanation(headline, advice=self.advice).as_error(AudioError)
 
 
 def read_text(path: str, encoding: str | None) -> str:

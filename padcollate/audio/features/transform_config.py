@@ -27,7 +27,7 @@ def describe(transform: Any) -> dict[str, Any] | None:
     name = type(transform).__name__
     if _KINDS.get(name) is not type(transform) or not is_batchable(transform):
         return None
-    description = {"name": name, **dict(transform._shown)}
+    description = {"name": name, **transform._shown}
     if isinstance(description.get("window_fn"), FunctionName):
         return None
     # A transform from an older pickle does not list its window among its options.

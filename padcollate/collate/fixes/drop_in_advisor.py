@@ -28,7 +28,7 @@ class DropInAdvisor(Advisor):
     def advise(self, fault: Fault) -> Sequence[Advice]:
         walked = fault.context.walked
         # Rules cannot name the items of a list, so a fix goes on the list as a whole.
-        paths = [path for path, _ in leaves(_first_sample(fault.context))]
+        paths = [path for path, _ in leaves(fault.context.first_sample)]
         whole = next((path for path in paths if fault.path[: len(path)] == path), fault.path)
         if whole != fault.path:
             remedies = (Remedy.EACH, Remedy.KEEP, Remedy.SCAN)
@@ -45,16 +45,12 @@ class DropInAdvisor(Advisor):
         """`Collate("stack")`, with `default_collate` for the fields where the two differ."""
         rule = resolve(self._drop_in)
         routes = []
-        for path, value in leaves(_first_sample(context), _is_plain_container):
+        for path, value in leaves(context.first_sample, _is_plain_container):
             is_excluded = without is not None and without[: len(path)] == path
             # A field that some samples lack is left to the Maybe that is offered for it.
             if _differs(value) and _is_in_all(context, path) and not is_excluded:
                 routes.append(Route.start(name_for(path, context.samples, rule), rule))
         return RuleSet(tuple(routes), Stack())
-
-
-def _first_sample(context: Context) -> Sample:
-    return next((sample for sample in context.samples if sample is not None), None)
 
 
 def _is_plain_container(path: FieldPath, value: Any) -> bool:
