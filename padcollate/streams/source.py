@@ -1,11 +1,9 @@
 """Share a stream's source out between ranks and workers."""
 
-import contextlib
 import copy
 import functools
 import hashlib
 import itertools
-import numbers
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sized
@@ -19,6 +17,7 @@ from padcollate._util.checks import check_choice
 from padcollate.sampling.planners.plan import Random
 from padcollate.sampling.ranks import Place, Ranks, refuse_second_sharding
 from padcollate.streams.cursor import Cursor, Part
+from padcollate.streams.set_order import has_fixed_hash, in_one_order
 from padcollate.streams.worker_state import Passes
 from padcollate.structure.kinds import inherits
 
@@ -279,25 +278,3 @@ def _check_takes_epoch(source: Any) -> None:
             f"forward_epoch=True calls set_epoch on the source, or on the reader if there is one, "
             f"and a {type(source).__name__} has no such method. Leave forward_epoch out."
         )
-
-
-def has_fixed_hash(item: Any) -> bool:
-    return all(map(has_fixed_hash, item)) if type(item) is tuple else isinstance(item, numbers.Real)
-
-
-def in_one_order(items: set[Any] | frozenset[Any], *, must_agree: bool) -> Iterable[Any]:
-    """A set's order depends on how it was built, and on hashes that differ between processes."""
-    if all(map(has_fixed_hash, items)):
-        # Sorting numbers needlessly would move the positions that users have stored.
-        with contextlib.suppress(TypeError):  # numbers beside tuples
-            return sorted(items) if must_agree else items
-    names = list(map(repr, items))
-    is_stable = not any(" at 0x" in name or "frozenset(" in name for name in names)
-    if is_stable and len(set(names)) == len(names):
-        return [item for _, item in sorted(zip(names, items), key=itemgetter(0))]
-    if must_agree:
-        raise ValueError(
-            "The source is a set, which each process may order in its own way, and its items "
-            "cannot be sorted by their repr. Pass a list in a fixed order."
-        )
-    return items
