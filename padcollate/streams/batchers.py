@@ -8,7 +8,7 @@ from padcollate.sampling.lengths import Lengths, Namer, as_lengths
 from padcollate.sampling.planners.packing import PackingPlanner
 from padcollate.sampling.planners.plan import Random
 from padcollate.sampling.planners.pooled import BucketPlanner
-from padcollate.streams.cursor import Position
+from padcollate.streams.bookmarks import Position
 from padcollate.structure.kinds import Sample, StreamBatch
 
 

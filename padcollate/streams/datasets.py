@@ -82,6 +82,9 @@ class BucketStream(Stream):
         shard: False if the source already splits itself between ranks and workers.
         reader: Yields one file's samples. Workers and ranks then read different files.
         forward_epoch: True calls `set_epoch` on the source, or on the reader, before each pass.
+        interleave: How many of its files a worker keeps open. It takes their samples in turn, so
+            that batches mix files.
+        rank, world_size: Shard as this rank of so many, whatever the process group.
 
     The other options are those of `BucketBatchSampler`.
     """
@@ -101,13 +104,23 @@ class BucketStream(Stream):
         boundaries: Iterable[float] | None = None,
         oversized: Oversized = "error",
         forward_epoch: bool | None = None,
+        interleave: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
     ) -> None:
         self._limits = BucketLimits(
             budget, batch_size, multiple_of=multiple_of, boundaries=boundaries, oversized=oversized
         )
-        super().__init__(
-            StreamSource(source, reader, shard, forward_epoch), length_fn, buffer_size, seed
+        samples = StreamSource(
+            source,
+            reader,
+            interleave=interleave,
+            forward_epoch=forward_epoch,
+            shard=shard,
+            rank=rank,
+            world_size=world_size,
         )
+        super().__init__(samples, length_fn, buffer_size, seed)
 
     def _batcher(self) -> Batcher:
         return PlannedBatcher(lambda lengths, name: BucketPlanner(lengths, self._limits, name))
@@ -143,6 +156,9 @@ class PackingStream(Stream):
         oversized: Oversized = "error",
         forward_epoch: bool | None = None,
         split: bool = False,
+        interleave: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
     ) -> None:
         self._limits = PackingLimits(capacity, rows, oversized)
         check_choice("split", split, (False, True))
@@ -151,9 +167,16 @@ class PackingStream(Stream):
             check_int("With split=True, capacity", self._limits.capacity)
             if oversized != "error":
                 raise ValueError("With split=True no sample is too long. Leave oversized out.")
-        super().__init__(
-            StreamSource(source, reader, shard, forward_epoch), length_fn, buffer_size, seed
+        samples = StreamSource(
+            source,
+            reader,
+            interleave=interleave,
+            forward_epoch=forward_epoch,
+            shard=shard,
+            rank=rank,
+            world_size=world_size,
         )
+        super().__init__(samples, length_fn, buffer_size, seed)
 
     def rule(self, **options: Any) -> PackRows:
         """The `PackRows` that lays these batches out."""

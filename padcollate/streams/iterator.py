@@ -12,15 +12,17 @@ from padcollate._compat import callers
 from padcollate._util.checks import check_choice, check_int
 from padcollate.errors import CollateError
 from padcollate.sampling.saved import check_format, check_settings, plain
-from padcollate.streams.pass_reader import START_ANEW, PassReader, Recipe, check_buffer
+from padcollate.streams.pass_reader import START_ANEW, PassReader, Recipe, checked_buffer
 from padcollate.streams.worker_state import WORKER_SLOTS
 from padcollate.structure.kinds import StreamBatch
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CHOSEN = -1
 
 _COUNTS = ("rank", "epoch", "pass", "batches")
 _KEYS = {"version", *_COUNTS, "source_epoch", "ended", "buffer", "settings"}
+# What a setting means where a state does not have it.
+_DEFAULTS = {"interleave": 1}
 
 
 class StreamIterator:
@@ -64,15 +66,16 @@ class StreamIterator:
         check_format(state, "stream", FORMAT_VERSION, _KEYS)
         saved = plain(state)
         check_settings(
-            saved.pop("settings"),
-            self._own_settings(),
+            _DEFAULTS | saved.pop("settings"),
+            _DEFAULTS | self._own_settings(),
             "The saved position belongs to another stream",
             f"Build the stream and its loader as before, or {START_ANEW}",
         )
         for key in _COUNTS if saved["source_epoch"] is None else (*_COUNTS, "source_epoch"):
             check_int(f"The state's {key}", saved[key], least=0)
         check_choice("The state's ended", saved["ended"], (False, True))
-        check_buffer(saved["buffer"])
+        saved["buffer"] = checked_buffer(saved["buffer"], saved["version"])
+        saved["version"] = FORMAT_VERSION
         # With no token, the next pass counts as a new one even if its workers have the same seeds.
         self._begin(saved, 0)
         self._batches = None

@@ -17,13 +17,16 @@ import torch
 from padcollate.sampling.lengths import digest
 from padcollate.sampling.planners.plan import Random, random_for
 from padcollate.streams.batchers import Batcher, Buffer
-from padcollate.streams.cursor import Cursor, Position
+from padcollate.streams.bookmarks import Bookmarks, Position, content_digest
+from padcollate.streams.cursor import Cursor
 from padcollate.streams.source import StreamSource, WorkerPass
 from padcollate.structure.kinds import Sample
 
 START_ANEW = "skip the state and start an epoch with set_epoch."
 
-_BUFFER_KEYS = {"batches", "random", "held", "position", "lengths"}
+# What a buffer's saved start has in every version, and what each version adds to that.
+_BUFFER_KEYS = ("batches", "random", "held", "lengths")
+_CURSOR_KEYS = {1: ("position",), 2: ("open", "next_part", "bookmarks", "contents")}
 
 
 class _OtherSamples(ValueError):
@@ -77,18 +80,20 @@ class PassReader:
             deque(islice(batches, count - (start["batches"] if start else 0)), maxlen=0)
             return batches
 
+        if saved is not None and saved["bookmarks"]:
+            # The source's own state may fail in any way. A real fault will come up again.
+            with _attempt(Exception):
+                return skip(saved)
+            saved = {**saved, "bookmarks": []}
         if saved is None or not self._token or not self._recipe.source.has_files:
             return skip(saved)
         # A restored worker has its old seed. So a reader that draws from the global generators
         # gives the same samples again, but only if it reads the finished files too.
-        generators = py_random.getstate(), np.random.get_state(), torch.get_rng_state()
-        with contextlib.suppress(_OtherSamples):
+        with _attempt(_OtherSamples):
             return skip(saved)
-        py_random.setstate(generators[0])
-        np.random.set_state(generators[1])
-        torch.set_rng_state(generators[2])
         batches = skip(None)
-        _check_same_samples(self._state["buffer"] == saved)
+        reached = self._state["buffer"]
+        _check_same_samples(all(reached[key] == saved[key] for key in _BUFFER_KEYS))
         return batches
 
     def _read(self, rank: int, saved: Any) -> Iterator[list[Any]]:
@@ -100,20 +105,24 @@ class PassReader:
         worker_pass = WorkerPass(
             self._worker, self._workers, self._token, is_repeat, state["pass"], epoch, seed
         )
-        cursor = recipe.source.cursor(random, worker_pass)
+        cursor = recipe.source.cursor(random, worker_pass, Bookmarks(recipe.buffer_size))
         if saved is not None:
             state["batches"] = self._restore(saved, random, cursor, batcher)
         is_last = False
         while not is_last:
             start = {"batches": state["batches"], "random": _saved(random), **batcher.state()}
             wanted = recipe.buffer_size - len(batcher.waiting.samples)
-            new = self._measured(*cursor.take(wanted))
+            new = cursor.take(wanted, start["held"])
             is_last = len(new.samples) < wanted
-            start["position"] = list(new.positions[0] if new.positions else cursor.position)
-            buffer = batcher.waiting.followed_by(new)
+            buffer = batcher.waiting.followed_by(self._measured(new.samples, new.positions))
+            start |= new.start
             start["lengths"] = digest(buffer.checked_lengths())
+            start["contents"] = content_digest(buffer.samples) if start["bookmarks"] else None
             if saved is not None:
                 _check_same_samples(saved["lengths"] == start["lengths"])
+                _check_same_samples(
+                    not saved["bookmarks"] or saved["contents"] == start["contents"]
+                )
             state["buffer"], saved = start, None
             del new
             for batch in batcher.batches(buffer, random, is_last):
@@ -125,7 +134,7 @@ class PassReader:
     def _restore(self, saved: Any, random: Random, cursor: Cursor, batcher: Batcher) -> int:
         """Go to the start of the saved buffer. Gives the number of batches before it."""
         held: list[Position] = [(part, offset) for part, offset in saved["held"]]
-        found = cursor.seek(tuple(saved["position"]), held)
+        found = cursor.seek(saved, held)
         _check_same_samples(found.keys() == set(held))
         batcher.restore(saved, self._measured([found[position] for position in held], held))
         generator: Any = random.get_state(legacy=False)
@@ -138,12 +147,33 @@ class PassReader:
         return Buffer(samples, positions, [self._recipe.length_fn(sample) for sample in samples])
 
 
-def check_buffer(saved: Any) -> None:
-    if saved is not None and not (isinstance(saved, dict) and saved.keys() >= _BUFFER_KEYS):
+def checked_buffer(saved: Any, version: int) -> dict[str, Any] | None:
+    """A state's `buffer`, in the newest version."""
+    if saved is None:
+        return None
+    keys = {*_BUFFER_KEYS, *_CURSOR_KEYS[version]}
+    if not isinstance(saved, dict) or not saved.keys() >= keys:
         raise ValueError(
-            f"The state's buffer must be None or have the keys {sorted(_BUFFER_KEYS)}. Pass the "
+            f"The state's buffer must be None or have the keys {sorted(keys)}. Pass the "
             "state as state_dict() gave it."
         )
+    if version == 1:  # one file was open at a time
+        part, offset = saved.pop("position")
+        saved |= {"open": [[part, offset]], "next_part": part + 1}
+        saved |= {"bookmarks": [], "contents": None}
+    return saved
+
+
+@contextlib.contextmanager
+def _attempt(failure: type[Exception]) -> Iterator[None]:
+    """Suppress this failure, and undo what was drawn from the global generators before it."""
+    generators = py_random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    except failure:
+        py_random.setstate(generators[0])
+        np.random.set_state(generators[1])
+        torch.set_rng_state(generators[2])
 
 
 def _saved(random: Random) -> list[Any]:

@@ -12,14 +12,18 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
-from padcollate._compat.callers import names_used_by
-from padcollate._util.checks import check_choice
+from padcollate._compat.callers import names_used_by, read_by_accelerate
+from padcollate._compat.datasets_private import is_split_by_node
+from padcollate._util.checks import check_choice, check_int
 from padcollate.sampling.planners.plan import Random
 from padcollate.sampling.ranks import Place, Ranks, refuse_second_sharding
-from padcollate.streams.cursor import Cursor, Part
+from padcollate.streams.bookmarks import Bookmark, Bookmarks, can_restore_itself, restored_copy
+from padcollate.streams.cursor import Cursor
+from padcollate.streams.parts import OpenPart, Part
 from padcollate.streams.set_order import has_fixed_hash, in_one_order
 from padcollate.streams.worker_state import Passes
-from padcollate.structure.kinds import inherits
+from padcollate.streams.worker_view import WorkerView
+from padcollate.structure.kinds import Sample, inherits
 
 _ADVICE = (
     "  shard=True   split the source between ranks and workers\n"
@@ -47,40 +51,35 @@ class StreamSource:
 
     _forward_epoch: bool | None = None
     _spent = False
+    _interleave = 1
 
     def __init__(
         self,
         source: Any,
         reader: Callable[[Any], Iterable[Any]] | None,
-        shard: bool | None,
+        *,
+        interleave: int,
         forward_epoch: bool | None,
+        shard: bool | None,
+        rank: int | None,
+        world_size: int | None,
     ) -> None:
-        if isinstance(source, str | bytes | os.PathLike):
-            raise TypeError(
-                "The source is a single path. Pass a list of files and a function that yields one "
-                "file's samples: source=[path], reader=read."
-            )
+        _check_source(source, reader, interleave)
         iterable = is_iterable(source)
-        if not iterable and (reader is not None or not callable(source)):
-            raise TypeError(
-                "The source must be an iterable, a function that returns one, or a list of files "
-                f"with reader=. It is a {type(source).__name__}."
-            )
-        if reader is not None:
-            if not callable(reader):
-                raise TypeError(f"reader must be a function of one file, not {reader!r}.")
+        if reader is not None and not isinstance(source, list | tuple):
             # Each process may order a set, or a folder's listing, in its own way.
-            source = source if isinstance(source, list | tuple) else sorted(source)
+            source = sorted(source)
         check_choice("forward_epoch", forward_epoch, (None, True, False))
         if forward_epoch and iterable:
             _check_takes_epoch(source if reader is None else reader)
         self._source = source
         self._is_function = not iterable
         self._reader = reader
-        self._shard = shard
+        self._interleave = int(interleave)
+        self._shard = shard if rank is None else True
         self._forward_epoch = forward_epoch
         self._size = _size(source) if shard is False else 0
-        self._ranks = Ranks(shard, advice=_ADVICE)
+        self._ranks = Ranks(shard, rank, world_size, _ADVICE)
         self.passes = Passes(1 if reader is None else len(source))
 
     def place(self) -> Place:
@@ -98,6 +97,7 @@ class StreamSource:
             files = f"{len(self._source)}:{hashlib.sha256(names).hexdigest()[:16]}"
         return {
             "files": files,
+            "interleave": self._interleave,
             "splits_itself": self._shard is False,
             "forward_epoch": bool(self._forward_epoch),
             "world_size": self.place().world_size,
@@ -111,7 +111,7 @@ class StreamSource:
         if self._forward_epoch and not self._is_function:
             self._producer().set_epoch(epoch)
 
-    def cursor(self, random: Random, worker_pass: WorkerPass) -> Cursor:
+    def cursor(self, random: Random, worker_pass: WorkerPass, bookmarks: Bookmarks) -> Cursor:
         self._check(worker_pass.workers)
         rank, ranks = self.place()
         splits_itself = self._shard is False and not self._is_container()
@@ -134,23 +134,40 @@ class StreamSource:
             files = []
         if self._reader is not None:
             self._with_epoch(self._reader, worker_pass)
-        read = functools.partial(self._read, share=share, shares=shares, worker_pass=worker_pass)
-        parts = [Part(functools.partial(read, file), worker_pass.seed + file) for file in files]
-        return Cursor(parts, splits_itself=splits_itself)
+        open_file = functools.partial(self._open, share, shares, worker_pass)
+        parts = [
+            Part(number, functools.partial(open_file, file), worker_pass.seed + file)
+            for number, file in enumerate(files)
+        ]
+        return Cursor(parts, WorkerView(splits_itself=splits_itself), self._interleave, bookmarks)
 
-    def _read(
-        self, file: int, *, share: int, shares: int, worker_pass: WorkerPass
-    ) -> Iterator[Any]:
+    def _open(
+        self, share: int, shares: int, worker_pass: WorkerPass, file: int, bookmark: Bookmark | None
+    ) -> OpenPart:
+        """One of every `shares` samples of a file, from its start or from a bookmark."""
         if self._reader is not None:
             items = self._reader(self._source[file])
         else:
-            items = self._with_epoch(
-                self._source() if self._is_function else self._source, worker_pass
-            )
+            items = self._source() if self._is_function else self._source
+            items = self._with_epoch(items, worker_pass)
+            self._warn_if_not_split(items, worker_pass.worker)
+        if bookmark is not None:
+            items = restored_copy(items, bookmark)
+            # It was left just after one of this worker's samples.
+            return OpenPart(itertools.islice(items, shares - 1, None, shares), items)
         if isinstance(items, set | frozenset):
             # Workers get copies of a set that is given, in one order. Others build their own.
             is_given = items is self._source and self.place().world_size == 1
             items = in_one_order(items, must_agree=shares > 1 and not is_given)
+        # An iterator could not be read from its start if its state led to other samples.
+        is_stateful = can_restore_itself(items) and not isinstance(self._source, Iterator)
+        samples = self._counted(items, file, share, shares, worker_pass)
+        return OpenPart(samples, items if is_stateful else None)
+
+    def _counted(
+        self, items: Iterable[Sample], file: int, share: int, shares: int, worker_pass: WorkerPass
+    ) -> Iterator[Sample]:
+        """The worker's share of `items`, whose number is checked at their end."""
         counter = itertools.count()
         own = itertools.islice(map(itemgetter(0), zip(items, counter)), share, None, shares)
         for sample in itertools.islice(own, 1):
@@ -181,7 +198,7 @@ class StreamSource:
         """`items`, at this pass's epoch if that is to be forwarded."""
         if self._forward_epoch:
             _check_takes_epoch(items)
-            if worker_pass.token and inherits(type(items), "datasets", "IterableDataset"):
+            if worker_pass.token and _is_streaming_table(items):
                 # Its epoch is in shared memory, and two workers that set it at once add it twice.
                 items = copy.deepcopy(items)
             items.set_epoch(worker_pass.epoch or 0)
@@ -209,6 +226,19 @@ class StreamSource:
                 "forward_epoch=False if you set that yourself."
             )
         return None
+
+    def _warn_if_not_split(self, items: Any, worker: int) -> None:
+        rank, ranks = self.place()
+        if rank is not None or worker or not _is_streaming_table(items):
+            return
+        if not is_split_by_node(items) and not read_by_accelerate():
+            warnings.warn(
+                "With shard=False, a streaming table splits itself between workers but not between "
+                f"ranks. Unless each has a table of its own, all {ranks} ranks get the same "
+                "samples. Split it first: "
+                "table = datasets.distributed.split_dataset_by_node(table, rank, world_size).",
+                stacklevel=2,
+            )
 
     def _producer(self) -> Any:
         return self._source if self._reader is None else self._reader
@@ -265,6 +295,30 @@ def is_iterable(source: Any) -> bool:
 def asks_for_worker(source: Any) -> bool:
     """Whether this function, or this iterable's `__iter__`, calls `get_worker_info`."""
     return "get_worker_info" in names_used_by(source)
+
+
+def _check_source(source: Any, reader: Any, interleave: int) -> None:
+    if isinstance(source, str | bytes | os.PathLike):
+        raise TypeError(
+            "The source is a single path. Pass a list of files and a function that yields one "
+            "file's samples: source=[path], reader=read."
+        )
+    if not is_iterable(source) and (reader is not None or not callable(source)):
+        raise TypeError(
+            "The source must be an iterable, a function that returns one, or a list of files "
+            f"with reader=. It is a {type(source).__name__}."
+        )
+    if reader is not None and not callable(reader):
+        raise TypeError(f"reader must be a function of one file, not {reader!r}.")
+    if check_int("interleave", interleave) > 1 and reader is None:
+        raise ValueError(
+            f"interleave={interleave} takes samples from several files in turn, so it needs a list "
+            "of files and reader=. To mix streaming tables, use datasets.interleave_datasets."
+        )
+
+
+def _is_streaming_table(source: Any) -> bool:
+    return inherits(type(source), "datasets", "IterableDataset")
 
 
 def _size(source: Any) -> int:

@@ -64,9 +64,10 @@ class Reshuffled:
     [
         *[(kind, "list", False, 0, {}) for kind in STREAMS],
         ("bucket", "files", True, 0, {}),
+        ("packing", "interleaved", False, 0, {}),
         ("bucket", "reshuffled", False, 0, {}),
         pytest.param("bucket", "reshuffled", False, 2, {}, marks=pytest.mark.integration),
-        pytest.param("split", "files", True, 2, {}, marks=pytest.mark.integration),
+        pytest.param("split", "interleaved", True, 2, {}, marks=pytest.mark.integration),
         pytest.param(
             "packing",
             "files",
@@ -84,6 +85,7 @@ def test_a_restore_at_any_step_of_two_epochs_equals_the_unbroken_run(
         given = {
             "list": {},
             "files": {"source": FILES, "reader": iter},
+            "interleaved": {"source": FILES, "reader": iter, "interleave": 2},
             "reshuffled": {"source": Reshuffled(), "forward_epoch": True},
         }
         return stateful(STREAMS[kind](buffer_size=12, **given[source]), workers, state, **options)
@@ -98,15 +100,23 @@ def test_a_restore_at_any_step_of_two_epochs_equals_the_unbroken_run(
 
 
 @pytest.mark.parametrize("kind", STREAMS)
-@given(st.lists(st.lists(st.integers(0, 40), max_size=9), max_size=6), st.integers(1, 12))
-def test_a_stream_rebuilt_before_every_batch_gives_the_same_batches(kind, sizes, buffer_size):
+@given(
+    st.lists(st.lists(st.integers(0, 40), max_size=9), max_size=6),
+    st.integers(1, 12),
+    st.integers(1, 4),
+)
+def test_a_stream_rebuilt_before_every_batch_gives_the_same_batches(
+    kind, sizes, buffer_size, interleave
+):
     files = [
         [{"ids": [f"{file}.{row}.{token}" for token in range(n)]} for row, n in enumerate(rows)]
         for file, rows in enumerate(sizes)
     ]
 
     def start():
-        return iter(STREAMS[kind](files, reader=iter, buffer_size=buffer_size))
+        return iter(
+            STREAMS[kind](files, reader=iter, buffer_size=buffer_size, interleave=interleave)
+        )
 
     state, found = start().state_dict(), []
     for _ in range(len(wanted := list(start())) + 2):
@@ -118,8 +128,9 @@ def test_a_stream_rebuilt_before_every_batch_gives_the_same_batches(kind, sizes,
     assert found == [*wanted, None, None]
 
 
+@pytest.mark.parametrize("interleave", [1, 2])
 @pytest.mark.parametrize("kind", STREAMS)
-def test_finished_files_are_not_read_again_and_the_state_is_small(kind):
+def test_finished_files_are_not_read_again_and_the_state_is_small(kind, interleave):
     opened = []
 
     def read(name):
@@ -129,7 +140,7 @@ def test_finished_files_are_not_read_again_and_the_state_is_small(kind):
     def start():
         opened.clear()
         names = [f"secret{number}" for number in range(30)]
-        return iter(STREAMS[kind](names, reader=read, buffer_size=100))
+        return iter(STREAMS[kind](names, reader=read, buffer_size=100, interleave=interleave))
 
     batches = start()
     while len(opened) < 25:
@@ -157,6 +168,10 @@ def state_after(stream, steps):
         (lambda: STREAMS["bucket"](seed=1), "seed was 0 and is now 1"),
         (lambda: STREAMS["bucket"](buffer_size=5), "buffer_size was 10000 and is now 5"),
         (lambda: STREAMS["bucket"](FILES, reader=iter), "files was None and is now '5:"),
+        (
+            lambda: STREAMS["bucket"](FILES, reader=iter, interleave=2),
+            "interleave was 1 and is now 2",
+        ),
         (lambda: STREAMS["bucket"](ROWS[::-1]), "samples of other lengths"),
         (lambda: STREAMS["bucket"]([]), "samples of other lengths"),
     ],
@@ -171,7 +186,7 @@ def test_a_state_from_another_stream_is_refused_by_name(other, words):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"version": 2}, "upgrade"),
+        ({"version": 3}, "upgrade"),
         ({"batches": -1}, "batches must be a whole number"),
         ({"buffer": {}}, "buffer must be None or have the keys"),
     ],

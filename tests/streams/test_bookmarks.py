@@ -1,0 +1,302 @@
+"""A source with a state of its own resumes from it, and never to other batches."""
+
+import copy
+import json
+import random
+import threading
+import warnings
+from types import SimpleNamespace
+
+import datasets
+import numpy as np
+import pytest
+import torch
+from datasets.distributed import split_dataset_by_node
+from hypothesis import given
+from hypothesis import strategies as st
+
+import padcollate as pc
+from padcollate.sampling import ranks
+from padcollate.streams import parts
+from tests.streams.test_stream_resume import STREAMS, length, state_after, stateful
+
+TOKENIZED = []
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    """Whether to jump or read on goes by the clock. This one ticks once for each sample made."""
+    monkeypatch.setattr(parts, "time", SimpleNamespace(perf_counter=TOKENIZED.__len__))
+
+
+def tokenize(row):
+    TOKENIZED.append(row["id"])
+    return {"ids": [row["id"]] * (1 + row["id"] * 7 % 23)}
+
+
+def tokenize_many(rows):
+    return {"ids": [tokenize({"id": number})["ids"] for number in rows["id"]]}
+
+
+def chunk(row):
+    return {"ids": [row["id"]] * 8}
+
+
+def table(count, shards=4, first=0):
+    rows = datasets.Dataset.from_dict({"id": range(first, first + count)})
+    return rows.to_iterable_dataset(num_shards=shards)
+
+
+class Counting:
+    """The usual hand-written source."""
+
+    def __init__(self, count=300, make=tokenize):
+        self.count, self.make, self.next = count, make, 0
+
+    def __iter__(self):
+        while self.next < self.count:
+            self.next += 1
+            yield self.make({"id": self.next - 1})
+        self.next = 0
+
+    def state_dict(self):
+        return {"next": np.int64(self.next)}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+
+def resumed(stream, state):
+    batches = iter(stream)
+    batches.load_state_dict(json.loads(json.dumps(state)))
+    return batches
+
+
+def assert_resumes_exactly(new_stream, every=1):
+    batches = iter(new_stream())
+    unbroken = [(batch, batches.state_dict()) for batch in batches]
+    assert len(unbroken) > 10
+    for step in range(0, len(unbroken), every):
+        rest = list(resumed(new_stream(), unbroken[step][1]))
+        assert rest == [batch for batch, _ in unbroken[step + 1 :]], step
+    return [state for _, state in unbroken]
+
+
+TABLES = {
+    "mapped": lambda: table(300).map(tokenize),
+    "mapped in batches": lambda: table(300).map(tokenize_many, batched=True, batch_size=17),
+    "filtered": lambda: table(400).filter(lambda row: row["id"] % 4).map(tokenize),
+    "split by shards": lambda: split_dataset_by_node(table(600), 1, 2).map(tokenize),
+    "split by samples": lambda: split_dataset_by_node(table(600, 3), 1, 2).map(tokenize),
+    "skipped and taken": lambda: table(400).skip(33).take(300).map(tokenize),
+    "joined": lambda: datasets.concatenate_datasets([table(99), table(201, 2, 99)]).map(tokenize),
+    "mixed": lambda: datasets.interleave_datasets(
+        [table(250), table(100, 2, 250)], [0.7, 0.3], seed=0
+    ).map(tokenize),
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_streaming_table_resumes_exactly_without_tokenizing_from_its_start(name):
+    def new_stream():
+        return STREAMS["bucket"](TABLES[name](), buffer_size=24, shard=False)
+
+    states = assert_resumes_exactly(new_stream, every=13)
+    TOKENIZED.clear()
+    next(resumed(new_stream(), states[-12]))
+    assert 0 < len(TOKENIZED) < 200  # of about 280, or twice that where ranks share files
+
+
+@pytest.mark.parametrize("limits", [{"budget": 230}, {"batch_size": 8}, {"batch_size": 7}], ids=str)
+def test_the_cost_of_a_resume_does_not_grow_with_the_position(limits):
+    def new_stream():
+        return pc.BucketStream(Counting(60_000), length, buffer_size=2_000, **limits)
+
+    state = state_after(new_stream(), 2_500 if "budget" in limits else 6_500)
+    assert state["buffer"]["open"][0][1] > 40_000
+    TOKENIZED.clear()
+    next(resumed(new_stream(), state))
+    assert len(TOKENIZED) < 2 * 2_000
+
+
+@pytest.mark.parametrize("kind", STREAMS)
+@given(st.integers(1, 40), st.integers(1, 3), st.sampled_from(["object", "function", "files"]))
+def test_a_stream_rebuilt_before_every_batch_gives_the_same_batches(kind, size, shares, form):
+    def new_stream():
+        source = {
+            "object": {"source": Counting(70)},
+            "function": {"source": lambda: Counting(70)},
+            "files": {"source": [9, 0, 40, 21], "reader": Counting, "interleave": 2},
+        }
+        return STREAMS[kind](buffer_size=size, rank=shares - 1, world_size=shares, **source[form])
+
+    batches = iter(new_stream())
+    state = batches.state_dict()
+    for wanted in batches:
+        again = resumed(new_stream(), state)
+        assert next(again) == wanted
+        state = again.state_dict()
+        assert state == batches.state_dict()
+    assert list(resumed(new_stream(), state)) == []
+
+
+@pytest.mark.parametrize("shard", [False, True])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_pass_after_a_resumed_one_is_whole(workers, shard):
+    def loader(state=None):
+        source = table(200).map(tokenize)
+        stream = STREAMS["bucket"](source, buffer_size=20, shard=shard, forward_epoch=True)
+        return stateful(stream, workers, state, persistent_workers=workers > 0)
+
+    whole = loader()
+    list(whole)
+    second = [(batch, copy.deepcopy(whole.state_dict())) for batch in whole]
+    again = loader(second[-9][1])
+    assert list(again) == [batch for batch, _ in second[-8:]]
+    assert list(again) == list(whole)
+
+
+def test_a_source_that_is_slow_to_open_is_read_on_between_held_samples():
+    openings = []
+
+    class Remote(Counting):
+        def __iter__(self):
+            openings.append(self.next)
+            TOKENIZED.extend([None] * 10_000)
+            return super().__iter__()
+
+    state = state_after(STREAMS["bucket"](Remote(9_000), buffer_size=2_000), 900)
+    assert len(state["buffer"]["bookmarks"]) > 3
+    openings.clear()
+    next(resumed(STREAMS["bucket"](Remote(9_000), buffer_size=2_000), state))
+    assert openings == [state["buffer"]["bookmarks"][0][1]]
+
+
+def test_the_users_table_is_left_as_it_was():
+    source = table(200).map(tokenize)
+    state = state_after(STREAMS["bucket"](source, buffer_size=20), 30)
+    list(resumed(STREAMS["bucket"](source, buffer_size=20), state))
+    assert len(list(source)) == 200
+
+
+class Shuffling(Counting):
+    """Its state leaves out the samples in its shuffle buffer."""
+
+    def __iter__(self):
+        order, held = random.Random(0), []
+        for sample in super().__iter__():
+            held.append(sample)
+            if len(held) == 30:
+                yield held.pop(order.randrange(30))
+        yield from held
+
+
+class Lagging(Counting):
+    def state_dict(self):
+        return {"next": self.next - 1}
+
+
+class WithArguments(Counting):
+    def state_dict(self, samples_seen):
+        return {"next": samples_seen}
+
+
+class NotJson(Counting):
+    def state_dict(self):
+        return {"next": self.next, "seen": {1, 2}}
+
+
+class Huge(Counting):
+    def state_dict(self):
+        return {"next": self.next, "buffer": "secret" * 20_000}
+
+
+class Upgraded(Counting):
+    def load_state_dict(self, state):
+        self.next = state["position"]
+
+
+class Locked(Counting):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.lock = threading.Lock()
+
+
+class OneShot(Counting):
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.next == self.count:
+            raise StopIteration
+        self.next += 1
+        return self.make({"id": self.next})
+
+    def load_state_dict(self, state):
+        self.next = 0
+
+
+@pytest.mark.parametrize(
+    "kind", [Shuffling, Lagging, WithArguments, NotJson, Huge, Upgraded, Locked, OneShot]
+)
+def test_a_source_that_cannot_restore_itself_is_read_from_its_start(kind):
+    """All the samples have one length, so that only their contents tell them apart."""
+    states = assert_resumes_exactly(lambda: STREAMS["bucket"](kind(200, chunk), buffer_size=24))
+    assert len(json.dumps(states[-1])) < 1_000
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda number: torch.full((8, 100), number, dtype=torch.bfloat16),
+        lambda number: {"ids": np.full(8, number), "image": object()},
+        lambda number: (b"%8d" % number, torch.eye(2).to_sparse()),
+    ],
+    ids=["tensor", "array", "bytes"],
+)
+@pytest.mark.parametrize(("kind", "is_exact"), [(Counting, True), (Lagging, False)])
+def test_samples_of_any_type_are_told_apart(make, kind, is_exact):
+    def new_stream():
+        TOKENIZED.clear()
+        source = kind(200, lambda row: TOKENIZED.append(row) or make(row["id"]))
+        return pc.BucketStream(source, lambda sample: 8, batch_size=4, buffer_size=20)
+
+    state = state_after(new_stream(), 40)
+    next(resumed(new_stream(), state))
+    assert (len(TOKENIZED) < 100) == is_exact
+
+
+def test_a_shuffle_buffer_is_found_in_a_table_that_is_seldom_drawn(caplog):
+    def new_stream():
+        rare = table(40, 2, 1000).shuffle(seed=0, buffer_size=20)
+        mixed = datasets.interleave_datasets([table(300), rare], [0.98, 0.02], seed=0)
+        return STREAMS["bucket"](mixed.map(chunk), buffer_size=12, shard=False)
+
+    states = assert_resumes_exactly(new_stream, every=5)
+    assert not any(state["buffer"]["bookmarks"] for state in states)
+    assert "shuffle buffer" not in caplog.text
+
+
+def test_a_source_that_has_changed_is_still_refused():
+    state = state_after(STREAMS["bucket"](Counting(), buffer_size=24), 30)
+    with pytest.raises(ValueError, match="samples of other lengths"):
+        next(resumed(STREAMS["bucket"](Counting(300, chunk), buffer_size=24), state))
+
+
+@pytest.mark.parametrize("as_function", [False, True])
+def test_a_table_that_is_not_split_between_ranks_warns(monkeypatch, as_function):
+    def samples(source, shard=False):
+        stream = STREAMS["bucket"]((lambda: source) if as_function else source, shard=shard)
+        return {row["id"] for batch in stream for row in batch}
+
+    source = table(40).map(tokenize)
+    monkeypatch.setattr(ranks, "_process_group", lambda: ranks.Place(1, 2))
+    with pytest.warns(UserWarning, match="all 2 ranks get the same samples.*split_dataset_by_node"):
+        assert len(samples(source)) == 40
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        shares = [samples(split_dataset_by_node(source, rank, 2).map(chunk)) for rank in range(2)]
+        assert sorted([*shares[0], *shares[1]]) == list(range(40))
+        assert len(samples(source, shard=True)) == 20
+        monkeypatch.undo()
+        assert len(samples(source)) == 40
