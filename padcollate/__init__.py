@@ -51,6 +51,7 @@ _HOMES = {
     "bucket_boundaries": "sampling",
     "check_dataset": "check",
     "default_collate": "collate",
+    "even_steps": "streams.even.steps",
     "make_loader": "loading.loader",
     "measure_lengths": "loading.measuring",
     "pack_lengths": "sampling",
@@ -122,6 +123,7 @@ if TYPE_CHECKING:
         BucketStream as BucketStream,
         PackingStream as PackingStream,
     )
+    from padcollate.streams.even.steps import even_steps as even_steps
     from padcollate.streams.iterator import StreamIterator as StreamIterator
 else:
     __all__ = list(_HOMES)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from padcollate._util.loader_wrapper import LoaderWrapper
 from padcollate.device.cuda import CudaCopier
 from padcollate.device.move import Mover, move_object
 from padcollate.structure.kinds import Batch, inherits, type_name
@@ -77,7 +78,7 @@ class _NoState(NamedTuple):
     cause: str
 
 
-class Prefetcher:
+class Prefetcher(LoaderWrapper):
     """The iterable that `prefetch` returns. Iterate over it once for each epoch.
 
     `len()` and all other attributes are those of the wrapped loader. If the loader has
@@ -86,7 +87,7 @@ class Prefetcher:
     resuming.
     """
 
-    __slots__ = ("__weakref__", "_device", "_loader", "_state", "_transform", "_waiting")
+    __slots__ = ("_device", "_state", "_transform", "_waiting")
 
     def __init__(
         self, loader: Any, device: torch.device, transform: Callable[[Any], Any] | None
@@ -112,17 +113,6 @@ class Prefetcher:
 
     def __bool__(self) -> bool:
         return bool(self._loader)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name in Prefetcher.__slots__:
-            raise AttributeError(name)
-        return getattr(self._loader, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in Prefetcher.__slots__:
-            object.__setattr__(self, name, value)
-        else:
-            setattr(self._loader, name, value)
 
     def __repr__(self) -> str:
         return f"prefetch(<{type(self._loader).__name__}>, {str(self._device)!r})"

@@ -1,1 +1,1 @@
-"""Batch data that has no length: `BucketStream` and `PackingStream`."""
+"""Batch data that has no length: `BucketStream` and `PackingStream`, and `even_steps`."""

@@ -1,0 +1,1 @@
+"""Give every rank the same number of steps: `even_steps`."""

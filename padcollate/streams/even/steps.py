@@ -1,0 +1,141 @@
+"""`even_steps`, the iterable that it returns, and that iterable's saved state."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from padcollate._util.checks import check_choice, check_int
+from padcollate._util.loader_wrapper import LoaderWrapper
+from padcollate.sampling.saved import check_format, check_settings, plain
+from padcollate.streams.even.balancing import NO_BATCH, Balancer, PassProgress
+from padcollate.streams.even.exchange import Exchange, check_group, place_in
+from padcollate.streams.even.sharding import check_sharding
+from padcollate.streams.source import is_iterable
+from padcollate.structure.kinds import Batch, inherits, type_name
+
+FORMAT_VERSION = 1
+
+_KEYS = {"version", "loader", "steps", "ran_out", "settings"}
+
+
+def even_steps(loader: Iterable[Batch], *, drop_last: bool = False, group: Any = None) -> EvenSteps:
+    """Wrap a loader so that all ranks take the same number of steps, and no batch is lost.
+
+    >>> list(even_steps([[1, 2], [3]]))  # with no process group, nothing changes
+    [[1, 2], [3]]
+
+    A rank whose loader has run out gets batches from the ranks that still have some. An error in
+    one rank's loader is raised on all. Iterate over the result once for each epoch, on every rank,
+    and leave the loop early only on all ranks at the same step.
+
+    The result has no `len()`. Its other attributes are the loader's. If the loader has
+    `state_dict()` and `load_state_dict()`, so does the result, and each rank must save its own.
+
+    Args:
+        loader: A DataLoader, or any other iterable, that gives only this rank's batches.
+        drop_last: If too few batches are left for the last step, leave them out. By default the
+            step is filled with copies, which bias an evaluation.
+        group: A gloo process group of the data-parallel ranks. By default, all ranks make one
+            together at the first batch.
+    """
+    if not is_iterable(loader):
+        raise TypeError(f"even_steps takes a loader or other iterable, not a {type_name(loader)}.")
+    if inherits(type(loader), "accelerate", "DataLoaderStateMixin"):
+        raise ValueError(
+            "This loader was prepared by Accelerate, which would shard it again and end each "
+            "rank's epoch at its own last batch. Give even_steps the loader unprepared, and move "
+            "its batches with prefetch(steps, accelerator.device)."
+        )
+    check_choice("drop_last", drop_last, (False, True))
+    if group is not None:
+        check_group(group)
+    kind = _StatefulEvenSteps if hasattr(loader, "state_dict") else EvenSteps
+    return kind(loader, bool(drop_last), group)
+
+
+class EvenSteps(LoaderWrapper):
+    """The iterable that `even_steps` returns."""
+
+    __slots__ = ("_drop_last", "_group", "_may_be_at_end", "_progress", "_resumes")
+
+    def __init__(self, loader: Any, drop_last: bool, group: Any) -> None:
+        self._loader = loader
+        self._drop_last = drop_last
+        self._group = group
+        self._progress = PassProgress()
+        # Whether the next pass goes on from `_progress`.
+        self._resumes = False
+        # Whether the loader has a state from the end of an epoch, which it has not yet acted on.
+        self._may_be_at_end = False
+
+    def __iter__(self) -> Iterator[Batch]:
+        # Nothing happens before the first batch: a trainer may make an iterator that it never uses.
+        if not self._resumes:
+            self._progress = PassProgress()
+        self._resumes = False
+        if place_in(self._group)[1] > 1:
+            exchange = Exchange(self._group)
+            check_sharding(self._loader, exchange)
+            balancer = Balancer(self._own_batches(), self._progress, exchange, self._drop_last)
+            while (batch := balancer.step()) is not NO_BATCH:
+                yield batch
+                del batch  # before the next is read
+        else:
+            yield from self._loader
+        self._progress = PassProgress()
+
+    def __repr__(self) -> str:
+        return f"even_steps(<{type(self._loader).__name__}>)"
+
+    def _own_batches(self) -> Iterator[Batch]:
+        """A generator, so that an error in `iter(loader)` also reaches every rank."""
+        if self._may_be_at_end:
+            self._may_be_at_end = False
+            # From such a state torchdata starts the next epoch. Other loaders first give nothing.
+            is_empty = True
+            for batch in self._loader:
+                is_empty = False
+                yield batch
+            if not is_empty:
+                return
+        yield from self._loader
+
+
+class _StatefulEvenSteps(EvenSteps):
+    """A separate class, since `isinstance` checks for a protocol do not call `__getattr__`."""
+
+    __slots__ = ()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return this rank's position, with its loader's state."""
+        return {
+            "version": FORMAT_VERSION,
+            "loader": self._loader.state_dict(),
+            "steps": self._progress.steps,
+            "ran_out": self._progress.ran_out,
+            "settings": self._settings(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from a position that this rank saved. Raises `ValueError` for another's."""
+        check_format(state, "balanced loader", FORMAT_VERSION, _KEYS)
+        check_settings(
+            plain(state["settings"]),
+            self._settings(),
+            "The state was saved by another rank",
+            "Save even_steps' state on every rank, and load each rank's own, with the same number "
+            "of ranks. Where a trainer saves only rank 0's, as Lightning does, give even_steps a "
+            "plain DataLoader, and resume at the start of an epoch.",
+        )
+        steps = check_int("The state's steps", plain(state["steps"]), least=0)
+        ran_out = plain(state["ran_out"])
+        check_choice("The state's ran_out", ran_out, (False, True))
+        self._loader.load_state_dict(state["loader"])
+        self._progress = PassProgress(steps, bool(ran_out))
+        self._resumes = True
+        self._may_be_at_end = bool(ran_out)
+
+    def _settings(self) -> dict[str, int]:
+        rank, world_size = place_in(self._group)
+        return {"rank": rank, "world_size": world_size}
