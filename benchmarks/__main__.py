@@ -18,6 +18,7 @@ SECTIONS = (
     "columnar",
     "workers",
     "device",
+    "ranks",
     "tokens",
     "audio",
     "seeking",

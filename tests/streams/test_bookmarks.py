@@ -140,6 +140,10 @@ def test_a_stream_rebuilt_before_every_batch_gives_the_same_batches(kind, size, 
     assert list(resumed(new_stream(), state)) == []
 
 
+def shard_order(batches):
+    return list(dict.fromkeys(row["id"] // 50 for batch in batches for row in batch))
+
+
 @pytest.mark.parametrize("shard", [False, True])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_pass_after_a_resumed_one_is_whole(workers, shard):
@@ -149,8 +153,9 @@ def test_the_pass_after_a_resumed_one_is_whole(workers, shard):
         return stateful(stream, workers, state, persistent_workers=workers > 0)
 
     whole = loader()
-    list(whole)
+    first = list(whole)
     second = [(batch, copy.deepcopy(whole.state_dict())) for batch in whole]
+    assert shard_order(first) != shard_order(batch for batch, _ in second)
     again = loader(second[-9][1])
     assert list(again) == [batch for batch, _ in second[-8:]]
     assert list(again) == list(whole)

@@ -16,6 +16,8 @@ from padcollate.structure.kinds import Batch
 # A rank's message is one integer: its step, above this many bits for its value.
 _VALUE_BITS = 32
 _FAILED = (1 << _VALUE_BITS) - 1
+_STEP_BITS = 31
+_STEP_MASK = (1 << _STEP_BITS) - 1
 
 # One gloo group serves every loop of a job, since each group opens a socket to every rank.
 _shared_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -51,19 +53,20 @@ class Exchange:
             group = _shared_groups[dist.group.WORLD]
         self._group = group
         self.rank, self.size = place_in(group)
-        # Gloo writes it from another thread, which is not in inference mode.
+        # Gloo writes them from another thread, which is not in inference mode.
         with torch.inference_mode(False):
+            self._summary = torch.zeros(1, dtype=torch.int64, device="cpu")
             self._messages = torch.zeros(self.size, dtype=torch.int64, device="cpu")
-        self._cells = self._messages.numpy()
 
     def gather(self, step: int, value: int | Exception) -> list[int]:
-        """Every rank's value, in one `all_reduce`. If any gave an exception, all raise it."""
-        self._cells[:] = 0
-        self._cells[self.rank] = step << _VALUE_BITS | (
-            _FAILED if isinstance(value, Exception) else value
-        )
+        """Every rank's value. If any gave an exception, all raise it."""
+        number = _FAILED if isinstance(value, Exception) else value
+        if self._all_gave_one(step, number):
+            return [1] * self.size
+        self._messages.zero_()
+        self._messages[self.rank] = step << _VALUE_BITS | number
         dist.all_reduce(self._messages, group=self._group)
-        values: list[int] = (self._cells - (step << _VALUE_BITS)).tolist()
+        values: list[int] = (self._messages - (step << _VALUE_BITS)).tolist()
         if min(values) < 0 or max(values) > _FAILED:
             raise RuntimeError(
                 "The ranks are at different steps of even_steps. All of them must leave the loop "
@@ -80,6 +83,16 @@ class Exchange:
         box: list[Any] = [None]
         dist.recv_object_list(box, dist.get_global_rank(self._group, rank), self._group)
         return torch.load(io.BytesIO(box[0]), map_location=_on_own_device, weights_only=False)
+
+    def _all_gave_one(self, step: int, number: int) -> bool:
+        """The usual step is settled by one integer, which gloo reduces twice as fast as two.
+
+        It holds the step beside its complement, so any other step or number sets another bit.
+        """
+        own = (step & _STEP_MASK) << _STEP_BITS | (~step & _STEP_MASK)
+        self._summary.fill_(own if number == 1 else -1)
+        dist.all_reduce(self._summary, dist.ReduceOp.BOR, self._group)
+        return self._summary.item() == own
 
     def _raise_everywhere(self, failed: int, own: int | Exception) -> NoReturn:
         box: list[Any] = [_packed(own) if isinstance(own, Exception) else None]

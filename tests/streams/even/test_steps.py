@@ -88,7 +88,8 @@ def in_step(rank):
 
 
 def test_a_step_costs_one_all_reduce_and_reads_nothing_ahead():
-    assert on_ranks(2, in_step)[0] == ["reduce", *["read", "reduce", "step"] * 6, "reduce"]
+    start = end = ["reduce"] * 2
+    assert on_ranks(2, in_step)[0] == [*start, *["read", "reduce", "step"] * 6, *end]
 
 
 SAMPLES = [{"x": torch.full((1 + i % 7, 20_000), i), "id": i, "name": f"n{i}"} for i in range(24)]
