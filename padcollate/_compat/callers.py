@@ -66,6 +66,17 @@ def read_by_accelerate() -> bool:
     return any(id(frame.f_code) in codes for frame in _callers())
 
 
+def accelerate_is_resuming() -> bool:
+    """Whether a loader that Accelerate prepared is starting a pass from a loaded state."""
+    prepared = getattr(sys.modules.get("accelerate.data_loader"), "DataLoaderShard", None)
+    if prepared is None:
+        return False
+    for frame in _callers():
+        if frame.f_code is prepared.__iter__.__code__:
+            return getattr(frame.f_locals["self"], "next_iter_state", None) is not None
+    return False
+
+
 def restoring_by_replay() -> bool:
     """Whether torchdata, with no workers, is restoring a state that holds only a count of batches.
 

@@ -44,6 +44,14 @@ class EpochSampler(Sampler[list[int]]):
 
     def set_epoch(self, epoch: int, skip_batches: int = 0) -> None:
         """Choose the epoch. The next pass leaves out this rank's first `skip_batches` batches."""
+        is_untold = self._next_pass.automatic and self._next_pass.schedule.shuffle
+        if is_untold and callers.accelerate_is_resuming():
+            warnings.warn(
+                "Accelerate is resuming this loader, and counts its epochs from 0 again, so the "
+                "shuffles of earlier epochs would repeat. Save the epoch with the checkpoint, and "
+                "call loader.set_epoch(epoch) on the prepared loader before each pass.",
+                stacklevel=2,
+            )
         self._next_pass.choose(epoch, skip_batches)
 
     def stats(self, field: str | None = None) -> Stats:
