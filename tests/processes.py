@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import re
 import socket
 import subprocess
 import sys
@@ -80,3 +81,10 @@ def _as_rank(rank, count, folder, work, arguments):
     except BaseException:
         outcome = None, f"Rank {rank}: {traceback.format_exc()}"
     Path(folder, str(rank)).write_bytes(pickle.dumps(outcome))
+
+
+def recipe(page, words):
+    """The one example on a page of the manual that has these words."""
+    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"))
+    (code,) = [block for block in blocks if words in block]
+    return code

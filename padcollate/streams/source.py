@@ -29,6 +29,10 @@ _ADVICE = (
     "  shard=True   split the source between ranks and workers\n"
     "  shard=False  the source already splits itself"
 )
+_UNPREPARED = (
+    "Do not prepare this loader: iterate over prefetch(even_steps(loader), accelerator.device). "
+    "For transformers' Trainer, return it from get_train_dataloader, as the manual's recipe does."
+)
 _REOPEN = "Pass a function that opens it anew on each call."
 
 
@@ -255,8 +259,7 @@ class StreamSource:
 
     def _check(self, workers: int) -> None:
         if self._shard and self.place().world_size > 1:
-            advice = "Do not prepare this loader: move its batches with .to(accelerator.device)."
-            refuse_second_sharding("stream", advice)
+            refuse_second_sharding("stream", _UNPREPARED)
         if isinstance(self._source, Iterator):
             # One with an __iter__ of its own may rewind there, and so serve each new worker.
             is_spent = self._spent or (self.passes.spend() and not names_used_by(self._source))

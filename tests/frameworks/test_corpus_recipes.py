@@ -235,10 +235,14 @@ def test_webdataset_shards(workers):
             audio[f"text {n}"] = record(f"{n}.flac", 1000 + 100 * n, 16_000)
             data = Path(f"{n}.flac").read_bytes()
             shards.write({"__key__": f"clip{n}", "flac": data, "txt": f"text {n}"})
-    batches = follow("WebDataset shards", result="batches", wds=webdataset)
+    recipe = follow("WebDataset shards", result="loader", wds=webdataset, soundfile=soundfile)
+    buffered = [value for batch in recipe.dataset for clip in batch for value in clip.values()]
+    assert {type(value) for value in buffered} == {bytes, str}
     start = {"multiprocessing_context": "fork"} if workers else {}
-    loader = DataLoader(batches, None, num_workers=workers, collate_fn=pc.Pad(dim=-1), **start)
-    found = [pair for batch in loader for pair in zip(batch["txt"], batch["flac"].unbind())]
+    loader = DataLoader(
+        recipe.dataset, None, num_workers=workers, collate_fn=recipe.collate_fn, **start
+    )
+    found = [pair for clips, texts in loader for pair in zip(texts, clips.unbind())]
     assert sorted(text for text, _ in found) == sorted(audio)
     assert all(np.array_equal(clip, audio[text]) for text, clip in found)
 

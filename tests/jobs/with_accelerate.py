@@ -1,5 +1,7 @@
+import copy
 import json
 import sys
+import warnings
 from pathlib import Path
 
 import torch
@@ -44,12 +46,45 @@ sharded = {
     "stream": pc.make_loader(stream, pc.Pad(dim=0)),
 }
 record["refusals"] = {}
-for name, twice in sharded.items():
+for name, twice in sharded.items() if accelerator.num_processes > 1 else ():
     if name == "stream" and not accelerator.is_main_process:
         continue  # only the first rank reads a stream, and the others would wait for it
     try:
         list(accelerator.prepare(twice))
     except ValueError as error:
         record["refusals"][name] = str(error)
+try:
+    pc.even_steps(loader)
+except ValueError as error:
+    record["refusals"]["even_steps"] = str(error)
+
+
+def stateful(state=None):
+    accelerator.dataloader_config.use_stateful_dataloader = True
+    options = {"lengths": [1] * 40, "batch_size": 4, "shuffle": True, "shard": False}
+    loader = accelerator.prepare(pc.make_loader(range(40), list, **options))
+    if state:
+        loader.load_state_dict(state)
+    return loader
+
+
+def epochs(loader, first, *, told):
+    for epoch in range(first, 6):
+        if told:
+            loader.set_epoch(epoch)
+        yield from loader
+
+
+whole = stateful()
+unbroken = [(batch, copy.deepcopy(whole.state_dict())) for batch in epochs(whole, 0, told=False)]
+step = 2 * len(whole) + 1
+for name, told in (("told", True), ("untold", False)):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        rest = list(epochs(stateful(unbroken[step][1]), 2, told=told))
+    record[name] = {
+        "is_exact": rest == [batch for batch, _ in unbroken[step + 1 :]],
+        "warns": any("loader.set_epoch(epoch)" in str(warning.message) for warning in caught),
+    }
 Path(sys.argv[1], f"{accelerator.process_index}.json").write_text(json.dumps(record))
 accelerator.end_training()

@@ -7,6 +7,7 @@ import torch
 
 import padcollate as pc
 from tests.jobs import toy
+from tests.processes import recipe
 
 
 class Model(lightning.LightningModule):
@@ -35,17 +36,29 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.05)
 
 
-def fit(folder, devices, epochs, workers=0, checkpoint=None, **options):
+def fit(folder, devices, epochs, workers=0, checkpoint=None, kind=Model, **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     options = {"use_distributed_sampler": False, **quiet, **options}
     trainer = lightning.Trainer(
         accelerator="cpu", devices=devices, max_epochs=epochs, default_root_dir=folder, **options
     )
-    model = Model(workers)
+    model = kind(workers)
     trainer.fit(model, ckpt_path=checkpoint)
     return trainer, {"epochs": list(model.epochs.values()), "losses": model.losses}
 
 
+def fit_stream(*arguments, **options):
+    """The manual's recipe, with files of 5, 77 and 9 samples in place of its data."""
+    *_, code, settings = recipe("frameworks.md", "class StreamModel").split("\n\n\n")
+    samples = toy.samples()
+    files = [samples[:5], samples[5:82], samples[82:]]
+    stream = pc.BucketStream(files, toy.length, budget=60, reader=iter, shard=True)
+    names = {"pc": pc, "Model": Model, "stream": stream}
+    exec(f"{code}\n{settings.splitlines()[0]}", names)
+    return fit(*arguments, kind=names["StreamModel"], **names["options"], **options)
+
+
 if __name__ == "__main__":
-    trainer, record = fit(sys.argv[1], 2, 3, strategy="ddp")
+    trainer, record = fit(sys.argv[1], 3, 3, strategy="ddp")
+    _, record["stream"] = fit_stream(sys.argv[1], 3, 3, strategy="ddp")
     Path(sys.argv[1], f"{trainer.global_rank}.json").write_text(json.dumps(record))

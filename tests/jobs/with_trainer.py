@@ -1,6 +1,5 @@
-"""The manual's Trainer recipe, unbroken and resumed in its second epoch."""
+"""The manual's Trainer recipes, unbroken and resumed in the second epoch."""
 
-import re
 import sys
 from pathlib import Path
 
@@ -11,11 +10,10 @@ import transformers
 
 import padcollate as pc
 from tests.huggingface.tiny_models import tiny_model, tiny_tokenizer
-from tests.processes import ROOT
+from tests.processes import recipe
 
-page = (ROOT / "docs" / "transformers.md").read_text()
-(recipe,) = [code for code in re.findall(r"(?s)```python\n(.*?)```", page) if "class Set" in code]
-assert len([line for line in recipe.splitlines() if line.strip()]) <= 10
+for_table = recipe("transformers.md", "class SetEpoch")
+assert len([line for line in for_table.splitlines() if line.strip()]) <= 10
 rows = [[4 + (start + i) % 60 for i in range(3 + start % 20)] for start in range(60)]
 table = datasets.Dataset.from_dict({"input_ids": rows, "labels": rows})
 
@@ -24,7 +22,7 @@ def train(checkpoint=None, callback=True):
     model = tiny_model("gpt2")
     collate = pc.TransformersCollate(tiny_tokenizer(), model=model, padding_free=True)
     names = {"pc": pc, "transformers": transformers, "table": table, "collate": collate}
-    exec(recipe, names)
+    exec(for_table, names)
     steps = len(names["loader"]) // int(sys.argv[2]) + 1
     arguments = transformers.TrainingArguments(
         sys.argv[1], use_cpu=True, save_steps=steps, learning_rate=0.01, report_to=[]
@@ -42,3 +40,32 @@ assert not torch.equal(unbroken["lm_head.weight"], tiny_model("gpt2").lm_head.we
 if sys.argv[2] != "1":
     with pytest.warns(UserWarning, match="has not told this sampler its epoch"):
         train(True, callback=False)
+
+
+def train_from_stream(checkpoint=None):
+    """The weights, and the documents of each batch. Rank 0 has all the long documents."""
+    model = tiny_model("gpt2")
+    collate = pc.TransformersCollate(tiny_tokenizer(), model=model, padding_free=True)
+    uneven = [[4 + n] * (3 if n % 2 else 30) for n in range(24)]
+    source = [{"input_ids": row, "labels": row} for row in uneven]
+    names = {"pc": pc, "transformers": transformers, "table": source, "collate": collate}
+    exec(recipe("transformers.md", "class StreamTrainer"), names)
+    seen = []
+    model.register_forward_pre_hook(
+        lambda _, __, batch: seen.append(batch["input_ids"].unique().tolist()), with_kwargs=True
+    )
+    folder = Path(sys.argv[1], "stream")
+    options = {"max_steps": 9, "save_steps": 5, "gradient_accumulation_steps": 2}
+    arguments = transformers.TrainingArguments(folder, use_cpu=True, learning_rate=0.01, **options)
+    names["StreamTrainer"](model, arguments).train(checkpoint and str(folder / "checkpoint-5"))
+    return model.state_dict(), seen
+
+
+(unbroken, seen), (resumed, rest) = train_from_stream(), train_from_stream(True)
+torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+assert (len(seen), rest) == (18, seen[10:])
+shares = [seen] * int(sys.argv[2])
+if len(shares) > 1:
+    torch.distributed.all_gather_object(shares, seen)
+first_pass = [batch for step in zip(*shares) for batch in step][:7]
+assert sorted(token for batch in first_pass for token in batch) == list(range(4, 28)), first_pass
