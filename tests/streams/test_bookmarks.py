@@ -141,14 +141,14 @@ def test_a_stream_rebuilt_before_every_batch_gives_the_same_batches(kind, size, 
 
 
 def shard_order(batches):
-    return list(dict.fromkeys(row["id"] // 50 for batch in batches for row in batch))
+    return list(dict.fromkeys(row["id"] // 40 for batch in batches for row in batch))
 
 
 @pytest.mark.parametrize("shard", [False, True])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_pass_after_a_resumed_one_is_whole(workers, shard):
     def loader(state=None):
-        source = table(200).map(tokenize)
+        source = table(200, 5).map(tokenize)
         stream = STREAMS["bucket"](source, buffer_size=20, shard=shard, forward_epoch=True)
         return stateful(stream, workers, state, persistent_workers=workers > 0)
 
