@@ -7,7 +7,8 @@ from torch import Tensor
 
 from padcollate.errors import CollateError
 from padcollate.fields.column import Column
-from padcollate.huggingface.sample_fields import padded, stacked
+from padcollate.huggingface.collate_setup import Setup
+from padcollate.huggingface.sample_fields import IDS, Fields, padded, stacked
 from padcollate.huggingface.tokens import Tokens, without_first_axis
 
 # For each field, the number of axes that one sample has.
@@ -19,7 +20,19 @@ def without_batch_axis(column: Column, rank: int) -> Column:
     return without_first_axis(column, wrapped)
 
 
-def collate_audio(
+def take_audio(fields: Fields, setup: Setup) -> dict[str, Tensor]:
+    """Audio and its mask. Beside token ids, the attention mask is theirs."""
+    batch = {}
+    has_ids = IDS in fields
+    for key in AUDIO_FIELDS.keys() & fields.keys():
+        given = None if has_ids else fields.pop("attention_mask", None)
+        batch[key], mask = _collated(fields.pop(key), given, setup.extractor, setup.multiple_of)
+        if mask is not None and not has_ids:
+            batch["attention_mask"] = mask
+    return batch
+
+
+def _collated(
     column: Column, mask: Column | None, extractor: Any, multiple_of: int | None
 ) -> tuple[Tensor, Tensor | None]:
     """The field, and its attention mask if the samples have one or the extractor gives one."""
@@ -33,6 +46,11 @@ def collate_audio(
             if extractor is None
             else "Let the feature extractor pad each clip to full length, as it does by default."
         )
+        if extractor is not None and all(len(shape) == 1 for shape in column.shapes()):
+            raise CollateError(
+                "'input_features' holds waveforms. To compute Whisper's features from them, pass "
+                'fields={"input_features": audio.PadFeatures(audio.WhisperLogMel())}.'
+            )
         return stacked(column, advice).float(), None if mask is None else stacked(mask, advice)
     if extractor is None:
         raise CollateError(

@@ -22,9 +22,12 @@ _PADDING_FREE_FAMILIES = """
     qwen3_moe seed_oss smollm3 starcoder2
 """
 PADDING_FREE_FAMILIES = tuple(_PADDING_FREE_FAMILIES.split())
+# These encoders look for documents in `position_ids` too. Others, such as ModernBERT, do not.
+PADDING_FREE_ENCODERS = ("bert", "camembert", "electra", "roberta", "xlm-roberta")
 # The oldest transformers version in which each was tested to be safe. In 5.3, these five let one
 # document attend to another.
 _SAFE_FROM = dict.fromkeys(["afmoe", "biogpt", "gpt_bigcode", "gpt_oss", "opt"], (5, 27))
+_SAFE_FROM |= dict.fromkeys(PADDING_FREE_ENCODERS, (5, 27))
 _OTHERS_SAFE_FROM = (5, 3)
 _BASE = "PreTrainedModel"
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
@@ -81,6 +84,8 @@ class ModelFacts:
     shift: Shift | None
     # Why its documents might not stay apart in one row, if there is any such reason.
     leak: str | None
+    # The position of a document's first token.
+    first_position: int = 0
 
     @property
     def pools_by_pad_id(self) -> bool:
@@ -102,6 +107,8 @@ def read_model(given: Any) -> ModelFacts:
         task = Task.UNKNOWN  # the user's own head is around it
     is_decoder = _is_decoder(model, task)
     needs_positions, takes_left_padding = _positions(given, model) if is_decoder else (False, False)
+    if _adds_virtual_tokens(given):  # padding would come between them and the sample
+        needs_positions = takes_left_padding = False
     is_language_model = task is Task.LANGUAGE_MODEL
     return ModelFacts(
         name=name,
@@ -114,7 +121,8 @@ def read_model(given: Any) -> ModelFacts:
         takes_mask=_takes(model, "attention_mask") and _passes_keywords(given, "attention_mask"),
         counts_first_label=is_language_model and getattr(model, "loss_type", None) != "ForCausalLM",
         shift=_shift(model) if task is Task.SEQ2SEQ else None,
-        leak=_leak(given, model, task),
+        leak=_adapter_leak(given) or _leak(given, model, task),
+        first_position=_first_position(model),
     )
 
 
@@ -137,11 +145,39 @@ def _positions(given: Any, model: Any) -> tuple[bool, bool]:
     # Models that see images work out positions for themselves.
     if model.config.model_type in _RELATIVE_FAMILIES or hasattr(model.config, "vision_config"):
         return False, True
-    # RoBERTa-style models count positions from their pad id.
-    counts_from_pad = any(hasattr(m, "create_position_ids_from_input_ids") for m in given.modules())
-    if counts_from_pad or not _takes(model, "position_ids"):
+    if _counts_from_pad(given) or not _takes(model, "position_ids"):
         return False, False
     return True, _passes_keywords(given, "position_ids")
+
+
+def _counts_from_pad(model: Any) -> bool:
+    """RoBERTa-style models count positions from their pad id."""
+    return any(hasattr(module, "create_position_ids_from_input_ids") for module in model.modules())
+
+
+def _first_position(model: Any) -> int:
+    is_offset = model.config.model_type in PADDING_FREE_ENCODERS and _counts_from_pad(model)
+    return int(model.config.pad_token_id) + 1 if is_offset else 0
+
+
+def _adapter_configs(given: Any) -> list[Any]:
+    """Those of PEFT, whether it wraps the model or was added to it."""
+    found = (getattr(module, "peft_config", None) for module in given.modules())
+    return [config for configs in found if isinstance(configs, dict) for config in configs.values()]
+
+
+def _adds_virtual_tokens(given: Any) -> bool:
+    return any(config.is_prompt_learning for config in _adapter_configs(given))
+
+
+def _adapter_leak(given: Any) -> str | None:
+    if _adds_virtual_tokens(given):
+        return "its PEFT adapter puts virtual tokens before each row, and not before each document"
+    if any(getattr(config, "alora_invocation_tokens", None) for config in _adapter_configs(given)):
+        return (
+            "its activated LoRA adapter is switched on once in each row, and not in each document"
+        )
+    return None
 
 
 def _takes(model: Any, name: str) -> bool:
@@ -205,15 +241,15 @@ def _leak(given: Any, model: Any, task: Task) -> str | None:
         return "it gives one result for each row"
     if others:
         return f"its {' and '.join(others)} layers may carry one document into the next"
-    if config.model_type not in PADDING_FREE_FAMILIES:
+    is_known_encoder = config.model_type in PADDING_FREE_ENCODERS and task is Task.PER_TOKEN
+    if config.model_type not in PADDING_FREE_FAMILIES and not is_known_encoder:
         return f"{config.model_type!r} is not among the families that are known to be safe"
     if not type(inner).__module__.startswith("transformers.") or task is Task.UNKNOWN:
         return "it has custom code, which cannot be checked from its config"
     if not _passes_keywords(given) or not _passes_keywords(model):
         return "its forward() takes no **kwargs, so the document boundaries would not reach it"
-    if getattr(config, "use_bidirectional_attention", False) or not getattr(
-        config, "is_causal", True
-    ):
+    is_bidirectional = getattr(config, "use_bidirectional_attention", False)
+    if not is_known_encoder and (is_bidirectional or not getattr(config, "is_causal", True)):
         return "its attention is not causal"
     if kernel not in _MASKING_KERNELS and "flash" not in kernel:
         return f"its attention, {kernel!r}, is not one of transformers' own"

@@ -1,6 +1,8 @@
 """Read the fields of samples for transformers, and give them the dtypes that models expect."""
 
+import contextlib
 import functools
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -9,13 +11,13 @@ from torch import Tensor
 
 from padcollate.collate import columns
 from padcollate.errors import CollateError, ShapeMismatchError, StructureMismatchError
-from padcollate.fields.column import Column
+from padcollate.fields.column import Column, shape_of
 from padcollate.fields.context import Context
 from padcollate.fields.convert import has_none
 from padcollate.fields.field import field_of
-from padcollate.results import PaddedBatch
+from padcollate.results import ListBatch, MaybeBatch, PackedRows, PaddedBatch, RaggedBatch
 from padcollate.rules import Pad
-from padcollate.structure.containers import container_of
+from padcollate.structure.containers import Keys, container_of
 from padcollate.structure.kinds import (
     Kind,
     is_number_tuple,
@@ -25,14 +27,22 @@ from padcollate.structure.kinds import (
 )
 
 Side = Literal["right", "left"]
+# The samples' fields that no step has yet taken, by name.
+Fields = dict[Any, Column]
 
+IDS = "input_ids"
+# These are 1 for the tokens of an answer, and 0 for those of its prompt.
+MASKS = ("assistant_masks", "completion_mask")
 LABEL_NAMES = ("labels", "label", "label_ids")
 # These have None for special tokens, and so may look like numbers in one batch and not the next.
 _LISTS = ("word_ids", "sequence_ids")
 
 
-def split_fields(context: Context) -> dict[Any, Column]:
-    """Return the fields by name. The labels are under "labels", but their path keeps their name."""
+def split_fields(context: Context, optional: Sequence[str]) -> Fields:
+    """Return the fields by name. The labels are under "labels", but their path keeps their name.
+
+    A sample that lacks an `optional` field, which another has, gets None for it.
+    """
     samples = context.samples
     whole = Column((), samples, context)
     named = (Kind.MAPPING, Kind.DATACLASS)
@@ -44,7 +54,7 @@ def split_fields(context: Context) -> dict[Any, Column]:
             whole.describe_samples(odd, lambda i: f"has type {type_name(samples[i])}"),
             advice="Return what the tokenizer gives, or {'input_ids': ids}.",
         )
-    keys, values = columns.split(whole, container_of(whole.examples[0]))
+    keys, values = _split(whole, optional)
     fields = {key: Column((key,), column, context) for key, column in zip(keys, values)}
     labels = [fields.pop(name) for name in LABEL_NAMES if name in fields]
     labels = [column for column in labels if column.types != {type(None)}]
@@ -54,6 +64,21 @@ def split_fields(context: Context) -> dict[Any, Column]:
             "would be the model's labels. Remove or rename one."
         )
     return fields | ({"labels": labels[0]} if labels else {})
+
+
+def _split(whole: Column, optional: Sequence[str]) -> tuple[Keys, list[Sequence[Any]]]:
+    container = container_of(whole.examples[0])
+    with contextlib.suppress(StructureMismatchError):
+        return columns.split(whole, container)
+    present = {key for sample in whole.values for key in container_of(sample).keys(sample)}
+    return columns.split_optional(
+        whole, container, [key for key in dict.fromkeys(optional) if key in present]
+    )
+
+
+def owner_of_labels(fields: Fields) -> str:
+    """The labels belong to the decoder's tokens if there are any."""
+    return "decoder_input_ids" if "decoder_input_ids" in fields else IDS
 
 
 def is_numeric(column: Column) -> bool:
@@ -90,6 +115,42 @@ def padded(
 @functools.lru_cache(maxsize=64)
 def _pad(value: float, side: Side, multiple_of: int | None, dtype: torch.dtype | None) -> Pad:
     return Pad(dim=0, value=value, side=side, multiple_of=multiple_of, dtype=dtype)
+
+
+def without_tensor_lists(column: Column) -> Column:
+    """A processor gives a list of tensors unless it is asked for one. Stack those that can be."""
+
+    def can_stack(value: Any) -> bool:
+        is_tensors = isinstance(value, list) and all(isinstance(item, Tensor) for item in value)
+        return is_tensors and len({(item.shape, item.dtype) for item in value}) == 1
+
+    if list not in column.types:
+        return column
+    values = [torch.stack(value) if can_stack(value) else value for value in column.values]
+    return Column(column.path, values, column.context)
+
+
+def plain(result: Any) -> Any:
+    """A rule's result without its lengths. Lists of items are joined, as images are."""
+    if isinstance(result, PaddedBatch | PackedRows | MaybeBatch):
+        return plain(result.data)
+    if isinstance(result, RaggedBatch | ListBatch):
+        return plain(result.values)
+    return result
+
+
+def rule_advice(name: Any) -> str:
+    return f"give it a rule, as in fields={{{name!r}: Pad(dim=0)}}, or Ragged() to join it."
+
+
+def not_flattened(column: Column, other_fix: str = "") -> CollateError:
+    return column.make_error(
+        CollateError,
+        "padding_free=True joins all samples in one row, and this field does not have one entry "
+        "for each token of 'input_ids'",
+        column.describe_samples([0], lambda _: f"has shape {shape_of(column.values[0])}"),
+        advice=f"Use padding_free=False.{other_fix}",
+    )
 
 
 def label_dtype(column: Column) -> torch.dtype:

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import padcollate as pc
-from padcollate.huggingface.model_facts import PADDING_FREE_FAMILIES
+from padcollate.huggingface.model_facts import PADDING_FREE_ENCODERS, PADDING_FREE_FAMILIES
 from padcollate.testing import assert_isolated
 from tests.huggingface.tiny_models import PAD, tiny_model, tiny_tokenizer
 from tests.processes import ROOT
@@ -60,7 +60,7 @@ def by_document(module, query, key, value, attention_mask, *, cu_seq_lens_q, **o
     sizes = cu_seq_lens_q.diff().tolist()
     parts = zip(*(tensor.split(sizes, 2) for tensor in (query, key, value)))
     attend = torch.nn.functional.scaled_dot_product_attention
-    found = torch.cat([attend(*part, is_causal=True) for part in parts], 2)
+    found = torch.cat([attend(*part, is_causal=module.is_causal) for part in parts], 2)
     return found.transpose(1, 2).contiguous(), None
 
 
@@ -76,6 +76,24 @@ def test_each_accepted_family_is_isolated_by_masks_and_by_a_kernel(family):
         torch.testing.assert_close(model(**collate(SAMPLES)).logits, alone, rtol=1e-3, atol=1e-3)
     with pytest.raises(ValueError, match="not one of transformers' own"):
         pc.TransformersCollate(TOKENIZER, model=model, padding_free=True)
+
+
+@pytest.mark.parametrize("family", PADDING_FREE_ENCODERS)
+def test_each_accepted_encoder_is_isolated_in_a_row_longer_than_its_positions(family):
+    model, samples = tiny_model(family, "ForMaskedLM"), SAMPLES * 5
+    collate = pc.TransformersCollate(TOKENIZER, model=model, padding_free=True, multiple_of=8)
+    assert_isolated(model, collate, samples)
+    transformers.AttentionInterface.register("by_document", by_document)
+    with torch.no_grad():
+        alone = torch.cat([model(torch.tensor([s["input_ids"]])).logits for s in samples], 1)
+        found = tiny_model(family, "ForMaskedLM", "by_document")(**collate(samples)).logits
+    torch.testing.assert_close(found[:, :95], alone, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(("family", "head"), [("modernbert", "ForMaskedLM"), ("bert", "")])
+def test_other_encoders_and_pooled_outputs_are_refused(family, head):
+    with pytest.raises(ValueError, match="not among the families"):
+        pc.TransformersCollate(TOKENIZER, model=tiny_model(family, head), padding_free=True)
 
 
 @pytest.mark.parametrize("family", ["lfm2", "qwen3_next"])

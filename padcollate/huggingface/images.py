@@ -1,0 +1,148 @@
+"""Join the image fields of vision-language samples, as their processor would for a whole batch."""
+
+from typing import Any
+
+from torch import Tensor
+
+from padcollate.errors import CollateError, ShapeMismatchError
+from padcollate.fields.column import Column
+from padcollate.huggingface import sample_fields
+from padcollate.huggingface.audio_fields import without_batch_axis
+from padcollate.huggingface.collate_setup import Setup
+from padcollate.huggingface.image_families import PIXELS, ImageFamily, as_array, family_of
+from padcollate.huggingface.sample_fields import IDS, Fields
+from padcollate.rules import Pad, Ragged, Rule, Stack
+
+# A sample that has no images may lack these.
+IMAGE_FIELDS = (PIXELS, "image_grid_thw", "image_sizes", "pixel_attention_mask")
+
+_UNKNOWN_FAMILY = (
+    "TransformersCollate joins the images of Qwen-VL, LLaVA, LLaVA-NeXT, Gemma 3 and SmolVLM, if "
+    "it is given their processor. For another family, give each image field a rule. Most take "
+    'their images end to end: fields={"pixel_values": Ragged(none="empty")}.'
+)
+_AS_GIVEN = "Keep every field as the processor gives it for one sample."
+_STACK, _JOIN, _PAD = Stack(), Ragged(), Pad(dim=0, none="empty")
+
+
+def placeholder_ids(setup: Setup) -> list[int]:
+    """The tokens that stand for an image, a video or a clip in the text."""
+    found: set[int | None] = set()
+    for kind in ("image", "video", "audio"):
+        found.update(getattr(setup.processor, f"{kind}_token_ids", ()))
+        if setup.model is not None:
+            found.add(getattr(setup.model.config, f"{kind}_token_id", None))
+    return sorted(token for token in found if isinstance(token, int))
+
+
+def take_images(fields: Fields, setup: Setup) -> dict[str, Tensor]:
+    """The fields of an unknown family are left in `fields`, to be stacked."""
+    if PIXELS not in fields:
+        return {}
+    if IDS not in fields:
+        fields[PIXELS] = without_batch_axis(fields[PIXELS], 3)
+        return {}
+    family = family_of(setup.processor, fields)
+    if family is None:
+        _check_stackable(fields, setup)
+        return {}
+    columns = {name: _per_sample(fields.pop(name), rank) for name, rank in family.ranks(fields)}
+    _check_complete(columns, family)
+    _check_placeholders(columns, fields[IDS], family, setup.processor)
+    if all(images is None for images in columns[PIXELS].values):
+        return {}
+    return {name: _joined(name, column, family) for name, column in columns.items()}
+
+
+def _check_stackable(fields: Fields, setup: Setup) -> None:
+    for column in [fields[name] for name in IMAGE_FIELDS if name in fields]:
+        if column.types == {type(None)}:
+            del fields[column.path[0]]
+        elif type(None) in column.types or sample_fields.is_numeric(column):
+            shapes = [str(shape) if shape else "no image" for shape in column.shapes()]
+            if len(set(shapes)) > 1:
+                reason, advice = "the images differ", _UNKNOWN_FAMILY
+                raise column.mismatch(ShapeMismatchError, reason, "shape", shapes, advice=advice)
+        elif setup.processor is not None:
+            reason = (
+                f"it is a list, and the layout of {type(setup.processor).__name__} is not known"
+            )
+            raise column.make_error(CollateError, reason, advice=_UNKNOWN_FAMILY)
+
+
+def _per_sample(column: Column, rank: int) -> Column:
+    """Each sample's images, or patches, as a sequence of this rank. None stands for no images."""
+    values: list[Any] = []
+    for position, (value, shape) in enumerate(zip(column.values, column.shapes())):
+        if value is None or 0 in shape:
+            values.append(None)
+        elif len(shape) == rank:
+            values.append(value)
+        elif len(shape) == rank + 1 and shape[0] == 1:  # with the batch axis of a single sample
+            values.append(value[0])
+        elif len(shape) == rank - 1:  # one image, squeezed
+            values.append([value])
+        else:
+            raise column.make_error(
+                ShapeMismatchError,
+                f"a sample should have {rank} axes",
+                column.describe_samples([position], lambda i: f"has shape {column.shapes()[i]}"),
+                advice=f"{_AS_GIVEN} {_UNKNOWN_FAMILY}",
+            )
+    return Column(column.path, values, column.context)
+
+
+def _check_complete(columns: Fields, family: ImageFamily) -> None:
+    """A family's other field, if it has one, must describe the same images as the pixels."""
+    if missing := family.required - columns.keys():
+        raise CollateError(
+            f"The samples have {PIXELS!r} and no {min(missing)!r}, which the model needs to read "
+            f"them. {_AS_GIVEN}"
+        )
+    other = next((column for name, column in columns.items() if name != PIXELS), None)
+    if other is None:
+        return
+    wanted = [0 if value is None else family.pixel_rows(value) for value in other.values]
+    found = [0 if value is None else len(value) for value in columns[PIXELS].values]
+    if odd := [i for i, count in enumerate(found) if count != wanted[i]]:
+        raise other.make_error(
+            ShapeMismatchError,
+            f"it must describe the rows of {PIXELS!r}",
+            other.describe_samples(odd, lambda i: f"describes {wanted[i]}, and has {found[i]}"),
+            advice=_AS_GIVEN,
+        )
+
+
+def _check_placeholders(columns: Fields, ids: Column, family: ImageFamily, processor: Any) -> None:
+    """A model fills the placeholders of the whole batch in order, and checks only their total."""
+    token = family.placeholder(processor)
+    if token is None:
+        return
+    wanted = []
+    for position, pixels in enumerate(columns[PIXELS].values):
+        own = {name: column.values[position] for name, column in columns.items()}
+        wanted.append(0 if pixels is None else family.token_count(processor, own))
+    found = [int((as_array(row) == token).sum()) for row in ids.values]
+    if odd := [i for i, count in enumerate(found) if count != wanted[i]]:
+        raise ids.make_error(
+            ShapeMismatchError,
+            "it must have a placeholder for each token of the sample's images",
+            ids.describe_samples(odd, lambda i: f"has {found[i]}, and its images need {wanted[i]}"),
+            advice="If truncation cut an image off, raise max_length, use smaller images, or leave "
+            "that sample out.",
+        )
+
+
+def _joined(name: str, column: Column, family: ImageFamily) -> Any:
+    if family.has_row_for_each_sample:
+        return sample_fields.plain(_PAD._run(sample_fields.without_tensor_lists(column)))
+    owners = [position for position, value in enumerate(column.values) if value is not None]
+    rule: Rule
+    if name == PIXELS and family.has_flat_patches:
+        rule, values = _JOIN, [column.values[position] for position in owners]
+    else:
+        values = [image for position in owners for image in column.values[position]]
+        owners = [position for position in owners for _ in range(len(column.values[position]))]
+        rule = _PAD if name == PIXELS and family.pads_tiles else _STACK
+    joined = rule._run(Column(column.path, values, column.context.at_positions(owners)))
+    return sample_fields.plain(joined)

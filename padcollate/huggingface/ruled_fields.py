@@ -1,0 +1,101 @@
+"""The `fields` option: collate a field by the user's rule, and give the model a plain tensor."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from padcollate.collate import build
+from padcollate.collate.field_tree import leaf
+from padcollate.collate.ruleset import RuleSpec, is_optional, resolve
+from padcollate.errors import CollateError
+from padcollate.fields.column import Column
+from padcollate.huggingface import sample_fields
+from padcollate.huggingface.audio_fields import AUDIO_FIELDS, without_batch_axis
+from padcollate.huggingface.collate_setup import Setup
+from padcollate.huggingface.padding_free import IGNORED, signed
+from padcollate.huggingface.sample_fields import IDS, Fields
+from padcollate.huggingface.tokens import Tokens
+from padcollate.results import PaddedBatch
+from padcollate.results.padded import real_entries
+from padcollate.rules import ArrayRule, Rule
+
+_LABELS = ("labels", "shift_labels")
+
+
+def checked_rules(
+    given: Mapping[str, RuleSpec] | None, setup: Setup, labels: Any
+) -> dict[str, Rule]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise TypeError(f"fields must be a dict from field names to rules, not {given!r:.80}.")
+    # The samples' "label" and "label_ids" are the model's "labels".
+    names = ["labels" if name in sample_fields.LABEL_NAMES else name for name in given]
+    # These must line up with each other, token for token.
+    taken = {IDS}
+    if setup.padding_free or labels is not None:
+        taken |= {*_LABELS, "attention_mask", "position_ids", labels}
+    if clashes := taken.intersection(names):
+        raise ValueError(
+            f"fields cannot give {min(clashes)!r} a rule, since TransformersCollate lays it out "
+            "with the other per-token fields. To choose all their rules, pass a Collate's batch "
+            "through to_transformers."
+        )
+    return dict(zip(names, map(resolve, given.values())))
+
+
+def take_ruled(fields: Fields, rules: Mapping[str, Rule], setup: Setup) -> dict[str, Any]:
+    batch: dict[str, Any] = {}
+    for column in fields.values() if rules else ():
+        # So that a rule can look at a field beside its own, such as the sample rate.
+        column.context.walked.values[column.path] = column.values
+    for name, rule in rules.items():
+        if name not in fields or fields[name].types == {type(None)}:
+            fields.pop(name, None)
+            _check_may_be_absent(name, rule, fields)
+            continue
+        column = fields.pop(name)
+        if name in AUDIO_FIELDS:
+            column = without_batch_axis(column, 1)
+        if isinstance(rule, ArrayRule):
+            column = sample_fields.without_tensor_lists(column)
+        result = build.run(leaf(column, rule))
+        batch[name] = sample_fields.plain(result)
+        if isinstance(result, PaddedBatch):
+            _check_side(column, result, fields.get(IDS), setup)
+            batch |= _for_padding(name, result, fields, setup)
+    return batch
+
+
+def _check_may_be_absent(name: str, rule: Rule, fields: Fields) -> None:
+    if not is_optional(rule) and getattr(rule, "none", None) != "empty":
+        raise CollateError(
+            f"fields has a rule for {name!r}, and no sample of this batch has a value for it. They "
+            f"have: {', '.join(map(repr, fields)) or 'nothing else'}. Trainer removes any field "
+            "that the model does not name, unless you pass remove_unused_columns=False. If it may "
+            'be absent, give its rule none="empty".'
+        )
+
+
+def _check_side(column: Column, result: PaddedBatch, ids: Column | None, setup: Setup) -> None:
+    if ids is None or setup.tokenizer is None or setup.padding_free or result._side == setup.side:
+        return
+    lengths = Tokens(ids).lengths
+    if len(set(lengths)) > 1 and result.lengths.tolist() == lengths:
+        raise column.make_error(
+            CollateError,
+            f"it has an entry for each token, and the tokens are padded on the {setup.side}",
+            advice=f'Give its rule side="{setup.side}".',
+        )
+
+
+def _for_padding(name: str, result: PaddedBatch, fields: Fields, setup: Setup) -> dict[str, Any]:
+    """What tells the model where this field's padding is."""
+    if name in _LABELS:
+        return {name: signed(result.data).masked_fill(~real_entries(result), IGNORED)}
+    # Beside token ids, the attention mask is theirs.
+    if name not in AUDIO_FIELDS or IDS in fields or "attention_mask" in fields:
+        return {}
+    # A model that was trained with no mask, as wav2vec2-base was, does worse with one.
+    if name == "input_values" and not getattr(setup.extractor, "return_attention_mask", True):
+        return {}
+    return {"attention_mask": result.mask().int()}

@@ -1,0 +1,69 @@
+"""Labels that are not one for each input token: classes, scores, or a decoder's own sequence."""
+
+from typing import Any
+
+import torch
+
+from padcollate.fields.column import Column, shape_of
+from padcollate.huggingface import sample_fields
+from padcollate.huggingface.audio_fields import without_batch_axis
+from padcollate.huggingface.collate_setup import Setup
+from padcollate.huggingface.model_facts import Task
+from padcollate.huggingface.padding_free import IGNORED
+from padcollate.huggingface.sample_fields import IDS, Fields, label_dtype, not_flattened, stacked
+from padcollate.huggingface.tokens import Tokens
+
+
+def take_targets(fields: Fields, setup: Setup) -> dict[str, Any]:
+    """Take the labels out of `fields`, unless they follow a field of token ids."""
+    ids = fields.get(sample_fields.owner_of_labels(fields))
+    if "labels" not in fields or _are_per_token(fields["labels"], ids, setup):
+        return {}
+    batch = _collated(fields.pop("labels"), setup, has_ids=ids is not None)
+    if "decoder_input_ids" in batch and "decoder_attention_mask" in fields:
+        rows = without_batch_axis(fields.pop("decoder_attention_mask"), 1)
+        padded = sample_fields.padded(rows, 0, "right", setup.multiple_of, torch.int64)
+        batch["decoder_attention_mask"] = padded.data
+    return batch
+
+
+def _are_per_token(labels: Column, ids: Column | None, setup: Setup) -> bool:
+    if ids is None or not any(labels.shapes()):
+        return False
+    if ids.path != (IDS,) or setup.task in (Task.LANGUAGE_MODEL, Task.PER_TOKEN):
+        return True
+    if setup.task not in (Task.UNKNOWN, Task.BASE) or setup.has_decoder:
+        return False
+    tokens = Tokens(ids)
+    misfits = len(tokens.misfits(tokens.rows(labels)))
+    # Vectors of one size, as for multi-label classification, are floats or are named "label".
+    is_vector = label_dtype(labels).is_floating_point or (
+        labels.path == ("label",) and misfits == len(tokens.lengths)
+    )
+    return not (misfits and is_vector and sample_fields.have_one_shape(labels))
+
+
+def _collated(labels: Column, setup: Setup, *, has_ids: bool) -> dict[str, Any]:
+    if setup.padding_free:
+        raise not_flattened(labels)
+    dtype = label_dtype(labels)
+    is_sequence = any(labels.shapes()) and not dtype.is_floating_point
+    is_target = setup.has_decoder or not has_ids
+    if setup.task in (Task.PER_SAMPLE, Task.MULTIPLE_CHOICE) or not (is_sequence and is_target):
+        found = stacked(labels, "A sample's label is a number, or a vector of a fixed size.")
+        return {"labels": found.to(torch.float32 if found.is_floating_point() else dtype)}
+    labels = _without_start_token(without_batch_axis(labels, 1), setup.tokenizer)
+    # Pad on the right whatever the tokenizer says, because no mask hides a decoder's padding.
+    data = sample_fields.padded(labels, IGNORED, "right", setup.multiple_of, dtype).data
+    if setup.model is None or setup.model.shift is None:
+        return {"labels": data}
+    return {"labels": data, "decoder_input_ids": setup.model.shift(data)}
+
+
+def _without_start_token(labels: Column, tokenizer: Any) -> Column:
+    """Whisper's tokenizer adds the start token, and so does the model."""
+    if not type(tokenizer).__name__.startswith("Whisper"):
+        return labels
+    start = tokenizer.convert_tokens_to_ids("<|startoftranscript|>")
+    rows = [v[1:] if shape_of(v) and len(v) and v[0] == start else v for v in labels.values]
+    return Column(labels.path, rows, labels.context)
