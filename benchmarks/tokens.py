@@ -65,6 +65,15 @@ def run() -> None:
         collates = {OURS: ours, _STOCK: stock}
         _row(work, race({name: lambda c=c: c(samples) for name, c in collates.items()}), least)
 
+    bert = transformers.AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
+    unlabelled = [{"input_ids": row, "attention_mask": [1] * len(row)} for row in rows]
+    masking = {
+        OURS: pc.TransformersCollate(bert, labels="mlm"),
+        _STOCK: transformers.DataCollatorForLanguageModeling(bert),
+    }
+    times = race({name: lambda c=c: c(unlabelled) for name, c in masking.items()})
+    _row("The same, masked for BERT", times, 5)
+
     arrays = [{key: np.array(row) for key, row in sample.items()} for sample in samples]
     padding, plain = pc.TransformersCollate(tokenizer, model=model), pc.Collate()
     times = race({OURS: lambda: padding(arrays), "plain": lambda: plain(arrays)})

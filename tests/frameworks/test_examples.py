@@ -1,11 +1,14 @@
 """The programs in examples/, run as a user would."""
 
 import collections
+import itertools
 import json
 import re
 
 import torch
+import transformers
 
+from examples import chat_finetune
 from tests.processes import ROOT, python, torchrun
 
 EXAMPLES = ROOT / "examples"
@@ -48,3 +51,20 @@ def test_pretraining_on_uneven_shards_sees_everything_and_resumes_after_a_kill(t
         tokens = collections.Counter(token for row in copies_removed for token in row)
         # A byte's token is its value plus 3, and 1 ends a document.
         assert tokens == {1: 70} | {ord(letter) + 3: n for letter, n in lengths.items()}
+
+
+def test_chat_finetuning_runs_with_no_arguments_and_learns_the_answers(tmp_path):
+    output = python(EXAMPLES / "chat_finetune.py", cwd=tmp_path).stdout
+    before, after = re.findall(r"^(?:Before|After): (.*)", output, re.MULTILINE)
+    assert "Beep!" not in before
+    assert after.startswith("'Beep!")
+    assert (tmp_path / "chat-out" / "adapter_model.safetensors").exists()
+
+
+def test_chat_finetuning_marks_exactly_the_assistants_turns():
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    turns = {"system": "Be brief.", "user": "Où?", "assistant": "Là 🙂"}
+    chat = [{"role": role, "content": text} for role, text in turns.items()]
+    found = chat_finetune.tokenize(chat + chat[1:], tokenizer)
+    answers = list(itertools.compress(found["input_ids"], found["assistant_masks"]))
+    assert tokenizer.decode(answers) == "Là 🙂<|im_end|>\n" * 2
