@@ -42,7 +42,7 @@ def parse_options() -> argparse.Namespace:
     if options.out is None:
         demo = f"demo-on-{os.environ.get('WORLD_SIZE', 1)}"
         options.out = Path(
-            "pretrain-out", options.folder.resolve().name if options.folder else demo
+            "pretrain-out", "-".join(options.folder.resolve().parts[1:]) if options.folder else demo
         )
     return options
 

@@ -3,9 +3,11 @@
 from typing import Any
 
 
-def is_split_by_node(table: Any) -> bool:
-    """Whether the table came from `split_dataset_by_node`. True if that cannot be told."""
-    return getattr(table, "_distributed", True) is not None
+def node_count(table: Any) -> int | None:
+    """The `world_size` that `split_dataset_by_node` was given: 0 if never, or None if unknown."""
+    if not hasattr(table, "_distributed"):
+        return None
+    return int(table._distributed.world_size) if table._distributed else 0
 
 
 def has_shuffle_buffer(table: Any) -> bool:

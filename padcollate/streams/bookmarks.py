@@ -4,11 +4,13 @@ A source's state is only a shortcut. Whenever it cannot be saved or loaded, or l
 samples, the source is read from its start.
 """
 
+import contextlib
 import copy
 import hashlib
 import json
 import re
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +43,9 @@ class Bookmarks:
     def __init__(self, buffer_size: int) -> None:
         self.spacing = max(1, min(_WIDEST_SPACING, buffer_size // 2))
         self._states: dict[Position, str] = {}
+        # A resume that tries bookmarks reads only copies, so that it can start again if they fail.
+        self.are_being_tried = False
+        self._copy_and_source: tuple[Any, Any] | None = None
 
     def add(self, position: Position, source: Any) -> bool:
         """Save the source's state. Return False if it is not small, plain data."""
@@ -65,10 +70,31 @@ class Bookmarks:
 
     def keep_for(self, positions: Iterable[Position]) -> None:
         """Forget all but those that lead to these positions."""
-        self.restore(self.saved_for(positions))
+        self._states = {(part, at): state for part, at, state in self.saved_for(positions)}
 
     def restore(self, saved: list[list[Any]]) -> None:
         self._states = {(part, offset): state for part, offset, state in saved}
+        self.are_being_tried = bool(saved)
+
+    def copy_at(self, source: Any, bookmark: Bookmark | None, *, hands_back: bool) -> Any:
+        """A copy, since a `datasets` table would start every later pass from a loaded state too."""
+        copied = copy.deepcopy(source)
+        if bookmark is not None:
+            copied.load_state_dict(json.loads(bookmark.state))
+        self._copy_and_source = (copied, source) if hands_back else None
+        return copied
+
+    def hand_back(self) -> None:
+        """At the end of a pass, let the source go on from its copy, as it may count its epochs."""
+        if self._copy_and_source is None:
+            return
+        copied, source = self._copy_and_source
+        with contextlib.suppress(Exception):
+            trial = copy.deepcopy(source)
+            trial.load_state_dict(copied.state_dict())
+            # From a state at their end, some sources give nothing. They start well as they are.
+            if list(islice(trial, 1)):
+                source.load_state_dict(copied.state_dict())
 
     def _key(self, position: Position) -> Position:
         part, offset = position
@@ -78,13 +104,6 @@ class Bookmarks:
 def can_restore_itself(source: Any) -> bool:
     is_stateful = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
     return is_stateful and not has_shuffle_buffer(source)
-
-
-def restored_copy(source: Any, bookmark: Bookmark) -> Any:
-    """A copy, since a `datasets` table would start every later pass from a loaded state too."""
-    restored = copy.deepcopy(source)
-    restored.load_state_dict(json.loads(bookmark.state))
-    return restored
 
 
 def content_digest(samples: Sequence[Sample]) -> str:

@@ -77,6 +77,9 @@ class Cursor:
                 reader.skip_to(position[1])
                 for sample in reader.read(1):
                     found[position] = sample
+            # A source that keeps its own place would start the next pass from wherever it was left.
+            while len(self._parts) == 1 and not readers and reader.read(self._bookmarks.spacing):
+                pass
         for part, reader in readers.items():
             reader.skip_to(offsets[part])
         self._open, self._next_part = deque(readers.values()), start["next_part"]

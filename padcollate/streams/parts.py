@@ -36,7 +36,7 @@ class PartReader:
         self._offset = 0
         self._samples: Iterator[Sample] | None = None
         self._stateful: Any = None
-        self._seconds_to_open = 0.0
+        self._seconds_to_open = self._seconds_to_close = 0.0
 
     @property
     def position(self) -> Position:
@@ -63,15 +63,15 @@ class PartReader:
     def skip_to(self, offset: int) -> None:
         """Go forward, by reading on or by opening the part again at a bookmark.
 
-        Opening may cost more: `datasets` scans its file again, and maps a whole batch again. So
-        read on for as long as the last opening took, and only then jump.
+        Jumping may cost more: `datasets` scans its file again, maps a whole batch again, and may
+        sleep as it closes. So read on for as long as the last jump took, and only then jump.
         """
         bookmark = self._bookmarks.before((self._part.number, offset))
-        deadline = time.perf_counter() + self._seconds_to_open
+        deadline = time.perf_counter() + self._seconds_to_open + self._seconds_to_close
         with self._view.shown(self._part.seed):
             while self._samples is not None and self._offset < offset:
                 if bookmark and bookmark.offset > self._offset and time.perf_counter() > deadline:
-                    self._samples = None
+                    self._close()
                 else:
                     next(self._samples, None)
                     self._offset += 1
@@ -88,6 +88,11 @@ class PartReader:
         first = list(islice(self._samples, count))
         self._seconds_to_open = time.perf_counter() - start
         return first
+
+    def _close(self) -> None:
+        start = time.perf_counter()
+        self._samples = None
+        self._seconds_to_close = time.perf_counter() - start
 
     def _leave_bookmark(self) -> None:
         with self._view.shown(self._part.seed):

@@ -6,6 +6,7 @@ reads that buffer again and plans it with the same random numbers, so no sample 
 
 import contextlib
 import random as py_random
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -29,7 +30,7 @@ _BUFFER_KEYS = ("batches", "random", "held", "lengths")
 _CURSOR_KEYS = {1: ("position",), 2: ("open", "next_part", "bookmarks", "contents")}
 
 
-class _OtherSamples(ValueError):
+class SourceChangedError(ValueError):
     """The source does not give what it gave when the state was saved."""
 
 
@@ -89,7 +90,7 @@ class PassReader:
             return skip(saved)
         # A restored worker has its old seed. So a reader that draws from the global generators
         # gives the same samples again, but only if it reads the finished files too.
-        with _attempt(_OtherSamples):
+        with _attempt(SourceChangedError):
             return skip(saved)
         batches = skip(None)
         reached = self._state["buffer"]
@@ -105,7 +106,8 @@ class PassReader:
         worker_pass = WorkerPass(
             self._worker, self._workers, self._token, is_repeat, state["pass"], epoch, seed
         )
-        cursor = recipe.source.cursor(random, worker_pass, Bookmarks(recipe.buffer_size))
+        bookmarks = Bookmarks(recipe.buffer_size)
+        cursor = recipe.source.cursor(random, worker_pass, bookmarks)
         if saved is not None:
             state["batches"] = self._restore(saved, random, cursor, batcher)
         is_last = False
@@ -116,19 +118,16 @@ class PassReader:
             is_last = len(new.samples) < wanted
             buffer = batcher.waiting.followed_by(self._measured(new.samples, new.positions))
             start |= new.start
-            start["lengths"] = digest(buffer.checked_lengths())
-            start["contents"] = content_digest(buffer.samples) if start["bookmarks"] else None
+            start |= _digests(buffer, has_bookmarks=bool(start["bookmarks"]))
             if saved is not None:
-                _check_same_samples(saved["lengths"] == start["lengths"])
-                _check_same_samples(
-                    not saved["bookmarks"] or saved["contents"] == start["contents"]
-                )
+                _check_same_buffer(saved, start)
             state["buffer"], saved = start, None
             del new
             for batch in batcher.batches(buffer, random, is_last):
                 state["batches"] += 1
                 yield batch
             del buffer  # before the next is read
+        bookmarks.hand_back()
         state["ended"] = True
 
     def _restore(self, saved: Any, random: Random, cursor: Cursor, batcher: Batcher) -> int:
@@ -182,9 +181,32 @@ def _saved(random: Random) -> list[Any]:
     return [f"{state['state']['state']:x}", state["has_uint32"], state["uinteger"]]
 
 
+def _digests(buffer: Buffer, *, has_bookmarks: bool) -> dict[str, Any]:
+    """Where a source is read from its start, lengths that vary are proof enough of the order."""
+    lengths = buffer.checked_lengths()
+    needs_contents = has_bookmarks or bool((lengths == lengths[:1]).all())
+    return {
+        "lengths": digest(lengths),
+        "contents": content_digest(buffer.samples) if needs_contents else None,
+    }
+
+
+def _check_same_buffer(saved: dict[str, Any], found: dict[str, Any]) -> None:
+    _check_same_samples(saved["lengths"] == found["lengths"])
+    if saved["bookmarks"]:
+        _check_same_samples(saved["contents"] == found["contents"])
+    elif saved["contents"] and found["contents"] not in (None, saved["contents"]):
+        warnings.warn(
+            "At the saved position the source now gives other samples of the same length. Unless "
+            "it augments them at random, its order has changed, and samples will be lost or "
+            "repeated. Seed its shuffling.",
+            stacklevel=2,
+        )
+
+
 def _check_same_samples(are_same: bool) -> None:
     if not are_same:
-        raise _OtherSamples(
+        raise SourceChangedError(
             "The saved position belongs to another stream: the source now gives samples of other "
             "lengths there. To resume, a source must give the same samples in the same order for "
             "the same epoch. Seed its shuffling, and augment at random in the collate function, "

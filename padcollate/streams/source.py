@@ -13,11 +13,15 @@ from typing import Any, NamedTuple
 from torch.utils.data import IterableDataset
 
 from padcollate._compat.callers import names_used_by, read_by_accelerate
-from padcollate._compat.datasets_private import is_split_by_node
+from padcollate._compat.datasets_private import node_count
 from padcollate._util.checks import check_choice, check_int
 from padcollate.sampling.planners.plan import Random
 from padcollate.sampling.ranks import Place, Ranks, refuse_second_sharding
-from padcollate.streams.bookmarks import Bookmark, Bookmarks, can_restore_itself, restored_copy
+from padcollate.streams.bookmarks import (
+    Bookmark,
+    Bookmarks,
+    can_restore_itself,
+)
 from padcollate.streams.cursor import Cursor
 from padcollate.streams.parts import OpenPart, Part
 from padcollate.streams.set_order import has_fixed_hash, in_one_order
@@ -138,7 +142,7 @@ class StreamSource:
             files = []
         if self._reader is not None:
             self._with_epoch(self._reader, worker_pass)
-        open_file = functools.partial(self._open, share, shares, worker_pass)
+        open_file = functools.partial(self._open, share, shares, worker_pass, bookmarks)
         parts = [
             Part(number, functools.partial(open_file, file), worker_pass.seed + file)
             for number, file in enumerate(files)
@@ -146,7 +150,13 @@ class StreamSource:
         return Cursor(parts, WorkerView(splits_itself=splits_itself), self._interleave, bookmarks)
 
     def _open(
-        self, share: int, shares: int, worker_pass: WorkerPass, file: int, bookmark: Bookmark | None
+        self,
+        share: int,
+        shares: int,
+        worker_pass: WorkerPass,
+        bookmarks: Bookmarks,
+        file: int,
+        bookmark: Bookmark | None,
     ) -> OpenPart:
         """One of every `shares` samples of a file, from its start or from a bookmark."""
         if self._reader is not None:
@@ -154,11 +164,13 @@ class StreamSource:
         else:
             items = self._source() if self._is_function else self._source
             items = self._with_epoch(items, worker_pass)
-            self._warn_if_not_split(items, worker_pass.worker)
-        if bookmark is not None:
-            items = restored_copy(items, bookmark)
-            # It was left just after one of this worker's samples.
-            return OpenPart(itertools.islice(items, shares - 1, None, shares), items)
+            self._check_table(items, worker_pass.worker)
+        if bookmark is not None or (bookmarks.are_being_tried and self._reader is None):
+            hands_back = items is self._source and not _is_streaming_table(items)
+            items = bookmarks.copy_at(items, bookmark, hands_back=hands_back)
+            # A bookmark is left just after one of this worker's samples.
+            first = share if bookmark is None else shares - 1
+            return OpenPart(itertools.islice(items, first, None, shares), items)
         if isinstance(items, set | frozenset):
             # Workers get copies of a set that is given, in one order. Others build their own.
             is_given = items is self._source and self.place().world_size == 1
@@ -231,11 +243,17 @@ class StreamSource:
             )
         return None
 
-    def _warn_if_not_split(self, items: Any, worker: int) -> None:
+    def _check_table(self, items: Any, worker: int) -> None:
+        """A streaming table must be split between the ranks once: by its owner, or here."""
         rank, ranks = self.place()
-        if rank is not None or worker or not _is_streaming_table(items):
-            return
-        if not is_split_by_node(items) and not read_by_accelerate():
+        nodes = node_count(items) if ranks > 1 and _is_streaming_table(items) else None
+        if rank is not None and nodes and nodes > 1:
+            raise ValueError(
+                "The table was split by split_dataset_by_node, and the stream would split it "
+                f"again, which loses all but 1 in {ranks} samples. Pass shard=False, and no rank "
+                "or world_size."
+            )
+        if rank is None and nodes == 0 and not worker and not read_by_accelerate():
             warnings.warn(
                 "With shard=False, a streaming table splits itself between workers but not between "
                 f"ranks. Unless each has a table of its own, all {ranks} ranks get the same "

@@ -21,7 +21,7 @@ def recipes(corpus):
         return [f"clips = {call}" for call in re.findall("`(.*?)`", cell)]
     section = rf"^### {link[2].replace('-', ' ')}\n.*?^```py\n(.*?)^```"
     (code,) = re.findall(section, MANUAL.read_text("utf-8"), re.M | re.S | re.I)
-    assert len(code.splitlines()) == int(link[1]) <= 5
+    assert len(code.splitlines()) == int(link[1]) <= 6
     return [code]
 
 

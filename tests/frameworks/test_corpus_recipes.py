@@ -236,6 +236,10 @@ def test_webdataset_shards(workers):
             data = Path(f"{n}.flac").read_bytes()
             shards.write({"__key__": f"clip{n}", "flac": data, "txt": f"text {n}"})
     recipe = follow("WebDataset shards", result="loader", wds=webdataset, soundfile=soundfile)
+    batches = iter(recipe.dataset)
+    first, state = next(batches), batches.state_dict()
+    assert len({clip["__url__"] for clip in first}) == 2
+    assert state["settings"]["files"].startswith("2:")  # so it resumes as any list of files does
     buffered = [value for batch in recipe.dataset for clip in batch for value in clip.values()]
     assert {type(value) for value in buffered} == {bytes, str}
     start = {"multiprocessing_context": "fork"} if workers else {}

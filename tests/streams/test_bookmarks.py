@@ -161,20 +161,24 @@ def test_the_pass_after_a_resumed_one_is_whole(workers, shard):
     assert list(again) == list(whole)
 
 
-def test_a_source_that_is_slow_to_open_is_read_on_between_held_samples():
+@pytest.mark.parametrize(("to_open", "to_close", "jumps"), [(10_000, 0, 1), (0, 10_000, 2)])
+def test_a_source_that_is_slow_to_open_or_close_is_read_on(to_open, to_close, jumps):
     openings = []
 
     class Remote(Counting):
         def __iter__(self):
             openings.append(self.next)
-            TOKENIZED.extend([None] * 10_000)
-            return super().__iter__()
+            TOKENIZED.extend([None] * to_open)
+            try:
+                yield from super().__iter__()
+            finally:
+                TOKENIZED.extend([None] * to_close)
 
     state = state_after(STREAMS["bucket"](Remote(9_000), buffer_size=2_000), 900)
     assert len(state["buffer"]["bookmarks"]) > 3
     openings.clear()
     next(resumed(STREAMS["bucket"](Remote(9_000), buffer_size=2_000), state))
-    assert openings == [state["buffer"]["bookmarks"][0][1]]
+    assert (openings[0], len(openings)) == (state["buffer"]["bookmarks"][0][1], jumps)
 
 
 def test_the_users_table_is_left_as_it_was():
@@ -198,7 +202,7 @@ class Shuffling(Counting):
 
 class Lagging(Counting):
     def state_dict(self):
-        return {"next": self.next - 1}
+        return {"next": max(0, self.next - 1)}
 
 
 class WithArguments(Counting):
@@ -241,6 +245,7 @@ class OneShot(Counting):
         self.next = 0
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
     "kind", [Shuffling, Lagging, WithArguments, NotJson, Huge, Upgraded, Locked, OneShot]
 )
@@ -282,6 +287,58 @@ def test_a_shuffle_buffer_is_found_in_a_table_that_is_seldom_drawn(caplog):
     assert "shuffle buffer" not in caplog.text
 
 
+def test_another_order_of_samples_of_one_length_warns():
+    def new_stream(order):
+        return STREAMS["bucket"]([chunk({"id": number}) for number in order], buffer_size=24)
+
+    state = state_after(new_stream(range(99)), 5)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        next(resumed(new_stream(range(99)), state))
+    with pytest.warns(UserWarning, match="other samples of the same length"):
+        next(resumed(new_stream(reversed(range(99))), state))
+
+
+class CountingEpochs(Counting):
+    epoch = 0
+
+    def __iter__(self):
+        yield from ({**row, "epoch": self.epoch} for row in super().__iter__())
+        self.epoch += 1
+
+    def state_dict(self):
+        return {"next": self.next, "epoch": self.epoch}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class Sticky(Counting):
+    """Like a wrapper around a streaming table, it starts every pass from a loaded state."""
+
+    start = 0
+
+    def __iter__(self):
+        for self.next in range(self.start + 1, self.count + 1):  # noqa: B020
+            yield self.make({"id": self.next - 1})
+
+    def load_state_dict(self, state):
+        self.start = state["next"]
+
+
+@pytest.mark.parametrize("kind", [CountingEpochs, Sticky, Lagging, Shuffling])
+def test_a_source_that_keeps_its_own_place_starts_the_next_pass_as_it_would_have(kind):
+    for count in range(40, 52):
+        stream = STREAMS["bucket"](kind(count), buffer_size=12)
+        batches = iter(stream)
+        states = [batches.state_dict() for _ in batches]
+        wanted = list(stream)
+        for state in states:
+            stream = STREAMS["bucket"](kind(count), buffer_size=12)
+            list(resumed(stream, state))
+            assert list(stream) == wanted
+
+
 def test_a_source_that_has_changed_is_still_refused():
     state = state_after(STREAMS["bucket"](Counting(), buffer_size=24), 30)
     with pytest.raises(ValueError, match="samples of other lengths"):
@@ -289,7 +346,7 @@ def test_a_source_that_has_changed_is_still_refused():
 
 
 @pytest.mark.parametrize("as_function", [False, True])
-def test_a_table_that_is_not_split_between_ranks_warns(monkeypatch, as_function):
+def test_a_table_must_be_split_between_ranks_once(monkeypatch, as_function):
     def samples(source, shard=False):
         stream = STREAMS["bucket"]((lambda: source) if as_function else source, shard=shard)
         return {row["id"] for batch in stream for row in batch}
@@ -303,5 +360,7 @@ def test_a_table_that_is_not_split_between_ranks_warns(monkeypatch, as_function)
         shares = [samples(split_dataset_by_node(source, rank, 2).map(chunk)) for rank in range(2)]
         assert sorted([*shares[0], *shares[1]]) == list(range(40))
         assert len(samples(source, shard=True)) == 20
+        with pytest.raises(ValueError, match=r"would split it again.*shard=False"):
+            samples(split_dataset_by_node(source, 1, 2), shard=True)
         monkeypatch.undo()
         assert len(samples(source)) == 40

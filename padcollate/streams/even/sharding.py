@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler, IterableDataset, Subset
 
+from padcollate.sampling.ranks import Place
 from padcollate.sampling.samplers import EpochSampler
 from padcollate.streams.datasets import Stream
 from padcollate.streams.even.exchange import Exchange
@@ -17,12 +18,19 @@ _START = 0
 def check_sharding(loader: Any, exchange: Exchange) -> None:
     """Raise `ValueError` on every rank if they would train on the same samples."""
     try:
-        _check_rank_count(loader, exchange.size)
+        share = _share(loader)
+        _check_rank_count(share, exchange.size)
         identity = _dataset_identity(loader.dataset) if _reads_whole_dataset(loader) else 0
     except Exception as error:
         exchange.gather(_START, error)  # raises it on every rank
         raise
     identities = exchange.gather(_START, identity)
+    numbers = [n - 1 for n in exchange.gather(_START, 0 if share is None else share[0] + 1) if n]
+    if len(set(numbers)) < len(numbers):
+        raise ValueError(
+            f"The ranks of even_steps read the shares {numbers!r:.80} of the data, so some read "
+            "the same samples. Give each stream or sampler its own process's rank."
+        )
     if identity and len(set(identities)) == 1:
         raise ValueError(
             f"even_steps got a loader that is not sharded: all {exchange.size} ranks would read "
@@ -32,10 +40,9 @@ def check_sharding(loader: Any, exchange: Exchange) -> None:
         )
 
 
-def _check_rank_count(loader: Any, ranks: int) -> None:
+def _check_rank_count(share: tuple[int, int] | None, ranks: int) -> None:
     """Ranks that hold parts of one model must get the same batches, and so must not trade."""
-    shares = _share_count(loader)
-    if shares not in (None, 1, ranks):
+    if share is not None and (shares := share[1]) != ranks:
         raise ValueError(
             f"The data is sharded for {shares} ranks, and even_steps would share batches between "
             f"{ranks}. Pass the data-parallel ranks as "
@@ -43,18 +50,18 @@ def _check_rank_count(loader: Any, ranks: int) -> None:
         )
 
 
-def _share_count(loader: Any) -> int | None:
-    """How many shares the data is cut into, where a known stream or sampler does that."""
+def _share(loader: Any) -> tuple[int, int] | None:
+    """Which share of how many the loader reads, where a known stream or sampler cuts several."""
     dataset, sampler = getattr(loader, "dataset", loader), _sampler(loader)
     if isinstance(sampler, DistributedSampler):
-        return sampler.num_replicas
-    if isinstance(dataset, Stream):
-        place = dataset._source.place()
+        rank, ranks = Place(sampler.rank, sampler.num_replicas)
+    elif isinstance(dataset, Stream):
+        rank, ranks = dataset._source.place()
     elif isinstance(sampler, EpochSampler):
-        place = sampler._next_pass.schedule.ranks.place()
+        rank, ranks = sampler._next_pass.schedule.ranks.place()
     else:
         return None
-    return None if place.rank is None else place.world_size
+    return None if rank is None or ranks == 1 else (rank, ranks)
 
 
 def _reads_whole_dataset(loader: Any) -> bool:
@@ -62,7 +69,7 @@ def _reads_whole_dataset(loader: Any) -> bool:
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
         return False
     if isinstance(sampler, EpochSampler | DistributedSampler):
-        return _share_count(loader) in (None, 1)
+        return _share(loader) is None
     return isinstance(sampler, Sized) and len(sampler) == len(dataset)
 
 

@@ -88,7 +88,7 @@ def in_step(rank):
 
 
 def test_a_step_costs_one_all_reduce_and_reads_nothing_ahead():
-    start = end = ["reduce"] * 2
+    start, end = ["reduce"] * 4, ["reduce"] * 2
     assert on_ranks(2, in_step)[0] == [*start, *["read", "reduce", "step"] * 6, *end]
 
 
@@ -254,6 +254,8 @@ def tensor_parallel(rank):
     failing = Failing(1, KeyError("text")) if rank > 1 else range(9)
     assert caught(failing, group=groups[rank % 2])[:2] == (1, KeyError)
     assert "sharded for 2 ranks, and even_steps would share batches between 4" in caught(stream)[2]
+    first = pc.BucketStream(range(9), lambda n: 1, batch_size=1, rank=0, world_size=4)
+    assert "the shares [0, 0, 0, 0] of the data" in caught(first)[2]
     return list(pc.even_steps(stream, group=groups[rank % 2]))
 
 
