@@ -26,9 +26,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("chats", nargs="?", type=Path, help="a JSONL file")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--out", type=Path, default=Path("chat-out"))
-    parser.add_argument(
-        "--capacity", type=int, help="tokens in a step; by default the longest chat"
-    )
+    parser.add_argument("--capacity", type=int, default=160, help="tokens in a step, at least")
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--learning-rate", type=float, default=1e-3)
     return parser.parse_args()
@@ -48,6 +46,10 @@ def made_up_chats() -> datasets.Dataset:
 
 def tokenize(chat: Chat, tokenizer: Any) -> dict[str, list[int]]:
     """Mark the assistant's turns. return_assistant_tokens_mask works with few templates."""
+    for message in chat:
+        has_others = any(message[key] is not None for key in message.keys() - {"role", "content"})
+        if has_others or not isinstance(message.get("content"), str):
+            raise ValueError(f"A message needs just a role and a text as content: {message!r:.200}")
     text = tokenizer.apply_chat_template(chat, tokenize=False)
     answers = []
     for turn, message in enumerate(chat):
@@ -93,7 +95,7 @@ def main() -> None:
         tokenizer, model=model, labels="assistant_masks", padding_free=True
     )
     lengths = pc.measure_lengths(table, "input_ids")
-    capacity = options.capacity or max(160, int(lengths.max()))
+    capacity = max(options.capacity, int(lengths.max()))
     loader = pc.make_loader(
         table, collate, lengths=lengths, capacity=capacity, shuffle=True, shard=False
     )

@@ -102,8 +102,9 @@ class Setup:
         if self.model.leak:
             raise ValueError(
                 f"padding_free=True is refused for {self.model.name}: {self.model.leak}.\n"
-                "To pad instead:  TransformersCollate(tokenizer, model=model)\n"
-                "To go on without padding, use this function, once it has passed "
+                "To pad instead, leave out padding_free.\n"
+                "To go on without padding, give the samples their labels, and use this function "
+                "once it has passed "
                 "padcollate.testing.assert_isolated(model, collate, samples):\n"
                 "  def collate(samples):\n"
                 '      return to_transformers(Ragged()(samples), attention="varlen")'

@@ -21,6 +21,7 @@ _UNKNOWN_FAMILY = (
     "it is given their processor. For another family, give each image field a rule. Most take "
     'their images end to end: fields={"pixel_values": Ragged(none="empty")}.'
 )
+_MEDIA_WORDS = ("pixel", "image", "video", "audio", "embeds", "input_features", "input_values")
 _AS_GIVEN = "Keep every field as the processor gives it for one sample."
 _STACK, _JOIN, _PAD = Stack(), Ragged(), Pad(dim=0, none="empty")
 
@@ -32,6 +33,8 @@ def placeholder_ids(setup: Setup) -> list[int]:
         found.update(getattr(setup.processor, f"{kind}_token_ids", ()))
         if setup.model is not None:
             found.add(getattr(setup.model.config, f"{kind}_token_id", None))
+    # A processor whose tokenizer lacks such a token reports the unknown one.
+    found.discard(getattr(setup.tokenizer, "unk_token_id", None))
     return sorted(token for token in found if isinstance(token, int))
 
 
@@ -52,6 +55,26 @@ def take_images(fields: Fields, setup: Setup) -> dict[str, Tensor]:
     if all(images is None for images in columns[PIXELS].values):
         return {}
     return {name: _joined(name, column, family) for name, column in columns.items()}
+
+
+def check_images_arrived(
+    batch: dict[str, Any], ids: Column, tokens: list[int], strict: bool
+) -> None:
+    """With no images at all, a model reads the placeholders as text, and says nothing."""
+    if not tokens:
+        return
+    names = [str(key) for key, value in batch.items() if isinstance(value, Tensor)]
+    if any(word in name for name in names for word in _MEDIA_WORDS):
+        return
+    if not any((batch[IDS] == token).any() for token in tokens):
+        return
+    fact = (
+        "there are placeholders for images or other media, and no sample has a tensor of them. A "
+        "datasets table drops any field that its first row lacks, so give text-only rows None"
+    )
+    if strict:
+        raise ids.make_error(CollateError, fact)
+    ids.warn(fact)  # the user's own code may fill them in
 
 
 def _check_stackable(fields: Fields, setup: Setup) -> None:
@@ -129,7 +152,7 @@ def _check_placeholders(columns: Fields, ids: Column, family: ImageFamily, proce
             "it must have a placeholder for each token of the sample's images",
             ids.describe_samples(odd, lambda i: f"has {found[i]}, and its images need {wanted[i]}"),
             advice="If truncation cut an image off, raise max_length, use smaller images, or leave "
-            "that sample out.",
+            "that sample out. Call the processor on each sample, and not on a batch.",
         )
 
 

@@ -9,7 +9,7 @@ from padcollate._util.checks import check_choice, check_positive
 from padcollate.errors import CollateError
 from padcollate.fields.column import Column
 from padcollate.huggingface.collate_setup import Setup
-from padcollate.huggingface.images import placeholder_ids
+from padcollate.huggingface.images import check_images_arrived, placeholder_ids
 from padcollate.huggingface.model_facts import Task
 from padcollate.huggingface.padding_free import IGNORED
 from padcollate.huggingface.sample_fields import IDS, MASKS, Fields, is_numeric
@@ -58,6 +58,7 @@ class Labeller:
 
     def finish(self, batch: dict[str, Any], ids: Column) -> None:
         """`ids` is the samples' field, for warnings and errors."""
+        check_images_arrived(batch, ids, self._placeholders, strict=self.choice is not None)
         if self.choice is not None:
             self._ignore_what_is_not_trained_on(batch)
         if self._masker is not None:

@@ -6,7 +6,7 @@ from typing import Any
 from padcollate.collate import build
 from padcollate.collate.field_tree import leaf
 from padcollate.collate.ruleset import RuleSpec, is_optional, resolve
-from padcollate.errors import CollateError
+from padcollate.errors import AudioError, CollateError
 from padcollate.fields.column import Column
 from padcollate.huggingface import sample_fields
 from padcollate.huggingface.audio_fields import AUDIO_FIELDS, without_batch_axis
@@ -17,6 +17,7 @@ from padcollate.huggingface.tokens import Tokens
 from padcollate.results import PaddedBatch
 from padcollate.results.padded import real_entries
 from padcollate.rules import ArrayRule, Rule
+from padcollate.structure.kinds import RATE_KEYS
 
 _LABELS = ("labels", "shift_labels")
 
@@ -45,9 +46,9 @@ def checked_rules(
 
 def take_ruled(fields: Fields, rules: Mapping[str, Rule], setup: Setup) -> dict[str, Any]:
     batch: dict[str, Any] = {}
-    for column in fields.values() if rules else ():
-        # So that a rule can look at a field beside its own, such as the sample rate.
-        column.context.walked.values[column.path] = column.values
+    if rules:  # a rule may look at a field beside its own, such as the sample rate
+        for column in fields.values():
+            column.context.walked.values[column.path] = column.values
     for name, rule in rules.items():
         if name not in fields or fields[name].types == {type(None)}:
             fields.pop(name, None)
@@ -55,12 +56,14 @@ def take_ruled(fields: Fields, rules: Mapping[str, Rule], setup: Setup) -> dict[
             continue
         column = fields.pop(name)
         if name in AUDIO_FIELDS:
+            _check_rate(column, fields, setup)
             column = without_batch_axis(column, 1)
         if isinstance(rule, ArrayRule):
             column = sample_fields.without_tensor_lists(column)
         result = build.run(leaf(column, rule))
         batch[name] = sample_fields.plain(result)
         if isinstance(result, PaddedBatch):
+            _check_audio_shape(column, result, setup)
             _check_side(column, result, fields.get(IDS), setup)
             batch |= _for_padding(name, result, fields, setup)
     return batch
@@ -77,15 +80,43 @@ def _check_may_be_absent(name: str, rule: Rule, fields: Fields) -> None:
 
 
 def _check_side(column: Column, result: PaddedBatch, ids: Column | None, setup: Setup) -> None:
-    if ids is None or setup.tokenizer is None or setup.padding_free or result._side == setup.side:
+    if ids is None or setup.tokenizer is None:
         return
     lengths = Tokens(ids).lengths
-    if len(set(lengths)) > 1 and result.lengths.tolist() == lengths:
+    is_per_token = len(set(lengths)) > 1 and result.lengths.tolist() == lengths
+    if is_per_token and (setup.padding_free or result._side != setup.side):
         raise column.make_error(
             CollateError,
-            f"it has an entry for each token, and the tokens are padded on the {setup.side}",
-            advice=f'Give its rule side="{setup.side}".',
+            "it has an entry for each token, and its rule lays it out otherwise than the tokens",
+            advice="Leave it out of fields, and it is laid out with them.",
         )
+
+
+def _check_rate(column: Column, fields: Fields, setup: Setup) -> None:
+    wanted = getattr(setup.extractor, "sampling_rate", None)
+    rates = next((fields[key].values for key in RATE_KEYS if key in fields), ())
+    if wanted and (odd := [i for i, rate in enumerate(rates) if rate not in (None, wanted)]):
+        raise column.make_error(
+            AudioError,
+            f"the feature extractor is for {wanted} Hz",
+            column.describe_samples(odd, lambda i: f"is at {rates[i]} Hz"),
+            advice=f"Resample with AudioFiles(..., sample_rate={wanted}).",
+        )
+
+
+def _check_audio_shape(column: Column, result: PaddedBatch, setup: Setup) -> None:
+    rank, shape = AUDIO_FIELDS.get(str(column.path[0])), list(result.data.shape[1:])
+    if rank is None or setup.extractor is None:
+        return
+    bins = setup.extractor.feature_size if hasattr(setup.extractor, "nb_max_frames") else None
+    if len(shape) != rank:
+        advice = "Give each sample a mono waveform, as AudioFiles(..., mono=True) does."
+    elif bins not in (None, shape[0]):
+        advice = f"This Whisper needs WhisperLogMel(n_mels={bins})."
+    else:
+        return
+    reason = f"its rule gives each sample the shape {shape}, which the model does not take"
+    raise column.make_error(AudioError, reason, advice=advice)
 
 
 def _for_padding(name: str, result: PaddedBatch, fields: Fields, setup: Setup) -> dict[str, Any]:

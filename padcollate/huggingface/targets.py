@@ -52,7 +52,7 @@ def _collated(labels: Column, setup: Setup, *, has_ids: bool) -> dict[str, Any]:
     if setup.task in (Task.PER_SAMPLE, Task.MULTIPLE_CHOICE) or not (is_sequence and is_target):
         found = stacked(labels, "A sample's label is a number, or a vector of a fixed size.")
         return {"labels": found.to(torch.float32 if found.is_floating_point() else dtype)}
-    labels = _without_start_token(without_batch_axis(labels, 1), setup.tokenizer)
+    labels = _without_start_token(without_batch_axis(labels, 1), setup)
     # Pad on the right whatever the tokenizer says, because no mask hides a decoder's padding.
     data = sample_fields.padded(labels, IGNORED, "right", setup.multiple_of, dtype).data
     if setup.model is None or setup.model.shift is None:
@@ -60,10 +60,13 @@ def _collated(labels: Column, setup: Setup, *, has_ids: bool) -> dict[str, Any]:
     return {"labels": data, "decoder_input_ids": setup.model.shift(data)}
 
 
-def _without_start_token(labels: Column, tokenizer: Any) -> Column:
+def _without_start_token(labels: Column, setup: Setup) -> Column:
     """Whisper's tokenizer adds the start token, and so does the model."""
-    if not type(tokenizer).__name__.startswith("Whisper"):
+    if type(setup.tokenizer).__name__.startswith("Whisper"):
+        start = setup.tokenizer.convert_tokens_to_ids("<|startoftranscript|>")
+    elif setup.model is not None and setup.model.config.model_type == "whisper":
+        start = setup.model.config.decoder_start_token_id
+    else:
         return labels
-    start = tokenizer.convert_tokens_to_ids("<|startoftranscript|>")
     rows = [v[1:] if shape_of(v) and len(v) and v[0] == start else v for v in labels.values]
     return Column(labels.path, rows, labels.context)

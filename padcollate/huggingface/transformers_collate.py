@@ -127,7 +127,9 @@ class TransformersCollate:
             raise CollateError(
                 "TransformersCollate needs input_ids, input_values, input_features or "
                 f"pixel_values, and the samples have: {', '.join(map(repr, fields)) or 'nothing'}. "
-                "Pass the dataset through the tokenizer or processor first."
+                "Pass the dataset through the tokenizer or processor first, or give a waveform a "
+                "rule with fields=. Trainer removes any field that the model does not name, unless "
+                "you pass remove_unused_columns=False."
             )
         if self._setup.padding_free and (extra := [key for key in inputs if key != IDS]):
             raise not_flattened(fields[extra[0]])

@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import re
 
 import datasets
 import pytest
@@ -14,7 +15,9 @@ from padcollate.testing import assert_isolated
 from tests.huggingface.test_transformers_collate import TINY, assert_same
 from tests.huggingface.tiny_vision import FAMILIES, IMAGE, START, Family
 from tests.oracles import refusal
+from tests.processes import ROOT
 
+MANUAL = ROOT / "docs" / "transformers.md"
 load = functools.cache(Family)
 # How many images each sample has.
 COUNTS = [(1, 1), (2, 2), (2, 0, 1), (0, 3, 1, 2), (0, 0), (2,)]
@@ -121,6 +124,25 @@ def test_fields_that_disagree_name_their_sample(change, words):
     samples = family.samples((1, 1))
     change(samples[1])
     assert words in refusal(collate_for(family), samples)
+
+
+def test_the_manuals_table_keeps_its_images_and_one_that_lost_them_is_noticed():
+    family, counts = load("Qwen2-VL"), (0, 2, 1)
+    texts, images = family.chats(counts)
+    features = {"text": datasets.Value("string"), "images": datasets.List(datasets.Image())}
+    chats = datasets.Dataset.from_dict(
+        {"text": texts, "images": images}, datasets.Features(features)
+    )
+    (code,) = re.findall(r"(?s)```py\n(def prepare.*?)```", MANUAL.read_text("utf-8"))
+    names = {"pc": pc, "chats": chats, "processor": family.processor, "model": family.model}
+    exec(code, names)
+    batch = names["collate"](list(names["table"]))
+    del batch["labels"]
+    assert_same(batch, family.whole_batch(counts))
+    lost = list(names["table"].remove_columns(["pixel_values", "image_grid_thw"]))
+    assert "no sample has a tensor of them" in refusal(names["collate"], lost)
+    with pytest.warns(UserWarning, match="no sample has a tensor of them"):
+        collate_for(family)(lost)
 
 
 def test_a_missing_field_is_named():

@@ -61,7 +61,12 @@ def test_what_a_rule_cannot_do_is_refused_by_name():
     left = pc.TransformersCollate(
         tiny_tokenizer("left"), model=tiny_model("llama"), fields={"extra": "pad"}
     )
-    assert 'side="left"' in refusal(left, [s | {"extra": s["input_ids"]} for s in SAMPLES])
+    joined = pc.TransformersCollate(
+        TINY, model=tiny_model("llama"), padding_free=True, fields={"extra": "pad"}
+    )
+    for collate in (left, joined):
+        per_token = [sample | {"extra": sample["input_ids"]} for sample in SAMPLES]
+        assert "Leave it out of fields" in refusal(collate, per_token)
     for options in (
         {"fields": {"input_ids": "pad"}},
         {"fields": {"labels": "pad"}, "labels": "causal"},
@@ -105,6 +110,11 @@ def test_the_manuals_route_from_waveforms_gives_whisper_its_processors_loss(spee
         loss = model(**wanted, labels=labels).loss.item()
     assert first_loss(model, collate, samples, tmp_path) == pytest.approx(loss, rel=1e-3)
     assert "WhisperLogMel" in refusal(pc.TransformersCollate(processor), samples)
+    bare = pc.TransformersCollate(processor.feature_extractor, model=model, fields=names["fields"])
+    assert torch.equal(bare(samples)["labels"], labels)
+    assert "mono" in refusal(collate, [samples[0] | {"input_features": torch.ones(2, 800)}])
+    large = pc.TransformersCollate(hf.WhisperFeatureExtractor(128), fields=names["fields"])
+    assert "WhisperLogMel(n_mels=128)" in refusal(large, samples)
     assert "is at 8000 Hz" in refusal(collate, [samples[0] | {"sample_rate": 8000}])
 
 
@@ -123,6 +133,7 @@ def test_waveforms_reach_wav2vec2_as_its_processor_gives_them(speech, has_mask, 
     ]
     alone = [processor(clip, sampling_rate=16_000).input_values[0] for clip, _ in speech]
     wanted = processor.feature_extractor.pad({"input_values": alone}, return_tensors="pt")
+    assert "is at 44100 Hz" in refusal(collate, [samples[0] | {"sampling_rate": 44_100}])
     batch = collate(samples)
     labels = batch.pop("labels")
     torch.testing.assert_close(batch, dict(wanted), rtol=0, atol=1e-4)
