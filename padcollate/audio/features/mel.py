@@ -40,7 +40,7 @@ class MelSpectrogram(Spectrogram):
         power: float = 2.0,
         normalized: bool | Literal["window", "frame_length"] = False,
         wkwargs: dict[str, Any] | None = None,
-        center: bool = True,
+        center: bool | Literal["same"] = True,
         pad_mode: PadMode = "reflect",
         norm: Literal["slaney"] | None = None,
         mel_scale: Literal["htk", "slaney"] = "htk",
@@ -88,7 +88,7 @@ class MelSpectrogram(Spectrogram):
 
 
 class LogMel(MelSpectrogram):
-    """The natural log of a `MelSpectrogram` clamped at 1e-10, whose options it takes.
+    """The natural log of a `MelSpectrogram` clamped at `floor`, whose options it takes.
 
     >>> LogMel(16000, n_mels=40, scale="db")(torch.zeros(400)).max()
     tensor(-100.)
@@ -97,12 +97,15 @@ class LogMel(MelSpectrogram):
     value of the same clip and channel, and a batch is padded with that floor.
     """
 
+    _floor = _FLOOR
+
     def __init__(
         self,
         sample_rate: int,
         *,
         scale: Literal["ln", "db"] = "ln",
         top_db: float | None = None,
+        floor: float = _FLOOR,
         **options: Any,
     ) -> None:
         super().__init__(sample_rate, **options)
@@ -110,8 +113,11 @@ class LogMel(MelSpectrogram):
         if top_db is not None and scale != "db":
             raise ValueError('top_db is in decibels, so it needs scale="db".')
         self._top_db = None if top_db is None else check_positive("top_db", top_db, or_zero=True)
+        self._floor = float(check_positive("floor", floor))
+        if self._floor < torch.finfo(torch.float32).tiny:
+            raise ValueError(f"floor={floor!r} is 0 in float32, whose logarithm is infinite.")
         self._per_decade = 20 / (self._power or 1) if scale == "db" else None
-        self._show(scale=(scale, "ln"), top_db=(top_db, None))
+        self._show(scale=(scale, "ln"), top_db=(top_db, None), floor=(self._floor, _FLOOR))
 
     @property
     def _floor_ratio(self) -> float | None:
@@ -121,8 +127,8 @@ class LogMel(MelSpectrogram):
 
     def _finish(self, features: Tensor) -> Tensor:
         if self._per_decade is None:
-            return kernels.floored_log(features, _FLOOR)
-        return _decibels(features, self._per_decade)
+            return kernels.floored_log(features, self._floor)
+        return _decibels(features, self._per_decade, self._floor)
 
 
 class MFCC(MelSpectrogram):
@@ -170,8 +176,8 @@ class MFCC(MelSpectrogram):
         return kernels.product(self._constant("_basis", logs.device), logs)
 
 
-def _decibels(features: Tensor, per_decade: float) -> Tensor:
-    return kernels.clamped(features, _FLOOR).log10_().mul_(per_decade)
+def _decibels(features: Tensor, per_decade: float, floor: float = _FLOOR) -> Tensor:
+    return kernels.clamped(features, floor).log10_().mul_(per_decade)
 
 
 def _corners(low: float, high: float, bands: int, scale: str) -> Tensor:

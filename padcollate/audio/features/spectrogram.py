@@ -23,6 +23,7 @@ class Spectrogram(FrameTransform):
 
     It takes tensors and arrays of floats or int16. A clip shorter than the window gives at
     least one frame, and an empty clip none. `power=None` gives the complex spectrum.
+    `center="same"` adds `(n_fft - hop_length) // 2` samples at each end, as vocoders do.
 
     A `PaddedBatch` or `RaggedBatch` of waveforms, on any device, gives the `PaddedBatch` that
     `PadFeatures` would. A padded batch's own width sets the output's.
@@ -39,7 +40,7 @@ class Spectrogram(FrameTransform):
         power: float | None = 2.0,
         normalized: bool | Literal["window", "frame_length"] = False,
         wkwargs: dict[str, Any] | None = None,
-        center: bool = True,
+        center: bool | Literal["same"] = True,
         pad_mode: PadMode = "reflect",
         onesided: bool = True,
     ) -> None:
@@ -51,8 +52,12 @@ class Spectrogram(FrameTransform):
         hop = max(1, width // 2) if hop_length is None else check_int("hop_length", hop_length)
         check_choice("pad_mode", pad_mode, PAD_MODES)
         check_choice("normalized", normalized, (False, True, "window", "frame_length"))
-        check_choice("center", center, (True, False))
+        check_choice("center", center, (True, False, "same"))
         edge = n_fft // 2 if center else 0
+        if center == "same":
+            if hop > n_fft:
+                raise ValueError(f'With center="same", hop_length={hop} must not be above n_fft.')
+            edge = (n_fft - hop) // 2
         self._framing = Framing(n_fft, hop, check_int("pad", pad, least=0), edge, pad_mode)
         self._power = None if power is None else check_positive("power", power)
         self._onesided = bool(onesided)

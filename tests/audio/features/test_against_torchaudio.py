@@ -7,9 +7,10 @@ import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
-from torchaudio import transforms
+from torchaudio import functional, transforms
 from torchaudio.compliance import kaldi
 
+import padcollate as pc
 from padcollate import audio
 from tests.audio.signals import voice
 
@@ -278,3 +279,39 @@ def test_torchaudios_kaldi_features_have_their_frames_first(size, frames):
         audio.PadFeatures(kaldi.fbank)(clips)
     batch = audio.PadFeatures(kaldi.fbank, dim=0)(clips)
     assert (batch.data.shape, batch.lengths.tolist()) == ((2, 23, 23), [23, frames])
+
+
+def hifi_gan_mel(waveform, added):
+    """The published formula, with librosa's filters as torchaudio computes them."""
+    filters = functional.melscale_fbanks(513, 0, 8000, 80, 22_050, "slaney", "slaney")
+    padded = torch.nn.functional.pad(waveform[None], (384, 384), "reflect")[0]
+    options = {"window": torch.hann_window(1024), "center": False, "return_complex": True}
+    spectrum = torch.stft(padded, 1024, 256, **options)
+    magnitude = (spectrum.real**2 + spectrum.imag**2 + added).sqrt()
+    return (filters.T @ magnitude).clamp(min=1e-5).log()
+
+
+# Upsampled speech has bands with next to nothing in them, where the formula's 1e-9 shows more.
+@pytest.mark.parametrize(("rate", "added", "within"), [(None, 1e-9, 0.02), (22_050, 0, 0.005)])
+def test_log_mel_is_hifi_gans_on_real_speech_by_either_path(data, rate, added, within):
+    options = {"n_fft": 1024, "hop_length": 256, "n_mels": 80, "f_max": 8000, "power": 1}
+    options |= {"norm": "slaney", "mel_scale": "slaney", "center": "same", "floor": 1e-5}
+    rule = audio.PadFeatures(audio.LogMel(22_050, **options))
+    rule = pc.Collate.from_config(pc.Collate(rule).to_config())._rules.default
+    paths = sorted(data.glob("speech/*.flac"))
+    clips = [audio.load(path, sample_rate=rate)[0][0] for path in paths] + [torch.zeros(999)]
+    waveforms = pc.Pad()(clips)
+    # With gradients a CPU runs the code that other devices run.
+    traced = pc.PaddedBatch(waveforms.data.clone().requires_grad_(), waveforms.lengths)
+    for batch in (rule(clips), rule(traced)):
+        assert batch.lengths.tolist() == [len(clip) // 256 for clip in clips]
+        assert batch.data[-1].unique().tolist() == pytest.approx([-11.5129], abs=1e-4)
+        for found, clip in zip(batch.unbind(), clips):
+            torch.testing.assert_close(found, hifi_gan_mel(clip, added), rtol=0, atol=within)
+
+
+def test_floor_holds_in_decibels_and_bad_values_are_refused():
+    assert audio.LogMel(16_000, n_mels=40, scale="db", floor=1e-3)(torch.zeros(400)).max() == -30
+    for options in ({"floor": 0}, {"floor": 1e-60}, {"center": "same", "hop_length": 401}):
+        with pytest.raises(ValueError, match=next(iter(options))):
+            audio.LogMel(16_000, n_mels=40, **options)

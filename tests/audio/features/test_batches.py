@@ -35,6 +35,7 @@ TRANSFORMS = [
     KaldiFbank(8000),
     KaldiFbank(8000, snip_edges=False, use_energy=True, scale=32768),
     WhisperLogMel(),
+    LogMel(8000, power=1, center="same", floor=1e-5, **MEL),
 ]
 AUGMENT = SpecAugment(2, 5, 2, 5)
 
