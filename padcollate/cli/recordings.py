@@ -11,6 +11,7 @@ from padcollate.audio.corpora.options import ManifestOptions
 from padcollate.audio.reading.damage import Unreadable
 from padcollate.audio.reading.decode import Samples
 from padcollate.audio.reading.limits import AudioLimits
+from padcollate.audio.reading.segments import Window
 from padcollate.cli.audio_flags import LIMITS, MANIFEST, as_flags
 from padcollate.cli.usage import Misuse
 from padcollate.errors import AudioError
@@ -19,15 +20,15 @@ from padcollate.errors import AudioError
 class Recordings(UncheckedFiles):
     """Its errors offer flags in place of Python options."""
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> Any:
         try:
             return super().__getitem__(index)
         except AudioError as error:
             raise AudioError(_with_flags(Explanation.of(error))) from None
 
-    def _read(self, row: int) -> tuple[Samples, int]:
+    def _read(self, row: int, window: Window | None = None) -> tuple[Samples, int]:
         try:
-            return super()._read(row)
+            return super()._read(row, window)
         except Unreadable as cause:
             if cause.limits is None:
                 raise

@@ -12,6 +12,10 @@ from padcollate.structure.kinds import Kind, Sample, kind_of
 from padcollate.structure.paths import FieldPath, path_name, plain_key
 from padcollate.structure.walk import children, in_sample, leaves
 
+_NO_FIELDS = (
+    "(none). transformers' Trainer removes those that the model does not name, unless you pass "
+    "TrainingArguments(remove_unused_columns=False)"
+)
 _LISTED = 20
 _SEARCHED = 1000
 
@@ -110,5 +114,5 @@ def unmatched(name: Hashable, sample: Sample, noun: str) -> CollateError:
     nearest = difflib.get_close_matches(str(name)[:200], texts, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return CollateError(
-        f"No field is named {shown}.{hint} The fields are: {listed(names, _LISTED) or '(none)'}."
+        f"No field is named {shown}.{hint} The fields are: {listed(names, _LISTED) or _NO_FIELDS}."
     )

@@ -29,8 +29,9 @@ def measure_lengths(dataset: Any, field: Hashable, *, num_workers: int = 0) -> N
     varies, or of its longest if none does. If several vary, each sample gets a row of their sizes.
 
     No sample is read for the columns of a `datasets` table or a manifest, or for audio that has no
-    `transform`, also inside `Subset`, `ConcatDataset` and `Columnar`. Anything else takes one pass.
-    Raises `ValueError`, naming the sample, if one lacks the field or has no single length.
+    `transform` or `map`, also inside `Subset`, `ConcatDataset` and `Columnar`. Anything else
+    takes one pass. Raises `ValueError`, naming the sample, if one lacks the field or has no single
+    length.
 
     Args:
         dataset: A map-style dataset.
@@ -160,7 +161,7 @@ def _known_shapes(part: _Part, name: Hashable) -> Shapes | None:
     source = part.source
     shapes = None
     if has_stock_rows(source, "AudioFiles"):
-        return _corpus_shapes(part, name)
+        return None if source._maps else _corpus_shapes(part, name)
     if has_stock_rows(source, "Columnar"):
         shapes = source._array_shapes(name)
     elif _is_table(source):

@@ -1,5 +1,6 @@
 """List the clips in a folder, a manifest, a Kaldi folder, or Python's own paths and rows."""
 
+import contextlib
 import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,6 +20,7 @@ from padcollate.errors import AudioError
 
 _COLUMN_OPTIONS = ("path", "names", "types", "encoding", "segment")
 _NOTHING = object()
+_FIRST_BYTES = 2**16
 _DICT_VALUES = Explanation(
     "The source is a dict, and only its keys are read, as paths.",
     advice=[
@@ -90,16 +92,29 @@ def _add_path(listing: Listing, path: str, options: ManifestOptions) -> Explanat
 
 
 def _add_folder(listing: Listing, folder: str) -> Explanation | None:
-    for file in folders.audio_under(folder):
+    files, manifests = folders.contents(folder)
+    for file in files:
         listing.paths.append(file)
     if len(listing):
-        return None
+        return _unused_labels(manifests)
     fact = f"There is no audio file under {printable(folder)}."
     if os.path.isfile(scp := os.path.join(folder, "wav.scp")):
         raise AudioError(f"{fact} It is a Kaldi folder, so pass {printable(scp)} instead.")
     raise AudioError(
         f"{fact} These endings count: {folders.ENDINGS}. For others, pass a list of paths."
     )
+
+
+def _unused_labels(manifests: list[str]) -> Explanation | None:
+    """The `datasets` library keeps a folder's labels in a file with a file_name column."""
+    for manifest in manifests:
+        with contextlib.suppress(OSError), open(manifest, "rb") as file:
+            if b"file_name" in file.read(_FIRST_BYTES):
+                fact = f"The folder is read without the labels in {printable(manifest)}."
+                return Explanation(
+                    fact, advice=[Offer("To have them", f"AudioFiles({manifest!r})")]
+                )
+    return None
 
 
 def _add_kaldi(listing: Listing, scp: str, options: ManifestOptions) -> Explanation | None:
@@ -109,6 +124,7 @@ def _add_kaldi(listing: Listing, scp: str, options: ManifestOptions) -> Explanat
         options = copy.copy(options)
         options.segment = ("start", "end")
         listing.place = "line {} of segments"
+        listing.picks_channels = True
     # Kaldi's paths start where its scripts run, which is not the data folder.
     starts = ["", os.path.dirname(scp)] if options.root is None else [options.root]
     return _add_rows(listing, rows, options, Origin(printable(file), "line", starts))

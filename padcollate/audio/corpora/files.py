@@ -1,9 +1,10 @@
 """`AudioFiles`: recordings as a dataset."""
 
+import copy
 import operator
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -15,30 +16,34 @@ from padcollate._util.explanation import Explanation, Offer
 from padcollate._util.formatting import listed
 from padcollate._util.progress import track
 from padcollate.audio.corpora import survey
+from padcollate.audio.corpora.clip_reading import ClipReader
 from padcollate.audio.corpora.column_roles import find_key
 from padcollate.audio.corpora.discover import list_clips
 from padcollate.audio.corpora.options import ManifestOptions, Segment, Types, Unit, offer
+from padcollate.audio.corpora.subsets import Crop, chosen_indices
 from padcollate.audio.features.waveform import expected_rate
 from padcollate.audio.reading import decode
 from padcollate.audio.reading.damage import Unreadable
 from padcollate.audio.reading.limits import (
     DEFAULT_LIMITS,
     AudioLimits,
-    check_format,
     check_limits,
-    check_size,
 )
+from padcollate.audio.reading.segments import Window
 from padcollate.errors import AudioError
 from padcollate.fields import dtypes
 
 # Lossy codecs and resampling overshoot full scale, but not by this factor.
 _OVERSHOOT = 2.0
 
+Clips = TypeVar("Clips", bound="AudioFiles")
+
 
 class AudioFiles(Dataset[dict[str, Any]]):
     """The recordings in a folder, a list of paths, a manifest, or rows made in Python.
 
-    An item is `{"audio", "sample_rate", "path"}` and the row's other columns.
+    An item is `{"audio", "sample_rate", "path"}` and the row's other columns. `select`, `map` and
+    `crop` each give a new dataset at once, in any order, which shares this one's listing.
 
     Args:
         source: A folder; a list of paths; a CSV, TSV, JSON or JSONL manifest, which may be
@@ -56,6 +61,7 @@ class AudioFiles(Dataset[dict[str, Any]]):
         dtype: torch.int16 gives 16-bit PCM as it is stored, and rounds any other audio.
         transform: Applied to each item's audio.
         unreadable: "skip" leaves out such files with a warning, and lists them in `skipped`.
+            "none" does too, and gives None, with a warning, for one that fails as it is read.
         limits: An `AudioLimits`, to accept rates, channels or sizes beyond the usual ones.
         progress: Show a bar when reading the headers takes long.
     """
@@ -63,6 +69,9 @@ class AudioFiles(Dataset[dict[str, Any]]):
     _warned = _warned_of_clipping = False
     _dtype = torch.float32
     _limits = DEFAULT_LIMITS
+    _unreadable = "error"
+    _crop: Crop | None = None
+    _maps: tuple[Callable[[Any], Any], ...] = ()
     # Each listed clip's channels and frames by its header, or 0 channels if that was not read.
     _shapes: NDArray[np.int64] | None = None
 
@@ -81,11 +90,12 @@ class AudioFiles(Dataset[dict[str, Any]]):
         mono: bool = False,
         dtype: torch.dtype = torch.float32,
         transform: Callable[[torch.Tensor], Any] | None = None,
-        unreadable: Literal["error", "skip"] = "error",
+        unreadable: Literal["error", "skip", "none"] = "error",
         limits: AudioLimits | None = None,
         progress: bool = True,
     ) -> None:
-        check_choice("unreadable", unreadable, ("error", "skip"))
+        check_choice("unreadable", unreadable, ("error", "skip", "none"))
+        self._unreadable = unreadable
         check_choice("mono", mono, (False, True))
         self._dtype = dtypes.parse(dtype)
         check_choice("dtype", self._dtype, (torch.float32, torch.int16))
@@ -108,7 +118,7 @@ class AudioFiles(Dataset[dict[str, Any]]):
         self._listing, doubt = list_clips(source, options)
         if doubt:
             warnings.warn(doubt.text(), stacklevel=2)
-        self._measure(sample_rate, skips=unreadable == "skip", progress=progress)
+        self._measure(sample_rate, skips=unreadable != "error", progress=progress)
         if expected_rate(transform) not in (None, self._rate):
             raise AudioError(
                 f"The audio is at {self._rate} Hz and the transform expects "
@@ -140,11 +150,11 @@ class AudioFiles(Dataset[dict[str, Any]]):
 
     @property
     def lengths(self) -> NDArray[np.int64]:
-        """Each clip's samples at the output rate, before `transform`.
+        """Each clip's samples at the output rate, after `crop` and before `transform` or `map`.
 
         Where the manifest lists a `duration`, the length comes from that and is as exact as it is.
         """
-        return self._lengths
+        return self._lengths if self._crop is None else self._lengths.clip(max=self._crop.length)
 
     @property
     def sample_rate(self) -> int:
@@ -170,27 +180,100 @@ class AudioFiles(Dataset[dict[str, Any]]):
                 seen.update(dict.fromkeys(item))
                 key = find_key(name, list(item)) if isinstance(name, str) else None
             values.append(None if key is None else item.get(key))
-        if key is None:
+        if key is None and values:
             raise AudioError(f"There is no column {name!r:.60}. There are {listed(seen, 20)}.")
         return values
+
+    def select(self: Clips, indices_or_mask: Iterable[int] | Iterable[bool]) -> Clips:
+        """The clips at these indices, in that order, or those for which this mask is True."""
+        chosen = chosen_indices(indices_or_mask, len(self))
+        clips = copy.copy(self)
+        clips._rows, clips._lengths = self._rows[chosen], self._lengths[chosen]
+        return clips
+
+    def map(self: Clips, function: Callable[[Any], Any]) -> Clips:
+        """The same clips, with each item replaced by what `function` returns for it.
+
+        It runs each time that an item is read, after any `crop` and `transform`, and is not called
+        for an item that is None. `column` and `lengths` go on describing the files.
+        """
+        if not callable(function):
+            raise TypeError(f"map takes a function of an item, not {function!r:.80}.")
+        clips = copy.copy(self)
+        clips._maps = (*self._maps, function)
+        return clips
+
+    def crop(self: Clips, seconds: float, *, step: int = 1) -> Clips:
+        """The same clips, of which only a random stretch is read, a new one each time.
+
+        The stretch is drawn from torch's global generator. A shorter clip comes whole. Each item
+        gains `crop_start`, in samples at the output rate from the clip's start, and a multiple of
+        `step`. Of two crops, the shorter holds.
+        """
+        clips = copy.copy(self)
+        clips._crop = Crop.of(seconds, step, self._rate, self._crop)
+        return clips
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        listing, row = self._listing, int(self._rows[operator.index(index)])
+    def __getitem__(self, index: int) -> Any:
+        row = int(self._rows[operator.index(index)])
         try:
-            samples, rate = self._read(row)
+            item = self._whole_item(row) if self._crop is None else self._cropped(index, self._crop)
         except Unreadable as cause:
-            raise self._cannot_read(row, cause) from None
+            self._report(row, cause)
+            return None
+        for function in self._maps:
+            try:
+                item = None if item is None else function(item)
+            except Exception as error:
+                raise AudioError(
+                    f"The function given to map raised {type(error).__name__} on "
+                    f"{self._listing.where(row)}: {error}"
+                ) from error
+        return item
+
+    def _whole_item(self, row: int) -> dict[str, Any]:
+        listing = self._listing
+        samples, rate = self._read(row)
         if (duration := listing.duration(row)) is not None and not listing.has_segments:
             self._check_duration(row, duration, samples.shape[1] / rate)
             if listing.always_cuts:
                 # Resampling may round the cut up, and a budget relies on the listed length.
                 samples = np.ascontiguousarray(samples[:, : round(duration * rate)])
+        labels = self._labels(row, samples.shape[1] / rate, rate)
+        return {"audio": self._as_audio(samples, row), **labels}
+
+    def _cropped(self, index: int, crop: Crop) -> dict[str, Any]:
+        row, listed = int(self._rows[index]), int(self._lengths[index])
+        # Where the header was not read, the listed duration is used until it proves wrong.
+        has_header = self._shapes is not None and self._shapes[row, 0] > 0
+        total = self._measured_length(row) if has_header else listed
+        window = crop.draw(total)
+        samples, _ = self._read(row, window)
+        if samples.shape[1] != min(total, crop.length):
+            total = self._measured_length(row)
+            window = crop.draw(total)
+            samples, _ = self._read(row, window._replace(length=min(total, crop.length)))
+        self._check_duration(row, listed / self._rate, total / self._rate)
+        labels = self._labels(row, total / self._rate, self._rate)
+        return {"audio": self._as_audio(samples, row), **labels, "crop_start": window.start}
+
+    def _measured_length(self, row: int) -> int:
+        channels, frames = (0, 0) if self._shapes is None else self._shapes[row].tolist()
+        if not channels:
+            prober = survey.Prober(self._listing, self._limits, self._rate)
+            rate, frames, _, _ = prober.measure(row)
+            frames = decode.resampled_length(frames, rate, self._rate)
+        if self._listing.always_cuts and (duration := self._listing.duration(row)) is not None:
+            return min(frames, round(duration * self._rate))
+        return int(frames)
+
+    def _as_audio(self, samples: decode.Samples, row: int) -> Any:
         is_int16 = self._dtype is torch.int16
         if is_int16 and samples.dtype.kind == "f":
-            samples = self._rounded(samples, listing.where(row))
+            samples = self._rounded(samples, self._listing.where(row))
         result = audio = torch.from_numpy(samples[0] if self._mono else samples)
         if self._transform is not None:
             result = self._transform(audio)
@@ -199,7 +282,7 @@ class AudioFiles(Dataset[dict[str, Any]]):
                     "The transform made floats of int16 samples, which would be read as 32,768 "
                     "times too loud. Use dtype=torch.float32 with a transform that computes."
                 )
-        return {"audio": result, **self._labels(row, samples.shape[1] / rate, rate)}
+        return result
 
     def _labels(self, row: int, seconds: float, rate: int) -> dict[str, Any]:
         listing = self._listing
@@ -229,45 +312,16 @@ class AudioFiles(Dataset[dict[str, Any]]):
             except Unreadable as cause:
                 raise self._cannot_read(rows[position], cause) from None
             shapes[position] = channels, decode.resampled_length(frames, rate, self._rate)
-        if listing.always_cuts:  # as __getitem__ does
+        if listing.always_cuts:  # as _whole_item does
             stated = np.rint(np.asarray(listing.durations)[rows] * self._rate)
             shapes[:, 1] = np.fmin(shapes[:, 1], stated)
+        if self._crop is not None:
+            shapes[:, 1] = shapes[:, 1].clip(max=self._crop.length)
         return shapes[:, 1:] if self._mono else shapes
 
-    def _read(self, row: int) -> tuple[decode.Samples, int]:
-        files, (offset, duration) = self._listing.files(row), self._listing.segment(row)
-        is_single, channels = len(files) == 1, 0
-
-        def read(file: str) -> tuple[decode.Samples, int]:
-            return decode.read(
-                file,
-                self._rate or None,
-                self._mono and is_single,
-                offset,
-                duration,
-                keep_int16=self._dtype is torch.int16 and is_single,
-                in_frames=self._listing.in_frames,
-                limits=self._limits,
-            )
-
-        if is_single:
-            return read(files[0])
-
-        def read_within_limits(file: str) -> tuple[decode.Samples, int]:
-            nonlocal channels
-            samples, rate = read(file)
-            channels += len(samples)
-            # The limits are for the whole clip, however many files it has.
-            check_format(self._limits, self._limits.min_sample_rate, channels)
-            check_size(self._limits, samples.itemsize * samples.shape[1] * channels)
-            return samples, rate
-
-        parts = survey.each_file(files, read_within_limits)
-        first, rate = parts[0]
-        for other, other_rate in parts[1:]:
-            survey.check_channels_match((first.shape[1], rate), (other.shape[1], other_rate))
-        samples = np.concatenate([part for part, _ in parts])
-        return samples.mean(0, keepdims=True) if self._mono else samples, rate
+    def _read(self, row: int, window: Window | None = None) -> tuple[decode.Samples, int]:
+        options = (self._rate or None, self._mono, self._dtype is torch.int16, self._limits)
+        return ClipReader(self._listing, *options).read(row, window)
 
     def _rounded(self, samples: decode.Samples, where: str) -> NDArray[np.int16]:
         peak = float(np.abs(samples).max(initial=0))
@@ -277,12 +331,25 @@ class AudioFiles(Dataset[dict[str, Any]]):
         if peak > 1 and not self._warned_of_clipping:
             self._warned_of_clipping = True
             advice = "It is clipped, as others may be. dtype=torch.float32 keeps every value."
-            warnings.warn(f"{fact} {advice}", stacklevel=3)
+            warnings.warn(f"{fact} {advice}", stacklevel=5)
         rounded: NDArray[np.int16] = np.rint(samples * 2**15).clip(-(2**15), 2**15 - 1).astype("i2")
         return rounded
 
     def _cannot_read(self, row: int, cause: Unreadable) -> AudioError:
         return AudioError(f"Cannot read {self._listing.where(row)}: {cause}.")
+
+    def _report(self, row: int, cause: Unreadable) -> None:
+        """Raise for a clip that failed as it was read, or only warn if the user allowed that."""
+        error = self._cannot_read(row, cause)
+        if self._unreadable == "none":
+            warnings.warn(f"{error} Its item is None.", stacklevel=3)
+            return
+        if self._unreadable == "skip":
+            purpose = "To get None for it, which Collate(skip_none=True) leaves out"
+            error = Explanation(str(error), advice=[offer(purpose, unreadable="none")]).as_error(
+                AudioError
+            )
+        raise error from None
 
     def _check_duration(self, row: int, stated: float, real: float) -> None:
         if survey.is_misstated(stated, real):
@@ -294,7 +361,7 @@ class AudioFiles(Dataset[dict[str, Any]]):
         if not self._warned:
             self._warned = True
             advice = "Batch budgets rely on the durations. padcollate check lists all such rows."
-            warnings.warn(Explanation(f"{fact} {advice}", advice=offers).text(), stacklevel=4)
+            warnings.warn(Explanation(f"{fact} {advice}", advice=offers).text(), stacklevel=5)
 
 
 def _is_float_waveform(result: Any, audio: torch.Tensor) -> bool:
@@ -330,10 +397,10 @@ class UncheckedFiles(AudioFiles):
         self._transform = None
         self._prober = survey.Prober(self._listing, limits, sample_rate)
 
-    def _read(self, row: int) -> tuple[decode.Samples, int]:
+    def _read(self, row: int, window: Window | None = None) -> tuple[decode.Samples, int]:
         if self._listing.has_segments and (overrun := self._prober.measure(row).overrun):
             raise AudioError(overrun)
-        return super()._read(row)
+        return super()._read(row, window)
 
     def _misstated(self, fact: str, offers: list[Offer]) -> None:
         headline = f"{fact} Fix the duration, or the offset."

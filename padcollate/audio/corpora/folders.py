@@ -11,6 +11,7 @@ ENDINGS = (
     ".oga .ogg .opus .rf64 .snd .sph .w64 .wav .wave .weba .webm .wma .wv"
 )
 _SUFFIXES = frozenset(ENDINGS.split())
+_METADATA = ("metadata.csv", "metadata.jsonl")
 # How SpeechBrain's manifests write the corpus's folder.
 _ROOT_VARIABLE = re.compile(r"(\$?\{data_(root|folder)\}|\$data_(root|folder))/+")
 
@@ -20,11 +21,13 @@ def is_audio(name: str) -> bool:
     return os.path.splitext(name)[1].lower() in _SUFFIXES and not name.startswith("._")
 
 
-def audio_under(folder: str) -> list[str]:
+def contents(folder: str) -> tuple[list[str], list[str]]:
+    """The audio files at every depth, and the files that may hold their labels."""
+
     def refuse(error: OSError) -> None:
         raise AudioError(f"Cannot list {printable(str(error.filename))}: {error.strerror}.")
 
-    found, seen = [], set()
+    found, manifests, seen = [], [], set()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         real = os.path.realpath(parent)
         if real in seen:  # a link back up the tree, or a second way into one folder
@@ -33,7 +36,8 @@ def audio_under(folder: str) -> list[str]:
         seen.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         found += [os.path.join(parent, name) for name in names if is_audio(name)]
-    return sorted(found)
+        manifests += [os.path.join(parent, name) for name in _METADATA if name in names]
+    return sorted(found), manifests
 
 
 def locate(path: str, folders: list[str]) -> str:

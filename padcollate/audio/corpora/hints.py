@@ -15,6 +15,10 @@ _MOST_COLUMNS = 12
 _LONGEST_NAME = 60
 _TEMPLATE = 'a template of column names, such as "wavs/{id}.wav"'
 _NAME_THE_COLUMN = f"Give path the column that names each file, or {_TEMPLATE}."
+_PASS_ROWS = (
+    "Split the lines in Python, and pass them as rows: AudioFiles(rows, names=[...]). The manual "
+    "has recipes for fairseq, AudioSet and VoxCeleb."
+)
 
 
 def for_no_path(row: Mapping[Any, Any]) -> Advice:
@@ -27,13 +31,25 @@ def for_no_path(row: Mapping[Any, Any]) -> Advice:
 def for_no_header(lines: list[list[str]]) -> list[Advice]:
     """For a table with no known header, from the cells of its first two lines."""
     first = lines[0]
+    if all(map(_is_spaced, lines)):
+        return [f"Its columns seem to be separated by spaces. {_PASS_ROWS}"]
+    if len(first) != len(lines[-1]):
+        named = (
+            f"If a line near the top names the columns, give path the right one, or {_TEMPLATE}."
+        )
+        return [named, f"Its first two lines have other numbers of cells. {_PASS_ROWS}"]
     names = [f"column{number}" for number in range(1, len(first) + 1)]
     if len(first) <= _MOST_COLUMNS and (column := _audio_column(dict(zip(names, first)))):
         return [offer("If it has no header", names=names, path=column)]
-    has_row = len(lines) > 1 and len(lines[1]) == len(first)
-    if has_row and (column := _audio_column(dict(zip(first, lines[1])))):
+    if len(lines) > 1 and (column := _audio_column(dict(zip(first, lines[1])))):
         return [offer("To say where the audio is", path=column)]
     return [_NAME_THE_COLUMN, "If it has no header, also give names, with one for each column."]
+
+
+def _is_spaced(cells: list[str]) -> bool:
+    """Whether a line is like "1 a.wav b.wav", and not one path that has spaces in it."""
+    words = cells[0].split() if len(cells) == 1 else []
+    return len(words) > 1 and (words[0] in ("0", "1", "2", "3") or any(map(is_audio, words[:-1])))
 
 
 def _audio_column(row: Mapping[Any, Any]) -> str | None:

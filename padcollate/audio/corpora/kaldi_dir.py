@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from padcollate._util.formatting import printable
 from padcollate.audio.corpora.tables import Rows
@@ -89,17 +90,29 @@ def _why_not_a_file(source: str) -> str | None:
 
 
 def _segments(segments: Table, recordings: Table) -> Rows:
+    has_channels = any(len(rest.split()) == 4 for _, rest in segments.values())
     for key, (line, rest) in segments.items():
         words = rest.split()
-        if len(words) != 3:
-            cause = f"it has {len(words) + 1} fields. Write four: utterance, recording, start, end"
-            raise BadRow(line, cause)
-        recording, start, end = words
+        if len(words) not in (3, 4):
+            wanted = "utterance, recording, start, end, and a channel if you need one"
+            raise BadRow(line, f"it has {len(words) + 1} fields. Write {wanted}")
+        recording, start, end, *channel = words
         if recording not in recordings:
             cause = f"the recording {recording!r:.60} is not in the .scp file. Add it there"
             raise BadRow(line, f"{cause}, or delete this line")
         path = recordings[recording][1]
-        yield line, {"path": path, "id": key, "recording": recording, "start": start, "end": end}
+        row: dict[str, Any] = {"path": path, "id": key, "recording": recording}
+        row |= {"start": start, "end": end}
+        if has_channels:
+            row["channel"] = _channel(line, *channel)
+        yield line, row
+
+
+def _channel(line: int, word: str = "-1") -> int | None:
+    """None is every channel, which Kaldi writes as -1."""
+    if word != "-1" and not (word.isdecimal() and len(word) < 9):
+        raise BadRow(line, f"its channel is {word!r:.20}. Write a number, with 0 for the first")
+    return None if word == "-1" else int(word)
 
 
 def _labelled(rows: Rows, labels: dict[str, Table]) -> Rows:

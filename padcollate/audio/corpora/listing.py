@@ -22,6 +22,8 @@ class Listing:
     has_segments = in_frames = False
     # Whether a duration cuts even where there is no offset, as in NeMo.
     always_cuts = False
+    # Whether a "channel" column chooses one channel of the file, as in Kaldi's segments.
+    picks_channels = False
 
     def __init__(self) -> None:
         self.paths = Strings()
@@ -58,6 +60,10 @@ class Listing:
         at = bisect.bisect_left(self.channel_rows, row)
         has_more = at < len(self.channel_rows) and self.channel_rows[at] == row
         return [self.paths[row], *(self.other_channels[at] if has_more else ())]
+
+    def channel(self, row: int) -> int | None:
+        """The one channel of its file that a clip is, or None for all."""
+        return self.values[row].get("channel") if self.picks_channels else None
 
     def where(self, row: int) -> str:
         line = f" ({self.place.format(self.lines[row])})" if self.lines else ""

@@ -77,7 +77,11 @@ class Prober:
                 f"{(offset + duration) / per_second:g} s, and the file ends at {seconds:g} s. "
                 'Check unit, which is "s", "ms" or "samples".'
             )
-        return Measurement(rate, frames, first.channels + sum(o.channels for o in others), overrun)
+        channels = first.channels + sum(other.channels for other in others)
+        if (channel := listing.channel(row)) is not None:
+            check_has_channel(channels, channel)
+            channels = 1
+        return Measurement(rate, frames, channels, overrun)
 
     def _probe(self, path: str) -> decode.Info:
         if path not in self._probed:
@@ -114,6 +118,11 @@ def check_channels_match(first: tuple[int, int], other: tuple[int, int]) -> None
             f"the files of its channels differ: one has {first[0]:,} frames at {first[1]} Hz, "
             f"and another {other[0]:,} at {other[1]} Hz. Give them one length and rate"
         )
+
+
+def check_has_channel(channels: int, wanted: int) -> None:
+    if wanted >= channels:
+        raise Unreadable(f"its segment is of channel {wanted}, and it has {channels}. Count from 0")
 
 
 def is_misstated(listed: float, real: float) -> bool:

@@ -16,7 +16,7 @@ from padcollate.audio.reading.damage import Unreadable as Unreadable
 from padcollate.audio.reading.formats import headers
 from padcollate.audio.reading.formats.headers import Pcm16
 from padcollate.audio.reading.limits import DEFAULT_LIMITS, AudioLimits, check_limits, check_size
-from padcollate.audio.reading.segments import Decoded, Request, Run
+from padcollate.audio.reading.segments import Decoded, Request, Run, Window
 from padcollate.audio.reading.segments import Info as Info
 from padcollate.audio.reading.segments import Samples as Samples
 from padcollate.audio.reading.segments import resampled_length as resampled_length
@@ -72,12 +72,13 @@ def read(
     keep_int16: bool = False,
     in_frames: bool = False,
     limits: AudioLimits = DEFAULT_LIMITS,
+    window: Window | None = None,
 ) -> tuple[Samples, int]:
     """float32, or with `keep_int16` the file's own 16-bit samples if they need no arithmetic.
 
     With `in_frames`, `offset` and `duration` count frames at the file's own rate.
     """
-    request = Request(limits, sample_rate, offset, duration, in_frames, keep_int16)
+    request = Request(limits, sample_rate, offset, duration, in_frames, keep_int16, window)
     with opened(path, limits) as source:
         route = headers.route(source, limits)
         if isinstance(route, Pcm16):
@@ -90,7 +91,11 @@ def read(
     length = resampled_length(info.frames, info.rate, rate)
     if len(runs) == 1 and runs[0].rate == rate and runs[0].samples.shape[1] == length:
         return np.ascontiguousarray(_converted(runs[0].samples, mono, keep_int16)), rate
-    return _resampled([Run(_converted(run, mono), own) for run, own in runs], rate, length), rate
+    samples = _resampled([Run(_converted(run, mono), own) for run, own in runs], rate, length)
+    if window is not None:
+        _, _, lead = window.source(info.rate, rate)
+        samples = np.ascontiguousarray(samples[:, lead : lead + window.length])
+    return samples, rate
 
 
 def probe(

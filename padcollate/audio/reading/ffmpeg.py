@@ -224,7 +224,7 @@ class _Pass:
                 return
         if self._promised - reached > LEEWAY:
             frames = round(self._promised * self._rate)
-            if self._request.duration is None:
+            if self._request.reads_to_the_end:
                 check_size(
                     self._request.limits, self._request.size(self._rate, self._channels, frames)
                 )

@@ -30,6 +30,8 @@ _SEEKS_EXACTLY = ("PCM", "FLOAT", "DOUBLE", "ULAW", "ALAW")
 # Outside its speech modes, an Opus decoder forgets how it started within a second.
 _OPUS_LEAD_SECONDS = 4
 _COMPARED_SECONDS = 2
+# The samples that an MP3 encoder's delay and padding can take: four frames.
+_MOST_TRIMMED = 4 * 1152
 # A FLAC file with more samples than this has its length checked before they are allocated.
 _UNCHECKED_SAMPLES = 2**24
 
@@ -71,7 +73,7 @@ def probe(source: ByteSource, route: headers.Route, limits: AudioLimits) -> Info
 
 def read(source: ByteSource, route: headers.Route, request: Request) -> Decoded | None:
     with contextlib.suppress(*_FAILURES):
-        is_whole = not request.offset and request.duration is None
+        is_whole = not request.offset and request.reads_to_the_end
         entries, channel_order = _inspect(source, route, is_whole)
         if route == "flac" and not is_whole and not source.remembered(_has_its_flac_length):
             return None
@@ -103,7 +105,7 @@ def _inspect(
     """Check an MP3 or Ogg file against its header. Gives its entries and its channel order."""
     if route == "mpeg":
         points = source.remembered(mpeg.entry_points)
-        if isinstance(points, bool):
+        if isinstance(points, bool) or not source.remembered(_has_its_xing_length):
             raise _Disagreement
         return _Entries(points, functools.partial(mpeg.starting_at, source, points)), None
     if route != "ogg":
@@ -123,6 +125,14 @@ def _inspect(
     starting_at = functools.partial(ogg.starting_at, source, layout.header_size)
     entries = _Entries(layout.entry_points, starting_at, layout.rate, layout.has_opus_speech)
     return entries, layout.channel_order
+
+
+def _has_its_xing_length(source: ByteSource) -> bool:
+    """If libsndfile does not accept the header, it guesses a length, and stops reading there."""
+    header = mpeg.xing(source)
+    with _opened(source) as sound:
+        promised = 0 if header is None else header.frames * header.frame.samples
+        return bool(0 <= promised - sound.frames <= _MOST_TRIMMED)
 
 
 def _states_its_ogg_length(source: ByteSource) -> bool:

@@ -247,7 +247,10 @@ def test_a_manifest_that_is_refused_loads_with_the_option_that_the_error_shows(t
         ("filename,fold,target\n1-A.wav,1,0\n", "give that as root"),
         ("name,label\nclip1,dog\n", "Give path the column"),
         ("LJ1|Printing, in the, only|x\nLJ1|and more|y\n", "also give names"),
-        ("/data/corpus\n1-A.wav\t8000\n", "also give names"),
+        ("/data/corpus\n1-A.wav\t8000\n", "pass them as rows"),
+        ("# Made today\n# a=1, b=2\n# YTID, start, end\nx, 0, 10\n", "pass them as rows"),
+        ("1 id1/a.wav id1/b.wav\n0 id1/a.wav id2/c.wav\n", "separated by spaces"),
+        ("3 id1/a.wav\n1 id1/b.wav\n", "separated by spaces"),
         ("path\nhttps://example.org/1-A.wav\n", "are URLs"),
     ],
 )
@@ -361,7 +364,9 @@ def test_kaldi_reads_whole_recordings_or_segments_with_their_labels(talk):
         ({"wav_scp": "a talk.wav\n\na talk.wav\n"}, "line 3.*also on line 1"),
         ({"wav_scp": "a\n"}, "line 1.*no path"),
         ({"segments": "u a 0 1\nv b 0 1\n"}, "segments, line 2: the recording 'b'"),
-        ({"segments": "u a 0 1 2\n"}, "segments, line 1: it has 5 fields"),
+        ({"segments": "u a 0 1 0 0\n"}, "segments, line 1: it has 6 fields"),
+        ({"segments": "u a 0 1 A\n"}, "segments, line 1: its channel is 'A'"),
+        ({"segments": "u a 0 1 1\n"}, r"line 1 of segments\): .* of channel 1, and it has 1"),
         ({"segments": "u a 0 soon\n"}, "segments, line 1: end is 'soon'"),
         ({"segments": "u a 7 8\n"}, "line 1 of segments.*starts at 7 s"),
     ],
@@ -492,3 +497,32 @@ def test_kaldi_labels_that_match_no_utterance_are_an_error():
 def test_labels_that_hold_another_separator_stay_whole(label):
     clips = AudioFiles(save(f"talk.wav,{label}\n" * 2), names=["path", "label"])
     assert clips.column("label") == [label] * 2
+
+
+@pytest.mark.parametrize("mono", [False, True])
+def test_a_kaldi_segments_fifth_field_is_its_channel(mono):
+    call = record("call.wav", 16_000, channels=2)
+    save("call call.wav\n", "wav.scp")
+    save("b call 0.5 1 1\na call 0 1 0\nboth call 1 2\n", "segments")
+    clips = AudioFiles("wav.scp", mono=mono)
+    wanted = [call[1:, 4000:8000], call[:1, :8000], call[:, 8000:]]
+    assert_audio(clips, [audio.mean(0) if mono else audio for audio in wanted])
+    assert clips.column("channel") == [1, 0, None]
+    assert clips._audio_shapes(np.arange(3)).tolist() == [list(c["audio"].shape) for c in clips]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("metadata.csv", "file_name,label\ndata/a.wav,dog\n"),
+        ("metadata.jsonl", '{"file_name": "data/a.wav", "label": "dog"}\n'),
+    ],
+)
+def test_a_folder_whose_labels_would_be_ignored_names_their_file(name, text):
+    record("corpus/train/data/a.wav")
+    save(text, f"corpus/train/{name}")
+    with pytest.warns(UserWarning, match="without the labels in corpus/train/metadata") as caught:
+        AudioFiles("corpus")
+    assert eval(str(caught[0].message).split()[-1]).column("label") == ["dog"]
+    save("LJ1|a text\n", f"corpus/train/{name}")
+    assert len(AudioFiles("corpus")) == 1

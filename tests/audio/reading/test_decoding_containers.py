@@ -200,3 +200,54 @@ def test_audio_after_a_stale_size_is_reported(format):
 def test_a_chunk_after_the_audio_is_not_audio(format, chunk, frames):
     content = by_libsndfile(SPEECH[:frames], RATE, format) + chunk + b"sixteen letters."
     assert samples(content).shape == (1, frames)
+
+
+def loaded(data):
+    return load(io.BytesIO(bytes(data)))[0].numpy()
+
+
+@pytest.mark.parametrize("before", [1, 2, 5])
+def test_an_mp3_whose_xing_header_libsndfile_refuses_is_read_whole(before):
+    whole = by_libsndfile(SPEECH, RATE, "MP3")
+    data = bytearray(whole)
+    data[whole.index(b"Xing") - before] |= 1
+    assert soundfile.info(io.BytesIO(data)).frames < 0.9 * len(SPEECH)
+    np.testing.assert_allclose(loaded(data), loaded(whole), atol=1e-4)
+
+
+def with_id3_footer():
+    frame = b"TIT2\0\0\0\x02\0\0\x03a"
+    header = b"\x04\0\x10\0\0\0" + bytes([len(frame)])
+    return b"ID3" + header + frame + b"3DI" + header + by_libsndfile(SPEECH, RATE, "MP3")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [with_id3_footer, lambda: b"BW64" + by_libsndfile(SPEECH, RATE, "RF64")[4:]],
+    ids=["ID3 footer", "BW64"],
+)
+def test_half_of_a_file_with_a_rarer_header_is_refused(make):
+    data = make()
+    np.testing.assert_allclose(loaded(data), decoded_by_ffmpeg(data), atol=1e-4)
+    with pytest.raises(AudioError, match="cut short"):
+        loaded(data[: len(data) // 2])
+
+
+@pytest.mark.parametrize("subtype", ["PCM_16", "PCM_24", "FLOAT"])
+def test_a_chunk_after_w64_data_is_not_audio(subtype):
+    whole = by_libsndfile(SPEECH[:-1], RATE, "W64", subtype)
+    name = b"list" + bytes.fromhex("2f91cf11a5d628db04c10000")
+    data = bytearray(
+        whole + bytes(-len(whole) % 8) + name + (824).to_bytes(8, "little") + b"z" * 800
+    )
+    data[16:24] = len(data).to_bytes(8, "little")
+    np.testing.assert_array_equal(loaded(data), loaded(whole))
+
+
+@pytest.mark.parametrize(("format", "mark", "after"), [("AU", b".snd", 4), ("AIFF", b"SSND", 8)])
+def test_audio_that_starts_past_the_end_of_its_file_is_refused(format, mark, after):
+    data = bytearray(by_libsndfile(SPEECH, RATE, format))
+    field = data.index(mark) + after
+    data[field : field + 4] = (len(data) + 100).to_bytes(4, "big")
+    with pytest.raises(AudioError, match="its header puts the audio at byte"):
+        loaded(data)

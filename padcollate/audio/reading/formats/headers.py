@@ -57,6 +57,8 @@ def route(source: ByteSource, limits: AudioLimits) -> Route:
         return _asf(source)
     if head[:4] == b"\x1a\x45\xdf\xa3":
         return _matroska(source, head)
+    if head[:4] == b"riff" and sizes.has_chunk_after_w64_data(head, source.size):
+        return "ffmpeg"  # libsndfile would read that chunk as audio
     if head[:4] == b".snd" and len(head) >= 24:
         check_format(limits, *struct.unpack_from(">II", head, 16))
     sizes.check_data_size(source, head)
@@ -79,7 +81,10 @@ def id3_length(head: bytes) -> int:
     """The length of the ID3v2 tag that starts with these bytes, or 0."""
     if head[:3] != b"ID3" or len(head) < 10:
         return 0
-    return 10 + sum(byte << 7 * (3 - i) for i, byte in enumerate(head[6:10]))
+    has_footer = head[3] == 4 and head[5] & 0x10
+    return (20 if has_footer else 10) + sum(
+        byte << 7 * (3 - i) for i, byte in enumerate(head[6:10])
+    )
 
 
 def after_id3(source: ByteSource) -> int:

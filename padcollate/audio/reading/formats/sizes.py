@@ -15,6 +15,8 @@ _RIFF, _IFF, _CAF = struct.Struct("<4sI"), struct.Struct(">4sI"), struct.Struct(
 # These look like a chunk's name, but start another file that was joined on.
 _FILE_MARKS = (b"RIFF", b"RIFX", b"FORM", b".snd")
 _WAV_FIX = "recover it with: ffmpeg -ignore_length 1 -i in out.wav"
+# How the name of a W64 data chunk starts. With its size, which counts them both, it takes 24 bytes.
+_W64_DATA, _W64_HEADER = b"data\xf3\xac\xd3\x11", 24
 _VOC_SOUND, _VOC_LAST_KIND = (1, 2, 9), 9
 
 
@@ -45,7 +47,9 @@ def check_data_size(source: ByteSource, head: bytes) -> None:
     if mark in (b".snd", b"dns.") and len(head) >= 24:
         order = ">" if mark == b".snd" else "<"
         _correct_size(source, struct.unpack_from(order + "I", head, 4)[0], 8, order + "I", _IFF)
-    elif mark == b"RF64" and head[12:16] == b"ds64":
+    elif mark in (b"RF64", b"BW64") and head[12:16] == b"ds64":
+        if mark == b"BW64":  # the same format, under a name that libsndfile does not know
+            source.correct(0, b"RF64")
         if start := _find(source, 12, b"data", _RIFF):
             _correct_size(source, start, 28, "<Q", _RIFF)
     elif mark == b"RIFX" and (start := _find(source, 12, b"data", _IFF)):
@@ -62,6 +66,12 @@ def check_data_size(source: ByteSource, head: bytes) -> None:
         if end > source.size:
             raise cut_short(f"its header promises {end:,} bytes")
         _correct_size(source, start + 4, start - 8, ">q", _CAF, preamble=4)
+
+
+def has_chunk_after_w64_data(head: bytes, size: int) -> bool:
+    at = head.find(_W64_DATA)
+    declared = int.from_bytes(head[at + 16 : at + _W64_HEADER], "little")
+    return at > 0 and declared > _W64_HEADER and at + declared + _W64_HEADER <= size
 
 
 def _find(source: ByteSource, at: int, wanted: bytes, chunks: struct.Struct) -> int:
@@ -87,7 +97,9 @@ def _correct_size(
 ) -> None:
     """The audio is at `start`, and the number at `field` counts it and `preamble` more bytes."""
     width = struct.calcsize(layout)
-    if field + width > start or start >= source.size:
+    if start > source.size:
+        raise cut_short(f"its header puts the audio at byte {start:,}, and it has {source.size:,}")
+    if field + width > start or start == source.size:
         return
     declared = struct.unpack(layout, source.read_at(field, width).ljust(width))[0] - preamble
     if declared < 0:  # the size is marked as unknown, which libsndfile understands
