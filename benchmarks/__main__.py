@@ -22,6 +22,7 @@ SECTIONS = (
     "tokens",
     "audio",
     "seeking",
+    "crops",
     "bucketing",
     "fields",
     "packing",

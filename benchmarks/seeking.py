@@ -36,7 +36,7 @@ def _speech(rate: int) -> Any:
     return soxr.resample(speech, 16_000, rate)
 
 
-def _write(
+def write_recording(
     path: Path, seconds: int, rate: int, format: str, codec: str, options: dict[str, str]
 ) -> None:
     """Encoding an hour takes minutes, so the packets of half a minute of speech are repeated."""
@@ -75,8 +75,8 @@ def run() -> None:
     for name, recording in RECORDINGS.items():
         with tempfile.TemporaryDirectory() as folder:
             path, short = Path(folder, "hour"), Path(folder, "short")
-            _write(path, HOUR, *recording)
-            _write(short, 1, *recording)
+            write_recording(path, HOUR, *recording)
+            write_recording(short, 1, *recording)
             first, megabytes, segment = footprint(_first_read, path, short)
             whole, rate = pc.audio.load(path)
             assert torch.equal(torch.from_numpy(segment), whole[:, (HOUR - 1) * rate : HOUR * rate])

@@ -13,6 +13,7 @@ import pytest
 import soundfile
 import soxr
 import torch
+import transformers
 import webdataset
 from torch.utils.data import DataLoader
 
@@ -20,6 +21,7 @@ import padcollate as pc
 from padcollate.audio import AudioError, AudioFiles
 from tests.audio.recordings import assert_audio, labels, record
 from tests.frameworks.manual import MANUAL, follow, recipes
+from tests.huggingface.tiny_models import tiny_model
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +42,7 @@ def test_every_row_of_the_table_has_a_recipe_that_this_file_runs():
     table = MANUAL.read_text("utf-8").split("| Corpus | Recipe |\n|---|---|\n")[1].split("\n\n")[0]
     corpora = re.findall(r"^\| (.*?) \|", table, re.MULTILINE)
     followed = re.findall(r'follow\(\s*"(.*?)"', Path(__file__).read_text("utf-8"))
-    assert len(corpora) == 13
+    assert len(corpora) == 16
     assert all(recipes(corpus) and corpus in followed for corpus in corpora)
 
 
@@ -251,14 +253,61 @@ def test_webdataset_shards(workers):
     assert all(np.array_equal(clip, audio[text]) for text, clip in found)
 
 
+def test_fairseq():
+    audio = [record(f"corpus/{name}") for name in ("1/a.flac", "2/b c.flac")]
+    write("train.tsv", f"{Path('corpus').resolve()}\n1/a.flac\t1600\n2/b c.flac\t1600\n")
+    clips = follow("fairseq")
+    assert_audio(clips, audio)
+    assert clips.column("frames") == [1600, 1600]
+
+
+def test_audioset():
+    audio = record("audio/--4gqARaEJE.wav")
+    write(
+        "eval_segments.csv",
+        "# Segments csv created Sun Mar  5 10:54:25 2017\n"
+        "# num_ytids=2, num_segs=2, num_unique_labels=3, num_positive_labels=3\n"
+        "# YTID, start_seconds, end_seconds, positive_labels\n"
+        '--4gqARaEJE, 0.000, 10.000, "/m/068hy,/m/07q6cd_"\n'
+        '--BfvyPmVMo, 20.000, 30.000, "/m/03l9g"\n',
+    )
+    with pytest.raises(UserWarning, match="1 of 2 files cannot be read"):
+        follow("AudioSet", csv=csv)
+    other = record("audio/--BfvyPmVMo.wav")
+    clips = follow("AudioSet", csv=csv)
+    assert_audio(clips, [audio, other])
+    assert clips.column("labels") == [["/m/068hy", "/m/07q6cd_"], ["/m/03l9g"]]
+
+
+def test_voxceleb_trials():
+    a, b, c = (record(f"wav/{name}.wav") for name in ("id1/x/1", "id1/y/1", "id2/z/1"))
+    write("veri_test.txt", "1 id1/y/1.wav id1/x/1.wav\n0 id1/y/1.wav id2/z/1.wav\n")
+    assert_audio(follow("VoxCeleb trials"), [a, b, c])
+    assert follow("VoxCeleb trials", result="trials") == [(1, 1, 0), (0, 1, 2)]
+
+
+@pytest.mark.parametrize("knows_transformers", [False, True])
+def test_trainer_removing_a_corpus_fields_is_named(knows_transformers):
+    record("a.wav", rate=16_000)
+    collate = pc.Collate({"audio": pc.Pad(dim=-1)})
+    if knows_transformers:
+        collate = pc.TransformersCollate(transformers.WhisperFeatureExtractor())
+    arguments = transformers.TrainingArguments("out", use_cpu=True)
+    trainer = transformers.Trainer(tiny_model("llama"), arguments, collate, AudioFiles(["a.wav"]))
+    with pytest.raises(pc.CollateError, match="remove_unused_columns=False"):
+        trainer.train()
+
+
 def test_overlapping_chunks():
     seconds = {"a": 61.5, "b": 0.5, "c": 55}
     a, b, c = (record(f"recordings/{k}.wav", int(s * 16_000), 16_000) for k, s in seconds.items())
     clips = follow("Overlapping chunks")
     chunks = [(a, 0), (a, 25), (a, 50), (b, 0), (c, 0), (c, 25)]
-    wanted = [audio[:, start * 16_000 : (start + 30) * 16_000] for audio, start in chunks]
+    wanted = [audio[0, start * 16_000 : (start + 30) * 16_000] for audio, start in chunks]
     assert_audio(clips, wanted)
-    assert clips.lengths.tolist() == [chunk.shape[1] for chunk in wanted]
+    assert clips.lengths.tolist() == [len(chunk) for chunk in wanted]
+    whisper = pc.Collate({"audio": pc.audio.PadFeatures(pc.audio.WhisperLogMel())})
+    assert whisper([clips[0], clips[3]])["audio"].data.shape == (2, 80, 3000)
     assert clips.column("offset") == [start for _, start in chunks]
 
 

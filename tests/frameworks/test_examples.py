@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 
+import pytest
 import torch
 import transformers
 
@@ -68,3 +69,20 @@ def test_chat_finetuning_marks_exactly_the_assistants_turns():
     found = chat_finetune.tokenize(chat + chat[1:], tokenizer)
     answers = list(itertools.compress(found["input_ids"], found["assistant_masks"]))
     assert tokenizer.decode(answers) == "Là 🙂<|im_end|>\n" * 2
+
+
+@pytest.mark.parametrize("corpus", [None, "speech"])
+def test_whisper_finetuning_lowers_its_loss(corpus, data, tmp_path):
+    arguments = [data.resolve() / corpus] if corpus else []
+    output = python(EXAMPLES / "finetune_whisper.py", *arguments, "--epochs=2", cwd=tmp_path).stdout
+    first, second = losses(output)
+    assert second < 0.8 * first
+    assert (tmp_path / "whisper-out" / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize(("corpus", "held_out"), [(None, 24), ("fsdd", 240)])
+def test_speaker_id_names_the_speakers_of_held_out_clips(corpus, held_out, data, tmp_path):
+    arguments = [data.resolve() / corpus] if corpus else []
+    output = python(EXAMPLES / "speaker_id.py", *arguments, cwd=tmp_path).stdout
+    percent, count = re.findall(r"([\d.]+)% of (\d+)", output)[-1]
+    assert (float(percent) >= 90, int(count)) == (True, held_out), output
