@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, TypeVar
 
 import torch
 
-from padcollate._compat.torch_private import register_named_tuple
+from padcollate._compat.torch_private import register_named_tuple, run_while_compiling
 from padcollate._util.checks import check_choice
 
 FORMAT_VERSION = 1
@@ -116,13 +116,19 @@ def _is_ours(cls: type[Result]) -> bool:
 
 def with_layout(kind: type[R], axes: tuple[int, ...], side: str) -> type[R]:
     """Return the subclass of `kind` for these sample axes and this padding side."""
-    plain = kind._plain
-    key = (plain, axes, side)
-    if key not in _layouts:
+    _make_layout(kind._plain, axes, side)
+    return _layouts[kind._plain, axes, side]
+
+
+def _add_layout(plain: type, axes: tuple[int, ...], side: str) -> None:
+    if (plain, axes, side) not in _layouts:
         check_choice("side", side, ("right", "left"))
         layout = {"_axes": axes, "_side": side, "_plain": plain}
         type(plain.__name__, (plain,), {"__slots__": (), "__module__": plain.__module__, **layout})
-    return _layouts[key]
+
+
+# A compiled function cannot make a class.
+_make_layout = run_while_compiling(_add_layout)
 
 
 def restore_as(name: str, maker: Callable[[tuple[int, ...], str], Callable[..., Any]]) -> None:

@@ -1,11 +1,13 @@
 """`PackedRows`: several samples to a row."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from padcollate.results.base import Result, running_total
+from padcollate.errors import ShapeMismatchError
+from padcollate.results import outputs
+from padcollate.results.base import Result, running_total, sample_axes
 
 
 class _Packed(NamedTuple):
@@ -49,6 +51,28 @@ class PackedRows(Result, _Packed):  # type: ignore[misc]
             allowed = allowed.tril()
         mask = torch.full(allowed.shape, torch.finfo(dtype).min, dtype=dtype, device=ids.device)
         return mask.masked_fill_(allowed, 0)
+
+    def with_data(
+        self, output: Tensor, lengths: Any = None, *, dim: int | None = None
+    ) -> "PackedRows":
+        """Return a model's `output` for these rows as `PackedRows`, so that it can be unbound.
+
+        `dim` is the axis of a row that holds its tokens, and is moved to the front. A row's samples
+        lie side by side, so that axis may not change size, and new `lengths` are refused.
+        """
+        outputs.check_tensor(output, 2)
+        (axis,) = sample_axes(0 if dim is None else dim, output.ndim - 1)
+        rows, capacity = self.segment_ids.shape
+        if output.shape[0] != rows:
+            raise ShapeMismatchError(
+                f"The batch has {rows} rows, and the output has shape {list(output.shape)}."
+            )
+        if output.shape[axis + 1] != capacity:
+            advice = "neighbouring samples have been mixed: pad them instead of packing them"
+            raise outputs.resized([capacity], [output.shape[axis + 1]], advice)
+        if lengths is not None:
+            raise ShapeMismatchError("Packed samples cannot change length. Leave lengths out.")
+        return type(self)(output.movedim(axis + 1, 1), *tuple(self)[1:])
 
     def unbind(self) -> list[Tensor]:
         """Return the samples as a list, in their original order and without padding."""

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from padcollate._util.checks import check_choice
-from padcollate.errors import CollateError
+from padcollate.errors import CollateError, ShapeMismatchError
+from padcollate.results import outputs
 from padcollate.results.base import (
     Overridable,
     Result,
@@ -78,9 +79,11 @@ class PaddedBatch(Result, _Padded):  # type: ignore[misc]
     def mask(self) -> Tensor:
         """Return a bool mask that is True on real data and False on padding.
 
-        Its shape is `[B, *padded axes]`, with the axes in the same order as in `data`.
+        Its shape is `[B, *padded axes]`, with the axes in the same order as in `data`. Raises
+        `ShapeMismatchError` if the lengths are on the CPU and do not fit the data.
         """
         count = len(self._axes)
+        outputs.check_fit(self.lengths, [self.data.shape[axis + 1] for axis in self._axes])
         lengths = copied_to(self.lengths, self.data.device).reshape(self.data.shape[0], count)
         mask = None
         for place, axis in enumerate(sorted(self._axes)):
@@ -93,6 +96,43 @@ class PaddedBatch(Result, _Padded):  # type: ignore[misc]
             mask = real if mask is None else mask & real
         assert mask is not None
         return mask
+
+    def with_data(
+        self, output: Tensor, lengths: Any = None, *, dim: int | Sequence[int] | None = None
+    ) -> PaddedBatch:
+        """Return a model's `output` for this batch as a `PaddedBatch`, to un-pad or pool it.
+
+        >>> batch = PaddedBatch(torch.tensor([[1, 2, 3, 4], [5, 6, 0, 0]]), torch.tensor([4, 2]))
+        >>> batch.with_data(batch.data[:, ::2], (batch.lengths + 1) // 2).unbind()
+        [tensor([1, 3]), tensor([5])]
+
+        It keeps gradients, does not wait for a GPU, and compiles. An output that does not fit
+        raises `ShapeMismatchError`.
+
+        Args:
+            output: A tensor with a row for each sample.
+            lengths: The new lengths. They are required if the padded axis has changed size, which
+                is refused for a batch that is padded on the left.
+            dim: Where the padded axis is in the output, counting a sample's axes as `Pad` does.
+                By default it has not moved.
+        """
+        outputs.check_tensor(output, 2)
+        axes = sample_axes(self._axes if dim is None else dim, output.ndim - 1)
+        if output.shape[0] != self.data.shape[0] or len(axes) != len(self._axes):
+            raise ShapeMismatchError(
+                f"The batch has {self.data.shape[0]} samples with {len(self._axes)} padded axes, "
+                f"and the output has shape {list(output.shape)} with {len(axes)}. Put its batch "
+                "axis first, as batch_first=True does."
+            )
+        before = [self.data.shape[axis + 1] for axis in self._axes]
+        after = [output.shape[axis + 1] for axis in axes]
+        if before != after and self._side == "left":
+            raise outputs.resized(before, after, "pad on the right: here padding shifts the result")
+        if before != after and lengths is None:
+            raise outputs.resized(before, after, "pass the new lengths")
+        lengths = self.lengths if lengths is None else outputs.as_lengths(lengths, self.lengths)
+        outputs.check_fit(lengths, after)
+        return with_layout(type(self), axes, self._side)(output, lengths)
 
     def unbind(self) -> list[Tensor]:
         """Return the samples as a list of views of `data`, without their padding."""
@@ -184,6 +224,23 @@ class RaggedBatch(Result, _Ragged):  # type: ignore[misc]
         """For each entry along the joined axis, the batch position of its sample."""
         return torch.repeat_interleave(self.lengths, output_size=self.values.shape[self._axes[0]])
 
+    def with_data(
+        self, output: Tensor, lengths: Any = None, *, dim: int | None = None
+    ) -> RaggedBatch:
+        """Return a model's `output` for these values as a `RaggedBatch`.
+
+        `dim` is its joined axis, if that has moved. `lengths` is required if that axis has changed
+        size. It is otherwise as `PaddedBatch.with_data`.
+        """
+        outputs.check_tensor(output, 1)
+        axes = sample_axes(self._axes if dim is None else dim, output.ndim)
+        before, after = self.values.shape[self._axes[0]], output.shape[axes[0]]
+        if before != after and lengths is None:
+            raise outputs.resized([before], [after], "pass the new lengths")
+        lengths = self.lengths if lengths is None else outputs.as_lengths(lengths, self.lengths)
+        outputs.check_total(lengths, after)
+        return with_layout(type(self), axes, "right")(output, lengths)
+
     def unbind(self) -> list[Tensor]:
         """Return the samples as a list of views of `values`."""
         return list(self.values.split(self.lengths.tolist(), self._axes[0]))
@@ -197,6 +254,7 @@ class RaggedBatch(Result, _Ragged):  # type: ignore[misc]
         An empty sample gives 0. Integers give a float32 mean and an int64 sum.
         """
         values = self.values.movedim(self._axes[0], 0)
+        outputs.check_total(self.lengths, len(values))
         lengths = copied_to(self.lengths, values.device)
         owners = torch.repeat_interleave(lengths, output_size=len(values))
         return pool_ragged(values, owners, lengths, how)

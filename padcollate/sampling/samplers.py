@@ -4,8 +4,10 @@ import copy
 import dataclasses
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar, overload
 
+from numpy.typing import NDArray
+from torch import Tensor
 from torch.utils.data import Sampler
 
 from padcollate._compat import callers
@@ -20,8 +22,12 @@ from padcollate.sampling.planners.pooled import DEFAULT_POOL_BATCHES, BucketPlan
 from padcollate.sampling.planners.tight import TightBucketPlanner
 from padcollate.sampling.planners.weighted import prepared
 from padcollate.sampling.ranks import Ranks, refuse_second_sharding
+from padcollate.sampling.restoring import restored
 from padcollate.sampling.resume import BatchIterator, Epochs
 from padcollate.sampling.schedule import Schedule, Stats
+
+T = TypeVar("T")
+Array = TypeVar("Array", bound=Tensor | NDArray[Any])
 
 
 class EpochSampler(Sampler[list[int]]):
@@ -61,6 +67,25 @@ class EpochSampler(Sampler[list[int]]):
         them, and the sizes are the first field's.
         """
         return self._next_pass.schedule.stats(self._next_pass.epoch, field)
+
+    @overload
+    def restore_order(self, outputs: Array) -> Array: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def restore_order(self, outputs: Iterable[T]) -> list[T | None]: ...
+
+    def restore_order(self, outputs: Any) -> Any:
+        """Put one output for each sample, in the order of the batches, in the dataset's order.
+
+        >>> sampler = BucketBatchSampler([1, 9, 2], batch_size=2, shuffle=False)
+        >>> list(sampler), sampler.restore_order(["nine", "two", "one"])
+        ([[1, 2], [0]], ['one', 'nine', 'two'])
+
+        A tensor or an array gives the same, with its gradients and device, and anything else gives
+        a list. A skipped sample is None in a list, and an error for a tensor. It needs
+        `shuffle=False` and one rank, and raises `ValueError` if the count does not match.
+        """
+        return restored(self._next_pass.schedule, outputs)
 
     def __len__(self) -> int:
         return self._next_pass.schedule.steps()

@@ -1,0 +1,73 @@
+"""Check that a model's output, and any new lengths, fit the batch that went in."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from padcollate._compat.torch_private import needs_torch_ops
+from padcollate.errors import DtypeMismatchError, ShapeMismatchError
+
+
+def can_read(lengths: Tensor) -> bool:
+    """Whether its values can be read with no wait for a device, and no harm to a tracer."""
+    return type(lengths) is Tensor and not needs_torch_ops(lengths)
+
+
+def check_tensor(output: Any, least_axes: int) -> None:
+    if not isinstance(output, Tensor):
+        raise TypeError(
+            f"with_data takes a tensor, not a {type(output).__name__}. Of a model's several "
+            "outputs pass one, such as output.last_hidden_state or output[0]."
+        )
+    if output.ndim < least_axes:
+        raise ShapeMismatchError(
+            f"The output has shape {list(output.shape)}, with no axis left for the samples' "
+            "lengths. An output that is already pooled needs no with_data."
+        )
+
+
+def resized(before: Sequence[int], after: Sequence[int], advice: str) -> ShapeMismatchError:
+    return ShapeMismatchError(
+        f"The varying axis had size {list(before)}, and in the output it has {list(after)}. If it "
+        f"has moved, say where with dim=. If it was resized, as by a stride, {advice}."
+    )
+
+
+def as_lengths(given: Any, old: Tensor) -> Tensor:
+    lengths = given if isinstance(given, Tensor) else torch.as_tensor(given, device=old.device)
+    if lengths.is_floating_point() or lengths.dtype is torch.bool:
+        raise DtypeMismatchError(
+            f"lengths must be whole numbers, not {lengths.dtype}. Divide with // in place of /."
+        )
+    if lengths.shape != old.shape:
+        raise ShapeMismatchError(
+            f"lengths has shape {list(lengths.shape)}, and the batch's own has {list(old.shape)}."
+        )
+    return lengths.long()
+
+
+def check_fit(lengths: Tensor, sizes: Sequence[int]) -> None:
+    """No sample may be longer than the padded axes, which have these `sizes`."""
+    if not can_read(lengths) or not lengths.numel():
+        return
+    for column, size in zip(lengths.reshape(-1, len(sizes)).T.tolist(), sizes):
+        if min(column) < 0 or max(column) > size:
+            raise ShapeMismatchError(
+                f"The lengths run from {min(column)} to {max(column)}, and the padded axis has "
+                f"size {size}. After a stride or a cut, give the new lengths: "
+                "batch.with_data(output, lengths)."
+            )
+
+
+def check_total(lengths: Tensor, size: int) -> None:
+    """The samples must fill the joined axis, which has this `size`."""
+    if not can_read(lengths):
+        return
+    each = lengths.tolist()
+    if sum(each) != size or min(each, default=0) < 0:
+        raise ShapeMismatchError(
+            f"The lengths add up to {sum(each)}, the smallest is {min(each, default=0)}, and the "
+            f"joined axis has size {size}. Give the new lengths: batch.with_data(output, lengths)."
+        )

@@ -1,0 +1,58 @@
+"""Put one output for each sample, in the order of the batches, back in the dataset's order."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from padcollate.results.base import Result, copied_to
+from padcollate.sampling.schedule import Schedule
+
+
+def restored(schedule: Schedule, outputs: Any) -> Any:
+    order, skipped = _order(schedule), schedule.planner.skipped
+    is_array = isinstance(outputs, torch.Tensor | np.ndarray)
+    if isinstance(outputs, Result | dict | str) or not isinstance(outputs, Iterable):
+        raise TypeError(
+            f"restore_order takes a list or a tensor, not a {type(outputs).__name__}. For padded "
+            "outputs, extend one list with each batch's unbind()."
+        )
+    outputs = outputs if is_array else list(outputs)
+    if len(outputs) != len(order):
+        raise ValueError(
+            f"There are {len(outputs):,} outputs for {len(order):,} samples in "
+            f"{schedule.steps():,} batches. Give one for each sample of one whole pass: join the "
+            "batches' outputs with torch.cat, or with list.extend."
+        )
+    if not is_array:
+        result = [None] * (len(order) + len(skipped))
+        for index, output in zip(order.tolist(), outputs):
+            result[index] = output
+        return result
+    if len(skipped):
+        raise ValueError(
+            f'oversized="skip" left out {len(skipped):,} samples, such as index {skipped[0]}, and '
+            "a tensor cannot have gaps. Pass list(outputs) to get None for those, or use "
+            'oversized="alone".'
+        )
+    places = np.argsort(order)
+    if isinstance(outputs, np.ndarray):
+        return outputs[places]
+    return outputs[copied_to(torch.from_numpy(places), outputs.device)]
+
+
+def _order(schedule: Schedule) -> Any:
+    """The dataset index of each sample, as one pass gives them."""
+    if schedule.shuffle:
+        raise ValueError(
+            "restore_order needs shuffle=False, so that every pass has the same order. Batches are "
+            "then still grouped by length."
+        )
+    if (ranks := schedule.ranks.place().world_size) > 1:
+        raise ValueError(
+            f"restore_order needs one rank, and this sampler's batches are shared between {ranks}. "
+            "Give each sample its index as a field, and sort the gathered outputs by that."
+        )
+    plan, numbers = schedule.batches(0)
+    return plan.reordered(numbers).indices
