@@ -137,6 +137,7 @@ class PaddedBatch(Result, _Padded):  # type: ignore[misc]
     def unbind(self) -> list[Tensor]:
         """Return the samples as a list of views of `data`, without their padding."""
         samples = []
+        outputs.check_fit(self.lengths, [self.data.shape[axis + 1] for axis in self._axes])
         lengths = self.lengths.reshape(len(self.data), len(self._axes)).tolist()
         for sample, sizes in zip(self.data.unbind(), lengths):
             for axis, size in zip(self._axes, sizes):
