@@ -1,19 +1,22 @@
 """ORB features, in a form that pickles and collates."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from padcollate._util.checks import check_int, require
+from padcollate._util.checks import check_choice, check_int, check_positive, require
 from padcollate.structure.kinds import is_image
 
 __all__ = ["OrbFeatures"]
 
 # ORB ignores this many pixels at each edge, so a narrower image has no keypoint.
 _BORDER = 31
+# The attribute of OpenCV's keypoints for each detail.
+_DETAILS = {"angles": "angle", "sizes": "size", "responses": "response"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,13 +34,33 @@ class OrbFeatures:
 
     Args:
         n_features: The largest number of keypoints to return.
+        details: Also return each keypoint's `angles` in degrees, `sizes` in pixels and `responses`,
+            as float32 `[N]`.
+        scale_factor, n_levels: The ratio between the levels of the image pyramid, and their number.
+        fast_threshold: The contrast that a corner needs. Lower it for faint images.
     """
 
     n_features: int = 500
+    _: dataclasses.KW_ONLY
+    details: bool = False
+    scale_factor: float = 1.2
+    n_levels: int = 8
+    fast_threshold: int = 20
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "n_features", check_int("n_features", self.n_features))
+        check_choice("details", self.details, (False, True))
+        for name, least in (("n_features", 1), ("n_levels", 1), ("fast_threshold", 0)):
+            object.__setattr__(self, name, check_int(name, getattr(self, name), least=least))
+        object.__setattr__(self, "scale_factor", check_positive("scale_factor", self.scale_factor))
+        if self.scale_factor <= 1:
+            raise ValueError(f"scale_factor must be above 1, not {self.scale_factor!r}.")
         _opencv()
+
+    def __repr__(self) -> str:
+        options = dataclasses.fields(self)[1:]
+        changed = [f.name for f in options if getattr(self, f.name) != f.default]
+        shown = ", ".join(f"{name}={getattr(self, name)!r}" for name in ("n_features", *changed))
+        return f"{type(self).__name__}({shown})"
 
     def __call__(self, image: Any) -> dict[str, torch.Tensor]:
         """Return the descriptors and keypoints of one image, as a dict of tensors."""
@@ -45,18 +68,29 @@ class OrbFeatures:
         points: Any = ()
         descriptors = None
         if min(grey.shape) > 2 * _BORDER:
-            # A detector cannot be pickled, and costs microseconds to make.
-            detector = _opencv().ORB_create(nfeatures=self.n_features, edgeThreshold=_BORDER)
-            points, descriptors = detector.detectAndCompute(grey, None)
+            points, descriptors = self._detector(min(grey.shape)).detectAndCompute(grey, None)
         if descriptors is None:
             descriptors = np.empty((0, 32), np.uint8)
         # OpenCV orders by pyramid level, and returns more than asked for when responses tie.
         order = np.argsort([-point.response for point in points], kind="stable")[: self.n_features]
         places = np.array([point.pt for point in points], np.float32).reshape(-1, 2)
-        return {
-            "descriptors": torch.from_numpy(descriptors[order]),
-            "keypoints": torch.from_numpy(places[order]),
-        }
+        found = {"descriptors": descriptors, "keypoints": places}
+        if self.details:
+            for name, attribute in _DETAILS.items():
+                found[name] = np.array([getattr(point, attribute) for point in points], np.float32)
+        return {name: torch.from_numpy(values[order]) for name, values in found.items()}
+
+    def _detector(self, shortest_side: int) -> Any:
+        """A detector cannot be pickled, and costs microseconds to make."""
+        # OpenCV fails if a level of the pyramid rounds to no pixels.
+        most_levels = math.ceil(math.log(1.999 * shortest_side, self.scale_factor))
+        return _opencv().ORB_create(
+            nfeatures=self.n_features,
+            scaleFactor=self.scale_factor,
+            nlevels=min(self.n_levels, most_levels),
+            edgeThreshold=_BORDER,
+            fastThreshold=self.fast_threshold,
+        )
 
 
 def _opencv() -> Any:

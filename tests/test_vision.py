@@ -88,3 +88,33 @@ def test_an_epoch_of_pooled_pairs_equals_pooling_each_image(rule):
             got = torch.cat([batch[side][key].pool(how) for batch in batches])
             wanted = [getattr(np, how)(a.astype(float), 0) if len(a) else a.sum(0) for a in alone]
             np.testing.assert_allclose(got, wanted, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("scale", "levels", "threshold"), [(1.2, 8, 20), (1.5, 3, 5), (2, 1, 60)])
+def test_options_and_details_are_opencvs(scale, levels, threshold):
+    image = photograph("coins")
+    detector = cv2.ORB_create(9000, scale, levels, fastThreshold=threshold)
+    wanted = [
+        [*point.pt, point.angle, point.size, point.response, *row.tolist()]
+        for point, row in zip(*detector.detectAndCompute(image, None))
+    ]
+    found = pc.vision.OrbFeatures(
+        9000, details=True, scale_factor=scale, n_levels=levels, fast_threshold=threshold
+    )(image)
+    names = ("keypoints", "angles", "sizes", "responses", "descriptors")
+    assert sorted(torch.column_stack([found[name] for name in names]).tolist()) == sorted(wanted)
+
+
+def test_a_pyramid_may_be_deeper_than_the_image_allows():
+    assert len(pc.vision.OrbFeatures(scale_factor=3, n_levels=20)(photograph("coins"))["keypoints"])
+
+
+def test_details_of_a_blank_image_are_empty():
+    found = pc.vision.OrbFeatures(details=True)(photograph("blank"))
+    assert (found["angles"].shape, found["angles"].dtype) == ((0,), torch.float32)
+
+
+@pytest.mark.parametrize("option", [{"scale_factor": 1}, {"n_levels": 0}, {"fast_threshold": -1}])
+def test_an_impossible_option_is_named(option):
+    with pytest.raises(ValueError, match=next(iter(option))):
+        pc.vision.OrbFeatures(**option)
