@@ -45,6 +45,9 @@ def parser(version: str) -> argparse.ArgumentParser:
     )
     check.add_argument("--json", action="store_true", help="print the whole report as JSON")
     check.add_argument("--plot", metavar="FILE", help="draw lengths and padding (.png, .svg, .pdf)")
+    check.add_argument("--html", metavar="FILE", help="save the report as a web page")
+    # This stood for --help before there was --html.
+    check.add_argument("--h", action="help", help=argparse.SUPPRESS)
     check.add_argument(
         "--workers", type=_count(0), default=0, metavar="N", help="read in N processes"
     )
@@ -70,7 +73,12 @@ def _add_audio_flags(check: argparse.ArgumentParser) -> None:
     add("--names", type=_names, metavar="A,B", help="the columns of a manifest with no header")
     add("--types", type=_types, metavar="A=int,B=bool", help="convert to int, float, bool or str")
     add("--encoding", metavar="NAME", help="the manifest's encoding, if it is not Unicode")
-    add("--segment", type=_segment, metavar="START,END", help="two columns, nemo, or false")
+    add(
+        "--segment",
+        type=_segment,
+        metavar="START,END",
+        help="two columns; 'start,' to read to the end; nemo; or false",
+    )
     add("--unit", choices=("s", "ms", "samples"), help="what those two columns count")
     add("--sample-rate", type=_count(1), metavar="HZ", help="resample to this rate")
     add("--mono", action="store_true", help="average the channels")

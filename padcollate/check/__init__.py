@@ -26,14 +26,19 @@ def check_dataset(
     >>> report.ok, report.problems[0].kind, report.problems[0].indices
     (False, 'size', [9])
 
-    An exception from reading a sample is reported as a problem, and is not raised.
+    An exception from reading a sample is reported as a problem, and is not raised. Arrays inside
+    lists and unbatched objects are checked too, for NaN and for rare differences. The report keeps
+    the samples' shapes and ranges, but not their data. An iterable dataset's samples are numbered
+    in the order in which they arrive.
 
     Args:
         dataset: A map-style or iterable dataset. Given a `DataLoader`, it checks its dataset.
         collate: A collate function to check the samples with, or any other value that `make_loader`
             takes as `collate`. The report then lists each sample that this function rejects in a
             batch of typical samples, instead of guessing which shapes and types are mistakes. A
-            map-style dataset is then read twice.
+            map-style dataset is then read twice. An iterable one is read once, and its typical
+            samples are chosen from the first 256. Whether a whole batch fits in the `rows` of a
+            `PackRows` is not checked, because that depends on the sampler.
         num_workers: The number of worker processes that read the samples. An iterable dataset is
             read in the main process if it does not split itself between workers, or if `collate` is
             given.

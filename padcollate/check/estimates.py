@@ -8,7 +8,7 @@ from padcollate.check.profile import Profile
 from padcollate.fields import dtypes
 from padcollate.sampling.lengths import Indices
 from padcollate.sampling.planners.plan import Plan, random_for, shuffled
-from padcollate.sampling.planners.pooled import BucketLimits, BucketPlanner
+from padcollate.sampling.samplers import BucketBatchSampler
 
 
 class Padding(NamedTuple):
@@ -25,10 +25,12 @@ def lengths_of(profile: Profile) -> Indices:
 
 def plans(profile: Profile, batch_size: int) -> tuple[Plan, Plan]:
     """Random and bucketed batches, as positions in the profile."""
-    lengths, random = lengths_of(profile), random_for(0)
-    total = len(lengths)
+    sizes, random = profile.shapes[:, profile.length_axes()], random_for(0)
+    total = len(sizes)
     offsets = np.append(np.arange(0, total, batch_size), total)
-    planner = BucketPlanner(lengths, BucketLimits(None, batch_size))
+    lengths = sizes[:, 0] if sizes.shape[1] == 1 else sizes
+    sampler = BucketBatchSampler(lengths, batch_size=batch_size, rank=0, world_size=1)
+    planner = sampler._next_pass.schedule.planner
     return Plan(shuffled(random, total), offsets), planner.plan(random, planner.pools)
 
 

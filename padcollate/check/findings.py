@@ -7,13 +7,13 @@ import numpy as np
 
 from padcollate._util.explanation import Advice, Explanation
 from padcollate._util.formatting import listed, printable
-from padcollate.check import shared_lengths
+from padcollate.check import ranges, shared_lengths
 from padcollate.check.problems import Finding, Problem, make_finding, subject_of
 from padcollate.check.profile import Profile, Role, is_channel_axis, is_rare
 from padcollate.check.record import ScanRecord
 from padcollate.check.signature import IMAGE, OF_OBJECTS, UNEVEN, Mark, ValueSignature
 from padcollate.check.suggest_collate import Fitter, exact_dtype, is_rounded
-from padcollate.collate.fixes.propose import fixed_size
+from padcollate.collate.fixes.propose import fixed_size, may_be_log_features
 from padcollate.fields.arrays import suggested_dim
 from padcollate.rules import Pad
 from padcollate.sampling.lengths import Indices
@@ -30,6 +30,7 @@ _ADVICE = {
     "sample_rate": "Resample them, as AudioFiles(..., sample_rate=...) does.",
 }
 _MOST_OPTIONAL = 8
+_MOST_CLASSES = 256
 
 Members = list[tuple[ValueSignature, Indices]]
 
@@ -50,9 +51,26 @@ class Findings:
                 yield from self._beyond_collating(profile)
             elif profile.role is not Role.RARE:
                 yield from self._departures(profile)
-        if not tried:
-            usual = [profile for profile in self._profiles.values() if profile.is_usual_field()]
-            yield from map(self._length, shared_lengths.departures(self._record, usual))
+        usual = [profile for profile in self._profiles.values() if profile.is_usual_field()]
+        yield from map(self._length, shared_lengths.departures(self._record, usual))
+
+    def note(self, profile: Profile) -> Finding | None:
+        """Samples whose values lie far outside the others'. They may be right, and do collate."""
+        extents, are_integers = self._record.extents.get(profile.path), _holds_integers(profile)
+        if extents is None or not len(indices := extents.far_out(are_integers=are_integers)):
+            return None
+        usual = extents.whole(without=indices)
+        if are_integers and profile.signature.rank and _are_tokens(profile.path, usual):
+            return None
+        fault = f"has values far outside the others' {ranges.as_text(usual)}"
+        return make_finding(
+            self._record,
+            "range",
+            profile.path,
+            indices,
+            fault,
+            lambda index: ranges.as_text(extents.at(index)),
+        )
 
     def _failures(self) -> Iterator[Finding]:
         record = self._record
@@ -180,7 +198,10 @@ class Findings:
             tally = Counter(dict(zip(map(tuple, sizes.tolist()), counts.tolist())))
             if fixed := fixed_size(dim, tally, options):
                 yield self._fitter.offer(fixed[0], {profile.path: fixed[1]})
-                if profile.signature.rank > 1 and "float" in str(profile.signature.dtype):
+                extents = self._record.extents.get(profile.path)
+                shape = profile.shapes.max(0).tolist()
+                is_float = "float" in str(profile.signature.dtype)
+                if is_float and extents and may_be_log_features(shape, varying, *extents.whole()):
                     yield 'For decibels or logarithms, add value="min" to the Pad.'
 
     def _numbers(self, profile: Profile, tried: bool) -> Iterator[Finding]:
@@ -205,6 +226,17 @@ class Findings:
             lambda index: f"length {own.sizes[index]}, against {partner.sizes[index]}",
             ["Fix or leave out those samples. Padding would hide that they do not line up."],
         )
+
+
+def _holds_integers(profile: Profile) -> bool:
+    return "int" in str(profile.signature.dtype) or profile.signature.dtype == "bool"
+
+
+def _are_tokens(path: FieldPath, usual: ranges.Extent) -> bool:
+    """A token's id may be anywhere in its vocabulary, however rare."""
+    name = str(path[-1]).lower() if path else ""
+    is_named = "token" in name or name.endswith(("input_ids", "word_ids")) or name == "ids"
+    return is_named or usual[1] >= _MOST_CLASSES
 
 
 def _is_array(signature: ValueSignature) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from padcollate._util.explanation import Advice
+from padcollate.check.ranges import Extent
 from padcollate.check.signature import (
     OF_OBJECTS,
     TEXT,
@@ -36,8 +37,8 @@ from padcollate.structure.walk import leaves
 ITEM = ...
 
 
-# A field's path, signature, shape and marks.
-FieldObservation = tuple[FieldPath, ValueSignature, tuple[int, ...], int]
+# A field's path, signature, shape, marks and extent.
+FieldObservation = tuple[FieldPath, ValueSignature, tuple[int, ...], int, Extent | None]
 
 # Lists nested deeper than this are not read.
 _MOST_LISTS = 3
@@ -81,13 +82,13 @@ def _visit(sample: Sample, start: FieldPath, observation: Observation) -> None:
             return False
         signature = _container_signature(value, len(path) == depth)
         if signature is not None:
-            found.append((path, signature, (), 0))
+            found.append((path, signature, (), 0, None))
         return signature is not None
 
     for path, value in leaves(sample, enter, start):
         cls = type(value)
         if cls is str:
-            found.append((path, TEXT, (), 0))
+            found.append((path, TEXT, (), 0, None))
         elif cls is torch.Tensor:
             found.append((path, *describe_tensor(value)))
         elif cls is int:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from padcollate._util.packed import Strings
-from padcollate.check.observation import Observation, Refusal
+from padcollate.check.observation import ITEM, Observation, Refusal
+from padcollate.check.ranges import Extents
 from padcollate.check.signature import Mark, ValueSignature
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.kinds import Kind
@@ -64,6 +65,7 @@ class ScanRecord:
         # Whether there were more fields than are kept.
         self.overflowed = False
         self.marked: dict[tuple[FieldPath, Mark], Group] = {}
+        self.extents: dict[FieldPath, Extents] = {}
         # For lists that are not arrays, each "shape" is the number of items.
         self.counts: dict[FieldPath, Group] = {}
         # By exception type.
@@ -85,7 +87,7 @@ class ScanRecord:
         if observation.refusal:
             key = cause_of(observation.refusal) if len(self.refused) < _MOST else ((), "")
             self.refused.setdefault(key, (observation.refusal, Group()))[1].add(index, ())
-        for path, signature, shape, marks in observation.fields:
+        for path, signature, shape, marks, extent in observation.fields:
             groups = self.fields.get(path)
             if groups is None:
                 if len(self.fields) >= _MOST and index:
@@ -99,6 +101,10 @@ class ScanRecord:
             found.add(index, shape)
             if marks:
                 self._mark(path, marks, index)
+            if extent is not None and ITEM not in path:
+                if path not in self.extents:
+                    self.extents[path] = Extents()
+                self.extents[path].add(index, extent)
         for path, count in observation.counts:
             if path in self.fields:
                 self.counts.setdefault(path, Group()).add(index, (count,))

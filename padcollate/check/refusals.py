@@ -48,10 +48,10 @@ class Trial:
             self._explained.add(cause_of(refusal))
             refusal = refusal._replace(fixes=self._fixes([*self.usual, *self.usual[:1], sample]))
         rounds = {fault.path for fault in recorder.warnings if fault.fixes}
-        fields = [
-            (path, signature, shape, marks if _named(path) in rounds else marks & ~Mark.ROUNDED)
-            for path, signature, shape, marks in observation.fields
-        ]
+        fields = []
+        for path, signature, shape, marks, extent in observation.fields:
+            kept = marks if _named(path) in rounds else marks & ~Mark.ROUNDED
+            fields.append((path, signature, shape, kept, extent))
         return observation._replace(fields=fields, refusal=refusal)
 
     def choose_usual(self, record: ScanRecord, read: Callable[[int], Any]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from padcollate._util.explanation import Explanation, Offer
 from padcollate._util.formatting import printable, shortened
+from padcollate.check.ranges import as_text
 
 Summary = dict[str, Any]
 
@@ -13,7 +14,11 @@ _FIELDS = 8
 _PROBLEM_LINES = 16
 _WIDEST = 240
 _LONGEST_CODE = 1200
-_COLUMNS = ("field", "type", "dtype", "shape", "padding: random, bucketed")
+_COLUMNS = ("field", "type", "dtype", "shape", "values", "padding: random, bucketed")
+_ALWAYS_SHOWN = 4
+_NOTES = 2
+# Free shared memory is worth a word if it holds fewer batches than this.
+_AMPLE_BATCHES = 64
 
 
 def lines(summary: Summary, problems: list[Explanation]) -> list[tuple[str, str]]:
@@ -27,6 +32,7 @@ def lines(summary: Summary, problems: list[Explanation]) -> list[tuple[str, str]
     out += [(note, "") for note in _field_notes(summary)]
     for message in _messages(problems):
         out += [(line, "" if number else "red") for number, line in enumerate(message)]
+    out += [(line, "yellow") for line in _range_notes(summary)]
     if summary["fields"]:
         out.append((_memory(summary), ""))
         out += [(f"{lead}  {code}", "bold") for lead, code in _collates(summary)]
@@ -47,6 +53,7 @@ def html(summary: Summary, problems: list[Explanation], picture: bytes | None) -
     parts += [tag("p", note) for note in _field_notes(summary)]
     box = f"white-space:pre-wrap;border-left:3px solid {colour};padding-left:8px"
     parts += [tag("pre", "\n".join(message), box) for message in _messages(problems)]
+    parts += [tag("p", line) for line in _range_notes(summary)]
     if summary["fields"]:
         parts.append(tag("p", _memory(summary)))
         for lead, code in _collates(summary):
@@ -75,11 +82,12 @@ def _table(summary: Summary) -> list[tuple[str, ...]]:
                 shortened(printable(field["type"]), 30),
                 field["dtype"] or "",
                 f"[{', '.join(axes)}]" if axes else "",
+                as_text(field["range"]) if field["range"] else "",
                 f"{waste['random']:.1%}, {waste['bucketed']:.1%}" if waste else "",
             )
         )
-    used = len(_COLUMNS) - (not any(row[-1] for row in rows))
-    return [row[:used] for row in (_COLUMNS, *rows)] if rows else []
+    used = [at for at in range(len(_COLUMNS)) if at < _ALWAYS_SHOWN or any(r[at] for r in rows)]
+    return [tuple(row[at] for at in used) for row in (_COLUMNS, *rows)] if rows else []
 
 
 def _field_notes(summary: Summary) -> list[str]:
@@ -92,6 +100,16 @@ def _field_notes(summary: Summary) -> list[str]:
         text = f"Rates: {', '.join(rates)}. "
         text += f"Channels: {', '.join(channels)}. " if channels else ""
         notes.append(shortened(f"{text}Unreadable: {audio['unreadable']:,}.", _WIDEST))
+    return notes
+
+
+def _range_notes(summary: Summary) -> list[str]:
+    notes = []
+    for note in summary["notes"][:_NOTES]:
+        headline, *samples = map(str.strip, note["message"].splitlines())
+        notes.append(shortened(f"Note: {headline} See {'; '.join(samples)}.", _WIDEST))
+    if hidden := len(summary["notes"][_NOTES:]):
+        notes.append(f"And {hidden:,} more notes, in report.to_dict() or with --json.")
     return notes
 
 
@@ -122,7 +140,7 @@ def _message(problem: Explanation) -> list[str]:
 def _memory(summary: Summary) -> str:
     largest, free = summary["largest_batch_bytes"], summary["free_shared_bytes"]
     text = f"A batch of {summary['batch_size']} takes at most {_size(largest)}"
-    if free is None:
+    if free is None or free >= _AMPLE_BATCHES * largest:
         return f"{text}."
     text += f", and {_size(free)} of shared memory is free."
     # Each worker keeps two batches ready.

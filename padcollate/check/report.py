@@ -1,16 +1,19 @@
 """`Report`: what `check_dataset` found."""
 
 import functools
+import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from padcollate._util.checks import check_choice
 from padcollate._util.explanation import Explanation
 from padcollate._util.formatting import listed
 from padcollate.check import estimates, plot, render
 from padcollate.check.findings import Findings
+from padcollate.check.problems import Problem
 from padcollate.check.profile import Profile, profiles
 from padcollate.check.record import ScanRecord
 from padcollate.check.suggest_collate import Fitter
@@ -31,6 +34,8 @@ class Report:
         problems: A list with one `Problem` for each thing that is wrong.
     """
 
+    _notes: Sequence[Problem] = ()
+
     def __init__(
         self,
         record: ScanRecord,
@@ -44,7 +49,9 @@ class Report:
         self._profiles = list(found.values())
         self._leaves = [p for p in self._profiles if _is_listed(p)]
         self._fitter = Fitter(found, overflowed=record.overflowed)
-        findings = list(Findings(record, found, self._fitter).all(tried=tried is not None))
+        judge = Findings(record, found, self._fitter)
+        findings = list(judge.all(tried=tried is not None))
+        self._notes = [note.problem for note in map(judge.note, self._leaves) if note]
         self.problems = [problem for problem, _ in findings]
         self._explanations = {problem.message: explanation for problem, explanation in findings}
 
@@ -73,16 +80,29 @@ class Report:
         """
         return self._fitter.collate(nested=nested) if self._tried is None else self._tried
 
-    def lengths(self, field: Hashable = None) -> Indices:
+    def lengths(self, field: Hashable = None, *, per_axis: bool = False) -> Indices:
         """Return each sample's length in `field`, as an int64 NumPy array for a batch sampler.
 
-        The length is the size of the axis that varies, or the product of the sizes if several do.
-        It is 0 for a sample that has no usable value. By default, `field` is the largest field that
-        varies. Raises `CollateError` if there is no such array field.
+        The length is the size of the axis that varies, and 0 for a sample that has no usable value.
+        `per_axis=True` gives a row of sizes, one for each axis that varies. Without it, several
+        such axes give the product of their sizes, with a warning. By default, `field` is the
+        largest field that varies. Raises `CollateError` if there is no such array field.
         """
+        check_choice("per_axis", per_axis, (False, True))
         profile = self._array_field(field)
-        lengths = np.zeros(self._record.count, np.int64)
-        lengths[profile.indices] = estimates.lengths_of(profile)
+        axes = profile.length_axes()
+        sizes = np.zeros((self._record.count, len(axes)), np.int64)
+        sizes[profile.indices] = profile.shapes[:, axes]
+        if per_axis:
+            return sizes
+        if len(axes) > 1:
+            warnings.warn(
+                f"This field varies on axes {axes}, and each is padded to its own longest, so a "
+                "budget on the product of its sizes will not hold. For a row of sizes that a "
+                "sampler can use, pass per_axis=True.",
+                stacklevel=2,
+            )
+        lengths: Indices = sizes.prod(1)
         return lengths
 
     def plot(self, field: Hashable = None) -> "Figure":
@@ -132,6 +152,10 @@ class Report:
             "ok": self.ok,
             "samples": self._record.count,
             "fields": [self._describe(profile) for profile in self._leaves],
+            "notes": [
+                {"field": _json_name(note.field), "indices": note.indices, "message": note.message}
+                for note in self._notes
+            ],
             "audio": self._audio(),
             "collate": code,
             "nested_collate": None if nested == code else nested,
@@ -147,12 +171,13 @@ class Report:
         return {p.path: estimates.padding(p, estimates.plans(p, self._batch_size)) for p in varying}
 
     def _describe(self, profile: Profile) -> dict[str, Any]:
-        waste = self._padding.get(profile.path)
+        waste, extents = self._padding.get(profile.path), self._record.extents.get(profile.path)
         return {
             "field": _json_name(path_name(profile.path)) if profile.path else None,
             "type": profile.signature.type,
             "dtype": profile.signature.dtype,
             "axes": [[int(sizes.min()), int(sizes.max())] for sizes in profile.shapes.T],
+            "range": extents and list(extents.whole()),
             "varying_axes": list(profile.variable_axes),
             "padding": waste and waste._asdict(),
         }

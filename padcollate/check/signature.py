@@ -1,8 +1,8 @@
 """Describe one value without keeping its data."""
 
-import cmath
 import enum
 import functools
+import math
 import numbers
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from padcollate.check.ranges import Extent
 from padcollate.fields import dtypes, python_numbers
 from padcollate.fields.convert import describe_format, format_of
 from padcollate.structure.kinds import Kind, is_image, is_scipy_sparse, is_sparse
@@ -47,8 +48,8 @@ class Mark(enum.IntEnum):
     NOT_A_LIST = 16
 
 
-# A signature, a shape and marks.
-Description = tuple[ValueSignature, tuple[int, ...], int]
+# A signature, a shape, marks, and the range of its numbers if they are real and finite.
+Description = tuple[ValueSignature, tuple[int, ...], int, Extent | None]
 
 IMAGE = "PIL image"
 SCIPY = "SciPy sparse"
@@ -58,6 +59,9 @@ UNEVEN = ValueSignature(Kind.OTHER, "uneven list")
 OF_OBJECTS = ValueSignature(Kind.OTHER, "list")
 HUGE = ValueSignature(Kind.OTHER, "int over 64 bits")
 OBJECT_ARRAY = ValueSignature(Kind.OTHER, "array of objects")
+
+_WITH_EXTREMES = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.uint8}
+_WITH_EXTREMES |= {torch.int8, torch.int16, torch.int32, torch.int64}
 
 _PLAIN = {
     Kind.TEXT: TEXT,
@@ -75,19 +79,31 @@ def describe(value: Any, kind: Kind, is_rate: bool) -> Description:
     if isinstance(value, np.ndarray | np.generic):
         if dtypes.from_numpy(value.dtype) is None:
             text = value.dtype.kind in "US"
-            return (TEXT_LIST, (), Mark.NOT_A_LIST) if text else (OBJECT_ARRAY, (), 0)
+            return (TEXT_LIST, (), Mark.NOT_A_LIST, None) if text else (OBJECT_ARRAY, (), 0, None)
         if not (is_rate and isinstance(value, np.integer)):
-            finite = value.dtype.kind not in "fc" or np.isfinite(value).all()
-            return _array_signature(value.dtype, value.ndim), value.shape, not finite
+            return _array_signature(value.dtype, value.ndim), value.shape, *_numbers_of(value)
     return _python(value, is_rate)
 
 
 def describe_int(value: int, is_rate: bool) -> Description:
     if not is_rate and -(2**24) <= value <= 2**24:
-        return _SMALL_INT
+        return _SMALL_INT, (), 0, (value, value)
     if not -(2**63) <= value < 2**63:
-        return HUGE, (), 0
-    return python_signature("int64", 0, value if is_rate else None), (), _size_marks(abs(value))
+        return HUGE, (), 0, None
+    signature = python_signature("int64", 0, value if is_rate else None)
+    return signature, (), _size_marks(abs(value)), (value, value)
+
+
+def _numbers_of(array: Any) -> tuple[int, Extent | None]:
+    """A NumPy array's marks and extent."""
+    if array.dtype.kind == "c" or not array.size:
+        return not np.isfinite(array).all(), None
+    return _marks_and_extent(float(array.min()), float(array.max()))
+
+
+def _marks_and_extent(low: float, high: float) -> tuple[int, Extent | None]:
+    # A NaN anywhere makes both NaN.
+    return (0, (low, high)) if -math.inf < low <= high < math.inf else (Mark.NONFINITE, None)
 
 
 def _size_marks(largest: int) -> int:
@@ -97,29 +113,32 @@ def _size_marks(largest: int) -> int:
 def _other(value: Any, kind: Kind) -> Description:
     if is_scipy_sparse(value) and dtypes.from_numpy(value.dtype) is not None:
         signature = ValueSignature(Kind.NUMERIC, SCIPY, value.dtype.name, value.ndim)
-        return signature, value.shape, not np.isfinite(value.tocoo().data).all()
+        return signature, value.shape, not np.isfinite(value.tocoo().data).all(), None
     if is_image(value):
-        return ValueSignature(kind, f"{IMAGE} ({value.mode})"), (), 0
+        return ValueSignature(kind, f"{IMAGE} ({value.mode})"), (), 0, None
     if isinstance(value, list) and kind is Kind.OTHER:
-        return OF_OBJECTS, (), 0
-    return _PLAIN.get(kind) or ValueSignature(Kind.OTHER, type(value).__name__), (), 0
+        return OF_OBJECTS, (), 0, None
+    return _PLAIN.get(kind) or ValueSignature(Kind.OTHER, type(value).__name__), (), 0, None
 
 
 def describe_tensor(value: torch.Tensor) -> Description:
     dense, dtype = value.layout is torch.strided, value.dtype
     if value.is_nested or value.is_quantized or not (dense or is_sparse(value)):
-        return ValueSignature(Kind.OTHER, "nested, quantized or MKL-DNN tensor"), (), 0
+        return ValueSignature(Kind.OTHER, "nested, quantized or MKL-DNN tensor"), (), 0, None
     shape = value.shape
     signature = _tensor_signature(dtype, len(shape), value.device, dense)
     if type(value) is not torch.Tensor and (found := format_of(value)):
         signature = signature._replace(type=f"{signature.type} ({describe_format(found)})")
-    if not (dtype.is_floating_point or dtype.is_complex) or signature.device == "meta":
-        return signature, shape, 0
+    if signature.device == "meta" or not value.numel():
+        return signature, shape, 0, None
+    if dense and dtype in _WITH_EXTREMES:
+        low, high = value.detach().aminmax()
+        return signature, shape, *_marks_and_extent(low.item(), high.item())
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return signature, shape, 0, None
     entries = value if dense else value.to_sparse().coalesce().values()
     entries = entries if dtype.itemsize > 1 else entries.float()
-    # A sum is several times quicker than isfinite, and is finite only if every term is.
-    finite = cmath.isfinite(entries.sum().item()) or entries.isfinite().all()
-    return signature, shape, not finite
+    return signature, shape, not entries.isfinite().all(), None
 
 
 def _python(value: Any, is_rate: bool) -> Description:
@@ -130,19 +149,18 @@ def _python(value: Any, is_rate: bool) -> Description:
             flat, wider = python_numbers.read([items], None, single=bool(shape))
         except python_numbers.TooLarge as error:
             if error.wider not in (torch.float64, torch.complex128):
-                return HUGE, (), 0
+                return HUGE, (), 0, None
             flat, wider = python_numbers.read([items], error.wider, single=False)[0], error.wider
     except python_numbers.NotNumbers:
-        return UNEVEN, (), 0
+        return UNEVEN, (), 0, None
     rate = int(value) if is_rate and isinstance(value, numbers.Integral) else None
     name, array = dtypes.name(flat.dtype), flat.numpy()
     if wider is not None:
         name, marks = "complex64" if wider.is_complex else "float32", marks | Mark.ROUNDED
-    if array.dtype.kind in "fc":
-        marks |= not np.isfinite(array).all()
-    elif array.size and array.dtype == np.int64:
+    nonfinite, extent = _numbers_of(array)
+    if array.size and array.dtype == np.int64:
         marks |= _size_marks(max(int(array.max()), -int(array.min())))
-    return python_signature(name, len(shape), rate), shape, marks
+    return python_signature(name, len(shape), rate), shape, marks | nonfinite, extent
 
 
 @functools.lru_cache(maxsize=256)
@@ -164,4 +182,4 @@ def python_signature(dtype: str | None, rank: int, rate: int | None = None) -> V
     return ValueSignature(Kind.NUMERIC, name, dtype, rank, rate=rate, python=True)
 
 
-_SMALL_INT: Description = (python_signature("int64", 0), (), 0)
+_SMALL_INT = python_signature("int64", 0)

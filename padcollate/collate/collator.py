@@ -38,6 +38,31 @@ class Collate(HasRules):
     a `CollateError` that names the field, the sample and a fix. A `Collate` is immutable and can be
     pickled.
 
+    A nested field is named by a dotted string or a tuple. If a sample has a key that itself
+    contains the dot, that key is used. A key that is not a string, such as an Enum member, can also
+    be named by its `str`. A named field's rule receives its whole value, even a dict or a list.
+
+    Containers keep their type, and may be nested 32 deep:
+
+    - No constructor or validator of a dataclass or pydantic model runs. Extra attributes, such as
+      those set in `__post_init__`, become a list with one entry per sample.
+    - An attribute of a dict subclass keeps its value if all samples agree on it. Otherwise it
+      becomes a list, with a warning. A batched `BatchEncoding` holds every sample's encoding.
+    - A TensorDict becomes a dict if any field is padded, ragged or kept, because it could not index
+      or move that field. A tensorclass with a padded or ragged field keeps its class, but has no
+      batch axis, and its `to()` does not move that field. An `np.load` archive becomes a dict.
+    - With `default=Keep()`, values of unsupported types are kept too. So are attrs classes,
+      pydantic models, TensorDicts and `np.load` archives, whole and in a list.
+
+    Arrays become plain tensors:
+
+    - The metadata of a subclass, such as torchvision's `BoundingBoxes`, is lost, so samples that
+      differ in box format, image mode or column names raise an error.
+    - A PIL image is `[H, W]` or `[H, W, C]`, and a palette image gives its palette indices.
+    - Lists of floats become float32, unless all are NumPy float64 numbers. If that changes one by
+      more than 0.5, as it does a timestamp, a warning suggests `dtype=torch.float64`.
+    - If every sample is `[]`, the dtype is the rule's `dtype`, or int64 by default.
+
     Args:
         rules: One rule for every array field, or a dict from field names to rules. A rule is a
             `Rule`, a registered name, a `(name, options)` pair, or a function of the list of
@@ -86,6 +111,11 @@ class Collate(HasRules):
 
     def to_config(self) -> dict[str, Any]:
         """Return the rules and options as a dict that strict JSON can hold, for `from_config`.
+
+        The config has `version` (1), `fields` (a list of `field`, `rule` and `options`), `default`,
+        `skip_none` and `max_bytes`. A value that JSON cannot represent is written as an object with
+        one key, which names its type: `tuple`, `float` (`"-inf"`), `complex`, `dtype`, `dict`, or
+        `rule` for a rule inside `Each` or `Maybe`.
 
         Raises `CollateError` if a rule is not registered, or has an option that JSON cannot hold.
         """

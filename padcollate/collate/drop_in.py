@@ -43,9 +43,26 @@ def default_collate(batch: Any) -> Batch:
     >>> default_collate([([1, 2], "a"), ([3, 4], "b")])
     [[tensor([1, 3]), tensor([2, 4])], ('a', 'b')]
 
-    It returns the same containers, types, dtypes and values as torch's function. Where torch's
-    would crash, drop a key or cast one tensor to another's dtype, it raises `CollateError`. Where
-    torch's raises, the error is of that type too, so an existing `except` clause still catches it.
+    It returns the same containers, types, dtypes and values as torch's function. Like torch's, it
+    transposes lists, keeps tensor subclasses, batches TensorDicts and uses your entries in
+    `default_collate_fn_map`.
+
+    Where torch's would crash, it raises a `CollateError` that is also of the built-in type that
+    torch raises, so an existing `except` clause still catches it. To learn that type, torch's
+    function is run on stand-ins for the failing batch, so your entries in `default_collate_fn_map`
+    run once more.
+
+    It also raises `CollateError` where torch's would silently:
+
+    - drop a key that the first sample lacks, or the extra items of a sample that is longer than the
+      first sample's named tuple;
+    - cast one tensor to another's dtype, or round a number to the dtype of the other samples;
+    - drop the mask of a masked array, split a string into characters because the other samples hold
+      lists, or stack bounding boxes of different formats.
+
+    There are two other differences. If an attribute of a dict subclass differs between samples, it
+    becomes a list, whereas torch keeps the first sample's value. And one field's output is limited
+    to 8 GiB.
     """
     try:
         return _collate_batch(batch)

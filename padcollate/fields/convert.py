@@ -53,6 +53,8 @@ def _read(column: Column, position: int, dtype: torch.dtype | None) -> Any:
         value = from_protocol(column, position, dtype)
     if dtype is not None and _holds_objects(value) and not np.ma.isMaskedArray(value):
         value = _from_objects(value, dtype)
+    if dtype is torch.int64 and _holds_times(value) and not np.isnat(value).any():
+        value = np.asarray(value).astype(np.int64)
     if value is None:
         return None
     if isinstance(value, list | tuple):
@@ -91,6 +93,11 @@ def _holds_objects(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == object
 
 
+def _holds_times(value: Any) -> bool:
+    is_plain = isinstance(value, np.ndarray | np.generic) and not np.ma.isMaskedArray(value)
+    return is_plain and value.dtype.kind in "mM"
+
+
 def read_numbers(column: Column, rows: Any, spec: ArraySpec, *, single: bool) -> Tensor:
     flat, wider = python_numbers.read(rows, spec.dtype, single=single)
     warn_if_rounded(column, flat, spec, wider)
@@ -116,6 +123,8 @@ def format_of(value: Any) -> tuple[tuple[str, Hashable], ...]:
     if isinstance(value, Tensor):
         is_box = inherits(type(value), "torchvision", "BoundingBoxes")
         return (("format", vars(value)["format"]),) if is_box else ()
+    if _holds_times(value):
+        return (("unit", str(value.dtype)),)
     if is_image(value):
         return (("mode", value.mode),)
     if inherits(type(value), "pandas", "DataFrame"):

@@ -107,11 +107,14 @@ class ArrayRule(Rule):
 
     Args:
         dtype: The dtype to cast the samples to. A cast that would overflow or drop a fraction
-            raises `DtypeMismatchError`. Without it, the samples must all have the same dtype.
+            raises `DtypeMismatchError`. Without it, the samples must all have the same dtype. With
+            it, a NumPy object array of numbers is accepted too, and int64 takes `datetime64` and
+            `timedelta64` values in their own unit.
         shape: The shape that each sample must have, with None for each axis that may vary, such as
             `(None, 32)`. Any other shape raises `ShapeMismatchError`.
         none: What to do with a value that is None: "error" raises `StructureMismatchError`, and
-            "empty" treats it as an empty sample.
+            "empty" treats it as an empty sample. Give `shape` and `dtype` too if every value in a
+            batch may be None.
     """
 
     dtype: torch.dtype | None = None

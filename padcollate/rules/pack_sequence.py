@@ -15,6 +15,8 @@ from padcollate.rules.pad import Pad
 class PackSequence(JoiningRule):
     """Build the `PackedSequence` that recurrent layers take. The samples need not be sorted.
 
+    It cannot hold an empty sample.
+
     >>> PackSequence()([[1], [2, 3]]).batch_sizes
     tensor([2, 1])
 

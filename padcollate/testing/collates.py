@@ -10,6 +10,7 @@ from padcollate.check.refusals import copied
 from padcollate.loading.loader import CollateSpec, as_collate
 from padcollate.testing.round_trip import Broken, check_results, check_tensors
 from padcollate.testing.search import find_failing, shrunk
+from padcollate.testing.stored_data import check_reads_change_nothing
 from padcollate.testing.strategies import index_lists, notable, scanned
 
 _PAIRED = 12
@@ -31,19 +32,23 @@ def assert_collates(
 
     The dataset is read once to find its shortest, longest and unusual samples. Those are tried
     alone and in pairs, followed by random batches. On failure it raises an `AssertionError` that
-    names a minimal set of dataset indices.
+    names a minimal set of dataset indices. It also fails if reading a sample changes the data that
+    the dataset stores.
 
     Args:
         dataset: A map-style dataset with at least one sample.
         collate: Any collate function, or any other value that `make_loader` takes as `collate`.
         batch_size: The largest batch to try.
         examples: The number of random batches to try.
-        round_trip: Also check that each batch still holds its samples' values. Pass False if the
-            collate function is meant to change them.
+        round_trip: Also check that each batch still holds its samples' values. padcollate's results
+            must unbind to the samples. A plain tensor that holds a sample unchanged in a batch of
+            one must also do so in a larger batch, and a sample's fields must share a row. Pass
+            False if the collate function is meant to change the values.
         seed: The seed for the random batches.
     """
     __tracebackhide__ = True
     function, batch_size = as_collate(collate), check_int("batch_size", batch_size)
+    check_reads_change_nothing(dataset)
     report = scanned(dataset)
     special = notable(report)
     faulty = {index: problem for problem in reversed(report.problems) for index in problem.indices}

@@ -62,7 +62,8 @@ def assert_rule_laws(
     Args:
         rule: A `Rule`, a registered name, or a function of the list of values.
         batches: A Hypothesis strategy for lists of one field's values. By default, several kinds of
-            array are tried, and the first that the rule accepts is used.
+            array are tried, and the first that the rule accepts is used. For `Each` they are put in
+            lists, and for `Maybe` they are mixed with None.
         examples: The number of batches to try.
         round_trip: Also check that an output that can be unbound gives back the input. Pass False
             if the rule is meant to change the values.
@@ -122,6 +123,8 @@ class _Laws:
         self.accepted = True
         _check_aliasing(output, values)
         self._check_repeats(output, values)
+        if hasattr(type(output), "with_data"):
+            _check_with_data(output)
         if self._round_trip and isinstance(output, RESULTS):
             check_unbinds(output, values, "its output")
         _check_against_singles(output, [_apply(self._rule, [value]) for value in values], values)
@@ -137,6 +140,16 @@ class _Laws:
             raise Broken(f"its output does not pickle ({error})") from error
         if not alike(output, sent):
             raise Broken("its output changes when it is pickled")
+
+
+def _check_with_data(output: Any) -> None:
+    """A model's output with the same axes must unbind as the batch does."""
+    try:
+        is_same = alike(output.with_data(output[0].clone()).unbind(), output.unbind())
+    except CollateError as error:
+        raise Broken(f"its lengths do not fit its data ({error})") from error
+    if not is_same:
+        raise Broken("with_data of its own data gives other samples")
 
 
 def _check_against_singles(output: Any, singles: list[Any], values: list[Any]) -> None:

@@ -12,6 +12,7 @@ from padcollate._util.checks import check_int, check_positive
 from padcollate.check.scan import is_map_style
 from padcollate.loading.loader import CollateSpec, as_collate
 from padcollate.testing.compare import alike
+from padcollate.testing.stored_data import check_reads_change_nothing
 from padcollate.testing.worker_runs import PASSES, LoaderRun, Runner
 
 # Fewer changes than this could match between two workers by luck.
@@ -36,7 +37,9 @@ def assert_worker_safe(
     It runs real DataLoaders, and raises `AssertionError` unless all of this holds. The dataset and
     the collate function can be pickled. Data that is not random equals that of a run without
     workers. Random data differs between workers and between epochs. An iterable dataset yields each
-    item once.
+    item once. Reading a sample does not change the data that the dataset stores.
+
+    It reads 32 samples, or an iterable dataset's first few thousand.
 
     Args:
         dataset: A map-style or iterable dataset.
@@ -58,6 +61,7 @@ def assert_worker_safe(
     copies = _copy("dataset", dataset, spawns), _copy("collate function", function, spawns)
     workers = check_int("num_workers", num_workers, least=2)
     runner = Runner(dataset, function, workers, check_positive("timeout", timeout), worker_init_fn)
+    check_reads_change_nothing(_copy("dataset", dataset, spawns))
     alone = Runner(*copies, 0, 0, None)
     baseline = alone.run(None)
     for method in start_methods:

@@ -218,3 +218,19 @@ def test_a_report_that_was_stored_without_the_parts_of_its_messages_is_still_sho
     old = pc.Report.__new__(pc.Report)
     old.__setstate__({key: value for key, value in vars(report).items() if key != "_explanations"})
     assert "And 4 more" in str(old)
+
+
+def test_wide_and_tall_images_give_rows_of_sizes_that_keep_a_budget():
+    images = [
+        torch.empty(1, *[(100, 400), (400, 100)][n % 2], dtype=torch.uint8) for n in range(64)
+    ]
+    report = pc.check_dataset(images)
+    with pytest.warns(UserWarning, match="per_axis=True"):
+        assert set(report.lengths()) == {40_000}
+    for batch in pc.BucketBatchSampler(report.lengths(per_axis=True), budget=160_000):
+        assert pc.Pad(dim=(1, 2))([images[index] for index in batch]).data.numel() <= 160_000
+    assert report.to_dict()["fields"][0]["padding"] == {"random": 0.75, "bucketed": 0}
+
+
+def test_a_small_batch_gets_no_word_about_shared_memory():
+    assert "shared memory" not in str(pc.check_dataset([torch.ones(32)] * 40))

@@ -133,3 +133,10 @@ def test_rare_values_that_clash_only_with_one_another_are_found():
 def test_empty_lists_do_not_make_the_first_sample_usual():
     samples = in_dicts([[[1.0, 2.0]]] + [[[1.0, 2.0, 3.0]]] * 200 + [[]] * 300)
     assert refused(pc.check_dataset(samples, collate={"x": pc.Each("stack")})) == [0]
+
+
+def test_a_missing_label_is_found_though_both_fields_are_padded():
+    dataset = [{"boxes": torch.ones(n % 7 + 1, 4), "labels": [1] * (n % 7 + 1)} for n in range(66)]
+    dataset[19]["labels"].pop()
+    (problem,) = pc.check_dataset(dataset, collate=pc.Pad(dim=0)).problems
+    assert (problem.kind, problem.indices) == ("length", [19])

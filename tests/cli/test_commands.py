@@ -66,6 +66,12 @@ def test_clean_data_exits_0(capsys, tmp_path):
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_web_page_shows_a_files_name_as_text(tmp_path):
+    (tmp_path / "clips" / "é&amp;.wav").touch()
+    assert main(["check", "clips", "--html", "report.html"]) == 1
+    assert "é&amp;amp;.wav" in (tmp_path / "report.html").read_text("utf-8")
+
+
 def test_audio_gets_its_rates_channels_and_unreadable_files(capsys, tmp_path):
     soundfile.write(tmp_path / "clips" / "[red]stereo.wav", np.zeros((999, 2)), 16_000)
     (tmp_path / "clips" / "empty.wav").touch()
@@ -96,6 +102,7 @@ def test_audio_gets_its_rates_channels_and_unreadable_files(capsys, tmp_path):
         (["check", "absent.py:x"], "absent.py does not exist"),
         (["check", "clips", "--plot", "p.docx"], "--plot needs"),
         (["check", "clips", "--plot", "no/p.png"], "folder does not exist"),
+        (["check", "clips", "--html", "list.csv"], "--html needs"),
         (["check", "clips", "--limit", "0"], "at least 1"),
         (["demo", "nowhere"], "not a folder"),
         ([], "required"),

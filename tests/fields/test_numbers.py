@@ -87,3 +87,12 @@ def test_shape_is_enforced_on_sparse_samples():
 
 def test_float64_numbers_that_float32_holds_do_not_widen_the_batch():
     assert pc.Pad()([[np.float64(0.5)], [0.0]]).data.dtype == torch.float32
+
+
+def test_times_are_cast_to_int64_in_their_own_unit():
+    rule = pc.Pad(dtype=torch.int64)
+    days = np.array(["1970-01-03", "1971-01-01"], "datetime64[D]")
+    assert rule([days, days[:1]]).data.tolist() == [[2, 365], [2, 0]]
+    for other in (days.astype("datetime64[s]"), np.array(["NaT"], "datetime64[D]")):
+        with pytest.raises(pc.CollateError, match="position 2"):
+            rule([days, days, other])

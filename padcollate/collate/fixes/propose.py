@@ -18,6 +18,7 @@ from padcollate.structure.walk import children, loose_columns
 NEGATIVE = 'If these are decibels or logarithms, 0 is not silence: add value="min" to the Pad.'
 
 _MOST_OPTIONAL = 8
+_FEWEST_BINS = 8
 
 
 class Candidate(NamedTuple):
@@ -124,7 +125,7 @@ def _pad_in_place_of(
     options = array_options(rule) if isinstance(rule, ArrayRule) else {}
     if isinstance(rule, Stack) and rule.shape is not None:
         options["shape"] = rule.shape
-    note = NEGATIVE if _has_negatives(arrays) else None
+    note = NEGATIVE if _look_logarithmic(arrays) else None
     purpose = "To pad that axis" if isinstance(dim, int) else "To pad those axes"
     yield Candidate(purpose, {path: Pad(dim=dim, **options)}, mild=True, note=note)
     shapes = list(map(tuple, arrays.sizes[arrays.varying()].T.tolist()))
@@ -146,8 +147,19 @@ def fixed_size(
     return "To cut or pad to the usual size" if cuts else "To keep a tensor of the usual size", rule
 
 
-def _has_negatives(arrays: Arrays) -> bool:
+def may_be_log_features(shape: Sequence[int], varying: list[int], low: float, high: float) -> bool:
+    """Whether values are like a spectrogram's, and not like a waveform's or a graph's nodes'."""
+    if len(shape) < 2 or low >= 0:
+        return False
+    has_frames_last = varying == [len(shape) - 1] and shape[-2] >= _FEWEST_BINS
+    return has_frames_last or (shape[-1] >= _FEWEST_BINS and -low > 3 * high)
+
+
+def _look_logarithmic(arrays: Arrays) -> bool:
     if not arrays.dtype.is_floating_point or arrays.device.type == "meta":
         return False
-    first = dtypes.as_tensor(arrays.given()[int(arrays.sizes.prod(0).argmax())])
-    return bool((dtypes.stored(first).float() < 0).any())
+    largest = dtypes.as_tensor(arrays.given()[int(arrays.sizes.prod(0).argmax())])
+    if not largest.numel():
+        return False
+    low, high = map(float, dtypes.stored(largest).detach().float().aminmax())
+    return may_be_log_features(largest.shape, list(arrays.varying()), low, high)

@@ -11,7 +11,7 @@ from padcollate.collate.nesting_rule import NestingRule, takes_whole
 from padcollate.collate.ruleset import RuleSet, is_optional
 from padcollate.errors import CollateError
 from padcollate.fields.column import Column
-from padcollate.fields.context import Advisor, Context, Fault
+from padcollate.fields.context import Advisor, Context, Fault, Remedy
 from padcollate.rules import Rule
 from padcollate.structure.kinds import Kind, has_axes, kind_of
 from padcollate.structure.paths import FieldPath
@@ -20,6 +20,7 @@ from padcollate.structure.paths import FieldPath
 # end.
 _TRIAL_BYTES = 256 * 1024**2
 _MOST_STEPS = 4
+_MOST_FIELDS = 12
 
 
 def changed_rules(
@@ -97,17 +98,38 @@ def tried(rules: RuleSet, fault: Fault, candidate: Candidate) -> Fix | None:
             return None
         recorder = Recorder(field.context.max_bytes)
         if _works(field, changed, recorder):
-            return Fix(purpose, changed)
+            return _with_other_fields(Fix(purpose, changed), field.context)
         if (failure := recorder.failure) is None:
             return None
         if not any(_overlap(failure.path, path) for path in candidate.changes):
-            return Fix(purpose, changed)  # another field failed, and will get an error of its own
+            return _with_other_fields(Fix(purpose, changed), field.context)
         following = next((c for c in candidates(failure, changed) if c.mild), None)
         if following is None:
             return None
         changed = changed_rules(changed, failure.context, following.changes)
         purpose += f", and {following.purpose[0].lower()}{following.purpose[1:]}"
     return None
+
+
+def _with_other_fields(fix: Fix, context: Context) -> Fix:
+    """Also pad the batch's other fields that vary, so that one paste is enough.
+
+    A field that needs more than that will get an error of its own.
+    """
+    samples = context.walked.values.get((), context.samples)
+    whole, rules = Column((), samples, context), fix.rules
+    for _ in range(_MOST_FIELDS):
+        recorder = Recorder(context.max_bytes)
+        if _works(whole, rules, recorder) or (failure := recorder.failure) is None:
+            break
+        is_about_sizes = Remedy.PAD in failure.remedies
+        following = next((c for c in candidates(failure, rules) if c.mild), None)
+        if not is_about_sizes or following is None:
+            break
+        rules = changed_rules(rules, failure.context, following.changes) or rules
+    else:
+        return fix  # there are too many to print
+    return Fix(fix.purpose, rules)
 
 
 def _outermost_field(fault: Fault) -> Column:

@@ -36,6 +36,19 @@ class Each(NestingRule):
     The items of all samples are collated as one batch, and each sample's items are counted. The
     field may be a list, a tuple, or an array whose first axis counts the items.
 
+    `Keep`, a function, `Each` and `Maybe` receive the items whole. So does any other single rule if
+    the items are arrays, numbers, tuples of numbers, or lists of those. If they have fields, as
+    dicts do, it is the default rule for their array fields. Items that are lists or tuples of
+    fields give a tuple of batches, and TensorDict items give a dict.
+
+    A function may return a list with one entry per item, or with one batch per field. If its result
+    could be read either way, it is called again with one more item to find out which.
+
+    For a batch with no items, a function is called with an empty list, and a dict of rules gives a
+    dict, or a tuple if its names are 0, 1, 2 and so on. An early warning says so if the function
+    cannot handle that, or if your items have another type. Because such a batch needs a `dtype`,
+    `dtype=torch.float32` does not silence the warning about a rounded Python number here.
+
     Args:
         rule: The rule for the items, or a dict of rules for their fields, as in `Collate`. Give it
             a `shape` and a `dtype` if a whole batch may have no items.

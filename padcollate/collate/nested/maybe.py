@@ -39,14 +39,20 @@ class Maybe(NestingRule, TakesAbsent):
     MaybeBatch(data=tensor([   3, -100]), present=tensor([ True, False]))
 
     Every sample keeps its place in the batch. An absent value becomes `fill` if the field is
-    stacked, an empty sample if it is padded, ragged or under `Each`, and None under `Keep`.
+    stacked, an empty sample if it is padded, ragged or under `Each`, and None under `Keep`. The
+    field's key comes last, so the order of keys does not depend on which samples have it.
+
+    The inner rule receives the values as it would under `Each`. A function or a plug-in rule gets
+    only those that are present, and must return a tensor, a list or one of padcollate's results,
+    with one entry per value. If a function returns a `PaddedBatch`, the rows of absent values hold
+    `fill`. An `ArrayRule` that pads gets an empty sample for each, and so uses its own padding.
 
     Args:
         rule: The rule for the values, or a dict of rules for their fields, as in `Collate`. Give it
             a `shape` and a `dtype` if a whole batch may have no values.
         default: The rule for the values' array fields that the dict does not name, as in `Collate`.
         fill: The number that stands in for an absent value in a stacked field. A nonzero `fill`
-            that the inner rule would ignore raises an error.
+            that the inner rule would ignore, or that the dtype cannot hold, raises an error.
     """
 
     fill: complex = dataclasses.field(default=0, kw_only=True)

@@ -171,3 +171,22 @@ def test_very_many_rules_make_a_short_message():
     rules = {f"field{number}": "stack" for number in range(400)}
     samples = [dict.fromkeys(rules, [1] * n) for n in (1, 2)]
     assert len(refusal(pc.Collate(rules), samples)) < 1000
+
+
+@pytest.mark.parametrize("collate", [pc.Collate(), pc.Collate("stack")], ids=repr)
+def test_one_paste_fixes_every_field_of_a_detection_batch(collate):
+    samples = [
+        (torch.ones(3, h, w), {"boxes": torch.ones(n, 4), "masks": torch.ones(n, h, w)})
+        for n, h, w in [(2, 8, 9), (3, 7, 12), (1, 10, 6)]
+    ]
+    images, target = fixes(refusal(collate, samples))[0](samples)
+    assert images.lengths.tolist() == target["masks"].lengths[:, 1:].tolist()
+    assert target["boxes"].lengths.tolist() == [2, 3, 1]
+
+
+def test_decibels_are_mentioned_for_spectrograms_and_not_for_a_graphs_nodes():
+    nodes = [torch.randn(count, 16) for count in (30, 30, 41)]
+    spectrograms = [pc.audio.LogMel(8000, n_mels=20)(torch.randn(n) / 99) for n in (900, 900, 2000)]
+    assert "decibels" not in refusal(pc.Collate("stack"), nodes)
+    assert "decibels" not in str(pc.check_dataset(nodes[:1] * 99 + nodes[2:]))
+    assert "decibels" in refusal(pc.Collate("stack"), spectrograms)
