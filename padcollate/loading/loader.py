@@ -63,14 +63,24 @@ def make_loader(
     >>> [batch.lengths for batch in make_loader([[1], [2, 3], [4]], batch_size=2)]
     [tensor([1, 2]), tensor([1])]
 
+    For a map-style dataset it needs `batch_size`, `budget`, `capacity` or a `batch_sampler`. With
+    `lengths` it refuses `drop_last`, because bucketed batches differ in size by design.
+
+    Without `lengths`, `shard=True` makes random batches, with equal steps on every rank and no
+    sample lost or repeated. With `drop_last=True` as well it uses torch's `DistributedSampler`, so
+    make the loader after the process group, and call `loader.sampler.set_epoch`.
+
     Args:
         dataset: A map-style or iterable dataset, or a `BucketStream` or `PackingStream`.
         collate: A collate function, or whatever `Collate` takes.
         batch_size, budget: The most samples in a batch, and the most that count x longest may be.
-        lengths: As in `BucketBatchSampler`. A field's name, alone or as a value in a dict,
-            stands for what `measure_lengths` gives, with the loader's workers.
+        lengths: As in `BucketBatchSampler`. A field's name, alone or as a value in a dict, stands
+            for what `measure_lengths` gives, with the loader's workers. A dataset that must be read
+            is read once for all the fields. A tuple of numbers is taken as the lengths themselves,
+            and not as a field's path.
         capacity: Pack each batch up to this many tokens in all, as for padding-free training.
-        shuffle, seed: Whether the order is random, and which order that is.
+        shuffle, seed: Whether the order is random, and which order that is. The workers' seeds come
+            from torch as usual.
         shard: Under a process group, whether to give only this rank's batches.
         weights, samples_per_epoch: As in `BucketBatchSampler`, with or without `lengths`.
         method, pool_batches, multiple_of, boundaries, largest_first, oversized, rank, world_size:

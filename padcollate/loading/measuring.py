@@ -26,17 +26,27 @@ def measure_lengths(dataset: Any, field: Hashable, *, num_workers: int = 0) -> N
     array([2, 1])
 
     A number is its own length, and a text has its `len`. An array has the size of the axis that
-    varies, or of its longest if none does. If several vary, each sample gets a row of their sizes.
+    varies, or of its longest if none does, so a budget does not count its other axes, such as
+    choices. If several axes vary, each sample gets a row of their sizes.
 
-    No sample is read for the columns of a `datasets` table or a manifest, or for audio that has no
-    `transform` or `map`, also inside `Subset`, `ConcatDataset` and `Columnar`. Anything else
-    takes one pass. Raises `ValueError`, naming the sample, if one lacks the field or has no single
-    length.
+    Most datasets take one pass over every sample. These are measured with no sample read:
+
+    - A `datasets` table with no transform, from Arrow's offsets, unless the field has nulls, uneven
+      lists or decoded media.
+    - A `Columnar` of tensors or arrays, from their shapes or their numbers.
+    - A manifest's column in `AudioFiles`, from the manifest.
+    - The "audio" of `AudioFiles` with no `transform` or `map`, from the files' headers. Unlike
+      `clips.lengths`, this does not trust a duration that the manifest states.
+    - A `Subset`, `ConcatDataset` or `Columnar` of those. Corpora of different sample rates get a
+      warning.
 
     Args:
         dataset: A map-style dataset.
         field: The field's name, as `Collate` takes it: a key, a position, or a dotted path.
-        num_workers: The number of worker processes for that pass.
+        num_workers: The number of worker processes for a pass over the samples.
+
+    Raises:
+        ValueError: If a sample lacks the field or has no single length. It names the sample.
     """
     workers = {"num_workers": check_int("num_workers", num_workers, least=0)}
     return measure_fields(dataset, [field], workers)[field]

@@ -131,28 +131,68 @@ class BucketBatchSampler(EpochSampler):
     >>> list(BucketBatchSampler([9, 2, 8, 3, 1], budget=18, shuffle=False))
     [[0, 2], [3, 1, 4]]
 
-    Without weights every sample comes once an epoch, and every epoch has `len(sampler)` batches.
+    Without weights every sample comes once an epoch. Every epoch has `len(sampler)` batches: a few
+    are split to reach that count, and to give all ranks the same number. The same arguments give
+    the same batches in every release, which is why "fast" is the default method.
 
     Args:
-        lengths: One number for each sample, in any unit. Or a row of sizes for each, such as
-            height and width. Or a dict of either, by field.
+        lengths: One number for each sample, in any unit, which may be fractional. Or a row of up to
+            8 sizes for each, such as height and width. Or a dict of either, by field. Batches are
+            matched on every field, whether or not it has a budget.
         budget: The most that count x longest may come to, in that unit. With several axes, it
             limits count x the product of each axis's longest. With fields, a dict of budgets.
-        batch_size: The most samples in a batch.
+        batch_size: The most samples in a batch. Give this, `budget`, or both.
         shuffle: If False, every epoch is the same, sorted from longest to shortest.
         seed: Decides every epoch's batches.
-        method: "tight" pads less than "fast", and takes longer to plan. Lengths with several
-            fields or axes have a planner of their own, whichever is given.
-        weights: How often each sample comes, relative to the others.
+        method: "fast" sorts random pools of samples by length. "tight" sorts them all by length
+            plus a little noise, and splits up to 40 of the batches that pad most. It pads less,
+            gives a few more batches, and takes longer to plan. Lengths with several fields or axes
+            have a planner of their own, whichever is given.
+        weights: How often each sample comes, relative to the others. They need `shuffle=True`.
         samples_per_epoch: How many samples are drawn for an epoch. By default, as many as there
             are, less any that are skipped.
         pool_batches: For "fast", how many batches' worth of random samples are sorted together.
-            More gives less padding, and fewer gives more variety.
-        multiple_of, boundaries: How the collate rule rounds the longest up. With fields, dicts.
-        largest_first: Start with the largest batch, then the one with the longest sample.
-        oversized: For a sample that exceeds the budget by itself: "error", "skip" or "alone".
+            More gives less padding, and fewer gives more variety. There are at least two pools, so
+            that small datasets are reshuffled too.
+        multiple_of, boundaries: How the collate rule rounds the longest up, so that the budget
+            holds after rounding. With fields, dicts.
+        largest_first: Start with the largest batch, then the one with the longest sample, so that
+            running out of memory shows at once.
+        oversized: What to do with a sample that exceeds the budget by itself. "error" raises,
+            "skip" leaves it out and lists it in `skipped`, and "alone" gives it its own batch.
         shard: Under a process group, whether to give only this rank's batches.
         rank, world_size: Shard as this rank of so many, whatever the process group.
+
+    **Weights**
+
+    Each sample comes its expected number of times, rounded up or down at random, and `len()` is
+    still fixed. A sample's copies go to different batches, unless there are more copies than
+    batches. To separate them, the epoch is divided into as many random pools as the most frequent
+    sample has copies, and each pool is bucketed alone. Padding grows with that number: even one
+    sample that comes in a few percent of the batches can multiply it.
+
+    **Saved state**
+
+    The sampler's iterator has `state_dict()` and `load_state_dict()`, which torchdata's
+    `StatefulDataLoader` calls. The state is JSON, and the same on every rank:
+
+    - `version` is 2. Version 1, which has no `history`, also loads.
+    - `epoch` is the epoch, and `position` the steps taken on this number of ranks.
+    - `history` lists the `[ranks, steps]` that this epoch ran on before that.
+    - `settings` holds the options, the world size, and digests of the lengths and weights. A state
+      is refused if any of these differs, other than the world size.
+
+    An epoch can move to another number of ranks any number of times, with these conditions:
+
+    - The sampler must shard itself in both runs, so this does not work under Accelerate.
+    - `StatefulDataLoader` needs the same `num_workers`, and its default `snapshot_every_n_steps=1`.
+      A checkpoint from between two snapshots is refused.
+    - `len()` stays that of a whole epoch. Lightning ends an epoch when its own restored count of
+      steps reaches `len()`, so under Lightning change the number of ranks between epochs.
+    - If too few samples are left to give every rank equal steps, an error says to start the next
+      epoch.
+    - `set_epoch(epoch, skip_batches=n)` counts one rank's steps, so it cannot resume on another
+      number of ranks.
     """
 
     def __init__(
@@ -215,8 +255,12 @@ class PackingBatchSampler(EpochSampler):
     >>> list(sampler), sampler.rule()
     ([[1, 2], [3, 0]], PackRows(capacity=7, rows=1))
 
-    `method="tight"` searches for fuller rows than "fast" finds. Without weights it never needs more
-    batches. The other options and the promises are those of `BucketBatchSampler`.
+    `method="fast"` is best fit, from the longest sample down. "tight" searches for fuller rows, and
+    without weights never needs more batches.
+
+    Samples are never split. `oversized="alone"` gives a long one its own batch, which `PackRows`
+    can hold only if you cut the sample first. The other options, the guarantees and the saved state
+    are those of `BucketBatchSampler`.
     """
 
     def __init__(

@@ -29,15 +29,38 @@ def even_steps(loader: Iterable[Batch], *, drop_last: bool = False, group: Any =
     one rank's loader is raised on all. Iterate over the result once for each epoch, on every rank,
     and leave the loop early only on all ranks at the same step.
 
-    The result has no `len()`. Its other attributes are the loader's. If the loader has
-    `state_dict()` and `load_state_dict()`, so does the result, and each rank must save its own.
+    The result has no `len()`. Its other attributes are the loader's. Put `prefetch` outside it, as
+    in `prefetch(even_steps(loader), device)`, so that batches travel between ranks before they
+    reach the GPU. A batch that travels is pickled.
 
     Args:
-        loader: A DataLoader, or any other iterable, that gives only this rank's batches.
+        loader: A DataLoader, or any other iterable, that gives only this rank's batches. A trainer
+            cannot shard it once it is wrapped, so a map-style loader that reads the same whole
+            dataset on every rank is an error.
         drop_last: If too few batches are left for the last step, leave them out. By default the
-            step is filled with copies, which bias an evaluation.
+            step is filled with copies, fewer than there are ranks, which bias an evaluation.
         group: A gloo process group of the data-parallel ranks. By default, all ranks make one
-            together at the first batch.
+            together at the first batch. With tensor or pipeline parallelism, pass a group, and give
+            the stream the `rank` and `world_size` within it.
+
+    **Resuming**
+
+    If the loader has `state_dict()` and `load_state_dict()`, so does the result. Each rank must
+    save and load its own state, with the same number of ranks. The state has `version` 1, and holds
+    the loader's state, the rank, the count of steps, and whether the loader had run out.
+
+    `torch.distributed.checkpoint` keeps one copy of each key and needs the keys to stay the same,
+    so give it `{f"data{rank}": pickle.dumps(steps.state_dict())}`.
+
+    **Cost**
+
+    While every rank has data, a step costs one `all_reduce` of one integer on the CPU, and no batch
+    is read ahead. Gloo's `all_reduce` passes round a ring, so its latency grows in proportion to
+    the number of ranks, and the group opens a socket between every two ranks.
+
+    Once some ranks have run out, other ranks load their batches and send them over gloo. A step
+    then takes two more calls of `all_reduce` for each batch that the busiest rank must load. If one
+    rank of eight has data left, it loads eight.
     """
     if not is_iterable(loader):
         raise TypeError(f"even_steps takes a loader or other iterable, not a {type_name(loader)}.")
