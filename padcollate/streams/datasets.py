@@ -72,21 +72,77 @@ class BucketStream(Stream):
     >>> sorted(BucketStream(["a", "bbbb", "ccc"], len, budget=4))
     [['a'], ['bbbb'], ['ccc']]
 
-    Under torchdata's `StatefulDataLoader` it resumes at the exact batch.
-
     Args:
         source: An iterable, or a function that returns one. Every worker reads all of it and keeps
             its share, so it must give each the same order. With `reader`, a list of files.
         length_fn: Gives one sample's length.
         buffer_size: The most samples that one worker holds.
         shard: False if the source already splits itself between ranks and workers.
-        reader: Yields one file's samples. Workers and ranks then read different files.
+        reader: Yields one file's samples. Workers and ranks then read different files. With fewer
+            files than workers, the workers that share a file take its samples in turn.
         forward_epoch: True calls `set_epoch` on the source, or on the reader, before each pass.
+            With several ranks, or workers that get the same seeds in every pass, that epoch changes
+            only when you call the stream's `set_epoch`, and a warning says so. False says that you
+            set the source's epoch yourself. If this is unset and the source has `set_epoch`, the
+            second pass warns.
         interleave: How many of its files a worker keeps open. It takes their samples in turn, so
-            that batches mix files.
+            that batches mix files, and when one ends the next takes its place. A worker mixes only
+            its own files, so you need several for each worker of each rank.
         rank, world_size: Shard as this rank of so many, whatever the process group.
 
     The other options are those of `BucketBatchSampler`.
+
+    **How a source is shared out**
+
+    - A set is sorted first. One that cannot be sorted is refused wherever processes could disagree
+      about its order.
+    - A streaming `datasets` table splits itself between ranks only after `split_dataset_by_node`.
+      Without that call all ranks would get the same samples, which gives a warning. After it,
+      `shard=True` or `rank` is an error.
+    - Any other source that splits itself needs `shard=False`. With `shard=True`, or behind a
+      wrapper, it is shared out as an ordinary iterable is.
+    - With `shard=False`, a list, array or other container is taken to be this rank's own. It is
+      shared out between the workers, unless a `worker_init_fn` has made it shorter.
+    - Unless the source splits itself, `get_worker_info()` returns None inside it. A source that
+      fails on that is started again as worker 0 of 1, with a `seed` that all workers share and that
+      changes with each epoch.
+    - It is an error if a source that gave samples before is empty, or if two workers find different
+      numbers of samples in it. Different orders of the same number cannot be detected.
+
+    **Resuming**
+
+    Under torchdata's `StatefulDataLoader` a stream resumes at the exact batch, given the same
+    numbers of workers and ranks. The state is that of the stream's iterator. It is JSON with
+    `version` 2, and version 1 also loads. It holds no samples: it records where the current buffer
+    began, and where the few samples held over from earlier buffers came from. Those are read again,
+    and the samples passed on the way are neither measured nor collated. How much is read depends on
+    the source:
+
+    - For a list of files, it is the files that those samples came from, each from its start.
+    - For a source with `state_dict` and `load_state_dict`, such as a streaming `datasets` table, it
+      is the buffer and a short stretch before each held sample. A `map(batched=True)` repeats a
+      whole batch for each stretch. The source's state must be JSON of at most 100 kB, and is loaded
+      into a deep copy of the source, for one pass. If that fails, or gives other samples, the
+      source is read from its start.
+    - Any other source is read from its start. So is a table after `shuffle()`, because its state
+      leaves out its shuffle buffer.
+
+    A resume has these conditions:
+
+    - The source must give the same samples in the same order for the same epoch. In a worker it may
+      draw from the global random generators if nothing else does, but finished files are then read
+      again.
+    - The source should take its epoch from `set_epoch`. One that counts its own epochs is not
+      restored by a checkpoint from between two epochs.
+    - A state from a stream with other options or file names is an error, though the folder that
+      holds all the files may move. So is a buffer whose lengths have changed. Where all lengths are
+      equal, changed contents give a warning.
+    - Each rank has its own state. Another rank's works too, as when a trainer saves only rank 0's:
+      the stream then plans every batch from the start of the epoch to find its place. With several
+      workers that is an error once one of them has run out of samples, and under `even_steps` it is
+      always an error.
+    - A checkpoint from release 0.1.0 has no state, so torchdata replays its batches. If it is from
+      a later epoch than the first, call `set_epoch` before resuming.
     """
 
     def __init__(
@@ -135,9 +191,11 @@ class PackingStream(Stream):
     >>> [sum(map(len, batch)) for batch in PackingStream(["ab", "c", "de", "f"], len, 3)]
     [3, 3]
 
-    `split=True` fills every row but the last, by cutting samples across rows. Each piece is a
-    sample of its own, with all its per-token fields cut alike. The other options are those of
-    `BucketStream` and `PackingBatchSampler`.
+    `split=True` fills every row but each worker's last, by cutting samples across rows. Each piece
+    is a sample of its own. Fields whose first axis has the sample's length throughout the buffer
+    are cut alike, and the others, text included, are copied to each piece.
+
+    The other options are those of `BucketStream` and `PackingBatchSampler`.
     """
 
     _split = False
