@@ -38,8 +38,12 @@ def to_transformers(
     tensor([[1, 1],
             [1, 0]])
 
-    `labels` become -100 on padding. Raises `CollateError` if the batch has no model input, such as
-    `input_ids`, or if its per-token fields do not line up.
+    `labels` and `shift_labels` become -100 on padding. Raises `CollateError` if the batch has no
+    model input, such as `input_ids`, or if its per-token fields do not line up.
+
+    Packed rows get `position_ids`, and an additive 4D mask that stops documents from attending to
+    each other. That mask works with eager and sdpa attention, and replaces the one that the model
+    would build.
 
     Args:
         batch: A dict of fields, as `Collate` returns it.
@@ -50,6 +54,17 @@ def to_transformers(
         language_model: Whether a causal model predicts each label from the tokens before it. If so,
             a sample's first label becomes -100 wherever it would be predicted from padding or from
             another sample. Pass False for token classification.
+
+    This function does not see the model, so it cannot check that the layout suits it:
+
+    - For an encoder or an encoder-decoder, pass `causal=False`, and pad on the right.
+    - For a decoder with a classification head, pad `input_ids` with
+      `Pad(value=model.config.pad_token_id)`.
+    - For packed rows in an encoder, use transformers 5, because version 4 rejects the 4D mask.
+      RoBERTa also needs `position_start=2` on the rule.
+    - For packed rows in half precision, pass the model's dtype as `dtype`.
+    - For Whisper, use `TransformersCollate` with `fields=`. This function does not see the
+      tokenizer, and so leaves the start token in the labels, where it would be doubled.
     """
     check_choice("attention", attention, ("mask", "varlen"))
     if not isinstance(batch, Mapping):

@@ -29,25 +29,97 @@ from padcollate.structure.kinds import Sample
 class TransformersCollate:
     """A `data_collator` for transformers' `Trainer`, or a `collate_fn` for a DataLoader.
 
-    It takes samples that are dicts, and returns a dict of plain tensors. Each field is padded with
-    its own padding value, and labels with -100. A text field stays a list. The images of
-    vision-language samples are joined as their processor would join them.
+    It returns a dict of plain tensors. A sample is a dict or `BatchEncoding` of lists, arrays or
+    tensors. A field of shape `[1, T]` is treated as `[T]`, and multiple-choice samples become
+    `[B, N, T]`. Under `Trainer`, an iterable dataset of single samples needs
+    `accelerator_config={"dispatch_batches": False}`.
 
     Args:
         tokenizer: A tokenizer, a processor or a feature extractor. It supplies the pad token id and
             the padding side, and is kept as the `tokenizer` attribute.
-        model: The model to be run, inside its PEFT wrapper if it has one. It determines how labels
-            are read and which padding is correct. No reference to its weights is kept.
+        model: The model to be run, inside its PEFT wrapper if it has one. It determines which
+            padding is correct, and whether labels are per-token or a decoder's targets. No
+            reference to its weights is kept.
         padding_free: Concatenate the samples into one row, with no padding. This needs `model`, and
-            raises `ValueError` for a model that might let one sample attend to another.
+            raises `ValueError` for a model that might let one sample attend to another. Samples
+            that are already packed, with `position_ids` that restart at each document, need it.
         multiple_of: Round the number of tokens in a row up to a multiple of this.
-        labels: What a language model trains on. "causal" is every token. "assistant_masks" and
-            "completion_mask" are the tokens where that field is 1. "mlm" masks tokens as BERT does,
-            with torch's global generator. Labels are copied from `input_ids` if the samples have
-            none, and padding and image placeholders get -100. None keeps the samples' own labels.
-        mlm_probability: The share of tokens that "mlm" chooses. It never chooses a special token.
+        labels: What a language model trains on: "causal", "assistant_masks", "completion_mask" or
+            "mlm". None keeps the samples' own labels.
+        mlm_probability: The share of tokens that "mlm" chooses.
         fields: Rules for other fields, by name, as `Collate` takes them. The model gets the rule's
-            padded or joined tensor, and an attention mask for padded audio.
+            padded or joined tensor. A rule with `none="empty"` allows its field to be absent, and
+            if no sample has the field, it is left out of the batch.
+
+    **What happens to each field**
+
+    - `input_ids` is padded with the tokenizer's pad id. A decoder with a classification head, such
+      as a reward model, gets the pad id from its config instead, because it uses that id to find
+      the last token.
+    - `attention_mask`, `token_type_ids`, `special_tokens_mask`, `offset_mapping` and `position_ids`
+      are each padded with the value that transformers uses. The attention mask is added if the
+      tokenizer or the model uses one.
+    - `labels` and `shift_labels` are padded with -100, or stacked if there is one label per sample.
+      `label` and `label_ids` are renamed to `labels`. For a language model, a sample's first label
+      becomes -100 if it follows padding or another document. For models such as GPT-2, where
+      `Trainer` would count that label when it averages the loss, it always does.
+    - An encoder-decoder's `labels` are padded on the right, independently of the inputs, and
+      `decoder_input_ids` is added. For Whisper, the start token is removed from the labels, because
+      the model adds it.
+    - A field with a name such as `chosen_input_ids` is padded separately, with its own
+      `chosen_attention_mask`.
+    - `input_values` and `input_features` are padded as the feature extractor would pad them, so
+      pass the processor in place of the tokenizer. Padding changes the output of wav2vec2 models
+      with group norm, even with a mask.
+    - Any other field with one number per token is padded with 0, or with -100 if its name ends in
+      "labels" or "tags". Other numbers are stacked.
+    - Text, `word_ids` and anything else become a list.
+
+    All per-token fields of a sample must have the same length. A field of your own is treated as
+    per-token if its length equals the number of tokens in every sample of the batch. In a batch of
+    one, that can happen by chance.
+
+    If the tokenizer pads on the left and you pass `model`, the collator adds the `position_ids`
+    that the model needs. If left padding would still change the model's results, it warns and pads
+    on the right.
+
+    **Labels**
+
+    With `labels=`, they are copied from `input_ids` if the samples have none. Padding and image
+    placeholders get -100.
+
+    - "causal" trains on every token. It is an error if an `assistant_masks` or `completion_mask`
+      field reaches the collator.
+    - "assistant_masks" and "completion_mask" train on the tokens where that field is 1, and leave
+      the field out of the batch. A batch with no label gives a warning.
+    - "mlm" chooses `mlm_probability` of the tokens, and never a special one. Of those, 80% are
+      masked and 10% are replaced at random, from torch's global generator.
+
+    If samples have a mask that their own labels contradict, and `labels=` does not name it, a
+    warning says that the model trains on the prompts.
+
+    **Padding-free models and adapters**
+
+    `padding_free=True` accepts about fifty families of attention-only decoders, and BERT, RoBERTa,
+    XLM-R, CamemBERT and ELECTRA with a head for each token. Each is tested. It needs transformers
+    5.3 or later, or 5.27 for the encoders and a few decoders. Any other model, or a custom
+    attention kernel, raises an error. To train such a model without padding, use
+    `to_transformers(..., attention="varlen")`, after checking it with `testing.assert_isolated`.
+
+    Prompt tuning, p-tuning and prefix tuning put virtual tokens before each row, so they are padded
+    on the right, and refused with `padding_free=True`. Activated LoRA is refused there too.
+
+    **Images and audio**
+
+    Images are joined as their processor would join them, and batches with images are always padded.
+    In a sample with no image, the image fields may be missing or None. A sample whose placeholders
+    do not match its images, as after truncation, is an error. For a family of models that the
+    collator does not know, image fields of one shape are stacked, and any others need `fields=`, as
+    do videos.
+
+    With a rule for audio in `fields`, Whisper also gets its attention mask. wav2vec2 gets one only
+    if its feature extractor would add it. A `sample_rate` field that reaches the collator is
+    checked against the model's rate.
     """
 
     def __init__(
