@@ -29,14 +29,44 @@ def prefetch(
     >>> list(prefetch(batches, "meta"))
     [{'x': tensor(..., device='meta', size=(2,)), 'name': 'a'}]
 
-    On CUDA, the next batch is copied while the model runs on the current one. On any other device,
-    each batch is simply moved. Raises `ValueError` for a loader that Accelerate has prepared, or
-    for a CUDA device that does not exist.
+    On CUDA, the next batch is copied on a side stream while the model runs on the current one. On
+    any other device, each batch is simply moved, and none is read ahead.
 
     Args:
         loader: A DataLoader, or any other iterable of batches.
         device: The device to move every tensor to.
-        transform: A function to apply to each batch after the move.
+        transform: A function to apply to each batch. It runs after the move, on the current stream,
+            just before the batch is yielded.
+
+    Raises:
+        ValueError: For a loader that Accelerate has prepared, or a CUDA device that does not exist.
+
+    **What moves**
+
+    Every tensor moves, in any container that `Collate` can build, including the lists from `Keep`.
+    A container's own `to` method is not called. Any other object is moved if it has a `to(device)`
+    method. Text, NumPy arrays and the `batch_sizes` of a `PackedSequence` stay on the CPU.
+
+    **Reading ahead, on CUDA**
+
+    - The source must not modify a batch that it has already yielded.
+    - An error from reading ahead is raised only after the earlier batches have been yielded.
+    - After a `break`, the batch that was read ahead is discarded. If your source continues where it
+      stopped, pass `iter(source)`, and that batch is yielded first in the next loop.
+    - Accelerate steps the optimizer when the last batch is read, so reading ahead would bring that
+      step forward. A prepared loader inside another wrapper cannot be detected, so do not pass one.
+      `accelerator.prepare` does not shard the result of `prefetch`.
+
+    **Page-locking, on CUDA**
+
+    Given a `DataLoader` or `StatefulDataLoader` with workers and without `pin_memory`, it
+    page-locks each worker's buffer once, and copies to the GPU directly from it. It falls back to
+    torch's pinned memory, which costs one more copy:
+
+    - for any other source;
+    - if page-locking fails;
+    - for the rest of the epoch, once a batch holds a sparse tensor, a tensor subclass or an object
+      whose contents it cannot inspect. Those three are copied on the current stream.
     """
     if not hasattr(type(loader), "__iter__") and not hasattr(type(loader), "__getitem__"):
         raise TypeError(f"prefetch takes a loader or other iterable, not a {type_name(loader)}.")
@@ -85,6 +115,9 @@ class Prefetcher(LoaderWrapper):
     `state_dict()` and `load_state_dict()`, so does the prefetcher. Its state is the loader's state
     as of the last batch that was yielded, so a batch that was only read ahead is not skipped on
     resuming.
+
+    On CUDA the loader's state is therefore copied for every batch. Without workers, the dataset's
+    random draws are one batch ahead of that state.
     """
 
     __slots__ = ("_device", "_state", "_transform", "_waiting")
