@@ -28,14 +28,42 @@ class Columnar(Dataset[Any]):
     >>> next(iter(make_loader(rows, "stack", batch_size=2)))["y"]
     tensor([7, 8])
 
-    Item `i` is the source's row `i`, and every batch equals the one that the source itself gives.
-    `Collate`, `default_collate` and `TransformersCollate` take the columns as they are. Any other
-    collate function gets a sequence of ordinary samples, which `list(batch)` makes a list.
+    Every batch equals the one that the source itself gives, in structure, dtypes and values, and so
+    do padcollate's errors and warnings. Changing a batch never changes the source.
 
     Args:
         source: A `datasets.Dataset` in any format, a `pyarrow.Table`, a `TensorDataset`, a
-            `SparseRows`, or a dict of equally long tensors or arrays. Nothing is copied. Any other
-            source raises `TypeError`, and columns of different lengths raise `ValueError`.
+            `SparseRows`, or a dict of equally long tensors or arrays. Any other source raises
+            `TypeError`, and columns of different lengths raise `ValueError`.
+
+    Item `i` is the source's own item `i`. For a `pyarrow.Table` it is a dict of Python values, as
+    in `to_pylist()`, and for a dict of columns it is a dict of their rows.
+
+    Nothing is copied. A `datasets` table on disk stays mapped, in spawned workers too, and so does
+    an array from `np.load(file, mmap_mode="r")`, or a slice of one. A bare `pyarrow.Table` does not
+    know its file, so each spawned worker is sent a copy: open the file with
+    `datasets.Dataset.from_file` instead.
+
+    **What is fast**
+
+    `Collate`, `default_collate` and `TransformersCollate` take columns of numbers, and of
+    rectangular lists of numbers, as they are. So does every `ArrayRule`, including your own, and a
+    `Subset` around the `Columnar` is just as fast. Any other collate function gets a sequence of
+    ordinary samples, which `list(batch)` makes a list.
+
+    These columns are read by rows, while the table's other columns keep their speed:
+
+    - Decoded images and audio, uneven lists, lists of text or of structs, and uint64 or float16
+      numbers.
+    - A column that has a null in the same chunk of the table, which is usually 1,000 rows.
+    - In the torch or NumPy format, structs, and batches with an empty list among lists of lists.
+      The default format is the fastest here, and you need no other to get tensors.
+    - A field whose rule is `Keep`, `Each`, `Maybe` or a function, and lists under
+      `default_collate`.
+
+    The whole batch is read by rows if the table has a transform or a format with options such as
+    `dtype`, if a subclass has its own `__getitem__`, or inside a `ConcatDataset`. Join tables with
+    `datasets.concatenate_datasets` instead.
     """
 
     def __init__(self, source: Any) -> None:
