@@ -92,6 +92,9 @@ def _value_in(sample: Sample, name: Hashable) -> Any:
         return getattr(sample, name)
     path, route = Route.start(name, Keep())._follow(sample)
     if route.rest != ():
+        if sample is None:
+            advice = f"{BY_HAND} For AudioFiles, that is lengths=clips.lengths."
+            return _Fault("Sample ", f" is None, so it has no {name!r} to measure. {advice}")
         fields = [path_name(path) for path, _ in leaves(sample) if path]
         if not fields:
             return _Fault("Sample ", f" is a {type_name(sample)} with no {name!r}. {BY_HAND}")

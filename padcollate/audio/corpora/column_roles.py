@@ -1,7 +1,7 @@
 """Decide what each column of a manifest is for."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 from padcollate._util.formatting import listed
@@ -193,10 +193,12 @@ def _segment_with_no_end(times: _TimeColumns, offset: str | None) -> tuple[str, 
 
 def _renamed(columns: tuple[Any, ...], path: str | None) -> dict[str, str]:
     """New names for the columns that an item's own keys would hide."""
-    keys, renamed = [key for key in columns if key != path], {}
-    for key in _ITEM_KEYS:
-        if key in keys:
-            renamed[key] = f"manifest_{key}"
-            while renamed[key] in keys:
-                renamed[key] = f"manifest_{renamed[key]}"
-    return renamed
+    keys = [key for key in columns if key != path]
+    return {key: renamed_column(key, keys) for key in _ITEM_KEYS if key in keys}
+
+
+def renamed_column(key: str, taken: Container[Any]) -> str:
+    """`key` with the prefix "manifest_", as many times as it takes to find a free name."""
+    while key in taken:
+        key = f"manifest_{key}"
+    return key

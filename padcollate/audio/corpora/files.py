@@ -17,7 +17,7 @@ from padcollate._util.formatting import listed
 from padcollate._util.progress import track
 from padcollate.audio.corpora import survey
 from padcollate.audio.corpora.clip_reading import ClipReader
-from padcollate.audio.corpora.column_roles import find_key
+from padcollate.audio.corpora.column_roles import find_key, renamed_column
 from padcollate.audio.corpora.discover import list_clips
 from padcollate.audio.corpora.options import ManifestOptions, Segment, Types, Unit, offer
 from padcollate.audio.corpora.subsets import Crop, chosen_indices
@@ -35,6 +35,8 @@ from padcollate.fields import dtypes
 
 # Lossy codecs and resampling overshoot full scale, but not by this factor.
 _OVERSHOOT = 2.0
+# Where measuring a file means decoding all of it, one crop in this many does so.
+_CROPS_PER_MEASUREMENT = 50
 
 Clips = TypeVar("Clips", bound="AudioFiles")
 
@@ -45,25 +47,74 @@ class AudioFiles(Dataset[dict[str, Any]]):
     An item is `{"audio", "sample_rate", "path"}` and the row's other columns. `select`, `map` and
     `crop` each give a new dataset at once, in any order, which shares this one's listing.
 
+    Making the dataset reads each file's header once, however many segments it has, and decodes the
+    files whose header cannot be trusted. If the manifest has durations, `sample_rate` is given,
+    `unreadable` is "error" and `segment` names no columns, it checks only that the files exist and
+    are not empty. A damaged one then fails when it is read, so run `padcollate check` once. Paths
+    and columns are packed, so forked workers share them.
+
     Args:
-        source: A folder; a list of paths; a CSV, TSV, JSON or JSONL manifest, which may be
-            gzipped; Kaldi's `wav.scp`; a list of dicts, or of tuples with `names`; or a DataFrame.
-        root: The folder where relative paths start. By default it is the manifest's own.
-        path: The column of paths, or a template such as `"wavs/{id}.wav"`.
+        source: A folder; a list of paths, which keeps its order; a CSV, TSV, JSON or JSONL
+            manifest; Kaldi's `wav.scp`; rows; or a pandas DataFrame. The notes describe each.
+        root: The folder where relative paths start. By default it is the manifest's own, or for
+            rows the working directory. A `clips` folder there is searched too. It also stands for
+            `$data_root`, `{data_root}` or `{data_folder}` at the start of a path.
+        path: The column of paths, or a template of plain `{column}` names, such as
+            `"wavs/{id}.wav"`, which uses the cells as they are written, before `types`. By default
+            it is the first of `audio_filepath`, `audio_path`, `audio_file`, `path`, `filepath`,
+            `filename`, `file`, `wav`, `wav_path`, `wav_filename`, `audio`, `clip`, `fname` and
+            `audio_filename`, ignoring case, spaces and underscores. A cell with a list of paths
+            gives one clip with each file's channels in turn, and the item's `path` is the first.
+            Those files must have one length and rate.
         names: The columns' names, for a manifest with no header or for rows that are tuples.
-        types: Types or functions that convert columns, as in `{"label": int}`.
-        encoding: The manifest's encoding, if it is not UTF-8, UTF-16 or UTF-32.
+        types: Types or functions that convert columns, as in `{"label": int}`. With `int`, `float`
+            and `bool`, a blank or NA becomes None. `bool` reads true, false, yes, no, 1 and 0, and
+            `int` refuses a fraction.
+        encoding: The manifest's encoding, such as "cp1252", if it is not UTF-8, UTF-16 or UTF-32.
         segment: The columns where each clip starts and ends. False reads whole files whatever the
             columns are, and "nemo" cuts each file at its `duration` even with no `offset`.
-        unit: What the columns of `segment` count. "samples" are at the file's own rate.
+            A segment that is empty or starts past the end of its file is unreadable. One that ends
+            past it stops there, with a warning if it is over by more than half a second and 2%.
+        unit: What the columns of `segment` count: "s", "ms", or "samples" at the file's own rate.
+            Seconds may be written as `0:01:02.5`. A `duration_ms` is always in milliseconds, and a
+            `duration` beside a name such as `offset_ms` is in seconds.
         sample_rate: Resample to this rate. Without it, all files must have one rate.
         mono: Average the channels, and give `[frames]` instead of `[channels, frames]`.
-        dtype: torch.int16 gives 16-bit PCM as it is stored, and rounds any other audio.
-        transform: Applied to each item's audio.
+        dtype: torch.int16 gives 16-bit PCM as it is stored, for features on a GPU. Any other audio,
+            and any that is resampled or mixed down, is rounded to 16 bits. Peaks over full scale
+            are clipped, with one warning, and peaks over twice that are an error. So is a
+            `transform` that makes a float waveform of it.
+        transform: Applied to each item's audio. `PadFeatures` is faster for features.
         unreadable: "skip" leaves out such files with a warning, and lists them in `skipped`.
             "none" does too, and gives None, with a warning, for one that fails as it is read.
         limits: An `AudioLimits`, to accept rates, channels or sizes beyond the usual ones.
-        progress: Show a bar when reading the headers takes long.
+        progress: Show a bar when reading the headers takes over a second.
+
+    Notes:
+        Each kind of source is read as follows:
+
+        - A folder gives its audio files at every depth, in sorted order, by file ending in any
+          case. Hidden folders and `._*` files are left out. A `metadata.csv` or `metadata.jsonl`
+          with a `file_name` column is not read, and a warning says to pass it instead.
+        - CSV and TSV have a row for each clip, below a header unless you give `names`. The
+          separator may be a comma, semicolon, tab or bar. Titles above the header, blank rows,
+          columns with no name, spaces around cells, decimal commas and backslashes in paths are
+          all accepted. With a tab or bar, quotes are kept as they are unless the file escapes them
+          as CSV does. Anything else is an error with its line.
+        - JSON has an object on each line, a list of objects, or one object of them by id, which
+          gives the column `id`.
+        - Kaldi's `wav.scp` is read with `segments`, `text` and `utt2spk` if they are beside it. The
+          columns are `id`, `text` and `speaker`, and with segments `recording`, `start` and `end`.
+          A segment's fifth field chooses one `channel`, from 0. A missing label is None. Relative
+          paths start in the working directory, or else beside the file. A command is never run: it
+          is an error that names its line.
+        - Rows are any iterable of dicts or named tuples, or of tuples with `names`. Values keep
+          their types, and must pickle.
+        - A DataFrame gives its rows, with a named index as a column, and None for missing values.
+
+        Any manifest may be gzipped. One that unpacks to over 256 MiB and 200 times its size is
+        refused. A column named `audio`, `sample_rate` or `path` that is not the path gets the
+        prefix `manifest_`, twice if that name is taken.
     """
 
     _warned = _warned_of_clipping = False
@@ -206,12 +257,27 @@ class AudioFiles(Dataset[dict[str, Any]]):
     def crop(self: Clips, seconds: float, *, step: int = 1) -> Clips:
         """The same clips, of which only a random stretch is read, a new one each time.
 
-        The stretch is drawn from torch's global generator. A shorter clip comes whole. Each item
-        gains `crop_start`, in samples at the output rate from the clip's start, and a multiple of
-        `step`. Of two crops, the shorter holds.
+        The stretch is drawn from torch's global generator, so ranks with one seed draw the same
+        positions. It is taken before `transform` and any `map`, and a resampled crop is that slice
+        of the resampled clip. A shorter clip comes whole, and there is a warning if no clip is
+        longer than the crop. Of two crops, the shorter holds.
+
+        Each item gains `crop_start`, in samples at the output rate from the clip's start, and a
+        multiple of `step`. A column of that name becomes `manifest_crop_start` in the item.
+
+        The stretch can lie anywhere in the file, whatever `duration` is listed. The exception is a
+        file that FFmpeg reads, such as M4A, if it was not scanned. Its `duration` is then trusted,
+        and one crop in 50 checks it.
         """
         clips = copy.copy(self)
         clips._crop = Crop.of(seconds, step, self._rate, self._crop)
+        longest = self._longest_length()
+        if 0 < longest <= clips._crop.length:
+            warnings.warn(
+                f"crop({seconds:g}) crops nothing: the longest clip lasts "
+                f"{longest / self._rate:g} s. Give the length in seconds, not samples.",
+                stacklevel=2,
+            )
         return clips
 
     def __len__(self) -> int:
@@ -247,9 +313,7 @@ class AudioFiles(Dataset[dict[str, Any]]):
 
     def _cropped(self, index: int, crop: Crop) -> dict[str, Any]:
         row, listed = int(self._rows[index]), int(self._lengths[index])
-        # Where the header was not read, the listed duration is used until it proves wrong.
-        has_header = self._shapes is not None and self._shapes[row, 0] > 0
-        total = self._measured_length(row) if has_header else listed
+        total = self._length_to_crop(row, listed)
         window = crop.draw(total)
         samples, _ = self._read(row, window)
         if samples.shape[1] != min(total, crop.length):
@@ -258,7 +322,29 @@ class AudioFiles(Dataset[dict[str, Any]]):
             samples, _ = self._read(row, window._replace(length=min(total, crop.length)))
         self._check_duration(row, listed / self._rate, total / self._rate)
         labels = self._labels(row, total / self._rate, self._rate)
+        if "crop_start" in labels:
+            labels[renamed_column("crop_start", labels)] = labels["crop_start"]
         return {"audio": self._as_audio(samples, row), **labels, "crop_start": window.start}
+
+    def _longest_length(self) -> int:
+        """By the manifest, and by the headers that have been read."""
+        longest = int(self._lengths.max(initial=0))
+        if self._shapes is None or self._listing.always_cuts:
+            return longest
+        return int(self._shapes[self._rows, 1].max(initial=longest))
+
+    def _length_to_crop(self, row: int, listed: int) -> int:
+        """The clip's real length where that is cheap to find, and otherwise the listed one."""
+        if self._shapes is not None and self._shapes[row, 0] > 0:
+            return self._measured_length(row)
+        _, cut_at = self._listing.segment(row)
+        if cut_at is not None:
+            return listed
+        if info := decode.probe_header(self._listing.paths[row], self._limits):
+            return int(decode.resampled_length(info.frames, info.rate, self._rate))
+        if torch.randint(_CROPS_PER_MEASUREMENT, (), device="cpu") == 0:
+            return self._measured_length(row)
+        return listed
 
     def _measured_length(self, row: int) -> int:
         channels, frames = (0, 0) if self._shapes is None else self._shapes[row].tolist()

@@ -45,8 +45,13 @@ def _as_array(given: Any) -> NDArray[Any]:
         values = list(values)
     chosen = np.asarray(values)
     if chosen.ndim != 1 or (len(chosen) and chosen.dtype.kind not in "biu"):
+        fault = f"a {type_name(given)}"
+        if chosen.ndim > 1:
+            fault = f"values of shape {list(chosen.shape)}"
+        elif chosen.ndim == 1:
+            fault = f"values of dtype {'str' if chosen.dtype.kind == 'U' else chosen.dtype}"
         raise TypeError(
-            f"select takes a list of indices, or a bool for each clip, not a {type_name(given)}. "
+            f"select takes a list of indices, or a bool for each clip, not {fault}. "
             'For example: clips.select([fold != 1 for fold in clips.column("fold")]).'
         )
     return chosen

@@ -26,6 +26,7 @@ class SpecAugment(torch.nn.Module):
     `p` caps a time mask as a share of the clip. After `eval()` it changes nothing.
 
     It draws from torch's global generator, which a DataLoader seeds for each worker and epoch.
+    The masks repeat after `torch.manual_seed`.
     """
 
     _frames_first = False

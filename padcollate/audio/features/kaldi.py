@@ -24,11 +24,17 @@ class KaldiFbank(FrameTransform):
     >>> KaldiFbank(16000, num_mel_bins=80)(torch.zeros(16000)).shape
     torch.Size([80, 98])
 
-    The options have torchaudio's names and defaults. Each channel is kept, so there is no
-    `channel`, and `PadFeatures(..., normalize=True)` stands in for `subtract_mean`.
+    The options have torchaudio's names and defaults, except that `sample_frequency` is the required
+    `sample_rate`. Each channel is kept, so there is no `channel`. Options of `PadFeatures` stand in
+    for the rest: `frames_first=True` gives torchaudio's `[frames, bins]`, and `normalize=True`
+    replaces `subtract_mean`, but also divides by the standard deviation.
 
-    The waveform is multiplied by `scale` first. int16 is read as between -1 and 1, like any other
-    waveform, so a model that was trained on Kaldi's own features needs `scale=32768`.
+    The waveform is multiplied by `scale` first, and `dither` is in the scaled units. int16 is read
+    as between -1 and 1, like any other waveform, so a model that was trained on Kaldi's own
+    features needs `scale=32768`.
+
+    A clip under `min_duration` has no frames. Any other that is shorter than the window, and not
+    empty, gives at least one: it is filled with zeros under `snip_edges=True`, or else reflected.
     """
 
     _CONSTANTS = (*FrameTransform._CONSTANTS, "_filters")

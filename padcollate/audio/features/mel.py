@@ -94,7 +94,12 @@ class LogMel(MelSpectrogram):
     tensor(-100.)
 
     `scale="db"` gives decibels. `top_db` then raises what is more than that far below the loudest
-    value of the same clip and channel, and a batch is padded with that floor.
+    value of the same clip and channel, and a batch is padded with that floor. torchaudio uses the
+    loudest value in the whole input. `floor` is 1e-10 by default.
+
+    `power=1, center="same", floor=1e-5, norm="slaney", mel_scale="slaney"` gives HiFi-GAN's
+    formula without the 1e-9 under its square root. On speech that is within 0.02, or 0.05 in the
+    empty bands of upsampled audio.
     """
 
     _floor = _FLOOR
@@ -137,7 +142,8 @@ class MFCC(MelSpectrogram):
     >>> MFCC(16000, n_mfcc=13, melkwargs={"n_mels": 40})(torch.zeros(16000)).shape
     torch.Size([13, 81])
 
-    The 80 dB floor is set by each clip and channel's own loudest value.
+    The 80 dB floor is set by each clip and channel's own loudest value. torchaudio uses the
+    loudest in the whole input.
     """
 
     _CONSTANTS = (*MelSpectrogram._CONSTANTS, "_basis")

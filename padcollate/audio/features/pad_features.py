@@ -46,16 +46,32 @@ class PadFeatures(Rule):
 
     It can also be called on a `PaddedBatch` or `RaggedBatch` of waveforms, on any device.
 
+    With `top_db`, `MFCC` and `WhisperLogMel`, silence is each clip's own floor. The transform's
+    rate is checked against the sample's `sample_rate` field. `Collate.to_config()` can hold
+    padcollate's six transforms, unless one has a `window_fn` or hooks.
+
+    Any other callable works too. If it returns a tuple, the first item is used, and `lengths`
+    counts all the frames that it returns. It is also run on up to four made-up clips for each
+    batch, to learn two things:
+
+    - Its frame axis. A wrong `dim` is an error, even when all clips have one length.
+    - Its silence, which does not depend on the batch. That is the median frame of 16,000 zeros, or
+      0 where that is not finite. A function that scales each clip by its own spread gives nonsense
+      for zeros, so it is padded with what it gives for a pause after noise. One with a floor that
+      follows the peak, such as `AmplitudeToDB(top_db=80)`, is padded with each clip's floor.
+
     Args:
         transform: Gives a waveform's features. padcollate's own transforms run on the whole batch
             at once, and any other callable runs clip by clip.
         dim: The frame axis of the transform's output.
         value: Pad with this number instead of silence.
         multiple_of, boundaries: Round the number of frames up, as `Pad` and `Bucket` do.
-        size: A fixed number of frames. A clip with more is an error.
-        frames_first: Give `[B, ..., frames, bins]`.
+        size: A fixed number of frames. A clip with more is an error. This or `boundaries` replaces
+            Whisper's 3,000.
+        frames_first: Give `[B, frames, bins]`, or `[B, channels, frames, bins]` for clips that have
+            a channel axis.
         normalize: Give each bin of each clip mean 0 and variance 1 over the clip's own frames, and
-            pad with 0.
+            pad with 0. As in wav2vec2, 1e-7 is added to the variance, so a constant bin is zeros.
     """
 
     transform: Callable[[Tensor], Any] = dataclasses.field(kw_only=False)

@@ -21,9 +21,12 @@ class Spectrogram(FrameTransform):
     >>> Spectrogram(n_fft=256, hop_length=80)(torch.zeros(8000)).shape
     torch.Size([129, 101])
 
-    It takes tensors and arrays of floats or int16. A clip shorter than the window gives at
-    least one frame, and an empty clip none. `power=None` gives the complex spectrum.
-    `center="same"` adds `(n_fft - hop_length) // 2` samples at each end, as vocoders do.
+    `power=None` gives the complex spectrum. `center="same"` adds `(n_fft - hop_length) // 2`
+    samples at each end, as vocoders do.
+
+    Unlike torchaudio's, it and the other transforms take arrays, float64, and int16, which is
+    scaled to between -1 and 1. An empty clip gives no frames. A clip shorter than the window gives
+    at least one: it is reflected repeatedly, or filled with zeros under `center=False`.
 
     A `PaddedBatch` or `RaggedBatch` of waveforms, on any device, gives the `PaddedBatch` that
     `PadFeatures` would. A padded batch's own width sets the output's.

@@ -41,7 +41,9 @@ class WhisperLogMel(MelSpectrogram):
     (torch.Size([80, 3000]), 100)
 
     `n_mels` is 80, or 128 for large-v3 and later models. A clip over 30 s is an error. The output
-    always covers 30 s, and `num_frames` and a batch's `lengths` count the clip's own frames.
+    always covers 30 s, and `num_frames` and a batch's `lengths` count the clip's own frames, so
+    `mask()` is the extractor's attention mask. The padding has the extractor's values too, but only
+    the frames that overlap the clip are computed.
     """
 
     def __init__(self, n_mels: int = 80) -> None:

@@ -35,16 +35,44 @@ def load(
 ) -> tuple[torch.Tensor, int]:
     """Read a recording as a float32 `[channels, frames]` waveform, and give its rate.
 
-    The content decides the format, not the name. A file that cannot be read raises `AudioError`.
+    The content decides the format, not the name.
 
     Args:
-        path: A path, or a binary file object. An object is read from its current position and is
-            left open. If it can seek, it is also left at that position.
-        sample_rate: Resample to this rate.
+        path: The path of a regular file, or a binary file object. Opening a named pipe can wait for
+            ever, so open it yourself. An object is read from its current position and is left open.
+            If it can seek, it is also left at that position. If it cannot, it is read to its end,
+            and anything over 4 MB waits in a temporary file. A member of a zip or compressed tar
+            archive is copied in the same way, so that it is decompressed only once.
+        sample_rate: Resample to this rate, with soxr. A segment is cut first, so the resampler sees
+            silence beyond its edges.
         mono: Average the channels into one.
-        offset: Where to start, in seconds.
+        offset: Where to start, in seconds. A segment has the samples of that slice of a whole read,
+            but for rounding: after an MP3 frame that does not decode, a sample may differ in its
+            last bit, and Opus's digital silence may differ by less than 1e-30.
         duration: How many seconds to read. If that runs past the end, you get what there is.
         limits: The rates, channels and sizes to accept, if not those of `AudioLimits()`.
+
+    Raises:
+        AudioError: The file cannot be read, or is damaged. Where a whole file can look the same,
+            you get the audio and a warning instead.
+
+    Notes:
+        Unusual files are read as follows:
+
+        - All of the audio is read from WAV, RF64, AIFF, AU or CAF that was piped or never closed,
+          FLAC of unknown length, and MP3 with no Xing header.
+        - A file that was cut, joined or rewrapped without re-encoding gives the audio that it
+          holds, whatever length its header states.
+        - A recording with gaps in its timestamps gives its samples end to end, with no silence
+          added. Outside MP4, Matroska, WebM, Ogg and AVI, there is also a warning.
+        - Of several audio tracks, the one marked as the default is read, or else the first.
+        - Surround sound in Ogg has the channel order of WAV and FLAC, as FFmpeg gives it.
+          soundfile keeps Ogg's own order.
+        - If the rate changes midway, each part is resampled to `sample_rate`. Without that option
+          it is an error, and a channel count that changes midway always is.
+
+        Lost audio would shift the segments after it, so those get the error or warning too. A loss
+        that shows only in the file's total length is found only by a read that reaches the end.
     """
     if sample_rate is not None:
         sample_rate = check_int("sample_rate", sample_rate)
@@ -109,14 +137,22 @@ def probe(
     A file whose rate changes midway needs a `sample_rate`, and is counted at its first rate.
     """
     with opened(path, limits) as source:
-        route = headers.route(source, limits)
-        if isinstance(route, Pcm16):
-            info: Info | None = Info(route.rate, route.channels, route.frames)
-        else:
-            info = None if route == "ffmpeg" else libsndfile.probe(source, route, limits)
-        info = info or ffmpeg.probe(source, Request(limits, sample_rate))
+        info = _header_info(source, limits) or ffmpeg.probe(source, Request(limits, sample_rate))
     _warn(path, source)
     return info
+
+
+def probe_header(path: FilePath, limits: AudioLimits) -> Info | None:
+    """What `probe` finds, without its warnings, or None if it would have to decode the file."""
+    with opened(path, limits) as source:
+        return _header_info(source, limits)
+
+
+def _header_info(source: ByteSource, limits: AudioLimits) -> Info | None:
+    route = headers.route(source, limits)
+    if isinstance(route, Pcm16):
+        return Info(route.rate, route.channels, route.frames)
+    return None if route == "ffmpeg" else libsndfile.probe(source, route, limits)
 
 
 def check_decoded_size(

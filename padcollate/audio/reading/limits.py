@@ -15,7 +15,8 @@ class AudioLimits:
     """The range of recordings that `load` and `AudioFiles` accept.
 
     A few wrong bytes in a header can ask for terabytes, so each limit is checked before any memory
-    is allocated. The error shows the `limits` that would accept the file.
+    is allocated. A file that states no length is checked while it is decoded. The error shows the
+    `limits` that would accept the file.
 
     >>> AudioLimits(min_sample_rate=1).max_channels
     1024

@@ -74,6 +74,9 @@ def test_select_counts_the_clips_that_are_left():
         (lambda c: c.select([-6]), IndexError, "index -6 is out of range"),
         (lambda c: c.select([0, 1, 1, 0, 1]), ValueError, "For a mask, give bools"),
         (lambda c: c.select([0.5]), TypeError, "a list of indices, or a bool for each"),
+        (lambda c: c.select(pd.Series([1.0, None])), TypeError, "not values of dtype float64"),
+        (lambda c: c.select(["1"]), TypeError, "not values of dtype str"),
+        (lambda c: c.select(np.ones((5, 1), bool)), TypeError, r"not values of shape \[5, 1\]"),
         (lambda c: c.select(c.column("label") == 1), TypeError, "not a bool"),
         (lambda c: c.select(lambda item: True), TypeError, "not a function"),
         (lambda c: c.crop(0), ValueError, "seconds must be a finite number above zero"),
@@ -142,13 +145,15 @@ def test_every_start_is_drawn_and_workers_and_epochs_differ():
 
 @pytest.mark.parametrize("start_method", ["spawn"])
 def test_they_reach_spawned_workers(start_method, audio):
-    clips = corpus().select([0]).crop(1).map(halved)
+    clips = corpus().crop(0.5).select([0]).map(halved)
     (item,) = DataLoader(clips, None, num_workers=1, multiprocessing_context=start_method)
     assert item["audio"].tolist() == audio[0][::2].tolist()
 
 
 def assert_crops_are_slices(clips, seconds, step=1, tolerance=0):
-    cropped = clips.crop(seconds, step=step)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*crops nothing")
+        cropped = clips.crop(seconds, step=step)
     for index, whole in enumerate(clips):
         item = cropped[index]
         start, size = item.pop("crop_start"), round(seconds * clips.sample_rate)
@@ -203,10 +208,54 @@ def test_a_wrong_duration_never_shortens_a_crop(listed, seconds):
         assert_crops_are_slices(AudioFiles(rows, sample_rate=8000), seconds)
 
 
-def test_crops_cover_a_file_whose_header_was_read_whatever_duration_is_listed():
-    clips = AudioFiles([{"path": "1.wav", "duration": 0.2}] * 50).crop(0.1)
+@pytest.mark.parametrize("rate", [None, 8000, 16_000])
+@pytest.mark.parametrize("path", ["a.wav", "a.flac", "a.ogg"])
+def test_crops_cover_a_file_whatever_duration_is_listed(path, rate):
+    record(path, 8000)
+    clips = AudioFiles([{"path": path, "duration": 0.2}] * 50, sample_rate=rate).crop(0.1)
+    torch.manual_seed(0)
     with pytest.warns(UserWarning, match=r"lasts 1\.00 s, and is listed as 0\.2 s"):
-        assert max(item["crop_start"] for item in clips) > 6000
+        starts = [item["crop_start"] / clips.sample_rate for item in clips]
+    assert max(starts) > 0.75
+    assert np.median(starts) > 0.2
+
+
+def test_a_few_crops_check_the_duration_of_a_file_that_must_be_decoded_for_it(monkeypatch):
+    Path("a.m4a").write_bytes(WRITERS["m4a"]())
+    clips = AudioFiles([{"path": "a.m4a", "duration": 0.2}] * 200, sample_rate=RATE).crop(0.1)
+    probes, probe = [], decode.probe
+    monkeypatch.setattr(decode, "probe", lambda *a, **k: probes.append(a) or probe(*a, **k))
+    torch.manual_seed(0)
+    with pytest.warns(UserWarning, match=r"is listed as 0\.2 s"):
+        list(clips)
+    assert len(probes) < 12
+
+
+def test_a_crop_that_no_clip_is_longer_than_warns_and_reads_nothing(monkeypatch):
+    scanned = AudioFiles([{"path": "1.wav", "duration": 0.2}])
+    trusted = AudioFiles([{"path": "1.wav", "duration": 1}], sample_rate=8000)
+    monkeypatch.setattr(decode, "opened", None)
+    for clips in (scanned, trusted):
+        with pytest.warns(UserWarning, match=r"crop\(8192\) crops nothing.* 1 s.* in seconds"):
+            clips.crop(8192, step=256)
+        clips.crop(0.9)
+        clips.select([]).crop(8192)
+
+
+def test_a_crop_keeps_a_column_named_crop_start():
+    clips = AudioFiles([{"path": "1.wav", "crop_start": 7}])
+    item = clips.crop(0.1, step=8000)[0]
+    assert (item["crop_start"], item["manifest_crop_start"], clips[0]["crop_start"]) == (0, 7, 7)
+
+
+def test_measuring_an_item_that_is_none_offers_the_listed_lengths():
+    clips, collate = corpus(unreadable="none").map(dict), pc.Collate(pc.Pad(), skip_none=True)
+    Path("1.wav").write_text("not audio")
+    with pytest.warns(UserWarning, match="Its item is None"):
+        with pytest.raises(ValueError, match=r"Sample 1 is None.*lengths=clips\.lengths"):
+            pc.make_loader(clips, collate, lengths="audio", batch_size=5)
+        (batch,) = pc.make_loader(clips, collate, lengths=clips.lengths, batch_size=5)
+    assert sorted(batch["label"].tolist()) == [0, 2, 3, 4]
 
 
 def test_a_crop_decodes_only_its_stretch(monkeypatch):
