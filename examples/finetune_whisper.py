@@ -3,8 +3,9 @@
     python examples/finetune_whisper.py             # on beeps that it makes
     python examples/finetune_whisper.py train.csv   # on your own
 
-The manifest has a column of paths, and one named text, transcript or sentence. A folder stands for
-the one manifest in it. It needs transformers and accelerate, and downloads the model (150 MB).
+The manifest has a column of paths, such as path or file_name, and one named text, transcript,
+transcription or sentence. A folder stands for the one manifest in it, such as metadata.csv.
+It needs transformers and accelerate, and downloads the model (150 MB).
 """
 
 import argparse
@@ -20,6 +21,7 @@ import padcollate as pc
 from padcollate.audio import AudioFiles, PadFeatures, WhisperLogMel
 
 RATE = 16_000
+TEXT_COLUMNS = ("text", "transcript", "transcription", "sentence")
 
 
 def parse_options() -> argparse.Namespace:
@@ -53,13 +55,16 @@ def open_corpus(source: Path) -> tuple[AudioFiles, str]:
         if len(found) != 1:
             raise SystemExit(f"{source} has {len(found)} manifests. Name the one to use.")
         source = found[0]
-    clips = AudioFiles(source, sample_rate=RATE, mono=True, unreadable="skip")
-    column = next((name for name in ("text", "transcript", "sentence") if name in clips[0]), None)
+    clips = AudioFiles(source, sample_rate=RATE, mono=True, unreadable="none")
+    first = next(filter(None, clips), {})
+    column = next((name for name in TEXT_COLUMNS if name in first), None)
     if column is None:
-        raise SystemExit(f"{source} has no column named text, transcript or sentence.")
-    has_text = np.array([bool(text) for text in clips.column(column)])
-    usable = clips.select(has_text & (pc.measure_lengths(clips, "audio") <= 30 * RATE))
-    print(f"{len(usable)} of {len(clips)} clips have a text, and last at most 30 s.")
+        raise SystemExit(f"{source} has no readable clip with a column among {TEXT_COLUMNS}.")
+    # Every clip is decoded once, since damage in the middle of a file shows only then.
+    usable = clips.select(
+        bool(clip and clip.get(column)) and len(clip["audio"]) <= 30 * RATE for clip in clips
+    )
+    print(f"{len(usable)} of {len(clips)} clips can be read, have a text and last at most 30 s.")
     return usable, column
 
 

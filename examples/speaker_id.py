@@ -9,6 +9,7 @@ of files with names like 7_SPEAKER_12.wav. A fifth of the clips is held out.
 
 import argparse
 import functools
+import os
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +47,10 @@ def open_corpus(source: Path) -> AudioFiles:
     options = {"sample_rate": 16_000, "mono": True, "unreadable": "none"}
     if not source.is_dir():
         return AudioFiles(source, **options)
-    paths = map(Path, AudioFiles(source, **options).column("path"))
-    rows = [{"path": path, "speaker": speaker_of(path.relative_to(source))} for path in paths]
+    paths = [Path(path) for path in AudioFiles(source, **options).column("path")]
+    # A folder that holds every file, such as recordings/, does not name a speaker.
+    top = os.path.commonpath([path.parent for path in paths])
+    rows = [{"path": path, "speaker": speaker_of(path.relative_to(top))} for path in paths]
     return AudioFiles(rows, **options)
 
 
@@ -79,6 +82,9 @@ def main() -> None:
 
     clips = open_corpus(options.source or make_voices(Path("speaker-out")))
     speakers = {name: n for n, name in enumerate(dict.fromkeys(clips.column("speaker")))}
+    print(f"{len(clips)} clips of {len(speakers)} speakers, such as {list(speakers)[:6]}")
+    if len(speakers) < 2:
+        raise SystemExit("Naming speakers needs at least two. List them in a manifest.")
     pairs = clips.map(functools.partial(to_pair, speakers))
     is_held_out = torch.randperm(len(clips)) % 5 == 0
     train, test = pairs.select(~is_held_out).crop(options.seconds), pairs.select(is_held_out)

@@ -9,7 +9,8 @@ import pytest
 import torch
 import transformers
 
-from examples import chat_finetune
+from examples import chat_finetune, finetune_whisper, speaker_id
+from tests.audio.recordings import record
 from tests.processes import ROOT, python, torchrun
 
 EXAMPLES = ROOT / "examples"
@@ -86,3 +87,32 @@ def test_speaker_id_names_the_speakers_of_held_out_clips(corpus, held_out, data,
     output = python(EXAMPLES / "speaker_id.py", *arguments, cwd=tmp_path).stdout
     percent, count = re.findall(r"([\d.]+)% of (\d+)", output)[-1]
     assert (float(percent) >= 90, int(count)) == (True, held_out), output
+
+
+@pytest.mark.parametrize("names", [("7_ann_0", "7_bob_0"), ("ann/0", "bob/0")])
+def test_speaker_id_looks_inside_a_folder_that_wraps_the_corpus(names, tmp_path):
+    for name in names:
+        record(tmp_path / "recordings" / f"{name}.wav")
+    assert speaker_id.open_corpus(tmp_path).column("speaker") == ["ann", "bob"]
+
+
+def test_speaker_id_refuses_a_single_speaker(tmp_path, monkeypatch, capsys):
+    for take in range(2):
+        record(tmp_path / f"7_ann_{take}.wav")
+    monkeypatch.setattr("sys.argv", ["speaker_id.py", str(tmp_path)])
+    with pytest.raises(SystemExit, match="at least two"):
+        speaker_id.main()
+    assert "2 clips of 1 speakers" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("column", ["transcription", "sentence"])
+def test_whisper_finetuning_reads_metadata_csv_and_leaves_out_a_damaged_file(column, tmp_path):
+    for name in ("bad", "good"):
+        record(tmp_path / f"{name}.flac", 48_000, 16_000)
+    with open(tmp_path / "bad.flac", "r+b") as file:
+        file.seek(40_000)
+        file.write(bytes(400))
+    (tmp_path / "metadata.csv").write_text(f"file_name,{column}\nbad.flac,No\ngood.flac,Yes\n")
+    with pytest.warns(UserWarning, match=r"bad\.flac.*Its item is None"):
+        clips, found = finetune_whisper.open_corpus(tmp_path)
+    assert [clip[found] for clip in clips] == ["Yes"]
