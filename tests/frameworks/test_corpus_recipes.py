@@ -285,6 +285,14 @@ def test_voxceleb_trials():
     assert_audio(follow("VoxCeleb trials"), [a, b, c])
     assert follow("VoxCeleb trials", result="trials") == [(1, 1, 0), (0, 1, 2)]
 
+    def skipping(*source, **options):
+        with pytest.warns(UserWarning, match="left out"):
+            return AudioFiles(*source, **options, unreadable="skip")
+
+    write("wav/id1/x/1.wav", "not audio")
+    assert_audio(follow("VoxCeleb trials", AudioFiles=skipping), [b, c])
+    assert follow("VoxCeleb trials", result="trials", AudioFiles=skipping) == [(0, 0, 1)]
+
 
 @pytest.mark.parametrize("knows_transformers", [False, True])
 def test_trainer_removing_a_corpus_fields_is_named(knows_transformers):
