@@ -29,6 +29,7 @@ SECTIONS = (
     "checking",
     "growth",
     "training",
+    "embedding",
     "revision",
 )
 
@@ -42,6 +43,7 @@ def main() -> None:
     if not DATA.is_dir():
         parser.error(f"{DATA} does not exist. Set PADCOLLATE_DATA: see docs/benchmarks.md")
     peers = ("torch", "torchaudio", "numpy", "speechbrain", "lhotse", "transformers", "spdl-core")
+    peers += ("sentence-transformers",)
     installed = [found for name in peers for found in metadata.distributions(name=name)]
     versions = ", ".join(f"{found.name} {found.version}" for found in installed)
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {versions}")
