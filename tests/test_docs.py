@@ -12,7 +12,10 @@ import padcollate as pc
 from tests.oracles import loading_error
 from tests.processes import ROOT, python, torchrun
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    *(ROOT / name for name in ("README.md", "CHANGELOG.md", "CONTRIBUTING.md")),
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 BLOCK = re.compile(
     r"^```(python|console)\n(.*?)^```\n(?:```text\n(.*?)^```\n)?", re.DOTALL | re.MULTILINE
 )
@@ -65,6 +68,11 @@ def test_the_examples_of_each_released_manual_still_run(name, blocks, tmp_path):
     assert len(run(blocks, name, tmp_path)) > len(blocks)
 
 
+def anchor_of(heading):
+    """As repository hosts and the site both make it."""
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^)]*)\)", page.read_text()):
@@ -72,7 +80,7 @@ def test_links_lead_somewhere(page):
         assert linked.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [anchor_of(heading) for heading in headings], f"{target}#{anchor}"
 
 
 def test_the_readmes_crash_and_error_are_the_real_ones():
@@ -89,8 +97,15 @@ def test_the_readmes_crash_and_error_are_the_real_ones():
     assert shown in loading_error(loader)
 
 
-def test_every_file_that_the_architecture_page_names_exists():
-    named = set(re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / "architecture.md").read_text()))
-    places = (ROOT, ROOT / "padcollate")
-    assert len(named) > 30
+@pytest.mark.parametrize(("page", "least"), [("docs/architecture.md", 30), ("CONTRIBUTING.md", 8)])
+def test_every_file_that_a_page_for_contributors_names_exists(page, least):
+    named = set(re.findall(r"`([\w/]+\.py)`", (ROOT / page).read_text()))
+    places = (ROOT, ROOT / "padcollate", ROOT / "tests" / "release")
+    assert len(named) >= least
     assert [name for name in named if not any((p / name).exists() for p in places)] == []
+
+
+def test_the_architecture_page_names_every_folder():
+    text = (ROOT / "docs" / "architecture.md").read_text()
+    folders = [path.parent.name for path in ROOT.glob("padcollate/*/__init__.py")]
+    assert [name for name in folders if f"`{name}`" not in text] == []
