@@ -16,17 +16,18 @@ root_doc = "docs/index"
 include_patterns = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/**", "notebooks/*.ipynb"]
 exclude_patterns = [".*", "**/.*", "build"]
 
+smartquotes = False  # docstrings quote option values
 myst_heading_anchors = 4
 nb_execution_mode = "off"  # the tests run the notebooks
 
 autodoc_typehints = "none"
-autodoc_preserve_defaults = True
 autodoc_default_options = {
     "members": True,
     # Show what a class inherits from a private base, but not from these.
     "inherited-members": "Rule, ArrayRule, Pad, BaseException, Dataset, Module, Sampler, tuple",
 }
 napoleon_use_ivar = True
+napoleon_use_param = False  # so that arguments which share a description stay together
 toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"
@@ -34,6 +35,8 @@ html_title = f"padcollate {release}"
 html_show_copyright = False
 html_copy_source = False
 html_extra_path = ["site/index.html"]
+html_static_path = ["site/static"]
+html_css_files = ["wrap.css"]
 
 PUBLIC_NAMES = {
     name: f"{module}.{name}"
@@ -62,6 +65,13 @@ def skip_tuple_fields(app, what, name, value, skip, options):
     return True if is_field else None
 
 
+def name_defaults(app, what, name, value, options, signature, returns):
+    """Show a default that is a class or a function by its name."""
+    pattern = r"<class '[\w.]*?(\w+)'>|<built-in method (\w+) of [^>]*>"
+    return signature and re.sub(pattern, r"\1\2", signature), returns
+
+
 def setup(app):
+    app.connect("autodoc-process-signature", name_defaults)
     app.connect("autodoc-process-docstring", convert_backticks, priority=600)  # after napoleon
     app.connect("autodoc-skip-member", skip_tuple_fields)
