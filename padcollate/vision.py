@@ -52,6 +52,8 @@ class OrbFeatures:
         for name, least in (("n_features", 1), ("n_levels", 1), ("fast_threshold", 0)):
             object.__setattr__(self, name, check_int(name, getattr(self, name), least=least))
         object.__setattr__(self, "scale_factor", check_positive("scale_factor", self.scale_factor))
+        if self.fast_threshold > 255:  # OpenCV would wrap it round
+            raise ValueError(f"fast_threshold must be at most 255, not {self.fast_threshold}.")
         if self.scale_factor <= 1:
             raise ValueError(f"scale_factor must be above 1, not {self.scale_factor!r}.")
         _opencv()

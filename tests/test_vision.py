@@ -114,7 +114,7 @@ def test_details_of_a_blank_image_are_empty():
     assert (found["angles"].shape, found["angles"].dtype) == ((0,), torch.float32)
 
 
-@pytest.mark.parametrize("option", [{"scale_factor": 1}, {"n_levels": 0}, {"fast_threshold": -1}])
+@pytest.mark.parametrize("option", [{"scale_factor": 1}, {"n_levels": 0}, {"fast_threshold": 256}])
 def test_an_impossible_option_is_named(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         pc.vision.OrbFeatures(**option)

@@ -112,7 +112,11 @@ def make_loader(
     )
     ordering.check(dataset, loader_options)
     batching = _batching(dataset, ordering, loader_options)
-    return Loader(dataset, collate_fn=collate_fn, **(loader_options | batching))
+    loader = Loader(dataset, collate_fn=collate_fn, **(loader_options | batching))
+    is_in_order = not loader.num_workers or loader_options.get("in_order", True)
+    if not is_in_order and isinstance(loader.batch_sampler, EpochSampler):
+        loader.batch_sampler._arrives_in_order = False
+    return loader
 
 
 def _given(**options: Any) -> dict[str, Any]:

@@ -61,6 +61,19 @@ def check_fit(lengths: Tensor, sizes: Sequence[int]) -> None:
             )
 
 
+def check_axis(old: Tensor, before: int, new: Tensor, shape: Sequence[int], axis: int) -> None:
+    """A sample that filled the padded axis before a stride should also fill it afterwards."""
+    if not (can_read(old) and can_read(new) and old.numel()) or old.max() != before:
+        return
+    longest = int(new.max())
+    if longest != shape[axis] and longest in shape:
+        raise ShapeMismatchError(
+            f"The longest new length is {longest}. That fits axis {shape.index(longest)} of the "
+            f"output's samples, whose shape is {list(shape)}, and not axis {axis}, which was "
+            f"padded. Say which is meant, as in dim={shape.index(longest)}."
+        )
+
+
 def check_total(lengths: Tensor, size: int) -> None:
     """The samples must fill the joined axis, which has this `size`."""
     if not can_read(lengths):

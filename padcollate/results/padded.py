@@ -107,14 +107,16 @@ class PaddedBatch(Result, _Padded):  # type: ignore[misc]
         [tensor([1, 3]), tensor([5])]
 
         It keeps gradients, does not wait for a GPU, and compiles. An output that does not fit
-        raises `ShapeMismatchError`.
+        raises `ShapeMismatchError`. The lengths' values are checked only on the CPU, and not when
+        compiled.
 
         Args:
             output: A tensor with a row for each sample.
             lengths: The new lengths. They are required if the padded axis has changed size, which
                 is refused for a batch that is padded on the left.
             dim: Where the padded axis is in the output, counting a sample's axes as `Pad` does.
-                By default it has not moved.
+                By default it has the same number from the front, so give it if the model has put
+                channels before it.
         """
         outputs.check_tensor(output, 2)
         axes = sample_axes(self._axes if dim is None else dim, output.ndim - 1)
@@ -131,6 +133,8 @@ class PaddedBatch(Result, _Padded):  # type: ignore[misc]
         if before != after and lengths is None:
             raise outputs.resized(before, after, "pass the new lengths")
         lengths = self.lengths if lengths is None else outputs.as_lengths(lengths, self.lengths)
+        if dim is None and len(axes) == 1 and before != after:
+            outputs.check_axis(self.lengths, before[0], lengths, output.shape[1:], axes[0])
         outputs.check_fit(lengths, after)
         return with_layout(type(self), axes, self._side)(output, lengths)
 

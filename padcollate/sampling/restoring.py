@@ -12,8 +12,9 @@ from padcollate.sampling.schedule import Schedule
 
 def restored(schedule: Schedule, outputs: Any) -> Any:
     order, skipped = _order(schedule), schedule.planner.skipped
+    has_keys = hasattr(outputs, "keys")  # a dict or a DataFrame iterates over those
     is_array = isinstance(outputs, torch.Tensor | np.ndarray)
-    if isinstance(outputs, Result | dict | str) or not isinstance(outputs, Iterable):
+    if isinstance(outputs, Result | str) or has_keys or not isinstance(outputs, Iterable):
         raise TypeError(
             f"restore_order takes a list or a tensor, not a {type(outputs).__name__}. For padded "
             "outputs, extend one list with each batch's unbind()."
@@ -23,7 +24,8 @@ def restored(schedule: Schedule, outputs: Any) -> Any:
         raise ValueError(
             f"There are {len(outputs):,} outputs for {len(order):,} samples in "
             f"{schedule.steps():,} batches. Give one for each sample of one whole pass: join the "
-            "batches' outputs with torch.cat, or with list.extend."
+            "batches' outputs with torch.cat, or with list.extend. A sample that the collate "
+            "function leaves out needs a placeholder."
         )
     if not is_array:
         result = [None] * (len(order) + len(skipped))

@@ -31,6 +31,8 @@ Array = TypeVar("Array", bound=Tensor | NDArray[Any])
 
 
 class EpochSampler(Sampler[list[int]]):
+    _arrives_in_order = True
+
     # There is no `batch_size` or `drop_last` attribute: Lightning would rebuild the sampler, and
     # Accelerate would drop its short batches.
 
@@ -83,8 +85,11 @@ class EpochSampler(Sampler[list[int]]):
 
         A tensor or an array gives the same, with its gradients and device, and anything else gives
         a list. A skipped sample is None in a list, and an error for a tensor. It needs
-        `shuffle=False` and one rank, and raises `ValueError` if the count does not match.
+        `shuffle=False` and one rank, and raises `ValueError` if the count does not match. A
+        DataLoader with `in_order=False` changes the order, and only `make_loader` can notice that.
         """
+        if not self._arrives_in_order:
+            raise ValueError("restore_order needs the batches in order. Remove in_order=False.")
         return restored(self._next_pass.schedule, outputs)
 
     def __len__(self) -> int:

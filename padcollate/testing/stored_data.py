@@ -1,6 +1,7 @@
 """Notice a `__getitem__` that changes what its dataset stores."""
 
 import contextlib
+import random
 import zlib
 from collections.abc import Iterator, Sized
 from itertools import islice
@@ -11,9 +12,11 @@ import numpy as np
 import torch
 
 from padcollate.check.scan import is_map_style
-from padcollate.structure.kinds import NUMBERS
+from padcollate.structure.kinds import NUMBERS, inherits
 
-_SAMPLES, _READS = 16, 4
+_SAMPLES = 16
+# A mapped file may be larger than memory. The first sample is among those that are read.
+_MAPPED_VALUES = 2**24
 _DEEPEST = 8
 _WIDEST = 200_000
 _SCALARS = (*NUMBERS, str, bytes)
@@ -26,10 +29,10 @@ def check_reads_change_nothing(dataset: Any) -> None:
     if type(dataset) in (list, tuple) or not is_map_style(dataset) or not len(dataset):
         return
     indices = np.unique(np.linspace(0, len(dataset) - 1, _SAMPLES).astype(int)).tolist()
-    _read(dataset, indices)  # a first read may fill a cache
+    first = _read(dataset, indices)  # this may also fill a cache
     before = dict(_fingerprints(dataset))
-    # An odd count, since a flip in place undoes itself.
-    _read(dataset, indices * (_READS - 1))
+    if _read(dataset, indices) == first:
+        return  # whatever changes, such as a counter or a scratch buffer, does not reach a sample
     for name, after in _fingerprints(dataset):
         if before.get(name, after) != after:
             raise AssertionError(
@@ -40,10 +43,19 @@ def check_reads_change_nothing(dataset: Any) -> None:
             )
 
 
-def _read(dataset: Any, indices: list[int]) -> None:
-    for index in indices:
-        with contextlib.suppress(Exception):  # the caller reports it
-            dataset[index]
+def _read(dataset: Any, indices: list[int]) -> list[Any]:
+    """The samples' fingerprints, with the global generators seeded alike for every call."""
+    states = random.getstate(), np.random.get_state()
+    found: list[Any] = []
+    with torch.random.fork_rng(devices=[]):
+        for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+            seed(0)
+        for index in indices:
+            with contextlib.suppress(Exception):  # the caller reports it
+                found += _fingerprints([dataset[index]])
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    return found
 
 
 def _fingerprints(dataset: Any) -> Iterator[tuple[str, Any]]:
@@ -76,6 +88,10 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
         return ((f"[{number}]", item) for number, item in enumerate(value))
     if isinstance(value, dict):
         return ((f"[{key!r}]", item) for key, item in value.items())
+    if inherits(type(value), "pandas", "DataFrame"):
+        return ((f"[{key!r}]", np.array(column)) for key, column in value.items())
+    if inherits(type(value), "pandas", "Series"):
+        return iter([("", np.array(value))])
     return ((f".{key}", item) for key, item in getattr(value, "__dict__", {}).items())
 
 
@@ -97,8 +113,10 @@ def _checksum(value: torch.Tensor | np.ndarray[Any, Any]) -> Any:
             return None
         flat = value.detach().resolve_conj().cpu().reshape(-1).contiguous()
         return zlib.crc32(flat.view(torch.uint8).numpy().data) if len(flat) else None
-    if not value.flags.writeable or isinstance(value, np.memmap):
-        return None  # a mapped file may be larger than memory
+    if not value.flags.writeable:
+        return None
+    if isinstance(value, np.memmap):
+        value = value.flat[:_MAPPED_VALUES]
     if value.dtype.hasobject:
         return [_checksum(item) for item in value.flat if isinstance(item, np.ndarray)]
     return zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)

@@ -44,6 +44,15 @@ def test_a_strided_convolution_with_its_new_lengths(lengths, stride):
     )
 
 
+def test_channels_that_a_convolution_puts_before_the_time_are_not_taken_for_it():
+    batch = pc.Pad(dim=-1)([torch.randn(length) for length in (900, 400, 600)])
+    output, lengths = torch.nn.Conv1d(1, 512, 10, 5)(batch.data[:, None]), batch.lengths // 5 - 1
+    with pytest.raises(pc.ShapeMismatchError, match="dim=1"):
+        batch.with_data(output, lengths)
+    assert batch.with_data(output, lengths, dim=1).pool("mean").shape == (3, 512)
+    assert batch.with_data(output.mT, lengths).pool("mean").shape == (3, 512)
+
+
 def test_images_take_a_row_of_new_sizes():
     images = [torch.rand(3, 8, 4), torch.rand(3, 2, 6)]
     batch, halve = pc.Pad(dim=(-2, -1))(images), torch.nn.AvgPool2d(2)

@@ -59,9 +59,20 @@ def test_a_skipped_sample_is_none_in_a_list_and_an_error_for_a_tensor():
         ({"rank": 0, "world_size": 2}, [0] * 2, "one rank"),
         ({}, [torch.ones(2), torch.ones(2)], "2 outputs for 4 samples in 2 batches"),
         ({}, pc.Pad()([[1]] * 4), "unbind"),
+        ({}, dict.fromkeys("abcd"), "not a dict"),
     ],
 )
 def test_what_cannot_be_restored_is_refused(options, outputs, words):
     sampler = pc.BucketBatchSampler([1, 2, 3, 4], batch_size=2, **{"shuffle": False, **options})
     with pytest.raises((ValueError, TypeError), match=words):
         sampler.restore_order(outputs)
+
+
+def test_a_loader_that_gives_up_the_order_is_refused():
+    def sampler(**options):
+        return pc.make_loader([[1], [2]], lengths=[1, 1], batch_size=1, **options).batch_sampler
+
+    assert sampler(num_workers=2).restore_order([7, 8]) == [7, 8]
+    # The option is new in torch 2.6.
+    with pytest.raises((ValueError, TypeError), match="in_order"):
+        sampler(num_workers=2, in_order=False).restore_order([7, 8])

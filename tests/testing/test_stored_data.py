@@ -1,6 +1,9 @@
 """A `__getitem__` that changes what its dataset stores."""
 
+import tempfile
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch.utils.data import Subset
@@ -45,6 +48,27 @@ def relabelled(row):
     return row
 
 
+def mapped():
+    with tempfile.TemporaryFile() as file:
+        rows = np.memmap(file, float, "w+", shape=(20, 4))
+    rows[:] = np.arange(4)
+    return rows
+
+
+class Busy(Stored):
+    """It writes a good deal, and none of that feeds into the next read."""
+
+    def __init__(self):
+        super().__init__([{"x": torch.rand(4)} for _ in range(40)], None)
+        self.counts, self.scratch = np.zeros(40), torch.empty(4)
+
+    def __getitem__(self, index):
+        self.counts[index] += 1
+        row = self.rows[index]
+        self.last = row["noisy"] = self.scratch.copy_(honest(row["x"])).clone()
+        return dict(row)
+
+
 def honest(image):
     return image / 255 + torch.randn(4)
 
@@ -58,6 +82,8 @@ FAULTY = {
     "with noise": lambda: Stored(list(torch.rand(20, 4) * 255), scaled_with_noise),
     "in a subset": lambda: Subset(Stored(torch.rand(20, 4), scaled), [1, 5, 7]),
     "mirrored": lambda: Stored(np.arange(80.0).reshape(20, 4), mirrored),
+    "mapped": lambda: Stored(mapped(), mirrored),
+    "pandas": lambda: Stored(pd.Series([np.arange(n) for n in range(2, 20)]), mirrored),
     "appended": lambda: Stored([[5] * n for n in range(1, 20)], ended),
     "relabelled": lambda: Stored([{"label": n} for n in range(20)], relabelled),
 }
@@ -75,3 +101,12 @@ class TestReading:
         before = dataset.rows.clone()
         assertion(dataset)
         assert torch.equal(dataset.rows, before)
+
+    def test_scratch_space_is_no_change(self, assertion):
+        assertion(Busy())
+
+
+def test_the_callers_generators_are_left_as_they_were():
+    np.random.seed(5)
+    testing.assert_collates(Stored(torch.ones(9, 4), torch.clone), "stack", examples=1)
+    assert np.random.rand() == np.random.RandomState(5).rand()
