@@ -66,7 +66,7 @@ def test_a_second_run_on_an_untidy_folder_computes_no_features(tmp_path):
     )
 
     first = python(MATCHING, folder, cwd=tmp_path, path=str(tmp_path)).stdout
-    assert re.findall(r"Skipped (\S+):", first) == ["blank.png", "cut.png", "thin.png"]
+    assert first.startswith("3 of 7 files")
     assert min(accuracies(first)) > 50
     assert (tmp_path / "detected").exists()
     (tmp_path / "detected").unlink()
@@ -83,7 +83,8 @@ def test_cached_features_follow_the_photograph_and_the_options(tmp_path, monkeyp
         cv2.imwrite(str(path), image)
         monkeypatch.setattr(orb_matching, "COPIES", copies)
         orb = pc.vision.OrbFeatures(count)
-        pairs = torch.load(orb_matching.cache_pairs(orb, path))
+        monkeypatch.setattr(orb_matching, "ORB", orb)
+        pairs, _ = torch.load(orb_matching.cache_pairs(path))
         assert len(pairs) == copies
         assert torch.equal(pairs[0][0]["descriptors"], orb(image)["descriptors"])
 
@@ -92,9 +93,10 @@ def test_padding_changes_no_score_and_hamming_is_opencvs():
     orb = pc.vision.OrbFeatures(details=True)
     views = [orb(photograph(name)) for name in ("moon", "camera", "page")]
     pairs = [(views[0], views[1]), (views[1], views[2]), (views[2], views[0])]
-    pad, matcher = pc.Pad(dim=0), orb_matching.Matcher()
-    for pair, scores, looks in zip(pairs, matcher(*pad(pairs)), orb_matching.hamming(*pad(pairs))):
-        (alone,) = matcher(*pad([pair]))
+    pad, weights = pc.Pad(dim=0), torch.tensor([0.3, 0.2, 5])
+    hamming = orb_matching.scores(*pad(pairs), torch.tensor([0, 1, 0]))
+    for pair, scores, looks in zip(pairs, orb_matching.scores(*pad(pairs), weights), hamming):
+        (alone,) = orb_matching.scores(*pad([pair]), weights)
         torch.testing.assert_close(scores[: alone.shape[0], : alone.shape[1]], alone)
         nearest = cv2.BFMatcher(cv2.NORM_HAMMING).match(*[v["descriptors"].numpy() for v in pair])
         assert (-looks[: len(alone)].amax(1)).tolist() == [match.distance for match in nearest]
