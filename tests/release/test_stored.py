@@ -10,12 +10,12 @@ import padcollate as pc
 from padcollate._compat.old_pickles import MOVED
 from tests.oracles import paste
 from tests.processes import ROOT, python
-from tests.release import objects, objects_0_2, settings
+from tests.release import objects, objects_0_2, objects_0_3, settings
 
 STORED = ROOT / "tests" / "stored"
 EPOCHS = [case for path in STORED.glob("*/epochs-*.json") for case in json.loads(path.read_text())]
 STREAM_STATES = json.loads((STORED / "0.2.0/stream-states-v1.json").read_text())
-OBJECTS = {"0.1.0": objects.OBJECTS, "0.2.0": objects_0_2.OBJECTS}
+OBJECTS = {"0.1.0": objects.OBJECTS, "0.2.0": objects_0_2.OBJECTS, "0.3.0": objects_0_3.OBJECTS}
 PICKLES = {r: pickle.loads((STORED / r / f"pickles-{r}.pkl").read_bytes()) for r in OBJECTS}
 CHECKPOINTS = pickle.loads((STORED / "0.1.0/stream-checkpoints-0.1.0.pkl").read_bytes())
 
