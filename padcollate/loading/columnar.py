@@ -2,11 +2,13 @@
 
 import array
 import copy
+import functools
 import operator
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
@@ -86,7 +88,8 @@ class Columnar(Dataset[Any]):
     def __getitems__(self, indices: Sequence[int]) -> Sequence[Sample]:
         if type(self).__getitem__ is not Columnar.__getitem__ or not len(indices):
             return [self[index] for index in indices]  # a subclass may change its samples
-        return self._reader.batch(self._checked(indices))
+        batch = self._reader.batch(self._checked(indices))
+        return list(batch) if isinstance(batch, DenseRows) and not _torch_stacks_rows() else batch
 
     @property
     def _table(self) -> Any:
@@ -245,3 +248,14 @@ def _gather_targets(targets: Any, indices: Indices) -> Sequence[Any]:
         values = [copy.deepcopy(targets[index]) for index in indices.tolist()]
     # As when tuples are transposed. `default_collate` gives strings back in this type.
     return tuple(values) if type(values) is list else values
+
+
+@functools.cache
+def _torch_stacks_rows() -> bool:
+    """Whether torch's own collate can take `DenseRows`. On torch 2.5 it needs a list."""
+    rows: Any = GatheredFields(1, (), dict, lambda: [torch.zeros(1, device="cpu")])
+    try:
+        torch.stack(rows)
+    except TypeError:
+        return False
+    return True

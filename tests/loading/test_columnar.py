@@ -17,6 +17,7 @@ from hypothesis.extra import numpy as arrays
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 import padcollate as pc
+from padcollate.loading.columnar import _torch_stacks_rows
 from padcollate.structure.gathered import Gathered
 from tests.loading.tables import formatted, tables
 from tests.oracles import loading_error, paste
@@ -238,7 +239,8 @@ def test_values_at_the_edge_of_the_fast_path_give_the_same(kind, values, rule):
         (lambda: {"x": np.ones((6, 2)), "y": np.arange(6)}, "default_collate"),
         (lambda: {"x": torch.ones(6, 2)}, "Collate({'x': Pad(size=3), 'y': Maybe(Keep())})"),
         (lambda: pc.SparseRows(MATRIX, np.arange(6)), "Collate('stack')"),
-        (lambda: pc.SparseRows(MATRIX), "default_collate"),
+        # Where torch's own collate needs a list, bare rows are made as one.
+        *([(lambda: pc.SparseRows(MATRIX), "default_collate")] if _torch_stacks_rows() else []),
     ],
 )
 def test_no_sample_is_made_for_our_own_collate_functions(make, code, monkeypatch):

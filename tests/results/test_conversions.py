@@ -100,10 +100,12 @@ def test_values_on_a_device_with_lengths_on_the_cpu_are_never_read():
     assert ragged.pool("mean").shape == padded.pool("max").shape == (3, 2)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.6", reason="torch cannot pad a jagged tensor")
 def test_a_nested_tensor_is_padded_to_the_longest_sample():
     batch = pc.Ragged()([torch.ones(n, 2) for n in (5, 30, 9)])
-    dense = torch.nested.to_padded_tensor(batch.to_nested(), 0.0)
+    nested = batch.to_nested()
+    if torch.__version__ < "2.6":  # it cannot pad a jagged tensor
+        nested = torch.nested.nested_tensor(list(nested.unbind()))
+    dense = torch.nested.to_padded_tensor(nested, 0.0)
     assert dense.shape == (3, 30, 2)
     assert torch.equal(dense, batch.to_padded().data)
 

@@ -144,14 +144,16 @@ def test_products_are_widened_only_where_torch_may_round_them(device, setting, d
     assert [tensors[0].dtype for name, tensors in found if name == "aten.mm.default"] == [dtype]
 
 
-@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="before torch 2.9")
 def test_tf32_is_noticed_when_it_is_set_as_trainer_sets_it():
     # In another process, since torch's older getters raise from then on.
     code = """
 import torch
 from padcollate.audio.features.kernels import rounds_products
 before = rounds_products("cuda")
-torch.backends.fp32_precision = "tf32"
+if hasattr(torch.backends, "fp32_precision"):  # from torch 2.9
+    torch.backends.fp32_precision = "tf32"
+else:
+    torch.backends.cuda.matmul.allow_tf32 = True
 print(before, rounds_products("cuda"), rounds_products("cpu"))
 """
     assert python("-c", code).stdout == "False True False\n"
