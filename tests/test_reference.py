@@ -18,7 +18,8 @@ PAGES = sorted((ROOT / "docs" / "reference").glob("*.rst"))
 
 
 def names_on(page):
-    return re.findall(r"^\.\. auto\w+:: ([\w.]+)", page.read_text("utf-8"), re.MULTILINE)
+    """Apart from modules, which are there for their docstrings."""
+    return re.findall(r"^\.\. auto(?!module)\w+:: ([\w.]+)", page.read_text("utf-8"), re.MULTILINE)
 
 
 def own_classes(kind):
