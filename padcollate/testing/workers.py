@@ -103,15 +103,15 @@ def _check_randomness(run: LoaderRun, again: Callable[[], LoaderRun] | None, met
         if max(changes) >= _EVIDENCE:
             if any(first == second for first, second in combinations(traces, 2)):
                 raise AssertionError(
-                    f"Randomness is duplicated between workers under {method}: {name} changes from "
+                    f"Randomness is duplicated between workers under {method}: {name} changed from "
                     "read to read, but in the same way in every worker. "
                     f"{run.culprits}{_RANDOM_FIX}"
                 )
             next_epoch = next_epoch or (again and again())
             if next_epoch and next_epoch.traces[0].get(name) == traces[0]:
                 raise AssertionError(
-                    f"Randomness is duplicated between epochs under {method}: {name} takes the "
-                    f"same values each time the workers start. {_RANDOM_FIX}"
+                    f"Randomness is duplicated between epochs under {method}: {name} took the "
+                    f"same values each time the workers started. {_RANDOM_FIX}"
                 )
 
 
