@@ -12,6 +12,25 @@ from tests.release.objects import LENGTHS, ROWS, features, two_passes
 from tests.release.objects_0_2 import TOKENS, corpus, transformers_collate
 
 
+class Resumable:
+    """A source that keeps its own position."""
+
+    def __init__(self, count):
+        self.count, self.next = count, 0
+
+    def __iter__(self):
+        while self.next < self.count:
+            self.next += 1
+            yield [self.next] * (1 + self.next * self.count % 7)
+        self.next = 0
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+
 def interleaved_stream():
     files = [ROWS[:9], ROWS[9:14], ROWS[14:30]]
     return pc.BucketStream(files, len, budget=300, reader=iter, buffer_size=6, interleave=2)

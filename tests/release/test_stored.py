@@ -14,7 +14,11 @@ from tests.release import objects, objects_0_2, objects_0_3, settings
 
 STORED = ROOT / "tests" / "stored"
 EPOCHS = [case for path in STORED.glob("*/epochs-*.json") for case in json.loads(path.read_text())]
-STREAM_STATES = json.loads((STORED / "0.2.0/stream-states-v1.json").read_text())
+STREAM_STATES = [
+    case
+    for path in sorted(STORED.glob("*/stream-states-*.json"))
+    for case in json.loads(path.read_text())
+]
 OBJECTS = {"0.1.0": objects.OBJECTS, "0.2.0": objects_0_2.OBJECTS, "0.3.0": objects_0_3.OBJECTS}
 PICKLES = {r: pickle.loads((STORED / r / f"pickles-{r}.pkl").read_bytes()) for r in OBJECTS}
 CHECKPOINTS = pickle.loads((STORED / "0.1.0/stream-checkpoints-0.1.0.pkl").read_bytes())
@@ -39,7 +43,7 @@ def test_a_released_stream_checkpoint_resumes_with_the_same_batches(saved):
 
 @pytest.mark.parametrize("case", STREAM_STATES, ids=range(len(STREAM_STATES)))
 def test_a_stored_stream_state_continues_with_the_same_batches(case):
-    batches = iter(paste(case["stream"]))
+    batches = iter(paste(case["stream"], Resumable=objects_0_3.Resumable))
     batches.load_state_dict(case["state"])
     assert list(batches) == case["rest"]
 
