@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -66,6 +67,10 @@ def pytest_collection_modifyitems(config, items):
             items=[i for i in items if i.get_closest_marker("integration")]
         )
         items[:] = [item for item in items if not item.get_closest_marker("integration")]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would spend a second on the imported libraries
 
 
 def pytest_runtest_setup(item):

@@ -132,6 +132,7 @@ def test_a_table_gives_the_same_batches_errors_and_warnings(data):
     assert_same_table(data, 0)
 
 
+@pytest.mark.integration
 @settings(max_examples=settings().max_examples // 3)
 @given(st.data())
 def test_a_table_gives_the_same_through_workers(data):

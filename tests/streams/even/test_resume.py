@@ -83,8 +83,8 @@ def restores(rank, name, drop_last):
     ("name", "drop_last"),
     [
         ("stream", False),
-        ("stream", True),
-        ("stops at its end", False),
+        pytest.param("stream", True, marks=pytest.mark.integration),
+        pytest.param("stops at its end", False, marks=pytest.mark.integration),
         pytest.param("workers", False, marks=pytest.mark.integration),
         pytest.param("persistent", True, marks=pytest.mark.integration),
     ],

@@ -37,7 +37,9 @@ def every_count(rank, drop_last):
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
-@pytest.mark.parametrize("ranks", COUNTS)
+@pytest.mark.parametrize(
+    "ranks", [2, *(pytest.param(count, marks=pytest.mark.integration) for count in (3, 5))]
+)
 def test_steps_are_equal_and_only_the_last_is_filled_or_dropped(ranks, drop_last):
     for counts, shares in zip(COUNTS[ranks], zip(*on_ranks(ranks, every_count, drop_last))):
         everything = {batch for rank in range(ranks) for batch in own(rank, counts[rank])}
@@ -55,6 +57,7 @@ def from_donors(rank):
     return list(pc.even_steps(own(rank, 400 if rank else 0)))
 
 
+@pytest.mark.integration
 def test_the_extra_loading_is_spread_over_the_ranks():
     received = on_ranks(4, from_donors)[0]
     assert collections.Counter(rank for rank, _ in received) == {1: 100, 2: 100, 3: 100}
