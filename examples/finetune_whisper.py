@@ -62,7 +62,8 @@ def open_corpus(source: Path) -> tuple[AudioFiles, str]:
         raise SystemExit(f"{source} has no readable clip with a column among {TEXT_COLUMNS}.")
     # Every clip is decoded once, since damage in the middle of a file shows only then.
     usable = clips.select(
-        bool(clip and clip.get(column)) and len(clip["audio"]) <= 30 * RATE for clip in clips
+        bool(clip) and clip.get(column) not in (None, "") and len(clip["audio"]) <= 30 * RATE
+        for clip in clips
     )
     print(f"{len(usable)} of {len(clips)} clips can be read, have a text and last at most 30 s.")
     return usable, column
@@ -80,7 +81,8 @@ def main() -> None:
     model = transformers.WhisperForConditionalGeneration.from_pretrained(options.model)
     if model.generation_config.is_multilingual:
         processor.tokenizer.set_prefix_tokens(language=options.language, task="transcribe")
-        model.generation_config.update(language=options.language, task="transcribe")
+        model.generation_config.language = options.language
+        model.generation_config.task = "transcribe"
 
     samples = clips.map(functools.partial(to_sample, processor.tokenizer, column))
     features = PadFeatures(WhisperLogMel(model.config.num_mel_bins))

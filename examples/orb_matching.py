@@ -1,14 +1,14 @@
 """Learn to match ORB keypoints between photographs and warped copies of them.
 
     python examples/orb_matching.py          # on scikit-image's photographs
-    python examples/orb_matching.py FOLDER   # on your own
+    python examples/orb_matching.py FOLDER   # on your own, apart from subfolders
 
 A quarter of them is held out. Features are cached in orb-out/, beside a picture of the matches.
 """
 
+import argparse
 import hashlib
 import os
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -66,9 +66,11 @@ def scores(first: dict, second: dict, weights: Tensor) -> Tensor:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", nargs="?", type=Path, help="its subfolders are left out")
     paths = [Path(skimage.data.data_dir, f"{name}.png") for name in BUNDLED]
-    if len(sys.argv) > 1:
-        paths = sorted(filter(Path.is_file, Path(sys.argv[1]).glob("*")))
+    if folder := parser.parse_args().folder:
+        paths = sorted(filter(Path.is_file, folder.glob("*")))
     OUT.mkdir(exist_ok=True)
     with ProcessPoolExecutor() as pool:  # duplicates share a file, and so count once
         cached = [torch.load(file) for file in dict.fromkeys(pool.map(cache_pairs, paths))]

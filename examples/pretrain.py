@@ -4,7 +4,8 @@
     torchrun --nproc-per-node=2 examples/pretrain.py FOLDER   # on your own
 
 FOLDER holds UTF-8 .txt files with one document on each line. Run the same command again to resume
-from the last checkpoint. It needs transformers and torchdata, and torch 2.6 or later.
+from the last checkpoint. After you change the files or the number of ranks, pass a new --out.
+It needs transformers and torchdata, and torch 2.6 or later.
 """
 
 import argparse

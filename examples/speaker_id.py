@@ -40,6 +40,8 @@ def speaker_of(path: Path) -> str:
     parts = path.parts if len(path.parts) > 1 else path.stem.split("_")[1:-1]
     if not parts:
         raise SystemExit(f"Cannot tell who speaks in {path}. List the speakers in a manifest.")
+    if parts[0].lower().startswith(("train", "test")):
+        raise SystemExit(f"{parts[0]} looks like a split, not a speaker. Pass one split's folder.")
     return parts[0]
 
 
@@ -83,8 +85,8 @@ def main() -> None:
     clips = open_corpus(options.source or make_voices(Path("speaker-out")))
     speakers = {name: n for n, name in enumerate(dict.fromkeys(clips.column("speaker")))}
     print(f"{len(clips)} clips of {len(speakers)} speakers, such as {list(speakers)[:6]}")
-    if len(speakers) < 2:
-        raise SystemExit("Naming speakers needs at least two. List them in a manifest.")
+    if len(speakers) < 2 or speakers.keys() & {"", None}:
+        raise SystemExit("Naming speakers needs at least two. List every clip's in a manifest.")
     pairs = clips.map(functools.partial(to_pair, speakers))
     is_held_out = torch.randperm(len(clips)) % 5 == 0
     train, test = pairs.select(~is_held_out).crop(options.seconds), pairs.select(is_held_out)

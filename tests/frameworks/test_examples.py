@@ -79,6 +79,8 @@ def test_whisper_finetuning_lowers_its_loss(corpus, data, tmp_path):
     first, second = losses(output)
     assert second < 0.8 * first
     assert (tmp_path / "whisper-out" / "model.safetensors").exists()
+    saved = transformers.GenerationConfig.from_pretrained(tmp_path / "whisper-out")
+    assert (saved.language, saved.task) == ("en", "transcribe")
 
 
 @pytest.mark.parametrize(("corpus", "held_out"), [(None, 24), ("fsdd", 240)])
@@ -94,6 +96,22 @@ def test_speaker_id_looks_inside_a_folder_that_wraps_the_corpus(names, tmp_path)
     for name in names:
         record(tmp_path / "recordings" / f"{name}.wav")
     assert speaker_id.open_corpus(tmp_path).column("speaker") == ["ann", "bob"]
+
+
+def test_speaker_id_does_not_take_splits_for_speakers(tmp_path):
+    for name in ("train/ann/0", "train/bob/0", "test/ann/1"):
+        record(tmp_path / f"{name}.wav")
+    with pytest.raises(SystemExit, match="test looks like a split"):
+        speaker_id.open_corpus(tmp_path)
+    assert speaker_id.open_corpus(tmp_path / "train").column("speaker") == ["ann", "bob"]
+
+
+def test_speaker_id_refuses_a_clip_with_no_speaker(tmp_path, monkeypatch):
+    record(tmp_path / "a.wav")
+    (tmp_path / "clips.csv").write_text("path,speaker\na.wav,ann\na.wav,bob\na.wav,\n")
+    monkeypatch.setattr("sys.argv", ["speaker_id.py", str(tmp_path / "clips.csv")])
+    with pytest.raises(SystemExit, match="every clip's"):
+        speaker_id.main()
 
 
 def test_speaker_id_refuses_a_single_speaker(tmp_path, monkeypatch, capsys):
@@ -116,3 +134,11 @@ def test_whisper_finetuning_reads_metadata_csv_and_leaves_out_a_damaged_file(col
     with pytest.warns(UserWarning, match=r"bad\.flac.*Its item is None"):
         clips, found = finetune_whisper.open_corpus(tmp_path)
     assert [clip[found] for clip in clips] == ["Yes"]
+
+
+def test_whisper_finetuning_keeps_a_text_that_is_the_number_zero(tmp_path):
+    record(tmp_path / "a.wav")
+    rows = [json.dumps({"path": "a.wav", "text": text}) for text in (0, "", None, 1)]
+    (tmp_path / "clips.jsonl").write_text("\n".join(rows))
+    clips, _ = finetune_whisper.open_corpus(tmp_path)
+    assert clips.column("text") == [0, 1]
