@@ -60,9 +60,10 @@ def default_collate(batch: Any) -> Batch:
     - drop the mask of a masked array, split a string into characters because the other samples hold
       lists, or stack bounding boxes of different formats.
 
-    There are two other differences. If an attribute of a dict subclass differs between samples, it
-    becomes a list, whereas torch keeps the first sample's value. And one field's output is limited
-    to 8 GiB.
+    There are three other differences. If an attribute of a dict subclass differs between samples,
+    it becomes a list, whereas torch keeps the first sample's value. An output of up to 512 KiB
+    arrives from a worker as a copy, so its `is_shared()` is False. And one field's output is
+    limited to 8 GiB.
     """
     try:
         return _collate_batch(batch)
