@@ -53,9 +53,15 @@ def test_examples(page, tmp_path):
         assert printed == shown or not shown
 
 
+def manual():
+    """The language and code of each page's examples."""
+    found = {page.name: BLOCK.findall(page.read_text()) for page in PAGES}
+    return {name: [[kind, code] for kind, code, _ in found[name]] for name in found if found[name]}
+
+
 def released_examples():
-    """Each release's pages, but for those whose examples `test_examples` runs unchanged."""
-    today = [[[kind, code] for kind, code, _ in BLOCK.findall(p.read_text())] for p in PAGES]
+    """The last release's pages, but for those whose examples `test_examples` runs unchanged."""
+    today = list(manual().values())
     for path in sorted(ROOT.glob("tests/stored/*/manual-*.json")):
         for name, blocks in json.loads(path.read_text()).items():
             if blocks not in today:
@@ -64,7 +70,7 @@ def released_examples():
 
 @pytest.mark.integration
 @pytest.mark.parametrize(("name", "blocks"), list(released_examples()))
-def test_the_examples_of_each_released_manual_still_run(name, blocks, tmp_path):
+def test_the_examples_of_the_released_manual_still_run(name, blocks, tmp_path):
     assert len(run(blocks, name, tmp_path)) > len(blocks)
 
 

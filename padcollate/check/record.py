@@ -2,7 +2,6 @@
 
 import array
 import re
-from typing import Any
 
 import numpy as np
 
@@ -113,12 +112,6 @@ class ScanRecord:
         for mark in Mark:
             if marks & mark:
                 self.marked.setdefault((path, mark), Group()).add(index, ())
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        ScanRecord.__init__(self, indexed=state["indexed"])
-        nonfinite = state.pop("nonfinite", {})  # as 0.1.0 pickled it
-        self.marked = {(path, Mark.NONFINITE): group for path, group in nonfinite.items()}
-        vars(self).update(state)
 
 
 def cause_of(refusal: Refusal) -> tuple[FieldPath, str]:

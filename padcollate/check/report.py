@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +13,6 @@ from padcollate._util.explanation import Explanation
 from padcollate._util.formatting import listed
 from padcollate.check import estimates, plot, render
 from padcollate.check.findings import Findings
-from padcollate.check.problems import Problem
 from padcollate.check.profile import Profile, profiles
 from padcollate.check.record import ScanRecord
 from padcollate.check.suggest_collate import Fitter
@@ -34,8 +33,6 @@ class Report:
         problems: A list with one `Problem` for each thing that is wrong.
     """
 
-    _notes: Sequence[Problem] = ()
-
     def __init__(
         self,
         record: ScanRecord,
@@ -54,14 +51,6 @@ class Report:
         self._notes = [note.problem for note in map(judge.note, self._leaves) if note]
         self.problems = [problem for problem, _ in findings]
         self._explanations = {problem.message: explanation for problem, explanation in findings}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_ledger" in state:  # pickled by 0.1.0
-            Report.__init__(self, state["_ledger"], state["_batch_size"])
-            return
-        if "_explanations" not in state:  # pickled by 0.2.0
-            Report.__init__(self, state["_record"], state["_batch_size"], state["_tried"])
-        vars(self).update(state)
 
     @property
     def ok(self) -> bool:

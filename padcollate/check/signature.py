@@ -29,7 +29,7 @@ class ValueSignature(NamedTuple):
     rate: int | None = None
     # Whether it is made of Python numbers. Their ints and floats may mix, unlike two array dtypes.
     python: bool = False
-    # Where a container's class is defined, and whether 0.1.0's reports kept it whole.
+    # Where a container's class is defined, and whether the suggested collate keeps it whole.
     module: str = ""
     kept_whole: bool = False
 

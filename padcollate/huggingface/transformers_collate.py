@@ -170,14 +170,6 @@ class TransformersCollate:
         parts += [f"{key}={value!r}" for key, value in options.items() if value]
         return f"TransformersCollate({', '.join(parts)})"
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "_setup" not in state:  # pickled by 0.2.0
-            options = (state["_model"], state["_padding_free"], state["_multiple_of"])
-            self._setup = Setup.of(self.tokenizer, *options)
-            self._labeller = Labeller(None, DEFAULT_MLM_PROBABILITY, self._setup)
-            self._rules = {}
-
     def _collate(self, fields: Fields) -> dict[str, Any]:
         """Each step takes the fields that it has used out of `fields`."""
         setup, labeller, ids = self._setup, self._labeller, fields.get(IDS)

@@ -129,12 +129,6 @@ class BatchIterator:
         self._epoch, self._position, self._batches = epoch, position, batches
         self._history = history
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_sampler" in state:  # pickled by 0.1.0
-            fresh = vars(iter(state["_sampler"]))
-            state = {**fresh, "_epoch": state["_epoch"], "_position": state["_position"]}
-        vars(self).update(state)
-
 
 def _stages(saved: Any) -> tuple[Stage, ...]:
     if not isinstance(saved, list) or not all(isinstance(s, list) and len(s) == 2 for s in saved):

@@ -117,18 +117,6 @@ class EpochSampler(Sampler[list[int]]):
         # So that a shallow copy counts its own epochs.
         return {**vars(self), "_next_pass": copy.copy(self._next_pass)}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "_cutter" in state:  # pickled by 0.1.0
-            self._next_pass = _from_flat_state(vars(self))
-
-
-def _from_flat_state(state: dict[str, Any]) -> Epochs:
-    """Take 0.1.0's attributes out of `state`, and leave any that a subclass added."""
-    options = {name: state.pop(f"_{name}") for name in ("shuffle", "seed", "largest_first")}
-    schedule = Schedule(state.pop("_cutter"), state.pop("_ranks"), state.pop("_limits"), **options)
-    return Epochs(schedule, *map(state.pop, ("_epoch", "_skip", "_automatic", "_started")))
-
 
 class BucketBatchSampler(EpochSampler):
     """Batch samples of similar length, for `DataLoader(dataset, batch_sampler=...)`.

@@ -198,8 +198,6 @@ class PackingStream(Stream):
     The other options are those of `BucketStream` and `PackingBatchSampler`.
     """
 
-    _split = False
-
     def __init__(
         self,
         source: Samples,
@@ -220,8 +218,8 @@ class PackingStream(Stream):
     ) -> None:
         self._limits = PackingLimits(capacity, rows, oversized)
         check_choice("split", split, (False, True))
+        self._split = bool(split)
         if split:
-            self._split = True
             check_int("With split=True, capacity", self._limits.capacity)
             if oversized != "error":
                 raise ValueError("With split=True no sample is too long. Leave oversized out.")

@@ -57,10 +57,6 @@ class WorkerPass(NamedTuple):
 class StreamSource:
     """A share depends on the rank and worker alone, so disagreeing on the epoch loses nothing."""
 
-    _forward_epoch: bool | None = None
-    _spent = False
-    _interleave = 1
-
     def __init__(
         self,
         source: Any,
@@ -86,6 +82,7 @@ class StreamSource:
         self._interleave = int(interleave)
         self._shard = shard if rank is None else True
         self._forward_epoch = forward_epoch
+        self._spent = False
         self._size = _size(source) if shard is False else 0
         self._ranks = Ranks(shard, rank, world_size, _ADVICE)
         self.passes = Passes(1 if reader is None else len(source))
@@ -300,12 +297,6 @@ class StreamSource:
         if isinstance(source, set | frozenset) and not all(map(has_fixed_hash, source)):
             source = list(in_one_order(source, must_agree=False))
         return {**vars(self), "_source": source}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "passes" not in state:  # pickled by 0.1.0
-            self.passes = Passes(1 if self._reader is None else len(self._source))
-            self._size = _size(self._source) if self._shard is False else 0
 
 
 def is_iterable(source: Any) -> bool:

@@ -212,14 +212,6 @@ def test_the_page_needs_no_matplotlib(monkeypatch):
     assert "<img" not in pc.check_dataset([[1], [1, 2]])._repr_html_()
 
 
-def test_a_report_that_was_stored_without_the_parts_of_its_messages_is_still_shortened():
-    samples = [{f"f{k}": None if i % 20 == k else 1 for k in range(8)} for i in range(200)]
-    report = pc.check_dataset(samples, progress=False)
-    old = pc.Report.__new__(pc.Report)
-    old.__setstate__({key: value for key, value in vars(report).items() if key != "_explanations"})
-    assert "And 4 more" in str(old)
-
-
 def test_wide_and_tall_images_give_rows_of_sizes_that_keep_a_budget():
     images = [
         torch.empty(1, *[(100, 400), (400, 100)][n % 2], dtype=torch.uint8) for n in range(64)

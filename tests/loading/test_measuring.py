@@ -262,7 +262,6 @@ def test_a_corpus_has_the_lengths_of_its_items_and_none_is_decoded(
     clips = AudioFiles("list.txt", sample_rate=16_000, mono=mono, **options)
     items = [clips[index] for index in range(len(clips))]
     stored = pickle.loads(pickle.dumps(clips))
-    del stored._shapes  # as 0.2.0 pickled it
     monkeypatch.setattr(decode, "read", None)
     for name in items[0]:
         assert measured(clips, name) == measured(stored, name) == measured(items, name) != "refused"

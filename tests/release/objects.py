@@ -1,52 +1,36 @@
-"""One of each object that users of 0.1.0 pickle, as code, with a way to see what it does.
+"""The rules, transforms, batches and streams that are on record, and how to see what each does.
 
 A stored pickle names this module, so it cannot be renamed.
 """
 
-import scipy.sparse
+import collections
+import itertools
+
 import torch
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import padcollate as pc
+from tests.oracles import plain
 
 LENGTHS = [1 + i * i % 97 for i in range(120)]
 ROWS = [[index] * length for index, length in enumerate(LENGTHS)]
+DOCUMENTS = [[([1, 2], 7), ([3], None)], [([4], 8)]]
 
 
 def total(values):
     return [sum(value) for value in values]
 
 
-def advanced(sampler):
-    sampler.set_epoch(3, skip_batches=2)
-    return sampler
-
-
-def as_version_1(sampler):
-    state = iter(sampler).state_dict()
-    assert state.pop("history") == []
-    return {**state, "version": 1}
-
-
-def begun(sampler):
-    batches = iter(sampler)
-    next(batches)
-    return batches
-
-
 def rows(batch):
     return [row.tolist() for row in batch.unbind()] if hasattr(batch, "unbind") else batch
 
 
+def unbound(batch):
+    return plain(batch.unbind())
+
+
 def collated(collate):
     return rows(collate(ROWS[:3]))
-
-
-def two_passes(batches):
-    return [[list(batch) for batch in batches] for _ in range(2)]
-
-
-def loaded(loader):
-    return [rows(batch) for batch in loader]
 
 
 def features(transform):
@@ -54,23 +38,17 @@ def features(transform):
     return [list(found.shape), round(found.mean().item(), 2)]
 
 
-def reported(report):
-    problems = [[problem.kind, problem.field, problem.indices] for problem in report.problems]
-    return [
-        problems,
-        repr(report.collate()),
-        report.lengths().tolist(),
-        "2 problems" in str(report),
-    ]
+def padded_features(rule):
+    data, lengths = rule([torch.arange(800.0).sin(), torch.arange(500.0).cos()])
+    return [list(data.shape), lengths.tolist(), round(data.abs().mean().item(), 2)]
 
 
-def faulty():
-    samples = [{"x": torch.zeros(2, 9 + index), "y": 1.0} for index in range(40)]
-    samples[7]["x"], samples[9]["y"] = torch.zeros(2, 9).double(), float("nan")
-    return samples
+def nested_rule():
+    return pc.Each({0: pc.Pad(value=-1), 1: pc.Maybe(fill=-100)})
 
 
-OBJECTS = {
+# How to make each, and what to do with it.
+RULES = {
     "Collate": (lambda: pc.Collate({(): pc.Pad(side="left")}, skip_none=True), collated),
     "Collate of a function": (lambda: pc.Collate(total), collated),
     "Pad": (lambda: pc.Pad(value=-1, multiple_of=4), collated),
@@ -84,46 +62,136 @@ OBJECTS = {
         lambda: pc.Sparse(layout="dense"),
         lambda rule: rule([torch.ones(2).to_sparse()]).tolist(),
     ),
+    "Each and Maybe": (nested_rule, lambda rule: unbound(rule(DOCUMENTS))),
+    "a nested Collate": (
+        lambda: pc.Collate({"items": nested_rule()}),
+        lambda collate: unbound(collate([{"items": items} for items in DOCUMENTS])["items"]),
+    ),
+    "default_collate": (lambda: pc.default_collate, lambda found: found is pc.default_collate),
     "PaddedBatch": (lambda: pc.Pad(side="left")(ROWS[:3]), rows),
-    "CollateError": (lambda: pc.CollateError("text"), str),
-    "BucketBatchSampler": (lambda: pc.BucketBatchSampler(LENGTHS, budget=400), two_passes),
-    "sampler in an epoch": (
-        lambda: advanced(pc.BucketBatchSampler(LENGTHS, batch_size=8, rank=1, world_size=2)),
-        lambda sampler: [list(sampler), list(sampler.stats()), as_version_1(sampler)],
-    ),
-    "PackingBatchSampler": (
-        lambda: pc.PackingBatchSampler(LENGTHS, 128, rows=2),
-        lambda sampler: [two_passes(sampler), repr(sampler.rule())],
-    ),
-    "iterator": (lambda: begun(pc.BucketBatchSampler(LENGTHS, budget=400, seed=1)), list),
-    "stats": (lambda: pc.BucketBatchSampler(LENGTHS, budget=400).stats(), list),
-    "BucketStream": (lambda: pc.BucketStream(ROWS[:12], len, budget=200), two_passes),
-    "PackingStream": (lambda: pc.PackingStream(ROWS[:12], len, 128), two_passes),
-    "a stream's batch": (lambda: next(iter(pc.BucketStream(ROWS[:3], len, budget=99))), list),
-    "loader": (lambda: pc.make_loader(ROWS[:6], batch_size=4, shuffle=True), loaded),
-    "SparseRows": (
-        lambda: pc.SparseRows(scipy.sparse.identity(2)),
-        lambda dataset: dataset[1].tolist(),
-    ),
-    "make_loader": (lambda: pc.make_loader, lambda function: function is pc.make_loader),
-    "to_transformers": (lambda: pc.to_transformers, lambda found: found is pc.to_transformers),
-    "report": (lambda: pc.check_dataset(faulty()), reported),
+    "ListBatch": (lambda: nested_rule()(DOCUMENTS), unbound),
+    "MaybeBatch": (lambda: pc.Maybe(pc.Pad(side="left"))([[1], None, [2, 3]]), unbound),
     "OrbFeatures": (lambda: pc.vision.OrbFeatures(7), repr),
+    "OrbFeatures with options": (lambda: pc.vision.OrbFeatures(7, details=True, n_levels=3), repr),
+    "Spectrogram": (lambda: pc.audio.Spectrogram(n_fft=64), features),
+    "MelSpectrogram": (lambda: pc.audio.MelSpectrogram(8000, n_fft=64, n_mels=8), features),
     "LogMel": (lambda: pc.audio.LogMel(8000, n_fft=64, n_mels=8), features),
+    "LogMel of a vocoder": (
+        lambda: pc.audio.LogMel(8000, n_mels=20, center="same", floor=1e-5),
+        features,
+    ),
     "MFCC": (
         lambda: pc.audio.MFCC(8000, n_mfcc=4, melkwargs={"n_fft": 64, "n_mels": 8}),
         features,
     ),
+    "KaldiFbank": (
+        lambda: pc.audio.KaldiFbank(8000, snip_edges=False, use_energy=True, scale=32768),
+        features,
+    ),
+    "WhisperLogMel": (lambda: pc.audio.WhisperLogMel(), features),
     "PadFeatures": (
         lambda: pc.audio.PadFeatures(pc.audio.Spectrogram(n_fft=64), boundaries=[40]),
         lambda rule: features(lambda clip: rule([clip]).data),
     ),
+    "PadFeatures with its new options": (
+        lambda: pc.audio.PadFeatures(
+            pc.audio.KaldiFbank(8000), size=12, frames_first=True, normalize=True
+        ),
+        padded_features,
+    ),
     "SpecAugment": (
         lambda: pc.audio.SpecAugment(1, 2, 1, 2),
-        lambda a: list(a(torch.ones(4, 9)).shape),
+        lambda augment: list(augment(torch.ones(4, 9)).shape),
     ),
-    "AudioFiles": (
-        lambda: pc.audio.AudioFiles(["clip.wav"]),
-        lambda files: [files.lengths.tolist(), list(files[0]["audio"].shape)],
+    "SpecAugment, frames first": (
+        lambda: pc.audio.SpecAugment(1, 2, 1, 2, frames_first=True),
+        lambda augment: list(augment(torch.ones(9, 4)).shape),
     ),
 }
+
+
+def every_rule():
+    log_mel = pc.audio.LogMel(8000, n_mels=20, center="same", floor=1e-5)
+    rules = {
+        "pad": pc.Pad(dim=(-2, -1), value="min", multiple_of=(2, 4)),
+        "bucket": pc.Bucket([4, 8], truncate="keep_end"),
+        "ragged": pc.Ragged(shape=(None, 4), none="empty"),
+        "rows": pc.PackRows(16, rows=2),
+        "steps": pc.PackSequence(),
+        "sparse": pc.Sparse(layout="coo"),
+        "meta": pc.Keep(),
+        "items": nested_rule(),
+        "mel": pc.audio.PadFeatures(log_mel, boundaries=[40, 80], frames_first=True),
+        "kaldi": pc.audio.PadFeatures(pc.audio.KaldiFbank(8000), normalize=True),
+    }
+    return pc.Collate(rules, default="auto", skip_none=True)
+
+
+def every_batch():
+    rules = [pc.Pad(side="left"), pc.Ragged(), pc.PackRows(8), pc.Maybe(pc.Pad())]
+    grids = pc.Pad(dim=(0, 1))([torch.ones(1, 2), torch.ones(2, 1)])
+    return [*(rule(ROWS[:3]) for rule in rules), grids, nested_rule()(DOCUMENTS)]
+
+
+def model():
+    """A module that holds transforms, and a rule."""
+    module = torch.nn.Sequential(pc.audio.LogMel(8000, n_fft=64, n_mels=8))
+    module.augment = torch.nn.Identity()
+    module.augment.masks = pc.audio.SpecAugment(1, 2, 1, 2)
+    module.rule = pc.audio.PadFeatures(module[0], multiple_of=8)
+    return module
+
+
+class Resumable:
+    """A source that keeps its own position."""
+
+    def __init__(self, count):
+        self.count, self.next = count, 0
+
+    def __iter__(self):
+        while self.next < self.count:
+            self.next += 1
+            yield [self.next] * (1 + self.next * self.count % 7)
+        self.next = 0
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+
+FILES = [ROWS[:9], ROWS[9:14], ROWS[14:30]]
+STREAMS = {
+    "bucket": lambda: pc.BucketStream(range(120), LENGTHS.__getitem__, budget=300, buffer_size=25),
+    "boundaries": lambda: pc.BucketStream(
+        range(120), LENGTHS.__getitem__, batch_size=4, boundaries=[20, 60], oversized="alone"
+    ),
+    "packing": lambda: pc.PackingStream(
+        range(120), LENGTHS.__getitem__, 128, rows=2, buffer_size=25, rank=1, world_size=2
+    ),
+    "split": lambda: pc.PackingStream(ROWS[:12], len, 64, rows=2, buffer_size=5, split=True),
+    "interleaved": lambda: pc.BucketStream(
+        FILES, len, budget=300, reader=iter, buffer_size=6, interleave=2
+    ),
+}
+
+
+def stream_loader(name, workers):
+    return StatefulDataLoader(STREAMS[name](), None, num_workers=workers, collate_fn=list)
+
+
+def even_steps_on_ranks():
+    files = [range(8), range(8, 120)]
+    stream = pc.BucketStream(files, LENGTHS.__getitem__, budget=300, reader=iter, shard=True)
+    return pc.even_steps(StatefulDataLoader(stream, None, collate_fn=list))
+
+
+def state_after(batches, steps):
+    collections.deque(itertools.islice(batches, steps), maxlen=0)
+    return batches.state_dict()
+
+
+def rest(batches, state):
+    batches.load_state_dict(state)
+    return list(batches)

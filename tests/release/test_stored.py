@@ -1,68 +1,115 @@
-"""What each release gave and stored."""
+"""What users stored with a release opens whole."""
 
 import json
 import pickle
 
 import pytest
+import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import padcollate as pc
 from padcollate._compat.old_pickles import MOVED
-from tests.oracles import paste
-from tests.processes import ROOT, python
-from tests.release import objects, objects_0_2, objects_0_3, settings
+from tests.oracles import lists, outline, paste, plain
+from tests.processes import ROOT, on_ranks, python
+from tests.release import objects, samplers
 
 STORED = ROOT / "tests" / "stored"
-EPOCHS = [case for path in STORED.glob("*/epochs-*.json") for case in json.loads(path.read_text())]
-STREAM_STATES = [
-    case
-    for path in sorted(STORED.glob("*/stream-states-*.json"))
-    for case in json.loads(path.read_text())
-]
-OBJECTS = {"0.1.0": objects.OBJECTS, "0.2.0": objects_0_2.OBJECTS, "0.3.0": objects_0_3.OBJECTS}
-PICKLES = {r: pickle.loads((STORED / r / f"pickles-{r}.pkl").read_bytes()) for r in OBJECTS}
-CHECKPOINTS = pickle.loads((STORED / "0.1.0/stream-checkpoints-0.1.0.pkl").read_bytes())
 
 
-@pytest.mark.parametrize("make", sorted({case["make"] for case in EPOCHS}))
-def test_released_arguments_give_the_released_batches(make):
-    cases = [case for case in EPOCHS if case["make"] == make]
-    assert [case for case in cases if settings.digest(case) != case["digest"]] == []
+def cases(pattern):
+    return [case for path in sorted(STORED.glob(pattern)) for case in json.loads(path.read_text())]
+
+
+def in_each_release(name):
+    return [pytest.param(path, id=path.parent.name) for path in sorted(STORED.glob(f"*/{name}"))]
+
+
+def unpickled(name):
+    return pickle.loads((STORED / name).read_bytes())
+
+
+CHECKPOINTS = unpickled("0.1.0/stream-checkpoints-0.1.0.pkl")
+# The files named pickles-* also hold samplers, streams, reports and corpora, which need not load.
+PICKLES = {
+    path.relative_to(STORED).as_posix(): unpickled(path)
+    for path in sorted([*STORED.glob("*/pickles-*.pkl"), *STORED.glob("*/rules.pkl")])
+}
+BATCHES = ("a stream's batch", "batch pickled in a worker")
+
+
+@pytest.mark.parametrize("case", cases("*/sampler-epochs.json"), ids=lambda c: c["sampler"][3:70])
+def test_a_stored_sampler_state_finishes_its_epoch_with_each_sample_once(case):
+    shares = list(map(list, samplers.resumed(case["sampler"], case["ranks"], case["state"])))
+    assert samplers.samples_in(shares) == case["left"]
+    assert len(set(map(len, shares))) == 1
+
+
+@pytest.mark.parametrize("case", cases("*/sampler-states-*"), ids=lambda case: case["sampler"])
+def test_an_earlier_sampler_state_continues_with_the_same_batches(case):
+    batches = iter(paste(case["sampler"]))
+    batches.load_state_dict(case["state"])
+    assert [next(batches) for _ in case["next"]] == case["next"]
 
 
 @pytest.mark.parametrize("saved", CHECKPOINTS, ids=lambda c: f"{c['stream']}-{c['workers']}")
-def test_a_released_stream_checkpoint_resumes_with_the_same_batches(saved):
+def test_a_stream_checkpoint_with_no_state_resumes_with_the_same_batches(saved):
     make = getattr(pc, saved["stream"])
     stream = make(range(120), objects.LENGTHS.__getitem__, **saved["options"])
     loader = StatefulDataLoader(
         stream, batch_size=None, num_workers=saved["workers"], collate_fn=list
     )
-    loader.load_state_dict(saved["state"])
-    assert list(loader) == saved["rest"]
+    assert objects.rest(loader, saved["state"]) == saved["rest"]
 
 
-@pytest.mark.parametrize("case", STREAM_STATES, ids=range(len(STREAM_STATES)))
+@pytest.mark.parametrize(
+    "saved",
+    [saved for path in STORED.glob("*/stream-checkpoints.pkl") for saved in unpickled(path)],
+    ids=lambda saved: f"{saved['stream']}-{saved['workers']}",
+)
+def test_a_stream_checkpoint_resumes_with_the_same_batches(saved):
+    loader = objects.stream_loader(saved["stream"], saved["workers"])
+    assert objects.rest(loader, pickle.loads(saved["state"])) == saved["rest"]
+
+
+@pytest.mark.parametrize("case", cases("*/stream-states-*.json"), ids=lambda case: case["stream"])
 def test_a_stored_stream_state_continues_with_the_same_batches(case):
-    batches = iter(paste(case["stream"], Resumable=objects_0_3.Resumable))
-    batches.load_state_dict(case["state"])
-    assert list(batches) == case["rest"]
+    batches = iter(paste(case["stream"], Resumable=objects.Resumable))
+    assert objects.rest(batches, case["state"]) == case["rest"]
 
 
-def stored_pickles():
-    for release, pickles in PICKLES.items():
-        for name in pickles:
-            needs_transformers = name.startswith("TransformersCollate")
-            marks = [pytest.mark.integration] if needs_transformers else []
-            yield pytest.param(release, name, marks=marks)
+@pytest.mark.parametrize(
+    ("file", "name", "make"),
+    [
+        ("0.2.0", "split stream's state", lambda: iter(objects.STREAMS["split"]())),
+        ("0.2.0", "stream checkpoint of two workers", lambda: objects.stream_loader("bucket", 2)),
+        ("0.3.0", "interleaved stream's state", lambda: iter(objects.STREAMS["interleaved"]())),
+        ("0.3.0", "state of even_steps", lambda: pc.even_steps(objects.stream_loader("bucket", 0))),
+    ],
+)
+def test_a_pickled_stream_state_continues_with_the_same_batches(file, name, make):
+    saved = PICKLES[f"{file}/pickles-{file}.pkl"][name]
+    assert objects.rest(make(), pickle.loads(saved["pickle"])) == json.loads(saved["gives"])
+
+
+def rest_of_even_steps(rank, saved):
+    return [objects.rest(objects.even_steps_on_ranks(), case["state"]) for case in saved[rank]]
+
+
+@pytest.mark.parametrize("file", in_each_release("even-steps-states.json"))
+def test_stored_even_steps_states_continue_on_two_ranks(file):
+    saved = json.loads(file.read_text())
+    wanted = [[case["rest"] for case in rank] for rank in saved]
+    assert on_ranks(2, rest_of_even_steps, saved) == wanted
 
 
 @pytest.mark.filterwarnings("ignore:.*a sample has no value")
-@pytest.mark.parametrize(("release", "name"), list(stored_pickles()))
-def test_a_released_pickle_loads_and_behaves_as_it_did(release, name, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    objects_0_2.write_recordings()
-    saved = PICKLES[release][name]
-    _, use = OBJECTS[release].get(name, (None, objects.rows))
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [(f, name) for f in PICKLES for name in PICKLES[f] if name in (*objects.RULES, *BATCHES)],
+)
+def test_a_pickled_rule_transform_or_batch_loads_and_behaves_as_it_did(file, name):
+    saved = PICKLES[file][name]
+    use = objects.rows if name in BATCHES else objects.RULES[name][1]
     loaded = pickle.loads(saved["pickle"])
     again = pickle.loads(pickle.dumps(loaded))
     assert json.dumps(use(loaded)) == json.dumps(use(again)) == saved["gives"]
@@ -70,16 +117,11 @@ def test_a_released_pickle_loads_and_behaves_as_it_did(release, name, tmp_path, 
 
 @pytest.mark.parametrize(
     ("release", "name"),
-    [
-        ("0.1.0", "batch pickled in a worker"),
-        ("0.1.0", "BucketStream"),
-        ("0.1.0", "report"),
-        ("0.2.0", "ListBatch"),
-    ],
+    [("0.1.0", "batch pickled in a worker"), ("0.1.0", "LogMel"), ("0.2.0", "ListBatch")],
 )
 @pytest.mark.integration
-def test_a_released_pickle_loads_before_padcollate_is_imported(release, name, tmp_path):
-    (tmp_path / "saved").write_bytes(PICKLES[release][name]["pickle"])
+def test_a_pickle_loads_before_padcollate_is_imported(release, name, tmp_path):
+    (tmp_path / "saved").write_bytes(PICKLES[f"{release}/pickles-{release}.pkl"][name]["pickle"])
     code = "import pickle; print(type(pickle.load(open('saved', 'rb'))).__module__)"
     assert python("-c", code, cwd=tmp_path).stdout.startswith("padcollate.")
 
@@ -88,14 +130,64 @@ def test_a_released_pickle_loads_before_padcollate_is_imported(release, name, tm
 def test_each_moved_name_is_found_under_its_old_module(old):
     path = ROOT.joinpath("padcollate", *old.split("."))
     assert not path.with_suffix(".py").exists() and not (path / "__init__.py").exists()
-    for home, entries in MOVED[old].items():
-        for entry in entries.split():
-            names = entry.split(":")
-            found = pickle.loads(f"cpadcollate.{old}\n{names[0]}\n.".encode())
-            assert (found.__module__, found.__name__) == (f"padcollate.{home}", names[-1])
+    for home, names in MOVED[old].items():
+        for name in names.split():
+            found = pickle.loads(f"cpadcollate.{old}\n{name}\n.".encode())
+            assert (found.__module__, found.__name__) == (f"padcollate.{home}", name)
 
 
-@pytest.mark.parametrize("name", ["bucket", "packing", "split"])
-def test_a_stream_iterator_that_was_pickled_before_its_first_batch_loads(name):
-    saved = pickle.loads((STORED / "0.2.0/stream-iterators-0.2.0.pkl").read_bytes())[name]
-    assert list(pickle.loads(saved["pickle"])) == saved["gives"]
+@pytest.mark.parametrize("file", in_each_release("model.pt"))
+def test_a_saved_model_keeps_its_transforms_and_rules(file):
+    saved, made = torch.load(file, weights_only=False), objects.model()
+    assert objects.features(saved) == objects.features(made)
+    assert repr(saved.augment.masks) == repr(made.augment.masks)
+    assert objects.padded_features(saved.rule) == objects.padded_features(made.rule)
+
+
+@pytest.mark.parametrize("config", cases("*/config.json"))
+def test_a_stored_config_of_every_rule_loads(config):
+    assert pc.Collate.from_config(config) == objects.every_rule()
+
+
+@pytest.mark.filterwarnings("ignore:.*a sample has no value")
+@pytest.mark.parametrize("file", in_each_release("batches.pt"))
+def test_a_stored_batch_of_every_type_loads(file):
+    assert outline(torch.load(file, weights_only=True)) == outline(objects.every_batch())
+
+
+def test_a_stored_config_loads():
+    rules = {
+        0: pc.Pad(
+            dim=(-2, -1), value=float("-inf"), size=(8, 8), truncate="keep_end", dtype="float16"
+        ),
+        "target.boxes": pc.Ragged(shape=(None, 4), none="empty"),
+        ("a", 1): pc.Bucket([4, 8], side="left", return_lengths=False),
+        "ids": pc.PackRows(16, rows=2, position_start=2),
+        "rows": pc.Sparse(layout="coo"),
+        "steps": pc.PackSequence(),
+        "meta": pc.Keep(),
+    }
+    config = json.loads((STORED / "0.1.0/config-v1.json").read_text())
+    assert pc.Collate.from_config(config) == pc.Collate(
+        rules, default="auto", skip_none=True, max_bytes=4096
+    )
+
+
+def test_stored_batches_load():
+    batches = torch.load(STORED / "0.1.0/batches-v1.pt", weights_only=True)
+    assert [type(batch).__name__ for batch in batches] == [
+        "PaddedBatch",
+        "RaggedBatch",
+        "PackedRows",
+    ]
+    assert lists(batches[0].unbind()) == lists(batches[1].unbind()) == [[[1, 2, 3]], [[4]]]
+    assert lists(batches[2].unbind()) == [[1, 2, 3], [4]]
+
+
+def test_stored_nested_configs_and_batches_load():
+    label = pc.Maybe(pc.Stack(shape=(), dtype=torch.int64), fill=-100)
+    rules = {"items": pc.Each({0: pc.Pad(value="min"), 1: label}, default="auto")}
+    config = json.loads((STORED / "0.2.0/config-v1-nested.json").read_text())
+    assert pc.Collate.from_config(config) == pc.Collate(rules)
+    batch = torch.load(STORED / "0.2.0/batches-v1-nested.pt", weights_only=True)
+    assert plain(batch.unbind()) == [[[[1, 2], 7], [[3], None]], [[[4], 8]]]

@@ -25,7 +25,6 @@ from padcollate.audio.features.waveform import expected_rate
 from padcollate.audio.reading import decode
 from padcollate.audio.reading.damage import Unreadable
 from padcollate.audio.reading.limits import (
-    DEFAULT_LIMITS,
     AudioLimits,
     check_limits,
 )
@@ -118,13 +117,8 @@ class AudioFiles(Dataset[dict[str, Any]]):
     """
 
     _warned = _warned_of_clipping = False
-    _dtype = torch.float32
-    _limits = DEFAULT_LIMITS
-    _unreadable = "error"
     _crop: Crop | None = None
     _maps: tuple[Callable[[Any], Any], ...] = ()
-    # Each listed clip's channels and frames by its header, or 0 channels if that was not read.
-    _shapes: NDArray[np.int64] | None = None
 
     def __init__(
         self,
@@ -193,7 +187,8 @@ class AudioFiles(Dataset[dict[str, Any]]):
         self._rate = sample_rate or survey.common_rate(listing, found)
         self._rows = np.delete(np.arange(len(listing)), list(found.unreadable))
         lengths = decode.resampled_length(found.frames, np.maximum(found.rates, 1), self._rate)
-        self._shapes = np.stack([found.channels, lengths], 1)
+        # Each listed clip's channels and frames by its header, or 0 channels if that was not read.
+        self._shapes: NDArray[np.int64] = np.stack([found.channels, lengths], 1)
         if listing.durations and not listing.has_segments:
             stated = np.rint(np.array(listing.durations) * self._rate)
             lengths = np.where(np.isnan(stated), lengths, stated).astype(np.int64)
@@ -329,13 +324,13 @@ class AudioFiles(Dataset[dict[str, Any]]):
     def _longest_length(self) -> int:
         """By the manifest, and by the headers that have been read."""
         longest = int(self._lengths.max(initial=0))
-        if self._shapes is None or self._listing.always_cuts:
+        if self._listing.always_cuts:
             return longest
         return int(self._shapes[self._rows, 1].max(initial=longest))
 
     def _length_to_crop(self, row: int, listed: int) -> int:
         """The clip's real length where that is cheap to find, and otherwise the listed one."""
-        if self._shapes is not None and self._shapes[row, 0] > 0:
+        if self._shapes[row, 0] > 0:
             return self._measured_length(row)
         _, cut_at = self._listing.segment(row)
         if cut_at is not None:
@@ -347,7 +342,7 @@ class AudioFiles(Dataset[dict[str, Any]]):
         return listed
 
     def _measured_length(self, row: int) -> int:
-        channels, frames = (0, 0) if self._shapes is None else self._shapes[row].tolist()
+        channels, frames = self._shapes[row].tolist()
         if not channels:
             prober = survey.Prober(self._listing, self._limits, self._rate)
             rate, frames, _, _ = prober.measure(row)
@@ -389,7 +384,7 @@ class AudioFiles(Dataset[dict[str, Any]]):
         if self._transform is not None:
             return None
         listing, rows = self._listing, self._rows[indices]
-        shapes = np.zeros((len(rows), 2), np.int64) if self._shapes is None else self._shapes[rows]
+        shapes = self._shapes[rows]
         prober = survey.Prober(listing, self._limits, self._rate)
         unread = np.flatnonzero(shapes[:, 0] == 0).tolist()
         for position in track(unread, "Reading audio headers", len(unread)):

@@ -2,7 +2,6 @@
 
 import array
 import bisect
-import json
 import math
 from typing import Any
 
@@ -37,14 +36,6 @@ class Listing:
         # The manifest's own names for those two, and the duration's units in a second.
         self.duration_column: tuple[str, int] | None = None
         self.offset_column: str | None = None
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(Listing()), **state)
-        vars(self).pop("first_row", None)  # 0.2.0 kept it for a hint
-        # Earlier releases kept the other columns as JSON.
-        if (columns := vars(self).pop("columns", None)) is not None:
-            for row in range(len(columns)):
-                self.values.append(json.loads(columns[row] or "{}"))
 
     def __len__(self) -> int:
         return len(self.paths)

@@ -12,9 +12,7 @@ import pytest
 import torch
 
 import padcollate as pc
-from padcollate._util.packed import Strings
 from padcollate.audio import AudioError, AudioFiles, AudioLimits
-from padcollate.audio.corpora.listing import Listing
 from padcollate.audio.reading import decode
 from tests.audio.recordings import assert_audio, labels, offers, record
 
@@ -425,19 +423,6 @@ def test_an_option_that_cannot_apply_is_refused_with_its_name(source, options, w
     save("path,a,b\ntalk.wav,0,1.5\n")
     with pytest.raises((ValueError, TypeError), match=words):
         AudioFiles(source, **options)
-
-
-def test_a_manifest_pickled_by_the_first_release_keeps_its_columns_and_segments(talk):
-    clips = AudioFiles(save("path,offset,duration\ntalk.wav,1,0.5\n"))
-    kept = ("paths", "lines", "durations", "offsets", "duration_column", "offset_column")
-    old = Listing.__new__(Listing)
-    vars(old).update({name: getattr(clips._listing, name) for name in kept}, columns=Strings())
-    old.columns.append('{"text": "é"}')
-    clips._listing = old
-    del clips._limits
-    loaded = pickle.loads(pickle.dumps(clips))
-    assert_audio(loaded, [talk[:, 8000:12_000]])
-    assert labels(loaded) == [{"text": "é", "duration": 0.5, "offset": 1.0}]
 
 
 @pytest.mark.parametrize(
