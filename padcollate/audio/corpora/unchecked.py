@@ -40,6 +40,7 @@ class UncheckedFiles(AudioFiles):
         self._dtype = dtype
         self._limits = limits
         self._transform = None
+        self._unreadable = "error"
         self._prober = survey.Prober(self._listing, limits, sample_rate)
 
     def _read(self, row: int, window: Window | None = None) -> tuple[decode.Samples, int]:
