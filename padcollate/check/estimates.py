@@ -7,7 +7,7 @@ import numpy as np
 from padcollate.check.profile import Profile
 from padcollate.fields import dtypes
 from padcollate.sampling.lengths import Indices
-from padcollate.sampling.planners.plan import Plan, random_for, shuffled
+from padcollate.sampling.plan import Plan, random_for, shuffled
 from padcollate.sampling.samplers import BucketBatchSampler
 
 
@@ -30,8 +30,9 @@ def plans(profile: Profile, batch_size: int) -> tuple[Plan, Plan]:
     offsets = np.append(np.arange(0, total, batch_size), total)
     lengths = sizes[:, 0] if sizes.shape[1] == 1 else sizes
     sampler = BucketBatchSampler(lengths, batch_size=batch_size, rank=0, world_size=1)
-    planner = sampler._next_pass.schedule.planner
-    return Plan(shuffled(random, total), offsets), planner.plan(random, planner.pools)
+    batches = list(sampler)
+    bucketed = Plan.of_sizes(np.concatenate(batches), list(map(len, batches)))
+    return Plan(shuffled(random, total), offsets), bucketed
 
 
 def padding(profile: Profile, planned: tuple[Plan, Plan]) -> Padding:

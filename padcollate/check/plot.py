@@ -12,7 +12,7 @@ from padcollate._util.formatting import printable
 from padcollate.check import estimates
 from padcollate.check.profile import Profile
 from padcollate.sampling.lengths import Indices
-from padcollate.sampling.planners.plan import Plan
+from padcollate.sampling.plan import Plan
 from padcollate.structure.paths import path_label
 
 if TYPE_CHECKING:

@@ -11,9 +11,8 @@ from padcollate.collate import Collate
 from padcollate.loading.measuring import measure_fields
 from padcollate.loading.ordering import Ordering
 from padcollate.rules import Rule
-from padcollate.sampling.length_fields import as_fields
-from padcollate.sampling.lengths import Oversized
-from padcollate.sampling.planners.plan import random_for, shuffled
+from padcollate.sampling.lengths import Oversized, as_fields
+from padcollate.sampling.plan import random_for, shuffled
 from padcollate.sampling.planners.planner import Method
 from padcollate.sampling.ranks import Ranks, refuse_second_sharding
 from padcollate.sampling.samplers import EpochSampler

@@ -15,12 +15,15 @@ from numpy.typing import NDArray
 Lengths = NDArray[Any]  # int64, or float64 if any has a fraction
 Floats = NDArray[np.float64]
 Indices = NDArray[np.int64]
+# An array for each axis of each field. The name is None where the lengths have no fields.
+Fields = dict[str | None, list[Lengths]]
 Oversized = Literal["error", "skip", "alone"]
 Namer = Callable[[int], str]
 
 OVERSIZED = ("error", "skip", "alone")
 
 _LONGEST = 2**53
+_MOST_AXES = 8
 
 
 def by_index(index: int) -> str:
@@ -40,6 +43,51 @@ def as_lengths(given: Any, name: Namer = by_index) -> Lengths:
         )
     fractional = lengths.dtype.kind == "f" and (lengths != np.floor(lengths)).any()
     return lengths.astype(np.float64 if fractional else np.int64)
+
+
+def as_fields(given: Any) -> Fields:
+    """Each field's checked lengths, one array for each of its axes."""
+    is_named = isinstance(given, Mapping) and all(
+        isinstance(key, str) and isinstance(value, Iterable) for key, value in given.items()
+    )
+    if not is_named or not given:
+        return {None: _as_axes(given, "")}
+    fields = {name: _as_axes(values, f" in {name!r}") for name, values in given.items()}
+    if len({len(axes[0]) for axes in fields.values()}) > 1:
+        counts = ", ".join(f"{name!r} has {len(axes[0]):,}" for name, axes in fields.items())
+        raise ValueError(
+            f"The fields have different numbers of lengths: {counts}. Give each field one length "
+            "for each sample, in dataset order."
+        )
+    return fields
+
+
+def _as_axes(given: Any, where: str) -> list[Lengths]:
+    if isinstance(given, torch.Tensor):
+        given = given.detach().to("cpu", torch.float64)
+    elif isinstance(given, Iterable) and iter(given) is given:
+        given = list(given)
+    table = _as_table(given)
+    if table is None:
+        return [as_lengths(given, lambda index: f"sample {index}{where}")]
+    if not 0 < table.shape[1] <= _MOST_AXES:
+        raise ValueError(
+            f"The lengths{where} have shape {list(table.shape)}. Give one row for each sample, "
+            f"with the sizes of at most {_MOST_AXES} axes, or one number, such as its len()."
+        )
+    return [as_lengths(axis, lambda index: f"sample {index}{where}") for axis in table.T]
+
+
+def _as_table(given: Any) -> Lengths | None:
+    """None unless every sample has the same number of sizes."""
+    is_listed = isinstance(given, list | tuple)
+    if not (len(given) and np.ndim(given[:1]) > 1 if is_listed else np.ndim(given) == 2):
+        return None
+    try:
+        table = np.asarray(given)
+    except ValueError:
+        return None
+    return table if table.ndim == 2 else None
 
 
 def _as_sequence(given: Any) -> Any:
@@ -67,6 +115,11 @@ def _as_numbers(given: Any, name: Namer) -> NDArray[Any]:
                 "Give one number for each sample, such as its len()."
             )
     return np.array(list(given), np.float64)
+
+
+def positions(count: int) -> Indices:
+    """The numbers below `count`. NumPy's default integers have 32 bits on Windows before 2.0."""
+    return np.arange(count, dtype=np.int64)
 
 
 def total(values: Lengths) -> float:
@@ -122,7 +175,7 @@ def longest_first(lengths: Lengths) -> Indices:
         shift = len(lengths).bit_length()
         if top.bit_length() + shift < 63:
             # Distinct keys let the unstable sort, which uses SIMD, stand in for the stable one.
-            keys: Indices = (top - lengths) << shift | np.arange(len(lengths))
+            keys: Indices = (top - lengths) << shift | positions(len(lengths))
             keys.sort()
             return keys & ((1 << shift) - 1)
     return np.argsort(-lengths, kind="stable")

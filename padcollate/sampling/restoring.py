@@ -11,7 +11,7 @@ from padcollate.sampling.schedule import Schedule
 
 
 def restored(schedule: Schedule, outputs: Any) -> Any:
-    order, skipped = _order(schedule), schedule.planner.skipped
+    order, skipped = _order(schedule), schedule.layout.skipped
     has_keys = hasattr(outputs, "keys")  # a dict or a DataFrame iterates over those
     is_array = isinstance(outputs, torch.Tensor | np.ndarray)
     if isinstance(outputs, Result | str) or has_keys or not isinstance(outputs, Iterable):
@@ -23,7 +23,7 @@ def restored(schedule: Schedule, outputs: Any) -> Any:
     if len(outputs) != len(order):
         raise ValueError(
             f"There are {len(outputs):,} outputs for {len(order):,} samples in "
-            f"{schedule.steps():,} batches. Give one for each sample of one whole pass: join the "
+            f"{schedule.length():,} batches. Give one for each sample of one whole pass: join the "
             "batches' outputs with torch.cat, or with list.extend. A sample that the collate "
             "function leaves out needs a placeholder."
         )
@@ -46,7 +46,9 @@ def restored(schedule: Schedule, outputs: Any) -> Any:
 
 def _order(schedule: Schedule) -> Any:
     """The dataset index of each sample, as one pass gives them."""
-    if schedule.shuffle:
+    if schedule.shuffling.drop_last:
+        raise ValueError("restore_order needs an output for every sample. Remove drop_last=True.")
+    if schedule.shuffling.shuffle:
         raise ValueError(
             "restore_order needs shuffle=False, so that every pass has the same order. Batches are "
             "then still grouped by length."
@@ -56,5 +58,4 @@ def _order(schedule: Schedule) -> Any:
             f"restore_order needs one rank, and this sampler's batches are shared between {ranks}. "
             "Give each sample its index as a field, and sort the gathered outputs by that."
         )
-    plan, numbers = schedule.batches(0)
-    return plan.reordered(numbers).indices
+    return schedule.steps(0).samples()

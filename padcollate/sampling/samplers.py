@@ -1,7 +1,7 @@
 """The batch samplers: `BucketBatchSampler`, `PackingBatchSampler` and the interface they share."""
 
-import copy
 import dataclasses
+import functools
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar, overload
@@ -13,18 +13,18 @@ from torch.utils.data import Sampler
 from padcollate._compat import callers
 from padcollate._util.checks import check_choice
 from padcollate.rules import PackRows
-from padcollate.sampling import length_fields
-from padcollate.sampling.lengths import Oversized, as_lengths
-from padcollate.sampling.planners.multi_length import MultiBucketPlanner
-from padcollate.sampling.planners.packing import PackingLimits, PackingPlanner, TightPackingPlanner
-from padcollate.sampling.planners.planner import METHODS, BatchPlanner, Method
-from padcollate.sampling.planners.pooled import DEFAULT_POOL_BATCHES, BucketPlanner
-from padcollate.sampling.planners.tight import TightBucketPlanner
-from padcollate.sampling.planners.weighted import prepared
+from padcollate.sampling.keys import as_keys
+from padcollate.sampling.lengths import Oversized, as_fields, as_lengths
+from padcollate.sampling.plan import shuffled
+from padcollate.sampling.planners.bucketing import BucketPlanner
+from padcollate.sampling.planners.packing import Packer, PackingLimits, PackingPlanner
+from padcollate.sampling.planners.planner import METHODS, Method
 from padcollate.sampling.ranks import Ranks, refuse_second_sharding
 from padcollate.sampling.restoring import restored
 from padcollate.sampling.resume import BatchIterator, Epochs
-from padcollate.sampling.schedule import Schedule, Stats
+from padcollate.sampling.schedule import Data, Schedule, Stats
+from padcollate.sampling.sizes import DEFAULT_POOL_BATCHES, Sizes, limits_by_field
+from padcollate.sampling.weights import as_weights
 
 T = TypeVar("T")
 Array = TypeVar("Array", bound=Tensor | NDArray[Any])
@@ -37,7 +37,8 @@ class EpochSampler(Sampler[list[int]]):
     # Accelerate would drop its short batches.
 
     def __init__(self, schedule: Schedule) -> None:
-        self._next_pass = Epochs(schedule)
+        self._schedule = schedule
+        self._epochs = Epochs(schedule)
 
     @property
     def sampler(self) -> "EpochSampler":
@@ -47,20 +48,22 @@ class EpochSampler(Sampler[list[int]]):
     @property
     def skipped(self) -> list[int]:
         """The indices that `oversized="skip"` leaves out."""
-        indices: list[int] = self._next_pass.schedule.planner.skipped.tolist()
+        indices: list[int] = self._schedule.layout.skipped.tolist()
         return indices
 
     def set_epoch(self, epoch: int, skip_batches: int = 0) -> None:
-        """Choose the epoch. The next pass leaves out this rank's first `skip_batches` batches."""
-        is_untold = self._next_pass.automatic and self._next_pass.schedule.shuffle
-        if is_untold and callers.accelerate_is_resuming():
+        """Choose the next pass's epoch, from which counting goes on.
+
+        That one pass leaves out this rank's first `skip_batches` batches.
+        """
+        if self._is_untold and callers.accelerate_is_resuming():
             warnings.warn(
                 "Accelerate is resuming this loader, and counts its epochs from 0 again, so the "
                 "shuffles of earlier epochs would repeat. Save the epoch with the checkpoint, and "
                 "call loader.set_epoch(epoch) on the prepared loader before each pass.",
                 stacklevel=2,
             )
-        self._next_pass.choose(epoch, skip_batches)
+        self._epochs.choose(epoch, skip_batches)
 
     def stats(self, field: str | None = None) -> Stats:
         """The padding in the epoch that the next pass will give.
@@ -68,7 +71,7 @@ class EpochSampler(Sampler[list[int]]):
         Where the lengths have several fields, name one. Otherwise `waste` is the mean over all of
         them, and the sizes are the first field's.
         """
-        return self._next_pass.schedule.stats(self._next_pass.epoch, field)
+        return self._schedule.stats(self._epochs.epoch, field)
 
     @overload
     def restore_order(self, outputs: Array) -> Array: ...  # type: ignore[overload-overlap]
@@ -90,13 +93,13 @@ class EpochSampler(Sampler[list[int]]):
         """
         if not self._arrives_in_order:
             raise ValueError("restore_order needs the batches in order. Remove in_order=False.")
-        return restored(self._next_pass.schedule, outputs)
+        return restored(self._schedule, outputs)
 
     def __len__(self) -> int:
-        return self._next_pass.schedule.steps()
+        return self._schedule.length()
 
     def __iter__(self) -> BatchIterator:
-        rank, ranks = self._next_pass.schedule.ranks.place()
+        rank, ranks = self._schedule.ranks.place()
         # The wrappers that would silently spoil the batches give no other sign of themselves.
         if callers.read_by_batch_sampler():
             raise ValueError(
@@ -104,18 +107,21 @@ class EpochSampler(Sampler[list[int]]):
             )
         if rank is not None and ranks > 1:
             refuse_second_sharding("sampler", "Build the sampler with shard=False.")
-        is_untold = self._next_pass.automatic and self._next_pass.schedule.shuffle
-        if ranks > 1 and is_untold and callers.read_by_accelerate():
+        if ranks > 1 and self._is_untold and callers.read_by_accelerate():
             warnings.warn(
                 "Accelerate has not told this sampler its epoch, as happens when training resumes, "
                 "so it gives epoch 0's batches. Call sampler.set_epoch(epoch) before each pass.",
                 stacklevel=2,
             )
-        return BatchIterator(self._next_pass)
+        return BatchIterator(self._epochs)
 
     def __getstate__(self) -> dict[str, Any]:
         # So that a shallow copy counts its own epochs.
-        return {**vars(self), "_next_pass": copy.copy(self._next_pass)}
+        return {**vars(self), "_epochs": dataclasses.replace(self._epochs, latest=None)}
+
+    @property
+    def _is_untold(self) -> bool:
+        return self._schedule.shuffling.shuffle and not self._epochs.was_ever_chosen
 
 
 class BucketBatchSampler(EpochSampler):
@@ -125,8 +131,13 @@ class BucketBatchSampler(EpochSampler):
     [[0, 2], [3, 1, 4]]
 
     Without weights every sample comes once an epoch. Every epoch has `len(sampler)` batches: a few
-    are split to reach that count, and to give all ranks the same number. The same arguments give
-    the same batches in every release, which is why "fast" is the default method.
+    are split to reach that count. No batch has a single sample if another can fit beside it.
+
+    On several ranks, the batches of a step have the same number of rows, of about the same length.
+    Only the epoch's last step may differ, by one row. With `groups`, one step for each may.
+
+    Under a budget, batches differ in size, so a mean loss would weigh long samples more than short
+    ones. Weigh each batch with `accumulate`.
 
     Args:
         lengths: One number for each sample, in any unit, which may be fractional. Or a row of up to
@@ -137,18 +148,26 @@ class BucketBatchSampler(EpochSampler):
         batch_size: The most samples in a batch. Give this, `budget`, or both.
         shuffle: If False, every epoch is the same, sorted from longest to shortest.
         seed: Decides every epoch's batches.
-        method: "fast" sorts random pools of samples by length. "tight" sorts them all by length
-            plus a little noise, and splits up to 40 of the batches that pad most. It pads less,
-            gives a few more batches, and takes longer to plan. Lengths with several fields or axes
-            have a planner of their own, whichever is given.
+        method: "tight", the default, sorts all samples by length plus a little noise, and splits up
+            to 40 of the steps that pad most. "fast" sorts random pools of samples. It pads more,
+            and is quicker to plan. It makes no difference with `boundaries`, or with several fields
+            or axes.
+        groups: A key for each sample. A batch holds one group, and so does a step.
+        distinct: A key for each sample. No batch holds a key twice. A key with more samples than
+            there are batches is an error.
+        drop_last: Leave out a random remainder, another in each epoch, so that all steps have equal
+            rows, and are full if only `batch_size` limits them. Without shuffling, it is the last
+            samples. Each group has its own remainder.
         weights: How often each sample comes, relative to the others. They need `shuffle=True`.
         samples_per_epoch: How many samples are drawn for an epoch. By default, as many as there
             are, less any that are skipped.
-        pool_batches: For "fast", how many batches' worth of random samples are sorted together.
-            More gives less padding, and fewer gives more variety. There are at least two pools, so
-            that small datasets are reshuffled too.
+        pool_batches: How many steps' worth of random samples "fast" sorts together, 100 by default.
+            Giving it chooses "fast". More gives less padding, and fewer gives more variety. There
+            are at least two pools, so that small datasets are reshuffled too.
         multiple_of, boundaries: How the collate rule rounds the longest up, so that the budget
-            holds after rounding. With fields, dicts.
+            holds after rounding. With fields, dicts. With one length for each sample, each boundary
+            has one batch size, and shorter samples fill its last step. A rank then sees at most two
+            shapes more than there are boundaries.
         largest_first: Start with the largest batch, then the one with the longest sample, so that
             running out of memory shows at once.
         oversized: What to do with a sample that exceeds the budget by itself. "error" raises,
@@ -160,32 +179,33 @@ class BucketBatchSampler(EpochSampler):
 
     Each sample comes its expected number of times, rounded up or down at random, and `len()` is
     still fixed. A sample's copies go to different batches, unless there are more copies than
-    batches. To separate them, the epoch is divided into as many random pools as the most frequent
-    sample has copies, and each pool is bucketed alone. Padding grows with that number: even one
-    sample that comes in a few percent of the batches can multiply it.
+    batches. A sample with many copies needs as many batches of about its length, so padding grows
+    with the largest weight. With `groups`, each group draws the same number in every epoch.
 
     **Saved state**
 
     The sampler's iterator has `state_dict()` and `load_state_dict()`, which torchdata's
     `StatefulDataLoader` calls. The state is JSON, and the same on every rank:
 
-    - `version` is 2. Version 1, which has no `history`, also loads.
-    - `epoch` is the epoch, and `position` the steps taken on this number of ranks.
-    - `history` lists the `[ranks, steps]` that this epoch ran on before that.
-    - `settings` holds the options, the world size, and digests of the lengths and weights. A state
-      is refused if any of these differs, other than the world size.
+    - `version` is 3. Versions 1 and 2 also load.
+    - `epoch` is the epoch. `left` says how many copies of each sample are still to come, or is None
+      for all. It lists a base64 text for each binary digit of those counts, from the lowest, with
+      one bit for each sample.
+    - `plan` is a digest of the batches, and `position` the steps taken of them. `planned` is what
+      `left` was when the rest of this epoch was last planned again, if it has been.
+    - `settings` holds `shuffle`, `seed`, `samples_per_epoch`, and digests of the lengths and
+      weights. A state is refused if any of these differs.
 
-    An epoch can move to another number of ranks any number of times, with these conditions:
+    If the sampler gives the same plan, the same batches follow. With other ranks, limits or
+    options, or another release, the samples that are left are planned again. These conditions hold:
 
-    - The sampler must shard itself in both runs, so this does not work under Accelerate.
-    - `StatefulDataLoader` needs the same `num_workers`, and its default `snapshot_every_n_steps=1`.
-      A checkpoint from between two snapshots is refused.
+    - `StatefulDataLoader` needs the same `num_workers`. To plan again it needs its default
+      `snapshot_every_n_steps=1`: a checkpoint from between two snapshots is refused.
     - `len()` stays that of a whole epoch. Lightning ends an epoch when its own restored count of
-      steps reaches `len()`, so under Lightning change the number of ranks between epochs.
+      steps reaches `len()`, so under Lightning make such changes between epochs.
     - If too few samples are left to give every rank equal steps, an error says to start the next
       epoch.
-    - `set_epoch(epoch, skip_batches=n)` counts one rank's steps, so it cannot resume on another
-      number of ranks.
+    - `set_epoch(epoch, skip_batches=n)` counts one rank's steps, so it needs the same plan.
     """
 
     def __init__(
@@ -196,10 +216,13 @@ class BucketBatchSampler(EpochSampler):
         batch_size: int | None = None,
         shuffle: bool = True,
         seed: int = 0,
-        method: Method = "fast",
+        method: Method | None = None,
+        groups: Iterable[Any] | None = None,
+        distinct: Iterable[Any] | None = None,
+        drop_last: bool = False,
         weights: Iterable[float] | None = None,
         samples_per_epoch: int | None = None,
-        pool_batches: int = DEFAULT_POOL_BATCHES,
+        pool_batches: int | None = None,
         multiple_of: int | Mapping[str, int] | None = None,
         boundaries: Iterable[float] | Mapping[str, Iterable[float]] | None = None,
         largest_first: bool = False,
@@ -208,34 +231,40 @@ class BucketBatchSampler(EpochSampler):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
+        if method is None:
+            method = "tight" if pool_batches is None else "fast"
         check_choice("method", method, METHODS)
-        sized = length_fields.with_limits(
-            length_fields.as_fields(lengths),
-            budget=budget,
-            batch_size=batch_size,
-            pool_batches=pool_batches,
-            multiple_of=multiple_of,
-            boundaries=boundaries,
-            oversized=oversized,
-        )
-        settings = length_fields.settings(sized)
-        planner: BatchPlanner
-        if sized[0].name is None and len(sized[0].axes) == 1:
-            kind = TightBucketPlanner if method == "tight" else BucketPlanner
-            planner, settings["method"] = kind(sized[0].axes[0], sized[0].limits), method
-        else:
-            planner = MultiBucketPlanner(sized)
-        if type(planner) is not BucketPlanner and pool_batches != DEFAULT_POOL_BATCHES:
+        fields = as_fields(lengths)
+        options = {
+            "budget": budget,
+            "batch_size": batch_size,
+            "pool_batches": DEFAULT_POOL_BATCHES if pool_batches is None else pool_batches,
+            "multiple_of": multiple_of,
+            "boundaries": boundaries,
+            "oversized": oversized,
+        }
+        sizes = Sizes(fields, limits_by_field(fields, options))
+        has_pools = method == "fast" and sizes.is_plain
+        if sizes.limits.pool_batches != DEFAULT_POOL_BATCHES and not has_pools:
             raise ValueError(
                 'pool_batches applies only to method="fast" with one length for each sample. The '
                 "other planners have no pools: leave it out."
             )
+        count = len(sizes.lengths)
+        data = Data(
+            fields,
+            as_weights(weights, samples_per_epoch, count, sizes.skipped, shuffle),
+            as_keys("groups", groups, count),
+            as_keys("distinct", distinct, count),
+        )
         schedule = Schedule(
-            prepared(planner, weights, samples_per_epoch, shuffle),
+            data,
+            sizes,
+            functools.partial(BucketPlanner, sizes, method, data.distinct),
             Ranks(shard, rank, world_size),
-            settings,
             shuffle=shuffle,
             seed=seed,
+            drop_last=drop_last,
             largest_first=largest_first,
         )
         super().__init__(schedule)
@@ -249,11 +278,12 @@ class PackingBatchSampler(EpochSampler):
     ([[1, 2], [3, 0]], PackRows(capacity=7, rows=1))
 
     `method="fast"` is best fit, from the longest sample down. "tight" searches for fuller rows, and
-    without weights never needs more batches.
+    without weights never needs more batches. On several ranks, the batches of a step are alike in
+    the sum of their samples' squared lengths, which is what attention costs.
 
     Samples are never split. `oversized="alone"` gives a long one its own batch, which `PackRows`
-    can hold only if you cut the sample first. The other options, the guarantees and the saved state
-    are those of `BucketBatchSampler`.
+    can hold only if you cut the sample first. The other options and the saved state are those of
+    `BucketBatchSampler`.
     """
 
     def __init__(
@@ -264,7 +294,9 @@ class PackingBatchSampler(EpochSampler):
         rows: int = 1,
         shuffle: bool = True,
         seed: int = 0,
-        method: Method = "fast",
+        method: Method = "tight",
+        groups: Iterable[Any] | None = None,
+        distinct: Iterable[Any] | None = None,
         weights: Iterable[float] | None = None,
         samples_per_epoch: int | None = None,
         oversized: Oversized = "error",
@@ -273,12 +305,22 @@ class PackingBatchSampler(EpochSampler):
         world_size: int | None = None,
     ) -> None:
         check_choice("method", method, METHODS)
-        kind = TightPackingPlanner if method == "tight" else PackingPlanner
-        self._packing = limits = PackingLimits(capacity, rows, oversized)
+        self._packing = PackingLimits(capacity, rows, oversized)
+        packer = Packer(as_lengths(lengths), self._packing)
+        count = len(packer.lengths)
+        data = Data(
+            {None: [packer.lengths]},
+            as_weights(weights, samples_per_epoch, count, packer.skipped, shuffle),
+            as_keys("groups", groups, count),
+            as_keys("distinct", distinct, count),
+        )
+        if method == "tight":
+            packer.tune(shuffled(None, count, packer.oversized))
         schedule = Schedule(
-            prepared(kind(as_lengths(lengths), limits), weights, samples_per_epoch, shuffle),
+            data,
+            packer,
+            functools.partial(PackingPlanner, packer, data.distinct),
             Ranks(shard, rank, world_size),
-            dataclasses.asdict(limits) | {"method": method},
             shuffle=shuffle,
             seed=seed,
         )

@@ -1,6 +1,7 @@
 """Bucket and pack data that does not fit in memory."""
 
 import dataclasses
+import functools
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -12,11 +13,12 @@ from padcollate._compat import callers
 from padcollate._util.checks import check_choice, check_int
 from padcollate.rules import PackRows
 from padcollate.sampling.lengths import Oversized
-from padcollate.sampling.planners.packing import PackingLimits, PackingPlanner
-from padcollate.sampling.planners.pooled import BucketLimits, BucketPlanner
-from padcollate.streams.batchers import Batcher, PlannedBatcher
+from padcollate.sampling.planners.packing import PackingLimits
+from padcollate.sampling.sizes import BucketLimits
+from padcollate.streams.batchers import Batcher, PlannedBatcher, bucketed, packed
 from padcollate.streams.iterator import (
     CHOSEN,
+    CHOSEN_FOR,
     ReplayedIterator,
     StreamIterator,
 )
@@ -43,7 +45,7 @@ class Stream(IterableDataset[list[Any]]):
         self._length_fn = length_fn
         self._buffer_size = check_int("buffer_size", buffer_size)
         self._seed = check_int("seed", seed, least=0)
-        self._epochs = shared(torch.tensor([0] * WORKER_SLOTS + [-1], device="cpu"))
+        self._epochs = shared(torch.tensor([0] * WORKER_SLOTS + [-1, 0], device="cpu"))
 
     @abstractmethod
     def _batcher(self) -> Batcher: ...
@@ -52,8 +54,9 @@ class Stream(IterableDataset[list[Any]]):
     def _settings(self) -> dict[str, Any]: ...
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the shuffle. Until this is called, each pass has a new one."""
+        """Choose the next pass's shuffle. Each pass after it has the next epoch's."""
         self._epochs[CHOSEN] = epoch = check_int("epoch", epoch, least=0)
+        self._epochs[CHOSEN_FOR] = self._source.passes.number(0)
         self._source.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[list[Any]]:
@@ -179,7 +182,7 @@ class BucketStream(Stream):
         super().__init__(samples, length_fn, buffer_size, seed)
 
     def _batcher(self) -> Batcher:
-        return PlannedBatcher(lambda lengths, name: BucketPlanner(lengths, self._limits, name))
+        return PlannedBatcher(functools.partial(bucketed, self._limits))
 
     def _settings(self) -> dict[str, Any]:
         return {"stream": "bucket", **dataclasses.asdict(self._limits)}
@@ -241,7 +244,7 @@ class PackingStream(Stream):
     def _batcher(self) -> Batcher:
         if self._split:
             return Splitter(int(self._limits.capacity), self._limits.rows)
-        return PlannedBatcher(lambda lengths, name: PackingPlanner(lengths, self._limits, name))
+        return PlannedBatcher(functools.partial(packed, self._limits))
 
     def _settings(self) -> dict[str, Any]:
         return {"stream": "packing", **dataclasses.asdict(self._limits), "split": self._split}

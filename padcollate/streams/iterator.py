@@ -17,7 +17,8 @@ from padcollate.streams.worker_state import WORKER_SLOTS
 from padcollate.structure.kinds import StreamBatch
 
 FORMAT_VERSION = 2
-CHOSEN = -1
+# The last cells of a stream's epochs: the epoch that was chosen, and the pass that it is for.
+CHOSEN, CHOSEN_FOR = -2, -1
 
 _COUNTS = ("rank", "epoch", "pass", "batches")
 _KEYS = {"version", *_COUNTS, "source_epoch", "ended", "buffer", "settings"}
@@ -76,6 +77,9 @@ class StreamIterator:
         check_choice("The state's ended", saved["ended"], (False, True))
         saved["buffer"] = checked_buffer(saved["buffer"], saved["version"])
         saved["version"] = FORMAT_VERSION
+        epochs = self._recipe.epochs
+        # Counting goes on from the state's epoch, unless a later one has been chosen.
+        epochs[CHOSEN_FOR] = saved["pass"] + min(int(epochs[CHOSEN]) - saved["epoch"], 1)
         # With no token, the next pass counts as a new one even if its workers have the same seeds.
         self._begin(saved, 0)
         self._batches = None
@@ -92,13 +96,17 @@ class StreamIterator:
         source, epochs = self._recipe.source, self._recipe.epochs
         chosen, number = int(epochs[CHOSEN]), source.passes.number(self._token)
         rank, ranks = source.place()
+        if chosen < 0:
+            epoch, source_epoch = int(epochs[self._worker % WORKER_SLOTS]), number
+        else:
+            epoch = source_epoch = chosen + max(0, number - int(epochs[CHOSEN_FOR]))
         return {
             "version": FORMAT_VERSION,
             "rank": rank or 0,
-            "epoch": int(epochs[self._worker % WORKER_SLOTS]) if chosen < 0 else chosen,
+            "epoch": epoch,
             "pass": number,
             # An extra pass on one rank would give the ranks different orders to share out.
-            "source_epoch": chosen if chosen >= 0 else number if ranks == 1 else None,
+            "source_epoch": source_epoch if ranks == 1 else chosen if chosen >= 0 else None,
             "batches": 0,
             "ended": False,
             "buffer": None,

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from padcollate.sampling.lengths import digest
-from padcollate.sampling.planners.plan import Random, random_for
+from padcollate.sampling.plan import Random, random_for
 from padcollate.streams.batchers import Batcher, Buffer
 from padcollate.streams.bookmarks import Bookmarks, Position, content_digest
 from padcollate.streams.cursor import Cursor
@@ -43,7 +43,7 @@ class Recipe(NamedTuple):
     buffer_size: int
     seed: int
     limits: dict[str, Any]
-    # Each worker's count of passes, then the chosen epoch.
+    # Each worker's count of passes, then the chosen epoch and the pass that it is for.
     epochs: torch.Tensor
 
 

@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset
 from padcollate._compat.callers import names_used_by, read_by_accelerate
 from padcollate._compat.datasets_private import node_count
 from padcollate._util.checks import check_choice, check_int
-from padcollate.sampling.planners.plan import Random
+from padcollate.sampling.plan import Random
 from padcollate.sampling.ranks import Place, Ranks, refuse_second_sharding
 from padcollate.streams.bookmarks import (
     Bookmark,

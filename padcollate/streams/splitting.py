@@ -6,7 +6,7 @@ from typing import Any
 
 from padcollate.errors import CollateError
 from padcollate.sampling.lengths import Namer
-from padcollate.sampling.planners.plan import Random
+from padcollate.sampling.plan import Random
 from padcollate.streams.batchers import Buffer
 from padcollate.structure.kinds import NUMBERS, Sample, StreamBatch, has_axes
 from padcollate.structure.paths import FieldPath, path_label

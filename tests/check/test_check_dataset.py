@@ -214,7 +214,7 @@ def test_the_page_needs_no_matplotlib(monkeypatch):
 
 def test_wide_and_tall_images_give_rows_of_sizes_that_keep_a_budget():
     images = [
-        torch.empty(1, *[(100, 400), (400, 100)][n % 2], dtype=torch.uint8) for n in range(64)
+        torch.empty(1, *[(100, 400), (400, 100)][n % 2], dtype=torch.uint8) for n in range(128)
     ]
     report = pc.check_dataset(images)
     with pytest.warns(UserWarning, match="per_axis=True"):

@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import re
+from collections import Counter
 
 import pytest
 import torch
@@ -45,10 +47,17 @@ def test_a_stored_sampler_state_finishes_its_epoch_with_each_sample_once(case):
 
 
 @pytest.mark.parametrize("case", cases("*/sampler-states-*"), ids=lambda case: case["sampler"])
-def test_an_earlier_sampler_state_continues_with_the_same_batches(case):
-    batches = iter(paste(case["sampler"]))
-    batches.load_state_dict(case["state"])
-    assert [next(batches) for _ in case["next"]] == case["next"]
+def test_an_earlier_sampler_state_continues_with_the_same_batches_or_on_other_ranks_samples(case):
+    place = re.search(r"rank=\d, world_size=(\d)", case["sampler"])
+    if not place or (ranks := int(place[1])) == case["state"]["settings"]["world_size"]:
+        batches = iter(paste(case["sampler"]))
+        batches.load_state_dict(case["state"])
+        assert [next(batches) for _ in case["next"]] == case["next"]
+    else:
+        code = "pc." + case["sampler"].replace(place[0], "**place")
+        shares = samplers.resumed(code, ranks, case["state"])
+        left = Counter(index for share in shares for batch in share for index in batch)
+        assert Counter(index for batch in case["next"] for index in batch) <= left
 
 
 @pytest.mark.parametrize("saved", CHECKPOINTS, ids=lambda c: f"{c['stream']}-{c['workers']}")

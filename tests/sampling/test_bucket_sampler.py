@@ -31,7 +31,7 @@ def flat(batches):
             {"boundaries": [9, 41], "multiple_of": 4},
         ]
     ),
-    st.sampled_from([1, 3, 100]),
+    st.sampled_from([1, 3, None]),
     st.booleans(),
 )
 def test_limits_are_hard_and_every_epoch_has_every_sample_once(
@@ -91,8 +91,8 @@ def test_order_and_members_change_each_epoch_unasked_and_repeat_under_a_seed(len
     assert len(members(first) & members(second)) < len(first) / 2
     twin = pc.BucketBatchSampler(torch.tensor(lengths), budget=5 * max(lengths), seed=3)
     assert [list(twin), list(twin)] == [first, second]
-    twin.set_epoch(1)
-    assert list(twin) == list(twin) == second
+    twin.set_epoch(0)
+    assert [list(twin), list(twin)] == [first, second]
 
 
 def test_without_shuffling_every_epoch_is_the_same():
@@ -125,7 +125,7 @@ def test_largest_first_starts_with_the_largest_batch_and_the_longest_sample():
 )
 def test_real_corpora_pad_and_repeat_less_than_under_lhotse(data, file, rate, waste, repeat, count):
     lengths = np.loadtxt(data / "lengths" / file, np.int64)
-    sampler = pc.BucketBatchSampler(lengths, budget=200 * rate)
+    sampler = pc.BucketBatchSampler(lengths, budget=200 * rate, method="fast")
     first, second = list(sampler), list(sampler)
     assert len(first) < count
     assert 1 - lengths.sum() / sum(len(b) * lengths[b].max() for b in first) <= waste

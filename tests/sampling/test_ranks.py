@@ -49,13 +49,13 @@ def test_too_few_samples_are_reported(lengths, ranks):
         MAKERS["bucket"](lengths, rank=0, world_size=ranks)
 
 
-def test_with_several_ranks_a_second_pass_repeats_and_warns():
-    sampler = MAKERS["bucket"](list(range(1, 31)) * 3, rank=0, world_size=2)
-    first = list(sampler)
-    with pytest.warns(UserWarning, match="set_epoch"):
-        assert list(sampler) == first
-    sampler.set_epoch(1)
-    assert list(sampler) != first
+def test_on_several_ranks_a_pass_after_an_unfinished_one_needs_its_epoch():
+    sampler, twin = (MAKERS["bucket"](list(range(1, 31)) * 3, rank=0, world_size=2) for _ in "ab")
+    next(iter(sampler))
+    with pytest.raises(ValueError, match=r"did not reach its end.*set_epoch"):
+        list(sampler)
+    sampler.set_epoch(0)
+    assert [list(sampler), list(sampler)] == [list(twin), list(twin)]
 
 
 @pytest.mark.integration

@@ -44,14 +44,6 @@ def test_the_epoch_after_is_the_new_world_sizes_own():
     assert list(moved) == list(plain)
 
 
-def test_a_version_1_state_moves_too():
-    before = [pass_of(sampler, steps=4) for sampler in samplers(3)]
-    state = {**before[0][1], "version": 1}
-    del state["history"], state["settings"]["method"]
-    after = [pass_of(sampler, state) for sampler in samplers(2)]
-    assert sorted(counted(share for share, _ in before + after).elements()) == list(range(400))
-
-
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_stateful_loader_moves_twice(workers):
     state, seen = None, []
@@ -72,13 +64,13 @@ def test_fewer_samples_left_than_ranks_says_to_start_the_next_epoch():
         pass_of(pc.BucketBatchSampler([5] * 12, batch_size=3, rank=0, world_size=4), state)
 
 
-def test_a_sampler_that_does_not_shard_itself_cannot_move(monkeypatch):
-    _, alone = pass_of(samplers(1)[0], steps=1)
+def test_a_sampler_that_does_not_shard_itself_gives_every_ranks_batches_step_by_step(monkeypatch):
     monkeypatch.setattr(ranks_module, "_process_group", lambda: ranks_module.Place(0, 2))
     dealt = pc.BucketBatchSampler(LENGTHS, budget=120, shard=False)
-    for sampler, state in ((dealt, alone), (samplers(3)[0], pass_of(dealt, steps=2)[1])):
-        with pytest.raises(ValueError, match=r"world_size was \d and is now \d.*shard=True"):
-            pass_of(sampler, state)
+    assert list(dealt) == [batch for step in zip(*samplers(2)) for batch in step]
+    done, state = pass_of(dealt, steps=6)
+    rest = [pass_of(sampler, state)[0] for sampler in samplers(3)]
+    assert sorted(counted([done, *rest]).elements()) == list(range(400))
 
 
 @pytest.mark.integration

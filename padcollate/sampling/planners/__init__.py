@@ -1,1 +1,1 @@
-"""Ways to group samples into batches. Stored positions depend on every step of their arithmetic."""
+"""Ways to group samples into batches, and the batches into steps."""

@@ -1,14 +1,17 @@
 """Pack samples into rows of a fixed capacity."""
 
+import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from padcollate._util.checks import check_choice, check_int, check_positive
 from padcollate.rules import PackRows
+from padcollate.sampling.keys import Keys
 from padcollate.sampling.lengths import (
     OVERSIZED,
     Indices,
@@ -21,12 +24,12 @@ from padcollate.sampling.lengths import (
     set_aside,
     total,
 )
+from padcollate.sampling.plan import Plan, Random, shuffled
 from padcollate.sampling.planners.bin_packing import Strategy, best_strategy, tight_fit
-from padcollate.sampling.planners.plan import Plan, Random
-from padcollate.sampling.planners.planner import METHODS, BatchPlanner, Method
+from padcollate.sampling.planners.planner import METHODS, Method, TooFewSamplesError
 
 
-def pack_lengths(lengths: Iterable[float], capacity: float, *, method: Method = "fast") -> Indices:
+def pack_lengths(lengths: Iterable[float], capacity: float, *, method: Method = "tight") -> Indices:
     """The row of each item, such that no row's lengths add up to more than `capacity`.
 
     >>> pack_lengths([3, 5, 2, 4], 7).tolist()
@@ -65,71 +68,135 @@ class PackingLimits:
         return PackRows(check_int("capacity", self.capacity), **{"rows": self.rows, **options})
 
 
-class PackingPlanner(BatchPlanner):
-    _strategy: Strategy | None = None
+class Packer:
+    """Packs any of one dataset's samples. It uses best fit until it is tuned."""
 
     def __init__(self, lengths: Lengths, limits: PackingLimits, name: Namer = by_index) -> None:
         self.lengths = lengths
-        self._limits = limits
+        self.limits = limits
         over, cap = lengths > limits.capacity, f"the capacity of {limits.capacity}"
-        self._aside = set_aside(lengths, over, cap, limits.oversized, name)
-        self.skipped = self._aside if limits.oversized == "skip" else self._aside[:0]
+        self.oversized = set_aside(lengths, over, cap, limits.oversized, name)
+        self.skipped = self.oversized if limits.oversized == "skip" else self.oversized[:0]
+        self.alone = self.oversized[len(self.skipped) :]
         self._sizes, self._room = _whole_units(lengths, limits.capacity)
-        self.pools = self._pools(self._sizes, lengths[~over])
+        self._strategy: Strategy | None = None
 
-    @property
-    def fixed_batch_count(self) -> bool:
-        return self.pools == 1
+    def tune(self, typical: Indices) -> None:
+        sizes = self._sizes[typical]
+        self._strategy = best_strategy(sizes[longest_first(sizes)], self._room)
 
     def load(self, indices: Indices) -> float:
-        return total(self.lengths[indices]) / (self._limits.capacity * self._limits.rows)
+        """How many batches these samples would fill if no space were lost."""
+        return total(self.lengths[indices]) / (self.limits.capacity * self.limits.rows)
 
-    def pools_for(self, typical: Indices) -> int:
-        return self._pools(self._sizes[typical], self.lengths[typical])
-
-    def _pools(self, sizes: Lengths, packed: Lengths) -> int:
+    def pools_for(self, indices: Indices) -> int:
+        """How many random parts of these samples to pack apart, so that rows change."""
         # Shuffling samples of equal length changes a row's members at no cost. Where lengths
         # seldom repeat, that changes too little, and two random halves are packed instead.
-        short = sizes <= self._room // 2
-        count = np.count_nonzero(short)
-        seldom = count < self._room + 2 and 2 * len(np.unique(sizes[short])) > count
-        return 2 if seldom and packed.sum() > self._limits.capacity * self._limits.rows else 1
+        sizes = self._sizes[indices]
+        short = sizes[sizes <= self._room // 2]
+        seldom = len(short) < self._room + 2 and 2 * len(np.unique(short)) > len(short)
+        return 2 if seldom and self.load(indices) > 1 else 1
 
-    def group(self, indices: Indices, random: Random | None, pools: int) -> Plan:
+    def batches(self, shuffled: Indices, random: Random | None, pools: int) -> Plan:
         plans = []
-        for pool in np.array_split(indices, pools):
+        for pool in np.array_split(shuffled, pools):
             lengths = self._sizes[pool]
             order = longest_first(lengths)
             rows = tight_fit(lengths[order], self._room, self._strategy)
             members = pool[order[np.argsort(rows, kind="stable")]]
             plans.append(Plan.of_sizes(members, np.bincount(rows)))
         plan = Plan.joined(plans)
-        if self._limits.rows > 1 and plan.batches:
+        if self.limits.rows > 1 and plan.batches:
             if random is not None:
                 plan = plan.reordered(random.permutation(plan.batches))
-            starts = plan.offsets[: -1 : self._limits.rows]
+            starts = plan.offsets[: -1 : self.limits.rows]
             plan = Plan(plan.indices, np.append(starts, len(plan.indices)))
         return plan
 
-    def batch_count(self, epoch: Callable[[int], Plan], pools: int) -> int:
-        count = super().batch_count(epoch, pools)
-        # Packing one pool does not always give the fewest rows.
-        return count if pools == 1 else max(count, self.plan(None, 1).batches)
+    def attention(self, plan: Plan) -> Indices:
+        """The sum of each batch's squared lengths, in whole units so that every rank agrees."""
+        shares = np.minimum(self.lengths / self.limits.capacity, 2**8)
+        return plan.reduce(np.add, np.ceil(shares * 2**16).astype(np.int64) ** 2)
 
     def cells(self, plan: Plan) -> Lengths:
-        cells: Lengths = np.maximum(self.work(plan), self._limits.capacity * self._limits.rows)
+        filled = plan.reduce(np.add, self.lengths)
+        cells: Lengths = np.maximum(filled, self.limits.capacity * self.limits.rows)
         return cells
 
-    def work(self, plan: Plan) -> Lengths:
-        return plan.reduce(np.add, self.lengths)
+    def by_field(self, plan: Plan) -> dict[str | None, tuple[Lengths, Lengths]]:
+        return {None: (self.lengths, self.cells(plan))}
 
-    fullness = work
+    def settings(self) -> dict[str, Any]:
+        return dataclasses.asdict(self.limits)
 
 
-class TightPackingPlanner(PackingPlanner):
-    def tune(self, typical: Indices) -> None:
-        sizes = self._sizes[typical]
-        self._strategy = best_strategy(sizes[longest_first(sizes)], self._room)
+class PackingDraft(NamedTuple):
+    packer: Packer
+    plan: Plan
+    ranks: int
+    # Whether another shuffle may need another number of batches.
+    varies: bool
+
+    @property
+    def steps(self) -> range:
+        return range(-(-self.plan.batches // self.ranks), len(self.plan.indices) // self.ranks + 1)
+
+    def spare_steps(self) -> int:
+        return min(2, self.steps.start // 100, len(self.steps) - 1) if self.varies else 0
+
+    def batches(self, steps: int) -> Plan:
+        plan = self.plan.split_to(steps * self.ranks)
+        if self.ranks == 1:
+            return plan
+        # Full rows differ only in what attention costs, and a step waits for its slowest rank.
+        return plan.reordered(longest_first(self.packer.attention(plan)))
+
+
+class PackingPlanner:
+    has_equal_rows = False
+    full_rows: int | None = None
+
+    def __init__(
+        self, packer: Packer, distinct: Keys | None, longest: Indices, has_copies: bool
+    ) -> None:
+        self._packer = packer
+        self._distinct = distinct
+        self._has_copies = has_copies
+        if distinct is not None:
+            distinct.check_separable(longest, packer.load(longest))
+        self._pools = packer.pools_for(longest[self._count_alone(longest) :])
+
+    def draft(
+        self, samples: Indices, longest: Indices, ranks: int, random: Random | None
+    ) -> PackingDraft:
+        alone, packed = np.split(samples, [self._count_alone(samples)])
+        packed = packed[shuffled(random, len(packed))]
+        is_keyed = self._has_copies or self._distinct is not None
+        # One pool gives the fewest batches, so it is the last resort of a tiny dataset.
+        for pools in (self._pools, 1) if random else (1,):
+            pack = self._with_keys_apart if is_keyed and len(packed) else self._packer.batches
+            plan = pack(packed, random, pools).with_singles(alone)
+            if (draft := PackingDraft(self._packer, plan, ranks, is_keyed or pools > 1)).steps:
+                return draft
+        raise TooFewSamplesError
+
+    def _count_alone(self, samples: Indices) -> int:
+        if not len(self._packer.alone):
+            return 0
+        return int((self._packer.lengths[samples] > self._packer.limits.capacity).sum())
+
+    def _with_keys_apart(self, shuffled: Indices, random: Random | None, pools: int) -> Plan:
+        """Deal the samples of each key into different pools, and pack each pool by itself."""
+        keys = shuffled if self._distinct is None else self._distinct.numbers[shuffled]
+        _, firsts, own, counts = np.unique(keys, True, True, True)
+        most, load = int(counts.max()), math.ceil(self._packer.load(shuffled))
+        if self._distinct is None and most > 2 * load:
+            most = max(1, load)  # a sample with far more copies than there are batches
+        pools = max(pools, most)
+        ordered = shuffled[np.argsort(firsts[own], kind="stable")]
+        pack = functools.partial(self._packer.batches, random=random, pools=1)
+        return Plan.joined([pack(ordered[pool::pools]) for pool in range(pools)])
 
 
 def _whole_units(lengths: Lengths, capacity: float) -> tuple[Lengths, int]:

@@ -58,7 +58,7 @@ def _share(loader: Any) -> tuple[int, int] | None:
     elif isinstance(dataset, Stream):
         rank, ranks = dataset._source.place()
     elif isinstance(sampler, EpochSampler):
-        rank, ranks = sampler._next_pass.schedule.ranks.place()
+        rank, ranks = sampler._schedule.ranks.place()
     else:
         return None
     return None if rank is None or ranks == 1 else (rank, ranks)

@@ -18,7 +18,7 @@ def best_fit_rows(lengths, capacity):
 
 @given(st.lists(st.integers(0, 20), max_size=60), st.sampled_from([1, 3000, 10**12]))
 def test_packing_fits_and_equals_best_fit_one_by_one(lengths, scale):
-    rows = pc.pack_lengths([length * scale for length in lengths], 20 * scale)
+    rows = pc.pack_lengths([length * scale for length in lengths], 20 * scale, method="fast")
     assert np.bincount(rows, lengths).max(initial=0) <= 20
     assert sorted(set(rows)) == list(range(best_fit_rows(lengths, 20)))
 
@@ -65,6 +65,6 @@ def test_an_oversized_sample_is_named_skipped_or_alone():
 )
 def test_real_lengths_fill_their_rows(data, file, capacity, share):
     lengths = np.repeat(*np.loadtxt(data / "tokens" / file, np.int64).T)
-    sampler = pc.PackingBatchSampler(lengths, capacity)
+    sampler = pc.PackingBatchSampler(lengths, capacity, method="fast")
     assert lengths.sum() / (len(sampler) * capacity) == pytest.approx(1 - sampler.stats().waste)
     assert 1 - sampler.stats().waste >= share

@@ -11,7 +11,7 @@ import padcollate as pc
 RANDOM = np.random.default_rng(0)
 LENGTHS, TEXT = RANDOM.integers(1, 100, (2, 600))
 MAKERS = {
-    "fast": lambda **options: pc.BucketBatchSampler(LENGTHS, budget=800, **options),
+    "fast": lambda **options: pc.BucketBatchSampler(LENGTHS, budget=800, method="fast", **options),
     "by count": lambda **options: pc.BucketBatchSampler(LENGTHS, batch_size=16, **options),
     "tight": lambda **options: pc.BucketBatchSampler(
         LENGTHS, budget=800, method="tight", **options

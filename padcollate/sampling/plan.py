@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from padcollate.sampling.lengths import Indices, Lengths
+from padcollate.sampling.lengths import Indices, Lengths, positions
 
 Random = np.random.RandomState
 
 
 def random_for(*key: int) -> Random:
-    """NumPy keeps RandomState's algorithms fixed, so a saved position outlives an upgrade."""
+    """NumPy keeps RandomState's algorithms fixed, so ranks agree whatever their versions."""
     return Random(np.random.PCG64(np.random.SeedSequence(key)))
 
 
@@ -30,8 +30,12 @@ class Plan(NamedTuple):
 
     @classmethod
     def joined(cls, plans: Sequence[Plan]) -> Plan:
-        indices = np.concatenate([plan.indices for plan in plans])
-        return cls.of_sizes(indices, np.concatenate([plan.sizes for plan in plans]))
+        if len(plans) == 1:
+            return plans[0]
+        indices = np.concatenate([positions(0), *(plan.indices for plan in plans)])
+        return cls.of_sizes(
+            indices, np.concatenate([positions(0), *(plan.sizes for plan in plans)])
+        )
 
     @property
     def batches(self) -> int:
@@ -47,14 +51,17 @@ class Plan(NamedTuple):
 
     def batch_numbers(self) -> Indices:
         """The batch that each entry of `indices` is in."""
-        return np.repeat(np.arange(self.batches), self.sizes)
+        return np.repeat(positions(self.batches), self.sizes)
 
     def sorted_within(self) -> Plan:
         """With each batch in ascending order. The indices must be below their own count."""
         shift = len(self.indices).bit_length()
-        keys = self.batch_numbers() << shift | self.indices
+        keys = self.batch_numbers()
+        keys <<= shift
+        keys |= self.indices
         keys.sort()
-        return Plan(keys & (1 << shift) - 1, self.offsets)
+        keys &= (1 << shift) - 1
+        return Plan(keys, self.offsets)
 
     def reduce(self, how: np.ufunc, lengths: Lengths) -> Lengths:
         """One figure per batch, such as its longest sample."""
@@ -65,29 +72,29 @@ class Plan(NamedTuple):
         sizes = self.sizes[order]
         moved = Plan.of_sizes(self.indices, sizes).offsets
         sources = np.repeat(self.offsets[order] - moved[:-1], sizes)
-        sources += np.arange(len(sources))
+        sources += positions(len(sources))
         return Plan(self.indices[sources], moved)
 
     def with_singles(self, indices: Indices) -> Plan:
         if not len(indices):
             return self
-        ends = self.offsets[-1] + 1 + np.arange(len(indices))
+        ends = self.offsets[-1] + 1 + positions(len(indices))
         return Plan(np.concatenate([self.indices, indices]), np.concatenate([self.offsets, ends]))
 
-    def split_to(self, count: int) -> Plan:
-        """Halve the batches with the most samples until there are `count`."""
+    def split_to(self, count: int, unit: int = 1) -> Plan:
+        """Halve the largest batches until there are `count`, at a multiple of `unit` samples."""
         plan = self
         while (missing := count - plan.batches) > 0:
-            sizes = plan.sizes
+            sizes = plan.sizes // unit
             large = np.flatnonzero(sizes > max(1, sizes.max() // 2))
             chosen = np.sort(large[np.argsort(-sizes[large], kind="stable")[:missing]])
-            cuts = plan.offsets[chosen] + sizes[chosen] // 2
+            cuts = plan.offsets[chosen] + sizes[chosen] // 2 * unit
             plan = Plan(plan.indices, np.insert(plan.offsets, chosen + 1, cuts))
         return plan
 
 
 def shuffled(random: Random | None, total: int, without: Indices | None = None) -> Indices:
-    indices = np.arange(total, dtype=np.int64)
+    indices = positions(total)
     if without is not None and len(without):
         indices = np.delete(indices, without)
     if random is not None:

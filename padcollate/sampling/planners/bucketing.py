@@ -1,0 +1,156 @@
+"""Plan steps of samples of similar length: put them in order, and cut the order into steps."""
+
+import numpy as np
+
+from padcollate.sampling.keys import Keys
+from padcollate.sampling.lengths import Indices, Lengths, longest_first, positions, total
+from padcollate.sampling.plan import Plan, Random, shuffled
+from padcollate.sampling.planners.cutting import Blocks, Cutter
+from padcollate.sampling.planners.dealing import BucketDraft
+from padcollate.sampling.planners.noisy_sort import NoisySort, noisy_order
+from padcollate.sampling.planners.planner import Method, TooFewSamplesError
+from padcollate.sampling.planners.pools import pool_count
+from padcollate.sampling.planners.strips import Strips
+from padcollate.sampling.sizes import Sizes
+
+
+class BucketPlanner:
+    """Orders here are of positions in an epoch's samples, which run from the longest down."""
+
+    has_equal_rows = True
+
+    def __init__(
+        self,
+        sizes: Sizes,
+        method: Method,
+        distinct: Keys | None,
+        longest: Indices,
+        has_copies: bool,
+    ) -> None:
+        room = sizes.room[longest]
+        if distinct is not None:
+            distinct.check_separable(longest, total(1 / room))
+        self._sizes = sizes
+        self._distinct = distinct
+        self._has_copies = has_copies
+        size = sizes.limits.batch_size
+        self.full_rows = size if size and sizes.fits(longest, size) else None
+
+        has_one_axis = len(sizes.widths) == 1
+        self._widths = sizes.widths[0] if has_one_axis else sizes.lengths
+        self._has_buckets = has_one_axis and sizes.limits.boundaries is not None
+        is_uniform = has_one_axis and self._widths[longest[0]] == self._widths[longest[-1]]
+        is_one_batch = len(longest) <= room.min() and not sizes.areas
+        # How batches change between epochs. With None, only equal widths change places.
+        self._mixing: Strips | NoisySort | int | None
+        if self._has_buckets or is_uniform or is_one_batch:
+            self._mixing = None
+        elif not has_one_axis:
+            self._mixing = Strips(sizes, longest)
+        elif method == "tight":
+            # Batches of one have no pairs to part, but the steps that they make have.
+            self._mixing = NoisySort(self._widths[longest], np.maximum(room, 2, out=room))
+        else:
+            self._mixing = sizes.limits.pool_batches
+
+    def draft(
+        self, samples: Indices, longest: Indices, ranks: int, random: Random | None
+    ) -> BucketDraft:
+        if self._has_buckets:
+            order, blocks = self._in_buckets(samples, longest, ranks, random)
+        else:
+            order = self._order(samples, ranks, random)
+            ordered = samples[order]
+            cutter = Cutter(self._sizes, ordered, ranks)
+            blocks = cutter.blocks(self._keys(ordered), self._distinct is not None)
+
+        in_turn = self._has_buckets or self._has_copies or self._distinct is not None
+        sizes = blocks.step_sizes(ranks)
+        if in_turn:
+            order = _in_turns(order, self._keys(samples[order]), blocks, ranks)
+        else:
+            # Only the last block has several steps. Its larger batches take its shorter samples.
+            order[blocks.edges[-2] :].sort()
+            sizes[-blocks.steps[-1] :].sort()
+        has_fixed_rows = self._has_buckets or self.full_rows is not None
+        plan = Plan.of_sizes(order, sizes)
+        draft = BucketDraft(samples, self._widths, plan, ranks, in_turn, has_fixed_rows)
+        self._check_last_block(draft, int(blocks.steps[-1]))
+        return draft
+
+    def _keys(self, samples: Indices) -> Indices | None:
+        """Samples with equal keys go to different batches. So do the copies of one sample."""
+        if self._distinct is not None:
+            return self._distinct.numbers[samples]
+        return samples if self._has_copies else None
+
+    def _order(self, samples: Indices, ranks: int, random: Random | None) -> Indices:
+        mixing = self._mixing
+        if isinstance(mixing, Strips):
+            order = mixing.order(samples, ranks, random, mixing.noise)
+        elif isinstance(mixing, NoisySort):
+            order = noisy_order(mixing.scale(self._widths[samples]), random, mixing.noise)
+        elif mixing is None or random is None:
+            order = _with_ties_shuffled(self._widths[samples], random)
+        else:
+            pools = pool_count(self._sizes.room[samples], mixing * ranks)
+            order = _in_pools(self._sizes.lengths[samples], pools, random)
+        # Samples that must be alone, or in pairs, go first, so that they leave no other alone.
+        room = self._sizes.room[samples]
+        if room.min() < 3:
+            order = order[np.argsort(np.minimum(room, 3).astype(np.int8)[order], kind="stable")]
+        return order
+
+    def _in_buckets(
+        self, samples: Indices, longest: Indices, ranks: int, random: Random | None
+    ) -> tuple[Indices, Blocks]:
+        """The cut does not depend on the shuffle, so every epoch has the same shapes."""
+        cut_on = longest if self._distinct is None else samples
+        ends = np.flatnonzero(np.diff(self._widths[cut_on], append=-1)) + 1
+        keys = None if self._distinct is None else self._keys(samples)
+        blocks = Cutter(self._sizes, cut_on, ranks).blocks(keys, keys is not None, ends.tolist())
+        starts_a_tie = np.diff(self._widths[samples], prepend=-1) != 0
+        if keys is not None:
+            starts_a_tie[blocks.edges[:-1]] = True  # a sample stays in the block cut for its key
+        ties = starts_a_tie.cumsum(dtype=np.int64)
+        return _with_ties_shuffled(ties[-1] - ties, random), blocks
+
+    def _check_last_block(self, draft: BucketDraft, steps: int) -> None:
+        """It may have been denied the steps that it needs, for want of a sample for each rank."""
+        last = draft.plan.reordered(draft.plan.batches - steps + positions(steps))
+        if len(last.indices) // draft.ranks > steps:
+            return
+        batches = draft.dealt(last)
+        for number in np.flatnonzero(batches.sizes > 1).tolist():
+            pair = draft.samples[batches.batch(number)]
+            is_distinct = self._distinct is None or len(set(self._distinct.numbers[pair])) > 1
+            if not (is_distinct and self._sizes.fits(pair, 2)):
+                raise TooFewSamplesError
+
+
+def _with_ties_shuffled(descending: Lengths, random: Random | None) -> Indices:
+    order = shuffled(random, len(descending))
+    return order[longest_first(descending[order])]
+
+
+def _in_pools(lengths: Lengths, pools: int, random: Random) -> Indices:
+    """Random pools, sorted up and down in turn, so that a step which spans two pads little."""
+    parts = np.array_split(shuffled(random, len(lengths)), pools)
+    parts = [part[longest_first(lengths[part])] for part in parts]
+    return np.concatenate(
+        [part[::-1] if (pools - number) % 2 == 0 else part for number, part in enumerate(parts)]
+    )
+
+
+def _in_turns(order: Indices, keys: Indices | None, blocks: Blocks, ranks: int) -> Indices:
+    """Deal each block to its batches in turn, with equal keys one after another.
+
+    Gives the samples step by step, and within a step row by row.
+    """
+    block = blocks.numbers()
+    if keys is not None:
+        _, firsts, own = np.unique(block * (keys.max() + 1) + keys, True, True)
+        order = order[np.argsort(firsts[own], kind="stable")]
+    place = positions(len(order)) - blocks.edges[block]
+    step = (blocks.steps.cumsum() - blocks.steps)[block] + place // ranks % blocks.steps[block]
+    return order[longest_first(step.max() - step)]

@@ -1,0 +1,166 @@
+"""Cut an order of samples into steps in which every rank has the same number of rows.
+
+The cut gives blocks: stretches of the order whose samples may go to any batch of the block's
+steps. Most blocks are one step. A block has more so that equal keys can go to different batches,
+so that every batch of a boundary gets a sample that reaches it, or so that the last few samples
+need no batch of their own.
+"""
+
+import bisect
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from padcollate.sampling.lengths import Indices, positions
+from padcollate.sampling.sizes import Sizes
+
+
+class Blocks(NamedTuple):
+    """Block i lies between `edges[i]` and `edges[i + 1]`, and has `steps[i]` steps."""
+
+    edges: Indices
+    steps: Indices
+
+    def numbers(self) -> Indices:
+        """The block of each place in the order."""
+        return np.repeat(positions(len(self.steps)), np.diff(self.edges))
+
+    def step_sizes(self, ranks: int) -> Indices:
+        """The samples in each step, if a block's batches differ by at most one row."""
+        rows, extra = np.divmod(np.diff(self.edges), self.steps * ranks)
+        firsts = np.repeat(self.steps.cumsum() - self.steps, self.steps)
+        before = (positions(len(firsts)) - firsts) * ranks
+        own_extra = np.clip(np.repeat(extra, self.steps) - before, 0, ranks)
+        sizes: Indices = np.repeat(rows, self.steps) * ranks + own_extra
+        return sizes
+
+
+class Cutter:
+    """Cuts one order of samples, for one number of ranks."""
+
+    def __init__(self, sizes: Sizes, order: Indices, ranks: int) -> None:
+        self._count = len(order)
+        self._ranks = ranks
+        self._areas = [(widths[order], budget) for widths, _, budget in sizes.areas]
+        room = sizes.room[order]
+        to_the_end = np.minimum.accumulate(room[::-1])
+        for widths, limits, _ in sizes.areas:
+            largest = np.maximum.accumulate(widths[order[::-1]]).prod(1)
+            to_the_end = np.minimum(to_the_end, limits.room(largest))
+        # As memory views, which Python indexes faster than arrays.
+        self._room = room.data
+        # The rows that a batch may have if it can hold any of the samples from here on.
+        self._room_to_the_end = to_the_end[::-1].data
+
+    def full_steps(self) -> Indices:
+        """The edges of steps that are each as large as they can be. The last takes what is left."""
+        changes = (np.flatnonzero(np.diff(self._room, append=0)) + 1).data
+        edges: list[int] = []
+        start = 0
+        while start < self._count:
+            step = self._most_rows(start, self._ranks) * self._ranks
+            # Until the room changes, the steps are all alike.
+            alike = 0 if self._areas else changes[bisect.bisect_right(changes, start)] - start
+            end = start + step * max(1, alike // step)
+            edges += range(start, end, step)
+            start = end
+        return np.array([*edges, self._count], np.int64)
+
+    def blocks(
+        self, keys: Indices | None, keys_must_part: bool, bucket_ends: Sequence[int] = ()
+    ) -> Blocks:
+        """Blocks that have a batch for each sample of one key, and that hold whole buckets.
+
+        The last block never has more batches than samples, and so may have too few.
+        """
+        listed = None if keys is None else keys.tolist()
+        if listed is None and not bucket_ends:
+            starts = self.full_steps()[:-1].tolist()
+            steps = [1] * len(starts)
+        else:
+            starts, steps = self._grown_blocks(listed, bucket_ends)
+        self._merge_last(starts, listed)
+        least = self._steps_for_keys(listed, starts[-1], self._count) if keys_must_part else 1
+        steps[len(starts) - 1 :] = [self._steps_to_the_end(starts[-1], least)]
+        return Blocks(np.array([*starts, self._count], np.int64), np.array(steps, np.int64))
+
+    def _fits(self, start: int, end: int, rows: int) -> bool:
+        """Whether any `rows` of the samples in this stretch make a batch."""
+        return min(self._room[start:end]) >= rows and all(
+            functools.reduce(np.multiply, widths[start:end].max(0), rows) <= budget
+            for widths, budget in self._areas
+        )
+
+    def _most_rows(self, start: int, batches: int) -> int:
+        """The most rows that each of so many batches can have, from the samples after `start`."""
+        most: int = self._room[start]
+        least: int = self._room_to_the_end[start]
+        if least < most and not self._areas:
+            least = min(self._room[start : start + batches * most])
+        while least < most:
+            rows = (least + most + 1) // 2
+            if self._fits(start, start + batches * rows, rows):
+                least = rows
+            else:
+                most = rows - 1
+        return least
+
+    def _grown_blocks(
+        self, keys: list[int] | None, bucket_ends: Sequence[int]
+    ) -> tuple[list[int], list[int]]:
+        starts, all_steps = [], []
+        start = 0
+        while start < self._count:
+            steps = 0
+            wanted = self._steps_for_bucket(start, bucket_ends) if bucket_ends else 1
+            while wanted > steps:
+                steps = wanted
+                batches = steps * self._ranks
+                end = start + batches * self._most_rows(start, batches)
+                wanted = self._steps_for_keys(keys, start, end)
+            starts.append(start)
+            all_steps.append(steps)
+            start = end
+        return starts, all_steps
+
+    def _steps_for_bucket(self, start: int, bucket_ends: Sequence[int]) -> int:
+        """Enough full steps for the bucket's samples. Shorter samples fill the last of them."""
+        step = self._room[start] * self._ranks
+        end = bucket_ends[bisect.bisect_right(bucket_ends, start)]
+        steps: int = -(-(end - start) // step)
+        left = self._count - start - steps * step
+        if left and left < 2 * self._ranks:
+            # Keep the epoch's short step apart, with the one that it may have to share rows with.
+            steps = (self._count - start - 2 * self._ranks) // step
+        return max(1, steps)
+
+    def _steps_for_keys(self, keys: list[int] | None, start: int, end: int) -> int:
+        """The steps that have a batch for each sample of the stretch's most common key."""
+        if keys is None:
+            return 1
+        return -(-max(Counter(keys[start:end]).values()) // self._ranks)
+
+    def _steps_to_the_end(self, start: int, least: int = 1) -> int:
+        """The fewest steps for all samples from here on, but no more than they can fill."""
+        samples = self._count - start
+        steps: int = -(-samples // (self._room_to_the_end[start] * self._ranks))
+        return max(1, min(max(steps, least), samples // self._ranks))
+
+    def _merge_last(self, starts: list[int], keys: list[int] | None) -> None:
+        """Join the last block to those before it, while it lacks something that they can give."""
+        wanted = 1
+        while len(starts) > 1:
+            samples = self._count - starts[-1]
+            steps = self._steps_to_the_end(starts[-1])
+            room_if_joined = self._room_to_the_end[starts[-2]]
+            if steps >= wanted:
+                wanted = self._steps_for_keys(keys, starts[-1], self._count)
+            leaves_a_rank_empty = samples < self._ranks
+            has_a_batch_of_one = samples < 2 * steps * self._ranks and room_if_joined > 2
+            has_crowded_keys = steps < wanted and room_if_joined > 1
+            if not (leaves_a_rank_empty or has_a_batch_of_one or has_crowded_keys):
+                return
+            starts.pop()

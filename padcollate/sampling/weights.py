@@ -1,0 +1,139 @@
+"""Draw an epoch in which each sample comes in proportion to its weight."""
+
+import math
+import numbers
+from collections.abc import Iterable, Mapping, Set
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from padcollate._util.checks import check_int
+from padcollate.sampling.lengths import Floats, Indices, Lengths, longest_first
+from padcollate.sampling.plan import Random, shuffled
+
+# Expected counts are fixed-point numbers, so that they add up exactly.
+_FRACTION_BITS = 31
+_ONE = 1 << _FRACTION_BITS
+_MOST_SAMPLES = 2**31
+# Samples are rounded up in strata of similar length, with about this many picks in each. Every
+# epoch then has nearly the same lengths, and so needs nearly the same number of batches.
+_STRATUM_PICKS = 8
+
+
+class WeightedDraw:
+    """Each sample's expected number of copies, rounded up or down at random.
+
+    The samples that are rounded up are the epoch's picks.
+    """
+
+    def __init__(self, lengths: Lengths, weights: Floats, samples: int) -> None:
+        weights = weights / weights.max()
+        expected = np.rint(weights * (samples / math.fsum(weights.data) * _ONE)).astype(np.int64)
+        self.most_copies = int(-(-expected.max() // _ONE))
+        self._certain = expected >> _FRACTION_BITS
+        # The samples that may come once more, from the longest down.
+        uncertain = np.flatnonzero(expected % _ONE)
+        self._uncertain = uncertain[longest_first(lengths[uncertain])]
+        self._chances = expected[self._uncertain] % _ONE
+        self._picks = samples - int(self._certain.sum())
+        stratum = _ONE * max(_STRATUM_PICKS, -(-self._picks // (2**16 - 2)))
+        self._strata = (self._chances.cumsum() // stratum).astype(np.uint16)
+
+    def picks(self, random: Random) -> Indices:
+        """Systematic sampling, in an order that is shuffled within each stratum."""
+        order = shuffled(random, len(self._uncertain))
+        order = order[np.argsort(self._strata[order], kind="stable")]
+        ends = self._chances[order].cumsum()
+        if not self._picks:
+            return order[:0]
+        # Rounding may have left the chances a little short of the number of picks.
+        first = random.randint(min(_ONE, ends[-1] - (self._picks - 1) * _ONE), dtype=np.int64)
+        points = first + np.arange(self._picks, dtype=np.int64) * _ONE
+        return order[np.searchsorted(ends, points, "right")]
+
+    def longest_picks(self) -> Indices:
+        """The first samples of each stratum: no epoch's n-th longest pick is longer than theirs."""
+        numbers = np.arange(self._picks, dtype=np.int64)
+        strata = self._strata[np.searchsorted(self._chances.cumsum(), numbers * _ONE, "right")]
+        firsts = np.searchsorted(self._strata, strata)
+        picks: Indices = np.maximum.accumulate(firsts - numbers) + numbers
+        return picks
+
+    def counts(self, picks: Indices) -> Indices:
+        """The copies of each sample."""
+        counts: Indices = self._certain.copy()
+        counts[self._uncertain[picks]] += 1
+        return counts
+
+
+class Weights(NamedTuple):
+    """A weight for each sample, and how many samples an epoch draws."""
+
+    values: Floats
+    samples: int
+
+    def without(self, skipped: Indices) -> Floats:
+        values = self.values.copy()
+        values[skipped] = 0
+        return values
+
+
+def as_weights(
+    given: Any, samples_per_epoch: int | None, count: int, skipped: Indices, shuffle: bool
+) -> Weights | None:
+    """None if each of the `count` samples simply comes once."""
+    if given is None and samples_per_epoch is None:
+        return None
+    if not shuffle:
+        option = "samples_per_epoch" if given is None else "weights"
+        raise ValueError(f"With {option}, samples are drawn at random. Pass shuffle=True.")
+    values = np.ones(count) if given is None else _checked(given, count)
+    if samples_per_epoch is None:
+        samples = count - len(skipped)
+    elif (samples := check_int("samples_per_epoch", samples_per_epoch)) >= _MOST_SAMPLES:
+        raise ValueError(f"samples_per_epoch must be below {_MOST_SAMPLES:,}, not {samples:,}.")
+    weights = Weights(values, samples)
+    if not weights.without(skipped).any():
+        left = " once the oversized samples are skipped" if len(skipped) else ""
+        raise ValueError(f"No sample has a weight above zero{left}, so none can be drawn.")
+    return weights
+
+
+def _checked(given: Any, count: int) -> Floats:
+    weights = _as_array(given)
+    if len(weights) != count:
+        raise ValueError(
+            f"There are {len(weights):,} weights for {count:,} samples. Give one for each "
+            "sample, in dataset order, and not one for each class."
+        )
+    if weights.ndim != 1 or weights.dtype.kind not in "biuf":
+        for index, item in enumerate(weights):
+            if not isinstance(item, numbers.Real | np.bool_) and getattr(item, "ndim", None) != 0:
+                raise ValueError(f"The weight of sample {index} is {item!r:.60}, not a number.")
+    checked = weights.astype(np.float64)
+    if not (valid := np.isfinite(checked) & (checked >= 0)).all():
+        index = int(valid.argmin())
+        raise ValueError(
+            f"The weight of sample {index} is {checked[index]}. weights must be finite and not "
+            "negative. Give 0 to a sample that should never come."
+        )
+    if count and not checked.any():
+        raise ValueError("The weights are all zero. Give at least one sample a weight above zero.")
+    return checked
+
+
+def _as_array(given: Any) -> NDArray[Any]:
+    if isinstance(given, torch.Tensor):
+        given = given.detach().to("cpu", torch.float64).numpy()
+    if getattr(given, "ndim", None) == 0:
+        given = given.item()
+    if isinstance(given, str | bytes | Mapping | Set) or not isinstance(given, Iterable):
+        raise ValueError(
+            "weights must list one number for each sample, in dataset order, and this is a "
+            f"{type(given).__name__}. For a weight by class: [by_class[c] for c in labels]."
+        )
+    if hasattr(given, "__array__"):
+        return np.asarray(given)
+    return np.asarray(list(given), object)
