@@ -78,10 +78,14 @@ class PackRows(ArrayRule):
         for row, part in enumerate(values.split(used)):
             data[row, : used[row]] = part
 
-        positions = np.arange(len(values)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-        cells = torch.from_numpy(np.repeat(starts, sizes) + positions)
+        # Said outright, since NumPy's default integers have 32 bits on Windows before 2.0.
+        firsts, numbers, counts = np.array([starts, segments, sizes], np.int64)
+        positions = np.arange(len(values), dtype=np.int64) - (counts.cumsum() - counts).repeat(
+            counts
+        )
+        cells = torch.from_numpy(firsts.repeat(counts) + positions)
         ids = []
-        for content in (np.repeat(segments, sizes), positions + self.position_start):
+        for content in (numbers.repeat(counts), positions + self.position_start):
             out = field.allocate(grid, torch.int64, value=0)
             ids.append(out.put_(cells, torch.from_numpy(content)).to(data.device))
         return PackedRows(data, ids[0], ids[1], lengths)
