@@ -47,6 +47,7 @@ _HOMES = {
     "StreamIterator": "streams.iterator",
     "StructureMismatchError": "errors",
     "TransformersCollate": "huggingface.transformers_collate",
+    "accumulate": "loading.accumulation",
     "available": "registry",
     "bucket_boundaries": "sampling",
     "check_dataset": "check",
@@ -87,6 +88,7 @@ if TYPE_CHECKING:
     from padcollate.huggingface.transformers_collate import (
         TransformersCollate as TransformersCollate,
     )
+    from padcollate.loading.accumulation import accumulate as accumulate
     from padcollate.loading.columnar import Columnar as Columnar
     from padcollate.loading.loader import make_loader as make_loader
     from padcollate.loading.measuring import measure_lengths as measure_lengths

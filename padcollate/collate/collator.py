@@ -23,6 +23,7 @@ from padcollate.fields.column import Column
 from padcollate.fields.context import DEFAULT_MAX_BYTES, Advisor, Context, Remedy
 from padcollate.registry import AUTO
 from padcollate.rules import ArrayRule, PackRows, Rule
+from padcollate.rules.rounding import Rounding
 from padcollate.structure.gathered import Gathered
 from padcollate.structure.kinds import CONTAINERS, TEXTS, Batch, Kind, Sample, StreamBatch, kind_of
 
@@ -147,6 +148,15 @@ class Collate(HasRules):
 
     def __delattr__(self, name: str) -> NoReturn:
         raise AttributeError("A Collate is immutable. Make a new one.")
+
+    def _rounds(self) -> bool:
+        rules = (*self._rules.named().values(), self._rules.default)
+        return any(rule is not None and rule._rounds() for rule in rules)
+
+    def _sample_roundings(self, sample: Sample) -> list[Rounding]:
+        tree = walk_samples(self, [sample])
+        leaves = leaves_of(tree) if tree else ()
+        return [found for leaf in leaves for found in leaf.rule._roundings(leaf.column.shapes()[0])]
 
     def _inner_rules(self) -> RuleSet:
         if self._skip_none or self._max_bytes != DEFAULT_MAX_BYTES:

@@ -21,10 +21,16 @@ class Setup:
     model: ModelFacts | None
     padding_free: bool
     multiple_of: int | None
+    boundaries: tuple[int, ...] | None = None
 
     @classmethod
     def of(
-        cls, given: Any, model: ModelFacts | None, padding_free: bool, multiple_of: int | None
+        cls,
+        given: Any,
+        model: ModelFacts | None,
+        padding_free: bool,
+        multiple_of: int | None,
+        boundaries: tuple[int, ...] | None,
     ) -> "Setup":
         tokenizer = _part(given, "PreTrainedTokenizerBase", "tokenizer")
         extractor = _part(given, "SequenceFeatureExtractor", "feature_extractor")
@@ -34,7 +40,7 @@ class Setup:
                 f"{type_name(given)}. Load one with AutoTokenizer.from_pretrained(name)."
             )
         processor = None if given is tokenizer or given is extractor else given
-        return cls(processor, tokenizer, extractor, model, padding_free, multiple_of)
+        return cls(processor, tokenizer, extractor, model, padding_free, multiple_of, boundaries)
 
     @property
     def task(self) -> Task:

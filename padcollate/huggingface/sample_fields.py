@@ -16,7 +16,7 @@ from padcollate.fields.context import Context
 from padcollate.fields.convert import has_none
 from padcollate.fields.field import field_of
 from padcollate.results import ListBatch, MaybeBatch, PackedRows, PaddedBatch, RaggedBatch
-from padcollate.rules import Pad
+from padcollate.rules import Bucket, Pad
 from padcollate.structure.containers import Keys, container_of
 from padcollate.structure.kinds import (
     Kind,
@@ -106,15 +106,21 @@ def stacked(column: Column, advice: str) -> Tensor:
 
 
 def padded(
-    column: Column, value: float, side: Side, multiple_of: int | None, dtype: torch.dtype | None
+    column: Column,
+    value: float,
+    side: Side,
+    multiple_of: int | None,
+    dtype: torch.dtype | None,
+    boundaries: tuple[int, ...] | None = None,
 ) -> PaddedBatch:
-    batch: PaddedBatch = _pad(value, side, multiple_of, dtype)._run(column)
+    options = {"value": value, "side": side, "multiple_of": multiple_of, "dtype": dtype}
+    batch: PaddedBatch = _pad(boundaries, **options)._run(column)
     return batch
 
 
 @functools.lru_cache(maxsize=64)
-def _pad(value: float, side: Side, multiple_of: int | None, dtype: torch.dtype | None) -> Pad:
-    return Pad(dim=0, value=value, side=side, multiple_of=multiple_of, dtype=dtype)
+def _pad(boundaries: tuple[int, ...] | None, **options: Any) -> Pad:
+    return Pad(dim=0, **options) if boundaries is None else Bucket(boundaries, dim=0, **options)
 
 
 def without_tensor_lists(column: Column) -> Column:

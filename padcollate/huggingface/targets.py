@@ -22,7 +22,9 @@ def take_targets(fields: Fields, setup: Setup) -> dict[str, Any]:
     batch = _collated(fields.pop("labels"), setup, has_ids=ids is not None)
     if "decoder_input_ids" in batch and "decoder_attention_mask" in fields:
         rows = without_batch_axis(fields.pop("decoder_attention_mask"), 1)
-        padded = sample_fields.padded(rows, 0, "right", setup.multiple_of, torch.int64)
+        padded = sample_fields.padded(
+            rows, 0, "right", setup.multiple_of, torch.int64, setup.boundaries
+        )
         batch["decoder_attention_mask"] = padded.data
     return batch
 
@@ -54,7 +56,9 @@ def _collated(labels: Column, setup: Setup, *, has_ids: bool) -> dict[str, Any]:
         return {"labels": found.to(torch.float32 if found.is_floating_point() else dtype)}
     labels = _without_start_token(without_batch_axis(labels, 1), setup)
     # Pad on the right whatever the tokenizer says, because no mask hides a decoder's padding.
-    data = sample_fields.padded(labels, IGNORED, "right", setup.multiple_of, dtype).data
+    data = sample_fields.padded(
+        labels, IGNORED, "right", setup.multiple_of, dtype, setup.boundaries
+    ).data
     if setup.model is None or setup.model.shift is None:
         return {"labels": data}
     return {"labels": data, "decoder_input_ids": setup.model.shift(data)}

@@ -77,7 +77,7 @@ def _take_one(
         if key in fields:
             found[role] = _known_field(tokens, fields.pop(key), role, pads[role], setup)
     found |= _other_fields(tokens, fields)
-    layout = TokenLayout(tokens, found, setup.multiple_of, predicts_next)
+    layout = TokenLayout(tokens, found, setup.multiple_of, setup.boundaries, predicts_next)
     if setup.padding_free:
         return _one_row(layout, setup)
     out = _padded(layout, "right" if name.startswith("decoder") else setup.side, setup)

@@ -33,11 +33,12 @@ class TokenLayout:
     tokens: Tokens
     fields: Mapping[str, TokenField]
     multiple_of: int | None
+    boundaries: tuple[int, ...] | None
     language_model: bool
 
     def padded(self, side: Side, *, with_mask: bool, with_positions: bool) -> dict[str, Tensor]:
         batches = {
-            role: padded(rows, value, side, self.multiple_of, dtype)
+            role: padded(rows, value, side, self.multiple_of, dtype, self.boundaries)
             for role, (rows, value, dtype) in self._worth_reading().items()
         }
         out = {role: batch.data for role, batch in batches.items()}
@@ -58,13 +59,21 @@ class TokenLayout:
         }
         fields = {role: batch.values for role, batch in joined.items()}
         lengths = joined["input_ids"].lengths
-        if spare := -len(fields["input_ids"]) % (self.multiple_of or 1):
+        if spare := self._spare(len(fields["input_ids"])):
             # Round the length up with one more document, whose labels are all ignored.
             fields = {role: self._extended(role, values, spare) for role, values in fields.items()}
             lengths = torch.cat([lengths, lengths.new_tensor([spare])])
         return one_row(
             fields, lengths, language_model=self.language_model, refuse=self._refuse, in_place=True
         )
+
+    def _spare(self, tokens: int) -> int:
+        """The tokens to add to a padding-free row."""
+        width = next((step for step in self.boundaries or (tokens,) if step >= tokens), None)
+        if width is None:
+            reason = f"its {tokens:,} tokens in one row are more than the last boundary"
+            raise self._refuse("input_ids", [], reason, "Add a boundary, or lower the capacity.")
+        return width + -width % (self.multiple_of or 1) - tokens
 
     def _mask_of(self, ids: PaddedBatch) -> Tensor:
         if not ids.data.is_cpu:

@@ -1,6 +1,6 @@
 """`TransformersCollate`: a data collator that knows the tokenizer and the model."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from padcollate._util.checks import check_choice, check_int
@@ -15,6 +15,7 @@ from padcollate.huggingface.audio_fields import AUDIO_FIELDS, take_audio
 from padcollate.huggingface.collate_setup import Setup
 from padcollate.huggingface.image_families import PIXELS
 from padcollate.huggingface.images import IMAGE_FIELDS, take_images
+from padcollate.huggingface.label_count import label_count
 from padcollate.huggingface.labels import DEFAULT_MLM_PROBABILITY, LabelChoice, Labeller
 from padcollate.huggingface.model_facts import read_model
 from padcollate.huggingface.ruled_fields import checked_rules, take_ruled
@@ -23,6 +24,8 @@ from padcollate.huggingface.targets import take_targets
 from padcollate.huggingface.token_fields import id_fields, take_tokens
 from padcollate.memory.allocate import in_worker
 from padcollate.memory.transport import sendable
+from padcollate.rules import Bucket
+from padcollate.rules.rounding import Rounding
 from padcollate.structure.kinds import Sample
 
 
@@ -44,6 +47,8 @@ class TransformersCollate:
             raises `ValueError` for a model that might let one sample attend to another. Samples
             that are already packed, with `position_ids` that restart at each document, need it.
         multiple_of: Round the number of tokens in a row up to a multiple of this.
+        boundaries: Round it up to the next of these, as `Bucket` does, so that a compiled model
+            sees few shapes. They apply to a decoder's targets too. A longer row is an error.
         labels: What a language model trains on: "causal", "assistant_masks", "completion_mask" or
             "mlm". None keeps the samples' own labels.
         mlm_probability: The share of tokens that "mlm" chooses.
@@ -129,6 +134,7 @@ class TransformersCollate:
         model: Any = None,
         padding_free: bool = False,
         multiple_of: int | None = None,
+        boundaries: Sequence[int] | None = None,
         labels: LabelChoice | None = None,
         mlm_probability: float = DEFAULT_MLM_PROBABILITY,
         fields: Mapping[str, RuleSpec] | None = None,
@@ -136,10 +142,11 @@ class TransformersCollate:
         check_choice("padding_free", padding_free, (False, True))
         if multiple_of is not None:
             multiple_of = check_int("multiple_of", multiple_of)
+        steps = None if boundaries is None else Bucket(boundaries)._boundaries(0)
         # `Trainer` saves this beside the model.
         self.tokenizer = tokenizer
         facts = None if model is None else read_model(model)
-        self._setup = Setup.of(tokenizer, facts, bool(padding_free), multiple_of)
+        self._setup = Setup.of(tokenizer, facts, bool(padding_free), multiple_of, steps)
         self._labeller = Labeller(labels, mlm_probability, self._setup)
         self._rules = checked_rules(fields, self._setup, labels)
         self._setup.check()
@@ -156,11 +163,21 @@ class TransformersCollate:
             check_sendable(batch, context)
         return batch
 
+    def count_labels(self, batch: Mapping[str, Any]) -> int:
+        """The number of labels that the model's mean loss is over, for `accumulate(count=...)`.
+
+        Labels of -100 are left out, and so is the first of each row if the model predicts the next
+        token. A head with one label, or one vector, for each sample counts the samples. It raises
+        `ValueError` if the loss cannot be told, as without `model=` it often cannot.
+        """
+        return label_count(batch, self._setup, self._labeller)
+
     def __repr__(self) -> str:
         setup, labeller = self._setup, self._labeller
         options = {
             "padding_free": setup.padding_free,
             "multiple_of": setup.multiple_of,
+            "boundaries": setup.boundaries,
             "labels": labeller.choice,
             "mlm_probability": labeller.choice == "mlm" and labeller.mlm_probability,
             "fields": self._rules,
@@ -169,6 +186,24 @@ class TransformersCollate:
         parts += [f"model=<{setup.model.name}>"] if setup.model else []
         parts += [f"{key}={value!r}" for key, value in options.items() if value]
         return f"TransformersCollate({', '.join(parts)})"
+
+    def _rounds(self) -> bool:
+        setup = self._setup
+        rounds_rows = bool(setup.multiple_of or setup.boundaries) and not setup.padding_free
+        return rounds_rows or any(rule._rounds() for rule in self._rules.values())
+
+    def _sample_roundings(self, sample: Sample) -> list[Rounding]:
+        fields = sample_fields.split_fields(Context.start([sample]), optional=())
+        setup, tokens, found = self._setup, (*id_fields(fields), "labels"), []
+        for key, column in fields.items():
+            shape = column.shapes()[0]
+            if key in self._rules:
+                found += self._rules[key]._roundings(shape)
+            elif key in tokens and shape and not setup.padding_free:
+                found.append(Rounding(shape[-1], setup.multiple_of, setup.boundaries))
+            elif key in AUDIO_FIELDS and len(shape) >= AUDIO_FIELDS[key]:
+                found.append(Rounding(shape[-AUDIO_FIELDS[key]], setup.multiple_of))
+        return found
 
     def _collate(self, fields: Fields) -> dict[str, Any]:
         """Each step takes the fields that it has used out of `fields`."""

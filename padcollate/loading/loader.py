@@ -4,34 +4,48 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Sampler
 
 from padcollate._util.checks import check_int
 from padcollate.collate import Collate
-from padcollate.loading.measuring import measure_fields
+from padcollate.loading.accumulation import fixed_sizes
+from padcollate.loading.measuring import measure_fields, read_keys
 from padcollate.loading.ordering import Ordering
+from padcollate.loading.rule_rounding import rounding_options
 from padcollate.rules import Rule
 from padcollate.sampling.lengths import Oversized, as_fields
 from padcollate.sampling.plan import random_for, shuffled
 from padcollate.sampling.planners.planner import Method
 from padcollate.sampling.ranks import Ranks, refuse_second_sharding
 from padcollate.sampling.samplers import EpochSampler
+from padcollate.sampling.schedule import Stats
 from padcollate.structure.kinds import Batch, Sample
 
 CollateSpec = Callable[[list[Sample]], Batch] | str | Mapping[Any, Any] | None
 
-# The options that a pass to measure lengths shares with the loader.
+# The options that a pass to measure samples shares with the loader.
 _WORKER_OPTIONS = ("num_workers", "worker_init_fn", "multiprocessing_context", "timeout")
 
-if TYPE_CHECKING:
 
-    class Loader(DataLoader[Batch]):
-        """What editors see. With no lengths or weights, the batch sampler is torch's own."""
+class Loader(DataLoader[Batch]):
+    """What `make_loader` returns."""
 
+    if TYPE_CHECKING:  # with no lengths, weights or keys, it is torch's own
         batch_sampler: EpochSampler
 
-else:
-    Loader = DataLoader
+    def stats(self, field: str | None = None) -> Stats:
+        """The next epoch's figures, over all ranks. With no `lengths`, each sample has length 1."""
+        batches: Any = self.batch_sampler
+        if isinstance(batches, EpochSampler):
+            return batches.stats(field)
+        if isinstance(self.dataset, IterableDataset) or type(batches) is not BatchSampler:
+            raise TypeError(
+                "stats() needs a loader that chooses its own batches, and this one has a stream or "
+                "another batch sampler."
+            )
+        sizes, ranks = fixed_sizes(batches), getattr(batches.sampler, "num_replicas", 1)
+        samples, largest = int(sizes.sum()) * ranks, int(sizes.max(initial=0))
+        return Stats(samples, len(sizes) * ranks, 0.0, samples, samples, largest, 0)
 
 
 def make_loader(
@@ -42,9 +56,13 @@ def make_loader(
     lengths: Iterable[Any] | Mapping[str, Any] | str | int | None = None,
     budget: float | Mapping[str, float] | None = None,
     capacity: float | None = None,
+    rows: int | None = None,
     shuffle: bool = False,
     seed: int = 0,
     shard: bool | None = None,
+    drop_last: bool = False,
+    groups: Iterable[Any] | str | int | None = None,
+    distinct: Iterable[Any] | str | int | None = None,
     weights: Iterable[float] | None = None,
     samples_per_epoch: int | None = None,
     method: Method | None = None,
@@ -62,8 +80,15 @@ def make_loader(
     >>> [batch.lengths for batch in make_loader([[1], [2, 3], [4]], batch_size=2)]
     [tensor([1, 2]), tensor([1])]
 
-    For a map-style dataset it needs `batch_size`, `budget`, `capacity` or a `batch_sampler`. With
-    `lengths` it refuses `drop_last`, because bucketed batches differ in size by design.
+    For a map-style dataset it needs `batch_size`, `budget`, `capacity` or a `batch_sampler`. The
+    loader's `stats()` gives the next epoch's `Stats`.
+
+    With `lengths`, it takes `multiple_of` and `boundaries` from the rule that pads that field, so
+    that a budget counts that padding. To find the rule it reads three samples, and compares their
+    sizes with their lengths. That works for `Pad`, `Bucket`, `TransformersCollate`, and
+    `PadFeatures` with one of padcollate's transforms, whose lengths may be in samples or in frames.
+    Give the two options yourself for lengths in another unit, such as seconds, for a rule inside
+    `Each` or `Maybe`, and for a collate function of your own.
 
     Without `lengths`, `shard=True` makes random batches, with equal steps on every rank and no
     sample lost or repeated. With `drop_last=True` as well it uses torch's `DistributedSampler`, so
@@ -77,11 +102,14 @@ def make_loader(
             for what `measure_lengths` gives, with the loader's workers. A dataset that must be read
             is read once for all the fields. A tuple of numbers is taken as the lengths themselves,
             and not as a field's path.
-        capacity: Pack each batch up to this many tokens in all, as for padding-free training.
+        capacity, rows: Pack each batch into `rows` rows, one by default, of this many tokens.
         shuffle, seed: Whether the order is random, and which order that is. The workers' seeds come
             from torch as usual.
         shard: Under a process group, whether to give only this rank's batches.
-        weights, samples_per_epoch: As in `BucketBatchSampler`, with or without `lengths`.
+        groups, distinct: As in `BucketBatchSampler`, or the name of the field that has the keys. A
+            table or a manifest gives those at once, and any other dataset is read once for each.
+        drop_last, weights, samples_per_epoch: As in `BucketBatchSampler`. These, `groups` and
+            `distinct` work with or without `lengths`.
         method, pool_batches, multiple_of, boundaries, largest_first, oversized, rank, world_size:
             As in `BucketBatchSampler`, whose defaults None stands for. They need `lengths`.
         loader_options: Any other option of `DataLoader`, such as `num_workers`.
@@ -97,8 +125,12 @@ def make_loader(
         shuffle=shuffle,
         seed=seed,
         shard=shard,
-        drawing=_given(weights=weights, samples_per_epoch=samples_per_epoch),
+        drop_last=drop_last,
+        choosing=_given(
+            weights=weights, samples_per_epoch=samples_per_epoch, groups=groups, distinct=distinct
+        ),
         bucketing=_given(
+            rows=rows,
             method=method,
             pool_batches=pool_batches,
             multiple_of=multiple_of,
@@ -110,11 +142,14 @@ def make_loader(
         ),
     )
     ordering.check(dataset, loader_options)
-    batching = _batching(dataset, ordering, loader_options)
+    batching = _batching(dataset, collate_fn, ordering, loader_options)
     loader = Loader(dataset, collate_fn=collate_fn, **(loader_options | batching))
     is_in_order = not loader.num_workers or loader_options.get("in_order", True)
     if not is_in_order and isinstance(loader.batch_sampler, EpochSampler):
         loader.batch_sampler._arrives_in_order = False
+    if "sampler" in batching:
+        # So that one line chooses the epoch, with `lengths` or without.
+        vars(loader.batch_sampler)["set_epoch"] = getattr(loader.sampler, "set_epoch", _same_order)
     return loader
 
 
@@ -122,47 +157,65 @@ def _given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def _batching(dataset: Any, ordering: Ordering, loader_options: dict[str, Any]) -> dict[str, Any]:
+def _same_order(epoch: int) -> None:
+    """`set_epoch` for a loader that does not shuffle."""
+    check_int("epoch", epoch, least=0)
+
+
+def _batching(
+    dataset: Any, collate: Any, ordering: Ordering, loader_options: dict[str, Any]
+) -> dict[str, Any]:
     """The options of `DataLoader` that decide which samples make each batch."""
+    by_torch = {"batch_size": ordering.batch_size, "drop_last": ordering.drop_last}
     if isinstance(dataset, IterableDataset):
-        return {"batch_size": ordering.batch_size}
-    if ordering.lengths is not None:
-        lengths = _checked_lengths(dataset, ordering.lengths, loader_options)
-        return {"batch_sampler": ordering.batch_sampler(lengths)}
+        return by_torch
     # torch's DistributedSampler would repeat samples to even the ranks out.
-    if ordering.drawing or (ordering.shard and not loader_options.get("drop_last")):
-        return {"batch_sampler": ordering.batch_sampler(np.ones(len(dataset), np.int64))}
+    shares_out = ordering.shard and not ordering.drop_last
+    if ordering.lengths is not None or ordering.choosing or shares_out:
+        workers = {key: loader_options[key] for key in _WORKER_OPTIONS if key in loader_options}
+        return {"batch_sampler": _batch_sampler(dataset, collate, ordering, workers)}
     if ordering.batch_size is None:  # the user has given a batch sampler
-        return {}
+        return {"drop_last": ordering.drop_last}
     if loader_options.get("sampler") is not None:
-        return {"batch_size": ordering.batch_size}
+        return by_torch
     sampler = _plain_sampler(dataset, ordering.shuffle, ordering.seed, ordering.shard)
-    return {"batch_size": ordering.batch_size, "sampler": sampler}
+    return by_torch | {"sampler": sampler}
 
 
-def as_collate(collate: CollateSpec) -> Callable[[list[Sample]], Batch]:
-    return collate if callable(collate) and not isinstance(collate, Rule) else Collate(collate)
-
-
-def _checked_lengths(dataset: Any, lengths: Any, loader_options: Mapping[str, Any]) -> Any:
-    """With any field names measured, and as arrays, since an iterator can be read only once."""
-    fields = as_fields(_measured(dataset, lengths, loader_options))
+def _batch_sampler(
+    dataset: Any, collate: Any, ordering: Ordering, workers: Mapping[str, Any]
+) -> EpochSampler:
+    found: dict[str, Any] = {
+        option: read_keys(dataset, name, workers)
+        for option in ("groups", "distinct")
+        if type(name := ordering.choosing.get(option)) in (str, int)
+    }
+    if ordering.lengths is None:
+        return ordering.batch_sampler(np.ones(len(dataset), np.int64), **found)
+    # As arrays, since an iterator can be read only once.
+    fields = as_fields(_measured(dataset, ordering.lengths, workers))
     arrays = {name: np.stack(axes, 1) if axes[1:] else axes[0] for name, axes in fields.items()}
     if (count := len(next(iter(arrays.values())))) != len(dataset):
         raise ValueError(
             f"There are {count:,} lengths for {len(dataset):,} samples. "
             "Give one for each, in dataset order."
         )
-    return arrays.get(None, arrays)
+    if ordering.capacity is None:
+        given = ordering.bucketing | {"budget": ordering.budget}
+        found |= rounding_options(dataset, collate, fields, given, workers)
+    return ordering.batch_sampler(arrays.get(None, arrays), **found)
 
 
-def _measured(dataset: Any, lengths: Any, loader_options: Mapping[str, Any]) -> Any:
+def as_collate(collate: CollateSpec) -> Callable[[list[Sample]], Batch]:
+    return collate if callable(collate) and not isinstance(collate, Rule) else Collate(collate)
+
+
+def _measured(dataset: Any, lengths: Any, workers: Mapping[str, Any]) -> Any:
     given = dict(lengths) if isinstance(lengths, Mapping) else {None: lengths}
     names = {key: name for key, name in given.items() if _is_field_name(name, len(dataset))}
     # A dict by index, whose values are numbers, is no list of fields.
     if not names or not all(key is None or isinstance(key, str) for key in given):
         return lengths
-    workers = {key: loader_options[key] for key in _WORKER_OPTIONS if key in loader_options}
     found = measure_fields(dataset, list(names.values()), workers)
     given |= {key: found[name] for key, name in names.items()}
     return given if isinstance(lengths, Mapping) else given[None]
@@ -186,7 +239,8 @@ def _plain_sampler(dataset: Any, shuffle: bool, seed: int, shard: bool | None) -
 class _Sharded(DistributedSampler[int]):
     def __iter__(self) -> Iterator[int]:
         refuse_second_sharding("loader", "Make the loader with shard=False.")
-        return super().__iter__()
+        yield from super().__iter__()
+        self.epoch += 1
 
 
 class _Shuffled(Sampler[int]):

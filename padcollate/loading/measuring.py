@@ -13,7 +13,7 @@ from padcollate._util.formatting import listed
 from padcollate.collate.routing import Route
 from padcollate.loading import sample_shapes
 from padcollate.loading.columnar import Columnar, has_stock_rows
-from padcollate.loading.sample_shapes import UNKNOWN, Shapes, as_shapes, read_shapes
+from padcollate.loading.sample_shapes import UNKNOWN, Shapes, as_shapes, read_fields
 from padcollate.rules import Keep
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.kinds import inherits, type_name
@@ -71,6 +71,20 @@ def measure_fields(
         for name, result in _read(dataset, pending, fields, workers):
             measured[name].append(result)
     return {name: _lengths(_joined(found, len(dataset), name)) for name, found in measured.items()}
+
+
+def read_keys(dataset: Any, name: Hashable, workers: Mapping[str, Any]) -> Sequence[Any]:
+    """One field's value in every sample. Tables and manifests give it with no sample read."""
+    everything = np.arange(len(dataset))
+    keys: list[Any] = [None] * len(dataset)
+    for part in _parts(dataset, everything, everything):
+        places, found = part.places.tolist(), _known_keys(part, name)
+        if found is None:
+            rows = read_fields(dataset, places, [name], workers, sample_shapes.key_in)
+            found = [key for (key,) in rows]
+        for place, key in zip(places, found):
+            keys[place] = key
+    return sample_shapes.as_keys(keys, name)
 
 
 class _Part(NamedTuple):
@@ -155,7 +169,7 @@ def _read(
         columns = dict.fromkeys(column_for(source, name)[0] for name in names)
         dataset, indices = source.select_columns(list(columns)), parts[0].rows
         workers = {**workers, "worker_init_fn": None}
-    rows = read_shapes(dataset, indices.tolist(), names, workers)
+    rows = read_fields(dataset, indices.tolist(), names, workers, sample_shapes.shape_in)
     for name, found in zip(names, zip(*rows)):
         yield name, _Measured(places, as_shapes(found, places.tolist(), name))
 
@@ -179,6 +193,19 @@ def _known_shapes(part: _Part, name: Hashable) -> Shapes | None:
 
         shapes = table_shapes(source, name)
     return None if shapes is None else shapes[part.rows]
+
+
+def _known_keys(part: _Part, name: Hashable) -> list[Any] | None:
+    source, rows = part.source, part.rows.tolist()
+    if has_stock_rows(source, "AudioFiles") and not source._maps:
+        return [sample_shapes.key_in(source._labels_at(row), name) for row in rows]
+    if not _is_table(source) or name not in source.column_names:
+        return None
+    table = source.with_format("arrow") if hasattr(source, "with_format") else source
+    column = table[name]
+    # datasets gives a lazy column from version 4, and Arrow's own before that.
+    values = (column if hasattr(column, "to_pylist") else column[:]).to_pylist()
+    return [values[row] for row in rows]
 
 
 def _corpus_shapes(part: _Part, name: Hashable) -> Shapes | None:

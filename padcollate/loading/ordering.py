@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset
 from padcollate.sampling.samplers import BucketBatchSampler, EpochSampler, PackingBatchSampler
 from padcollate.streams.datasets import Stream
 
-_ALSO_FOR_PACKING = {"method", "oversized", "rank", "world_size"}
+_ALSO_FOR_PACKING = {"method", "oversized", "rank", "world_size", "rows"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,21 +21,24 @@ class Ordering:
     shuffle: bool
     seed: int
     shard: bool | None
+    drop_last: bool
     # The sampler's other options that were given: those that need no lengths, and those that do.
-    drawing: dict[str, Any]
+    choosing: dict[str, Any]
     bucketing: dict[str, Any]
 
-    def batch_sampler(self, lengths: Any) -> EpochSampler:
+    def batch_sampler(self, lengths: Any, **found: Any) -> EpochSampler:
+        """`found` are options that have been worked out from the dataset and the collate rule."""
         options: dict[str, Any] = {"shuffle": self.shuffle, "seed": self.seed, "shard": self.shard}
-        options |= self.bucketing | self.drawing
+        options |= self.bucketing | self.choosing | found
         if self.capacity is not None:
             return PackingBatchSampler(lengths, self.capacity, **options)
-        return BucketBatchSampler(
-            lengths, budget=self.budget, batch_size=self.batch_size, **options
-        )
+        limits: dict[str, Any] = {"budget": self.budget, "batch_size": self.batch_size}
+        return BucketBatchSampler(lengths, drop_last=self.drop_last, **limits, **options)
 
     def check(self, dataset: Any, loader_options: Mapping[str, Any]) -> None:
         """Raise `ValueError` for any option that another would override or ignore."""
+        if "rows" in self.bucketing and self.capacity is None:
+            raise ValueError("rows is the number of packed rows in a batch: pass capacity too.")
         if self.bucketing and self.lengths is None:
             option = next(iter(self.bucketing))
             raise ValueError(f"{option} is an option for bucketing: pass lengths too.")
@@ -49,18 +52,16 @@ class Ordering:
         for option in ("sampler", "batch_sampler"):
             if loader_options.get(option) is not None and self._chooses_order():
                 raise ValueError(
-                    f"{option} would choose the order, and so would lengths, weights, shuffle or "
-                    "shard. Give one or the other."
+                    f"{option} would choose the order, and so would lengths, weights, groups, "
+                    "distinct, shuffle or shard. Give one or the other."
                 )
-        if loader_options.get("drop_last"):
-            self._check_drop_last()
 
     def _chooses_order(self) -> bool:
-        return self.lengths is not None or bool(self.shuffle or self.shard or self.drawing)
+        return self.lengths is not None or bool(self.shuffle or self.shard or self.choosing)
 
     def _check_for_iterable(self, dataset: IterableDataset[Any]) -> None:
         given = {"lengths": self.lengths, "budget": self.budget, "capacity": self.capacity}
-        given |= {"shuffle": self.shuffle or None, "shard": self.shard or None, **self.drawing}
+        given |= {"shuffle": self.shuffle or None, "shard": self.shard or None, **self.choosing}
         refused = [option for option, value in given.items() if value is not None]
         is_batched = isinstance(dataset, Stream)
         if is_batched and self.batch_size is not None:
@@ -80,6 +81,11 @@ class Ordering:
             )
         if extra := self.bucketing.keys() - _ALSO_FOR_PACKING:
             raise ValueError(f"{min(extra)} is an option for bucketing, and capacity packs.")
+        if self.drop_last:
+            raise ValueError(
+                "drop_last has no meaning with capacity: packed batches differ in their number of "
+                "samples by design, and every rank gets the same number of them. Leave it out."
+            )
 
     def _check_size(self, dataset: Any, has_batch_sampler: bool) -> None:
         if self.batch_size is None and self.budget is None and not has_batch_sampler:
@@ -92,16 +98,4 @@ class Ordering:
             )
             raise ValueError(
                 f"A budget is in the unit of the samples' lengths: pass lengths={known}."
-            )
-
-    def _check_drop_last(self) -> None:
-        if self.lengths is not None:
-            raise ValueError(
-                "drop_last has no meaning with lengths: bucketed batches differ in size by design, "
-                "and dropping the short ones would lose the same kind of sample every epoch."
-            )
-        if self.drawing:
-            raise ValueError(
-                f"drop_last cannot go with {min(self.drawing)}. For full batches, make "
-                "samples_per_epoch a multiple of batch_size times the number of ranks."
             )

@@ -1,7 +1,7 @@
 """Measure fields by reading each sample, in this process or in workers."""
 
 import numbers
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -37,11 +37,15 @@ class _Fault(NamedTuple):
     after: str
 
 
-def read_shapes(
-    dataset: Any, indices: Sequence[int], names: Sequence[Hashable], workers: Mapping[str, Any]
+def read_fields(
+    dataset: Any,
+    indices: Sequence[int],
+    names: Sequence[Hashable],
+    workers: Mapping[str, Any],
+    read: Callable[[Sample, Hashable], Any],
 ) -> list[list[Any]]:
-    """For each of these samples, each field's shape. `workers` are options of `DataLoader`."""
-    measure = _Measure(names)
+    """For each of these samples, what `read` gives of each field. `workers` are DataLoader's."""
+    measure = _Measure(names, read)
     found: Iterable[list[Any]]
     if workers.get("num_workers"):
         size = max(1, min(_CHUNK, len(indices) // (4 * workers["num_workers"])))
@@ -57,14 +61,15 @@ def read_shapes(
 
 
 class _Measure:
-    def __init__(self, names: Sequence[Hashable]) -> None:
+    def __init__(self, names: Sequence[Hashable], read: Callable[[Sample, Hashable], Any]) -> None:
         self._names = names
+        self._read = read
 
     def __call__(self, samples: Iterable[Sample]) -> list[list[Any]]:
         return list(map(self.one, samples))
 
     def one(self, sample: Sample) -> list[Any]:
-        return [shape_in(sample, name) for name in self._names]
+        return [self._read(sample, name) for name in self._names]
 
 
 def shape_in(sample: Sample, name: Hashable) -> list[Any] | _Fault:
@@ -82,6 +87,22 @@ def shape_in(sample: Sample, name: Hashable) -> list[Any] | _Fault:
         fact = f"{name!r} is a {type_name(value)} that has no single length"
         return _Fault("In sample ", f", {fact}. {BY_HAND}")
     return shape
+
+
+def key_in(sample: Sample, name: Hashable) -> Any:
+    """As plain values, which a worker sends more cheaply than tensors."""
+    value = _value_in(sample, name)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def as_keys(found: Sequence[Any], name: Hashable) -> Sequence[Any]:
+    for index, key in enumerate(found):
+        if type(key) is _Fault:
+            raise ValueError(
+                f"Sample {index} has no field {name!r} to take its key from. Name a field that "
+                "every sample has, or pass one key for each sample."
+            )
+    return found
 
 
 def _value_in(sample: Sample, name: Hashable) -> Any:

@@ -20,6 +20,7 @@ from padcollate.fields import dtypes
 from padcollate.fields.arrays import marked_axes
 from padcollate.fields.column import Column
 from padcollate.fields.field import Field, apply_checked, field_of
+from padcollate.rules.rounding import Rounding
 from padcollate.structure.kinds import Sample
 
 
@@ -59,6 +60,14 @@ class Rule(ABC):
     def _alters(self) -> bool:
         """Whether unbinding the rule's output is meant to give other values than went in."""
         return False
+
+    def _rounds(self) -> bool:
+        """Whether the padded size may be other than the longest sample's."""
+        return False
+
+    def _roundings(self, shape: Sequence[int]) -> list[Rounding]:
+        """How each axis that the rule pads is rounded, for a sample of this shape."""
+        return []
 
     def _empty_value(self, example: Any) -> Any:
         """A value that the rule treats as an empty sample like `example`, or NotImplemented."""

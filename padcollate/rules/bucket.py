@@ -20,7 +20,8 @@ class Bucket(Pad):
     torch.Size([2, 8])
 
     It takes the options of `Pad`, but `size` is an upper limit here rather than a fixed size. This
-    rule does not group samples of similar length: `BucketBatchSampler` does that.
+    rule does not group samples of similar length. `make_loader` does that when it has `lengths`,
+    and gives each boundary one batch size.
 
     Args:
         boundaries: The lengths to pad to. A batch gets the smallest one that is at least as long as
@@ -41,6 +42,10 @@ class Bucket(Pad):
 
     def _rounds(self) -> bool:
         return True
+
+    def _boundaries(self, place: int) -> tuple[int, ...]:
+        steps = self.boundaries or _DEFAULT_BOUNDARIES
+        return tuple(sorted({min(step, self._limit(place) or step) for step in steps}))
 
     def _limit(self, place: int) -> int | None:
         limits = [super()._limit(place), self.boundaries[-1] if self.boundaries else None]

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ from padcollate.fields.padding import PadValue, check_pad_value
 from padcollate.registry import register
 from padcollate.results import PaddedBatch
 from padcollate.rules.base import ArrayRule
+from padcollate.rules.rounding import Rounding
 
 _KEPT: dict[str, Literal["start", "end"]] = {"keep_start": "start", "keep_end": "end"}
 
@@ -89,8 +91,19 @@ class Pad(ArrayRule):
         return batch if self.return_lengths else batch.data
 
     def _rounds(self) -> bool:
-        """Whether the padded size may be other than the longest sample's."""
         return self.size is not None or self.multiple_of is not None
+
+    def _roundings(self, shape: Sequence[int]) -> list[Rounding]:
+        cuts = bool(self.truncate)
+        return [
+            Rounding(shape[dim], _nth(self.multiple_of, place), self._boundaries(place), cuts)
+            for place, dim in enumerate(self._dims())
+            if -len(shape) <= dim < len(shape)
+        ]
+
+    def _boundaries(self, place: int) -> tuple[int, ...] | None:
+        """The sizes that the `place`-th padded axis may get, if they are few."""
+        return (size,) if (size := _nth(self.size, place)) else None
 
     def _sizes(self, field: Field, dims: tuple[int, ...]) -> list[int]:
         sizes = []

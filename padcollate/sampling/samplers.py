@@ -14,7 +14,7 @@ from padcollate._compat import callers
 from padcollate._util.checks import check_choice
 from padcollate.rules import PackRows
 from padcollate.sampling.keys import as_keys
-from padcollate.sampling.lengths import Oversized, as_fields, as_lengths
+from padcollate.sampling.lengths import Indices, Oversized, as_fields, as_lengths
 from padcollate.sampling.plan import shuffled
 from padcollate.sampling.planners.bucketing import BucketPlanner
 from padcollate.sampling.planners.packing import Packer, PackingLimits, PackingPlanner
@@ -118,6 +118,14 @@ class EpochSampler(Sampler[list[int]]):
     def __getstate__(self) -> dict[str, Any]:
         # So that a shallow copy counts its own epochs.
         return {**vars(self), "_epochs": dataclasses.replace(self._epochs, latest=None)}
+
+    def _running_sizes(self) -> tuple[Indices, float]:
+        """The sizes of the batches that the latest pass gives, and the mean of its whole epoch."""
+        running = self._epochs.latest
+        assert running is not None
+        seat = self._schedule.ranks.place().rank or 0
+        sizes = running.steps.plan.sizes[running.steps.numbers[running.start :, seat]]
+        return sizes, self._schedule.steps(running.epoch).plan.sizes.mean()
 
     @property
     def _is_untold(self) -> bool:

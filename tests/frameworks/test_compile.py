@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -38,3 +39,25 @@ def test_a_compiled_model_sees_no_more_graphs_than_boundaries(side):
 def test_transforms_compile():
     transform, clip = pc.audio.LogMel(8000, n_mels=20), torch.randn(2, 3000)
     torch.testing.assert_close(torch.compile(transform, backend="eager")(clip), transform(clip))
+
+
+def test_five_epochs_under_a_budget_stay_within_the_recompile_limit(data):
+    torch.compiler.reset()
+    lengths = np.loadtxt(data / "lengths" / "ljspeech.txt", np.int64)[:1003] // 2000
+    rule, graphs = pc.Bucket(pc.bucket_boundaries(lengths, 6), dim=0), []
+    model = torch.nn.Linear(4, 1)
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    def loss(batch):
+        return (model(batch.data)[..., 0] * batch.mask()).square().sum()
+
+    compiled = torch.compile(loss, backend=counting, fullgraph=True, dynamic=False)
+    samples = [torch.ones(length, 4) for length in lengths]
+    loader = pc.make_loader(samples, rule, lengths=lengths, budget=2000, shuffle=True)
+    for _ in range(5):
+        for batch in loader:
+            compiled(batch).backward()  # with fullgraph=True, reaching the limit is an error
+    assert 6 <= len(graphs) <= 8

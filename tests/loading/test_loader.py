@@ -1,10 +1,12 @@
 import functools
 import re
 
+import datasets
+import pyarrow
 import pytest
 import soundfile
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 import padcollate as pc
 from tests.oracles import loading_error
@@ -18,7 +20,7 @@ def order(loader):
 
 def test_it_is_a_real_dataloader_over_the_users_own_dataset():
     loader = pc.make_loader(ROWS, batch_size=16, drop_last=True)
-    assert (type(loader), loader.dataset is ROWS) == (DataLoader, True)
+    assert isinstance(loader, DataLoader) and loader.dataset is ROWS
     assert order(loader) == [list(range(start, start + 16)) for start in (0, 16, 32)]
 
 
@@ -32,6 +34,56 @@ def test_the_seed_alone_decides_the_order(options):
     assert first != second
     assert sorted(index for batch in first for index in batch) == list(range(50))
     assert epochs(1, num_workers=2, persistent_workers=True) == (first, second) != epochs(2)
+
+
+@pytest.mark.parametrize("options", [{}, {"lengths": list(map(len, ROWS))}, {"shard": True}])
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_one_line_chooses_the_epoch_of_any_loader(options, shuffle):
+    loader = pc.make_loader(ROWS, batch_size=4, shuffle=shuffle, **options)
+    epochs = [order(loader) for _ in range(3)]
+    loader.batch_sampler.set_epoch(1)
+    assert [order(loader), order(loader)] == epochs[1:]
+    assert (epochs[1] != epochs[2]) == shuffle
+
+
+@pytest.mark.parametrize("options", [{}, {"lengths": list(map(len, ROWS))}, {"drop_last": True}])
+def test_stats_gives_the_mean_batch_size(options):
+    loader = pc.make_loader(ROWS, batch_size=16, **options)
+    sizes = list(map(len, order(loader)))
+    assert loader.stats().mean_batch_size == sum(sizes) / len(sizes)
+
+
+def test_it_packs_several_rows():
+    lengths = list(map(len, ROWS))
+    loader = pc.make_loader(ROWS, pc.PackRows(8, rows=4), lengths=lengths, capacity=8, rows=4)
+    assert {batch.data.shape for batch in loader} == {(4, 8)}
+    assert len(loader) == -(-sum(lengths) // 32)
+    assert sorted(row.tolist() for batch in loader for row in batch.unbind()) == ROWS
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", ["list", "arrow", "table", "subset", "columnar"])
+def test_keys_may_be_named_fields(kind, workers):
+    rows = [{"id": n, "language": "xyz"[n % 3], "topic": [n // 6, 0]} for n in range(60)]
+    dataset = {
+        "list": lambda: [row | {"topic": torch.tensor(row["topic"])} for row in rows],
+        "arrow": lambda: pc.Columnar(pyarrow.Table.from_pylist(rows)),
+        "table": lambda: datasets.Dataset.from_list(rows).shuffle(seed=0).with_format("torch"),
+        "subset": lambda: Subset(datasets.Dataset.from_list(rows), list(range(59, -1, -1))),
+        "columnar": lambda: pc.Columnar(datasets.Dataset.from_list(rows).shuffle(seed=0)),
+    }[kind]()
+    options = {"groups": "language", "distinct": "topic", "num_workers": workers}
+    batches = [b["id"] for b in pc.make_loader(dataset, batch_size=5, shuffle=True, **options)]
+    assert sorted(torch.cat(batches).tolist()) == list(range(60))
+    assert all(len((ids % 3).unique()) == 1 and len((ids // 6).unique()) == 5 for ids in batches)
+
+
+def test_a_manifest_gives_its_keys_with_no_clip_read(tmp_path):
+    soundfile.write(path := tmp_path / "a.wav", torch.zeros(99), 8000)
+    clips = pc.audio.AudioFiles([{"path": path, "speaker": "ab"[n % 2]} for n in range(8)])
+    path.unlink()
+    loader = pc.make_loader(clips, batch_size=4, groups="speaker")
+    assert sorted(loader.batch_sampler) == [[0, 2, 4, 6], [1, 3, 5, 7]]
 
 
 def test_a_budget_holds():
@@ -204,9 +256,11 @@ def test_iterable_datasets_and_streams_load():
         (ROWS, {"budget": 9}, "pass lengths="),
         (
             ROWS,
-            {"batch_size": 2, "lengths": [1] * 50, "drop_last": True},
+            {"capacity": 9, "lengths": [1] * 50, "drop_last": True},
             "drop_last has no meaning",
         ),
+        (ROWS, {"batch_size": 2, "lengths": [1] * 50, "rows": 2}, "pass capacity too"),
+        (ROWS, {"batch_size": 2, "groups": "language"}, "Sample 0 has no field 'language'"),
         (ROWS, {"batch_size": 2, "lengths": [1]}, "1 lengths for 50 samples"),
         (ROWS, {"batch_size": 2, "collate_fn": list}, "second argument"),
         (ROWS, {"batch_size": 2, "sampler": [0], "shuffle": True}, "one or the other"),

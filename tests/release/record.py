@@ -28,6 +28,7 @@ BUCKETS = [
     "spread(700), budget=2000, weights=squares(700)",
     "spread(700), batch_size=8, weights=rare(700), samples_per_epoch=1003",
     "tailed(900), budget=300, oversized='alone', samples_per_epoch=400",
+    "spread(700), batch_size=8, groups=few(700), distinct=squares(700), drop_last=True",
     "long(90_000), budget=3_200_000",
     "bell(90_000), budget=20_000, weights=squares(90_000)",
 ]
@@ -58,7 +59,7 @@ SAMPLERS = OTHERS + [
     f"pc.{kind}({arguments}{method}, **place)"
     for kind, cases in (("BucketBatchSampler", BUCKETS), ("PackingBatchSampler", PACKINGS))
     for arguments in cases
-    for method in ("", ", method='tight'")
+    for method in ("", ", method='fast'")
 ]
 # The number of ranks in each part of an epoch.
 RUNS = [(1,), (3,), (3, 2)]

@@ -178,3 +178,32 @@ def test_a_sparse_matrix_is_never_made_dense_whole():
     tracemalloc.stop()
     assert total == 4000
     assert 32 * 80_000 <= peak < 4 * 32 * 80_000
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str
+)
+@pytest.mark.parametrize("place", [{}, {"rank": 1, "world_size": 2}], ids=["alone", "a rank"])
+def test_epochs_count_on_after_set_epoch(place, options):
+    stream = pc.BucketStream(range(200), lambda n: 1 + n % 9, budget=30, **place)
+    loader, epochs = DataLoader(stream, None, collate_fn=list, **options), []
+    for epoch in (3, 4, 5):
+        stream.set_epoch(epoch)
+        epochs.append(list(loader))
+    stream.set_epoch(3)
+    assert [list(loader) for _ in range(3)] == epochs
+    assert epochs[0] != epochs[1] != epochs[2]
+
+
+@pytest.mark.parametrize(("chosen", "following"), [(0, 3), (2, 3), (7, 7)])
+def test_epochs_count_on_from_a_loaded_state_unless_a_later_one_was_chosen(chosen, following):
+    def stream(epoch):
+        made = pc.BucketStream(range(200), lambda n: 1 + n % 9, budget=30)
+        made.set_epoch(epoch)
+        return made
+
+    saved, resumed = stream(0), stream(chosen)
+    list(saved), list(saved), next(batches := iter(saved))
+    (rest := iter(resumed)).load_state_dict(batches.state_dict())
+    assert list(rest) == list(batches)
+    assert list(resumed) == list(stream(following))

@@ -1,6 +1,7 @@
 """`PadFeatures`: waveforms in, padded features out."""
 
 import dataclasses
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -30,6 +31,7 @@ from padcollate.registry import register
 from padcollate.results import PaddedBatch
 from padcollate.results.base import Result
 from padcollate.rules import Bucket, Pad, Rule
+from padcollate.rules.rounding import Rounding
 from padcollate.structure.kinds import RATE_KEYS, Sample
 
 
@@ -152,6 +154,25 @@ class PadFeatures(Rule):
 
     def _alters(self) -> bool:
         return True
+
+    def _rounds(self) -> bool:
+        return self._padding._rounds()
+
+    def _roundings(self, shape: Sequence[int]) -> list[Rounding]:
+        """In frames, and again in samples. Only our own transforms say where their frames lie."""
+        if not is_batchable(self.transform) or not shape:
+            return []
+        framing, padding = self.transform._framing, self._padding
+        in_frames = Rounding(framing.lengths(shape[-1]), self.multiple_of, padding._boundaries(0))
+        in_samples = Rounding(shape[-1], is_converted=True)
+        if in_frames.boundaries:
+            # The longest clip that has no more frames than each boundary.
+            clips = range(framing.max_samples + 1 if framing.max_samples else 2**62)
+            steps = {bisect_right(clips, n, key=framing.lengths) - 1 for n in in_frames.boundaries}
+            in_samples = in_samples._replace(boundaries=tuple(sorted(steps)))
+        elif self.multiple_of:
+            in_samples = in_samples._replace(multiple_of=self.multiple_of * framing.hop)
+        return [in_frames, in_samples]
 
     def _empty_value(self, example: Any) -> Any:
         return torch.zeros(*getattr(example, "shape", (0,))[:-1], 0, device="cpu")

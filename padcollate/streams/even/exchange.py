@@ -69,7 +69,7 @@ class Exchange:
         values: list[int] = (self._messages - (step << _VALUE_BITS)).tolist()
         if min(values) < 0 or max(values) > _FAILED:
             raise RuntimeError(
-                "The ranks are at different steps of even_steps. All of them must leave the loop "
+                "The ranks are at different steps of the loop. All of them must leave the loop "
                 "at the same step, and load states that were saved at the same step."
             )
         if _FAILED in values:

@@ -1,0 +1,173 @@
+"""`accumulate`: the batches of each optimizer step, with weights that make their losses fair."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+from padcollate._util.checks import check_int
+from padcollate.device.prefetcher import Prefetcher
+from padcollate.sampling.lengths import Indices
+from padcollate.sampling.samplers import EpochSampler
+from padcollate.streams.even.exchange import Exchange, place_in
+from padcollate.structure.kinds import Batch, type_name
+
+Step = list[tuple[Batch, float]]
+Count = Callable[[Batch], Any]
+
+# The ranks exchange numbers of 32 bits.
+_MOST_COUNTED = 2**31
+
+
+def accumulate(
+    loader: Iterable[Batch], batches: int = 1, *, count: Count | None = None
+) -> "OptimizerSteps":
+    """Yield each optimizer step's batches, as a list of `(batch, weight)`.
+
+    >>> from padcollate import make_loader
+    >>> loader = make_loader([[1], [2], [3, 4, 5, 6], [7]], lengths=[1, 1, 4, 1], budget=4)
+    >>> [[(len(batch.lengths), weight) for batch, weight in step] for step in accumulate(loader)]
+    [[(1, 0.5)], [(3, 1.5)]]
+
+    Multiply each batch's mean loss by its weight, call `backward`, and step the optimizer after the
+    list. Do not divide by `batches` too. The weights assume that the ranks' gradients are averaged,
+    as DDP and FSDP do. The result has a `len()` if the loader has, and serves for every epoch.
+
+    By default every sample of the epoch weighs the same: a batch's weight is its samples over the
+    mean number that a rank has in a step. That needs no communication. It does need to know each
+    batch's size, so the loader must come from `make_loader` or have one of padcollate's samplers or
+    a `batch_size`, and may be inside `prefetch`. Samples that `skip_none` leaves out still count.
+
+    Args:
+        loader: A loader. With `count`, any iterable of batches.
+        batches: The batches that each rank takes in a step. The last step may have fewer.
+        count: Gives the whole number of things that a batch's loss is a mean over, such as its
+            labels. Each step's gradient is then that of the mean over all of them, on all ranks and
+            in all its batches. A batch that counts 0 has the weight 0. Every rank must read the
+            steps, since they exchange their counts.
+
+    Raises:
+        ValueError: On every rank, if a step counts 0 on all of them, or if they have different
+            numbers of batches.
+    """
+    if count is not None and not callable(count):
+        raise TypeError(f"count must be a function of a batch, not {count!r:.60}.")
+    return OptimizerSteps(loader, check_int("batches", batches), count)
+
+
+class OptimizerSteps:
+    def __init__(self, loader: Any, batches: int, count: Count | None) -> None:
+        self._loader = loader
+        self._batches = batches
+        self._count = count
+        self._inner = loader._loader if isinstance(loader, Prefetcher) else loader
+        if count is None:
+            _check_sizes_are_known(self._inner)
+
+    def __len__(self) -> int:
+        return -(-len(self._loader) // self._batches)
+
+    def __iter__(self) -> Iterator[Step]:
+        return self._by_samples() if self._count is None else self._by_count(self._count)
+
+    def _by_samples(self) -> Iterator[Step]:
+        batches = iter(self._loader)
+        weights = None
+        while step := list(itertools.islice(batches, self._batches)):
+            if weights is None:  # only now has the sampler begun its pass
+                weights = iter(self._sample_weights().tolist())
+            yield [(batch, next(weights)) for batch in step]
+
+    def _sample_weights(self) -> Any:
+        sampler = self._inner.batch_sampler
+        if isinstance(sampler, EpochSampler):
+            sizes, mean = sampler._running_sizes()
+        else:
+            sizes = fixed_sizes(sampler)
+            mean = sizes.mean()
+        return sizes / (mean * len(self._loader) / len(self))
+
+    def _by_count(self, count: Count) -> Iterator[Step]:
+        exchange = Exchange(None) if place_in(None)[1] > 1 else None
+        if exchange is None:
+            _check_is_whole(self._inner)
+        steps = self._counted(count)
+        for number in itertools.count():
+            try:
+                step, counts = next(steps, ([], []))
+            except Exception as error:
+                if exchange is not None:
+                    exchange.gather(number, error)  # raises it on every rank
+                raise
+            if exchange is not None:
+                _check_equal(exchange.gather(number, len(step)))
+            if not step:
+                return
+            totals = [sum(counts)] if exchange is None else exchange.gather(number, sum(counts))
+            if not any(totals):
+                raise ValueError(
+                    f"count gave 0 for every batch of step {number}, on every rank, so there is no "
+                    "mean to take. Leave out the samples that have nothing to count, such as those "
+                    "whose labels were all truncated."
+                )
+            yield [(batch, own * len(totals) / sum(totals)) for batch, own in zip(step, counts)]
+
+    def _counted(self, count: Count) -> Iterator[tuple[list[Batch], list[int]]]:
+        batches = iter(self._loader)
+        while step := list(itertools.islice(batches, self._batches)):
+            counts = [_whole(count(batch)) for batch in step]
+            if sum(counts) >= _MOST_COUNTED:
+                raise ValueError(
+                    f"A rank's step may count up to {_MOST_COUNTED:,}: {sum(counts):,}."
+                )
+            yield step, counts
+
+
+def fixed_sizes(sampler: BatchSampler) -> Indices:
+    """The size of each of torch's own batches."""
+    starts = np.arange(len(sampler), dtype=np.int64) * sampler.batch_size
+    return np.minimum(len(sampler.sampler) - starts, sampler.batch_size)  # type: ignore[arg-type]
+
+
+def _whole(counted: Any) -> int:
+    value = counted.item() if getattr(counted, "ndim", None) == 0 else counted
+    is_whole = hasattr(value, "__index__") or (isinstance(value, float) and value.is_integer())
+    if getattr(value, "ndim", 0) or not is_whole or value < 0:
+        raise ValueError(
+            f"count must give one whole number for a batch, which is not negative, and it gave "
+            f"{counted!r:.80}. For a batch's tokens, give lengths.sum()."
+        )
+    return int(value)
+
+
+def _check_sizes_are_known(loader: Any) -> None:
+    sampler = getattr(loader, "batch_sampler", None)
+    is_mapped = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+    if not is_mapped or not (isinstance(sampler, EpochSampler) or type(sampler) is BatchSampler):
+        raise TypeError(
+            f"accumulate cannot tell how many samples the batches of this {type_name(loader)} "
+            "have, or their mean. Give it the loader from make_loader, or pass count=. For a "
+            "stream, or a loader that Accelerate has prepared, you may instead divide each batch's "
+            "summed loss by one fixed number, such as stats().mean_batch_size."
+        )
+    if loader.num_workers and not getattr(loader, "in_order", True):
+        raise ValueError("accumulate needs the batches in order. Remove in_order=False.")
+
+
+def _check_is_whole(loader: Any) -> None:
+    sampler = getattr(loader, "batch_sampler", None)
+    if isinstance(sampler, EpochSampler) and (ranks := sampler._schedule.ranks.place()[1]) > 1:
+        raise ValueError(
+            f"The loader gives one share of {ranks}, and there is no process group to add up the "
+            "counts in. Call torch.distributed.init_process_group first."
+        )
+
+
+def _check_equal(batches: list[int]) -> None:
+    if len(set(batches)) > 1:
+        raise ValueError(
+            f"The ranks have {batches!r:.200} batches for this step, and would wait for each other "
+            "forever. Make the loader with shard=True, or put a stream's loader in even_steps."
+        )
