@@ -84,10 +84,12 @@ def main() -> None:
     log_weights, loader = torch.full([3], -2.0, requires_grad=True), bucketed(train, shuffle=True)
     optimizer = torch.optim.Adam([log_weights], 0.2)
     for _ in range(4):
-        for first, second, truth in loader:
+        for [((first, second, truth), weight)] in pc.accumulate(loader):
             chances = (scores(first, second, log_weights.exp()).softmax(2) * truth.data).sum(2)
+            has_partner = truth.data.any(2)
+            losses = -((chances + 1e-6).log() * has_partner).sum(1) / has_partner.sum(1)
             optimizer.zero_grad()
-            (chances[truth.data.any(2)] + 1e-6).log().mean().neg().backward()
+            (losses.mean() * weight).backward()
             optimizer.step()
 
     for name, weights in {"Hamming": torch.tensor([0, 1, 0]), "Trained": log_weights.exp()}.items():

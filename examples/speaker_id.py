@@ -1,7 +1,7 @@
 """Train a small network to name speakers, from random crops and their log-mel features.
 
-    python examples/speaker_id.py          # on voices that it makes
-    python examples/speaker_id.py SOURCE   # on your own
+    python examples/speaker_id.py                               # on voices that it makes
+    torchrun --nproc-per-node=2 examples/speaker_id.py SOURCE   # on your own, on any ranks
 
 SOURCE is a manifest with a speaker column, a folder that has a folder for each speaker, or a folder
 of files with names like 7_SPEAKER_12.wav. A fifth of the clips is held out.
@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import soundfile
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import padcollate as pc
@@ -74,6 +75,17 @@ class Network(nn.Module):
         return self.head(frames.sum(-1) / features.lengths.clamp(min=1)[:, None])
 
 
+def train_epoch(model: nn.Module, optimizer: Any, loader: Any) -> None:
+    # A batch of unreadable files is None. Its rank must still join in, with a loss of zero.
+    nothing = loader.collate_fn([(torch.zeros(1600), 0)]), 0
+    for step in pc.accumulate(loader):
+        optimizer.zero_grad()
+        for pair in step:
+            (features, labels), weight = nothing if pair[0] is None else pair
+            (nn.functional.cross_entropy(model(features), labels) * weight).backward()
+        optimizer.step()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("source", nargs="?", type=Path)
@@ -82,9 +94,11 @@ def main() -> None:
     options = parser.parse_args()
     torch.manual_seed(0)
 
-    clips = open_corpus(options.source or make_voices(Path("speaker-out")))
+    rank = dist.get_rank() if dist.is_initialized() else 0
+    clips = open_corpus(options.source or make_voices(Path(f"speaker-out/rank{rank}")))
     speakers = {name: n for n, name in enumerate(dict.fromkeys(clips.column("speaker")))}
-    print(f"{len(clips)} clips of {len(speakers)} speakers, such as {list(speakers)[:6]}")
+    if rank == 0:
+        print(f"{len(clips)} clips of {len(speakers)} speakers, such as {list(speakers)[:6]}")
     if len(speakers) < 2 or speakers.keys() & {"", None}:
         raise SystemExit("Naming speakers needs at least two. List every clip's in a manifest.")
     pairs = clips.map(functools.partial(to_pair, speakers))
@@ -93,19 +107,27 @@ def main() -> None:
 
     features = PadFeatures(LogMel(16_000, hop_length=160, n_mels=40, floor=1e-6))
     collate = pc.Collate({0: features}, skip_none=True)
-    loader = pc.make_loader(train, collate, batch_size=32, shuffle=True)
-    held_out = pc.make_loader(test, collate, lengths=test.lengths, batch_size=32)
+    budget = 32 * options.seconds * 16_000  # a batch holds 32 whole crops, or more short clips
+    loader = pc.make_loader(
+        train, collate, lengths=train.lengths, budget=budget, shuffle=True, shard=True
+    )
+    held_out = pc.make_loader(test, collate, lengths=test.lengths, batch_size=32, shard=False)
     model = Network(len(speakers))
+    shared = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     for epoch in range(1, options.epochs + 1):
-        for batch, labels in filter(None, loader):  # a batch of unreadable files is None
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(model(batch), labels).backward()
-            optimizer.step()
+        train_epoch(shared, optimizer, loader)
+        if rank > 0:
+            continue
         with torch.no_grad():
             hits = torch.cat([model(x).argmax(1) == y for x, y in filter(None, held_out)])
         print(f"epoch {epoch}: {hits.float().mean():.1%} of {len(hits)} held-out clips named right")
 
 
 if __name__ == "__main__":
+    if "RANK" in os.environ:  # under torchrun
+        dist.init_process_group("gloo")
     main()
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()

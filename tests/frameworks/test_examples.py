@@ -83,10 +83,13 @@ def test_whisper_finetuning_lowers_its_loss(corpus, data, tmp_path):
     assert (saved.language, saved.task) == ("en", "transcribe")
 
 
-@pytest.mark.parametrize(("corpus", "held_out"), [(None, 24), ("fsdd", 240)])
-def test_speaker_id_names_the_speakers_of_held_out_clips(corpus, held_out, data, tmp_path):
+@pytest.mark.parametrize(
+    ("corpus", "held_out", "run"),
+    [(None, 24, python), ("fsdd", 240, python), ("fsdd", 240, torchrun)],
+)
+def test_speaker_id_names_the_speakers_of_held_out_clips(corpus, held_out, run, data, tmp_path):
     arguments = [data.resolve() / corpus] if corpus else []
-    output = python(EXAMPLES / "speaker_id.py", *arguments, cwd=tmp_path).stdout
+    output = run(EXAMPLES / "speaker_id.py", *arguments, cwd=tmp_path).stdout
     percent, count = re.findall(r"([\d.]+)% of (\d+)", output)[-1]
     assert (float(percent) >= 90, int(count)) == (True, held_out), output
 
