@@ -1,6 +1,7 @@
 """`accumulate`: the batches of each optimizer step, with weights that make their losses fair."""
 
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -72,22 +73,33 @@ class OptimizerSteps:
     def __iter__(self) -> Iterator[Step]:
         return self._by_samples() if self._count is None else self._by_count(self._count)
 
-    def _by_samples(self) -> Iterator[Step]:
-        batches = iter(self._loader)
-        weights = None
-        while step := list(itertools.islice(batches, self._batches)):
-            if weights is None:  # only now has the sampler begun its pass
-                weights = iter(self._sample_weights().tolist())
-            yield [(batch, next(weights)) for batch in step]
+    def _steps(self) -> Iterator[list[Batch]]:
+        """A short last step stops at the last batch, so that a state saved then is in its epoch."""
+        batches, left = iter(self._loader), None
+        for first in batches:
+            if left is None:  # only now has the sampler begun its pass
+                sampler = getattr(self._inner, "batch_sampler", None)
+                is_ours = isinstance(sampler, EpochSampler)
+                left = len(self._sizes()[0]) if is_ours else operator.length_hint(self._loader)
+            size = left if 0 < left < self._batches else self._batches
+            left -= size
+            yield [first, *itertools.islice(batches, size - 1)]
 
-    def _sample_weights(self) -> Any:
+    def _sizes(self) -> tuple[Indices, float]:
+        """The size of each batch of this pass, and the mean over all ranks in a whole epoch."""
         sampler = self._inner.batch_sampler
         if isinstance(sampler, EpochSampler):
-            sizes, mean = sampler._running_sizes()
-        else:
-            sizes = fixed_sizes(sampler)
-            mean = sizes.mean()
-        return sizes / (mean * len(self._loader) / len(self))
+            return sampler._running_sizes()
+        sizes = fixed_sizes(sampler)
+        return sizes, sizes.mean()
+
+    def _by_samples(self) -> Iterator[Step]:
+        weights = None
+        for step in self._steps():
+            if weights is None:
+                sizes, mean = self._sizes()
+                weights = iter((sizes / (mean * len(self._loader) / len(self))).tolist())
+            yield [(batch, next(weights)) for batch in step]
 
     def _by_count(self, count: Count) -> Iterator[Step]:
         exchange = Exchange(None) if place_in(None)[1] > 1 else None
@@ -115,8 +127,7 @@ class OptimizerSteps:
             yield [(batch, own * len(totals) / sum(totals)) for batch, own in zip(step, counts)]
 
     def _counted(self, count: Count) -> Iterator[tuple[list[Batch], list[int]]]:
-        batches = iter(self._loader)
-        while step := list(itertools.islice(batches, self._batches)):
+        for step in self._steps():
             counts = [_whole(count(batch)) for batch in step]
             if sum(counts) >= _MOST_COUNTED:
                 raise ValueError(

@@ -33,6 +33,16 @@ class Loader(DataLoader[Batch]):
     if TYPE_CHECKING:  # with no lengths, weights or keys, it is torch's own
         batch_sampler: EpochSampler
 
+    def __iter__(self) -> Any:
+        if not isinstance(sampler := self.batch_sampler, EpochSampler):
+            return super().__iter__()
+        # Workers may drain a short epoch at once, which the sampler must not take for a whole pass.
+        sampler._epochs.read_ahead = self.num_workers * (self.prefetch_factor or 0)
+        try:
+            return super().__iter__()
+        finally:
+            sampler._epochs.read_ahead = 0
+
     def stats(self, field: str | None = None) -> Stats:
         """The next epoch's figures, over all ranks. With no `lengths`, each sample has length 1."""
         batches: Any = self.batch_sampler
@@ -144,9 +154,8 @@ def make_loader(
     ordering.check(dataset, loader_options)
     batching = _batching(dataset, collate_fn, ordering, loader_options)
     loader = Loader(dataset, collate_fn=collate_fn, **(loader_options | batching))
-    is_in_order = not loader.num_workers or loader_options.get("in_order", True)
-    if not is_in_order and isinstance(loader.batch_sampler, EpochSampler):
-        loader.batch_sampler._arrives_in_order = False
+    if loader.num_workers and isinstance(loader.batch_sampler, EpochSampler):
+        loader.batch_sampler._arrives_in_order = loader_options.get("in_order", True)
     if "sampler" in batching:
         # So that one line chooses the epoch, with `lengths` or without.
         vars(loader.batch_sampler)["set_epoch"] = getattr(loader.sampler, "set_epoch", _same_order)

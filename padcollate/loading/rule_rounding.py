@@ -6,6 +6,7 @@ axis of the lengths takes the rounding of the padded axis whose sizes are neares
 
 import functools
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from padcollate.rules.rounding import Rounding
 from padcollate.sampling.lengths import Fields, Lengths
 from padcollate.sampling.sizes import (
     BucketLimits,
+    ShiftedMultiple,
     TruncatingBoundaries,
     check_by_field,
     of_field,
@@ -51,14 +53,21 @@ def rounding_options(
     indices = order[[int(share * len(order)) for share in _PROBED]].tolist()
     probed = _probe(dataset, collate, indices, workers)
 
-    multiples, boundaries = {}, {}
+    multiples, boundaries, is_matched = {}, {}, False
     for name, axes in fields.items():
         own = {option: of_field(value, name) for option, value in given.items()}
         matches = [_nearest(axis, probed) for axis in axes]
-        factors = [own.get("multiple_of"), *(m.rounding.multiple_of for m in matches if m)]
-        BucketLimits(1, None, multiple_of=factors[0])  # the user's own is checked first
-        multiples[name] = math.lcm(*filter(None, factors)) if any(factors) else None
+        is_matched |= any(matches)
+        multiples[name] = _multiple([match.rounding for match in matches if match], own)
         boundaries[name] = _boundaries(axes, matches, own)
+    if not is_matched and not given.keys() & {"multiple_of", "boundaries"}:
+        warnings.warn(
+            "The collate function rounds sizes up, and make_loader cannot tell what that means for "
+            "these lengths, so batches may exceed a budget and have many shapes. Pass multiple_of "
+            "or boundaries in the unit of the lengths, or multiple_of=1 if their field is not "
+            "rounded.",
+            stacklevel=5,
+        )
     if None in fields:
         return {"multiple_of": multiples[None], "boundaries": boundaries[None]}
     return {"multiple_of": multiples, "boundaries": boundaries}
@@ -103,6 +112,17 @@ def _nearest(lengths: Lengths, probed: Mapping[int, list[Rounding]]) -> _Match |
     )
 
 
+def _multiple(roundings: list[Rounding], own: dict[str, Any]) -> int | None:
+    """One that serves the user's own and all of a field's axes."""
+    given = BucketLimits(1, None, multiple_of=own.get("multiple_of")).multiple_of
+    factors = [factor for factor in (given, *(r.multiple_of for r in roundings)) if factor]
+    if not factors:
+        return None
+    multiple = ShiftedMultiple(math.lcm(*factors))
+    multiple.shift = max((rounding.shift for rounding in roundings), default=0)
+    return multiple
+
+
 def _boundaries(axes: list[Lengths], matches: list[_Match | None], own: dict[str, Any]) -> Any:
     """One list serves all of a field's axes, so it is that of the axis which allows most."""
     found = [(m.rounding.boundaries, m) for m in matches if m and m.rounding.boundaries]
@@ -112,9 +132,12 @@ def _boundaries(axes: list[Lengths], matches: list[_Match | None], own: dict[str
     is_certain = not error and len(found) == len(axes)
     if own.get("boundaries") is not None:
         checked = BucketLimits(1, None, boundaries=own["boundaries"])
-        if is_certain and not rounding.is_converted and len(axes) == 1:
-            _check_agree(axes[0], checked, steps)
-        return checked.boundaries
+        if rounding.is_converted:
+            _check_converted(list(checked.boundaries or ()), steps)
+        else:
+            if is_certain and len(axes) == 1:
+                _check_agree(axes[0], checked, steps)
+            return checked.boundaries
     if len(steps) == 1 and own.get("budget") is None:
         return None  # there is one shape anyway, and samples of similar length may stay together
     if rounding.truncates and len(found) == len(axes):
@@ -136,4 +159,14 @@ def _check_agree(lengths: Lengths, given: BucketLimits, rule: tuple[int, ...]) -
             f"boundaries={steps!r:.200} contradicts the collate rule, which pads a length of "
             f"{lengths[wrong[0]]} to {padded[wrong[0]]} and not to {planned[wrong[0]]}. Leave "
             "boundaries out of make_loader, which takes them from the rule."
+        )
+
+
+def _check_converted(given: list[float], rule: tuple[int, ...]) -> None:
+    """Boundaries that were converted by hand are near the exact ones, which replace them."""
+    if len(given) != len(rule) or not np.allclose(given, rule, rtol=_TOLERANCE):
+        raise ValueError(
+            f"boundaries={given!r:.200} contradicts the collate rule, whose boundaries are "
+            f"{list(rule)!r:.200} in the unit of the lengths. Leave boundaries out of make_loader, "
+            "which takes them from the rule."
         )

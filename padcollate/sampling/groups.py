@@ -1,6 +1,8 @@
 """Plan the samples that may share batches: all of them, or those with one `groups` key."""
 
 import contextlib
+import functools
+import math
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -48,13 +50,15 @@ class SampleGroup:
         *,
         draw: WeightedDraw | None,
         planner: MakePlanner,
+        distinct: Keys | None,
         shuffling: Shuffling,
         trials: int,
     ) -> None:
         self._number = number
-        self._name = name
+        self._of_group = f" of the group {name}" if name else ""
         self._members = members
         self._draw = draw
+        self._distinct = distinct
         self._shuffling = shuffling
         self._trials = trials
         self._longest = members
@@ -99,11 +103,26 @@ class SampleGroup:
         draft = self.planner.draft(samples, samples, ranks, random)
         return draft.batches(draft.steps.start)
 
+    def check_keys(self, batches: int, spare: int = 0) -> None:
+        """Whether `distinct` can part the samples in so many batches, less `spare` of them."""
+        if self._distinct is None:
+            return
+        if np.count_nonzero(self._distinct.occurrences(self._longest) >= batches) > spare:
+            key, count = self._distinct.commonest(self._longest)
+            raise ValueError(
+                f"distinct cannot part the {count:,} samples{self._of_group} with the key {key}, "
+                f"since there are only {batches:,} batches for them. Make the batches smaller, or "
+                "leave out some samples with that key."
+            )
+
     def _gives(self, draft: Draft, steps: int) -> bool:
         # With weights an epoch may have so many short samples that only batches of one fill it.
         return steps in draft.steps or (self._draw is not None and steps > draft.steps.start)
 
     def _measure(self, ranks: int) -> _Length:
+        count, rows = len(self._longest), self.planner.full_rows
+        if self._shuffling.drop_last and rows and count > (spare := self._remainder(count, ranks)):
+            self.check_keys((count - spare) // rows, spare)
         trials: list[int | None] = [] if self._draw is None else [None]
         trials += reversed(range(self._trials))
         most = _Length(0, None)
@@ -146,18 +165,24 @@ class SampleGroup:
         if not (count := self._remainder(len(samples), ranks)):
             return samples
         order = np.argsort(samples) if random is None else random.permutation(len(samples))
+        if self._distinct is not None and (rows := self.planner.full_rows):
+            # Leave out first those samples whose key has more of them than there are full batches.
+            is_surplus = (
+                self._distinct.occurrences(samples[order]) >= (len(samples) - count) // rows
+            )
+            order = order[np.argsort(is_surplus, kind="stable")]
         return np.delete(samples, order[-count:])
 
     def _too_few(self, ranks: int) -> str:
         count = len(self._longest)
-        samples = f"{count:,} samples" + (f" of the group {self._name}" if self._name else "")
+        samples = f"{count:,} samples{self._of_group}"
         if self._remainder(count, ranks) == count:
             return (
                 f"drop_last=True would leave out all {samples}, since they are too few for one "
                 f"full step on {ranks} ranks. Make the batches smaller, or remove drop_last."
             )
         if count < ranks:
-            fix = "join that group to another" if self._name else "add samples"
+            fix = "join that group to another" if self._of_group else "add samples"
         else:
             fix = f"allow larger batches, or leave out {count % ranks} samples"
             fix += ", as drop_last=True does" if self.planner.has_equal_rows else ""
@@ -171,6 +196,7 @@ def make_groups(
     layout: Layout,
     planner: MakePlanner,
     keys: Keys | None,
+    distinct: Keys | None,
     weights: Weights | None,
     shuffling: Shuffling,
 ) -> list[SampleGroup]:
@@ -195,12 +221,15 @@ def make_groups(
             WeightedDraw(layout.lengths[part], weights.values[part], share)
             for part, share in zip(parts, _shares(parts, names, weights))
         ]
-    return [
-        SampleGroup(
-            number, name, part, draw=draw, planner=planner, shuffling=shuffling, trials=trials
-        )
-        for number, (name, part, draw) in enumerate(zip(names, parts, draws))
-    ]
+    make = functools.partial(
+        SampleGroup, planner=planner, distinct=distinct, shuffling=shuffling, trials=trials
+    )
+    groups = [make(n, names[n], part, draw=draws[n]) for n, part in enumerate(parts)]
+    # A small group may get smaller batches to part its keys, but no more than the whole epoch has.
+    batches = sum(max(1, math.ceil(group.planner.load - 1e-6)) for group in groups)
+    for group in groups:
+        group.check_keys(batches)
+    return groups
 
 
 def _shares(parts: list[Indices], names: list[str | None], weights: Weights) -> list[int]:

@@ -1,13 +1,12 @@
 """Number the keys that `groups` and `distinct` give the samples."""
 
-import math
 from collections.abc import Hashable, Iterable, Mapping, Set
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from padcollate._util.formatting import shortened
-from padcollate.sampling.lengths import Indices
+from padcollate.sampling.lengths import Indices, positions
 
 
 class Keys(NamedTuple):
@@ -19,16 +18,17 @@ class Keys(NamedTuple):
     def name(self, number: int) -> str:
         return shortened(repr(self.names[number]), 80)
 
-    def check_separable(self, samples: Indices, load: float) -> None:
-        """`load` is how many batches these samples fill."""
+    def commonest(self, samples: Indices) -> tuple[str, int]:
+        """The key that most of these samples have, and how many do."""
         numbers, counts = np.unique(self.numbers[samples], return_counts=True)
-        if counts.max() > (batches := max(1, math.ceil(load - 1e-6))):
-            raise ValueError(
-                f"distinct cannot part the {counts.max():,} samples with the key "
-                f"{self.name(numbers[counts.argmax()])}: the samples that they may share a batch "
-                f"with fill only {batches:,} batches. Make the batches smaller, or leave out some "
-                "samples with that key."
-            )
+        return self.name(numbers[counts.argmax()]), int(counts.max())
+
+    def occurrences(self, samples: Indices) -> Indices:
+        """For each of these samples, how many before it have its key."""
+        order = np.argsort(numbers := self.numbers[samples], kind="stable")
+        before = np.empty(len(samples), np.int64)
+        before[order] = positions(len(samples)) - np.searchsorted(numbers[order], numbers[order])
+        return before
 
 
 def as_keys(option: str, given: Any, count: int) -> Keys | None:

@@ -39,6 +39,8 @@ class Pass:
     def __post_init__(self) -> None:
         # Where the first batch that reaches the training loop is.
         self.start = self.position
+        # How many more times its loader asks for a batch after the last, if it is read to the end.
+        self.late_requests = 0
         self._left: NDArray[Any] | None = None
         self._counted = 0
 
@@ -68,6 +70,8 @@ class Epochs:
     is_chosen: bool = False
     was_ever_chosen: bool = False
     latest: Pass | None = None
+    # The batches that a loader asks for ahead of its loop. It asks for another as it gives each.
+    read_ahead: int = 0
 
     def choose(self, epoch: int, skip_batches: int) -> None:
         epoch = check_int("epoch", epoch, least=0)
@@ -84,7 +88,9 @@ class Epochs:
         return Pass(self.epoch, self.schedule.steps(self.epoch), self.skip)
 
     def begin(self) -> Pass:
-        was_left = self.latest is not None and not self.latest.is_over
+        was_left = self.latest is not None and (
+            not self.latest.is_over or self.latest.late_requests > 0
+        )
         has_peers = self.schedule.ranks.place().world_size > 1
         if was_left and has_peers and self.schedule.shuffling.shuffle and not self.is_chosen:
             raise ValueError(
@@ -99,7 +105,7 @@ class Epochs:
         """Count on from this pass, unless another epoch has been chosen to come after it."""
         if not self.is_chosen or self.epoch == running.epoch:
             self.epoch, self.skip, self.is_chosen = running.epoch + 1, 0, False
-        self.latest = running
+        self.latest, running.late_requests = running, self.read_ahead
         return running
 
 
@@ -119,6 +125,7 @@ class BatchIterator:
     def __next__(self) -> list[int]:
         running = self._pass = self._pass or self._epochs.begin()
         if running.is_over:
+            running.late_requests -= 1
             raise StopIteration
         running.position += 1
         return running.steps.plan.batch(running.steps.numbers[running.position - 1, self._seat])

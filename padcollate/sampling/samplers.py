@@ -175,7 +175,8 @@ class BucketBatchSampler(EpochSampler):
         multiple_of, boundaries: How the collate rule rounds the longest up, so that the budget
             holds after rounding. With fields, dicts. With one length for each sample, each boundary
             has one batch size, and shorter samples fill its last step. A rank then sees at most two
-            shapes more than there are boundaries.
+            shapes more than there are boundaries. `distinct` can add some, if `weights` or
+            `drop_last` change the samples from epoch to epoch.
         largest_first: Start with the largest batch, then the one with the longest sample, so that
             running out of memory shows at once.
         oversized: What to do with a sample that exceeds the budget by itself. "error" raises,

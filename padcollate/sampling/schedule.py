@@ -99,7 +99,9 @@ class Schedule:
         self.ranks = ranks
         self.shuffling = Shuffling(bool(shuffle), check_int("seed", seed, least=0), bool(drop_last))
         self._largest_first = bool(largest_first)
-        self._groups = make_groups(layout, planner, data.groups, data.weights, self.shuffling)
+        self._groups = make_groups(
+            layout, planner, data.groups, data.distinct, data.weights, self.shuffling
+        )
         self._planned_for: dict[Place, int] = {}
         # The latest epoch that was asked for, and the figures that were asked of it.
         self._latest: tuple[tuple[int, Place], Steps] | None = None

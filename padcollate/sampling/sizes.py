@@ -35,6 +35,12 @@ class TruncatingBoundaries(list[float]):
     """The boundaries of a rule that cuts longer samples to the last one."""
 
 
+class ShiftedMultiple(int):
+    """The `multiple_of` of a rule that rounds each length as if it were `shift` longer."""
+
+    shift = 0
+
+
 @dataclass
 class BucketLimits:
     """The checked options of one field."""
@@ -53,6 +59,7 @@ class BucketLimits:
             self.budget = check_positive("budget", self.budget)
         if self.batch_size is not None:
             self.batch_size = check_int("batch_size", self.batch_size)
+        self.shift = getattr(self.multiple_of, "shift", 0)
         if self.multiple_of is not None:
             self.multiple_of = check_int("multiple_of", self.multiple_of)
         self.truncates = isinstance(self.boundaries, TruncatingBoundaries)
@@ -76,7 +83,7 @@ class BucketLimits:
             steps = np.array(self.boundaries)
             widths = np.maximum(steps[np.searchsorted(steps[:-1], widths)], widths)
         if self.multiple_of is not None:
-            widths = -(-widths // self.multiple_of) * self.multiple_of
+            widths = -((-self.shift - widths) // self.multiple_of) * self.multiple_of
         return widths
 
     def room(self, widths: Lengths) -> Indices:

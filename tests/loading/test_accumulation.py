@@ -81,6 +81,18 @@ def test_a_resumed_loader_gives_the_same_steps(options):
     assert list(pc.accumulate(resumed, 2)) == list(pc.accumulate(skipping, 2)) == rest
 
 
+@pytest.mark.parametrize("count", [None, len])
+def test_a_state_from_a_short_last_step_has_nothing_left_of_its_epoch(count):
+    def loader():
+        sampler = pc.BucketBatchSampler([1] * 20, batch_size=4)
+        return StatefulDataLoader(range(20), batch_sampler=sampler, collate_fn=list)
+
+    first, resumed = loader(), loader()
+    states = [first.state_dict() for _ in pc.accumulate(first, 3, count=count)]
+    resumed.load_state_dict(states[-1])
+    assert [list(resumed), list(resumed)] == [[], list(first)]
+
+
 def layer():
     torch.manual_seed(0)
     return torch.nn.Linear(3, 1)

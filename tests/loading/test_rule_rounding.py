@@ -80,6 +80,35 @@ def test_features_are_planned_by_their_frames(unit):
     assert {(11, 4, 40), (6, 4, 70), (4, 4, 110)} <= found
 
 
+@pytest.mark.parametrize("center", [True, False])
+@pytest.mark.parametrize("boundaries", [None, [40, 70]])
+@pytest.mark.parametrize("samples", [2559, 2560, 2561, 2815, 2816, 5120])
+def test_a_clip_at_a_multiple_of_frames_keeps_the_budget(samples, boundaries, center):
+    transform = LogMel(8000, n_fft=256, hop_length=80, n_mels=4, center=center)
+    rule = PadFeatures(transform, multiple_of=32, boundaries=boundaries)
+    clips = [torch.zeros(samples)] * 62
+    loader = pc.make_loader(clips, rule, lengths=[samples] * 62, budget=1000 * 80)
+    assert 480 <= max(rows * frames for rows, _, frames in shapes(loader, epochs=1)) <= 1000
+
+
+def test_boundaries_in_frames_are_refused_for_lengths_in_samples():
+    rule = PadFeatures(LogMel(8000, n_fft=256, hop_length=80, n_mels=4), boundaries=[40, 70])
+    clips, options = [torch.zeros(3200)] * 8, {"lengths": [3200] * 8, "budget": 5600 * 4}
+    with pytest.raises(ValueError, match=r"are \[3199, 5599\] in the unit of the lengths"):
+        pc.make_loader(clips, rule, boundaries=[40, 70], **options)
+    assert shapes(pc.make_loader(clips, rule, boundaries=[3200, 5600], **options)) == {(4, 4, 70)}
+
+
+@pytest.mark.filterwarnings("error")
+def test_lengths_in_another_unit_get_a_warning_that_its_advice_ends():
+    options = {"lengths": LENGTHS / 100, "budget": 4}
+    with pytest.warns(UserWarning, match="in the unit of the lengths") as caught:
+        pc.make_loader(ROWS, pc.Bucket([50, 100]), **options)
+    assert caught[0].filename == __file__
+    loader = pc.make_loader(ROWS, pc.Bucket([50, 100]), boundaries=[0.5, 1], **options)
+    assert {(8, 50), (4, 100)} <= shapes(loader)
+
+
 def test_the_users_own_rounding_is_added_to_the_rules():
     loader = pc.make_loader(ROWS, pc.Pad(multiple_of=6), lengths=LENGTHS, budget=400, multiple_of=4)
     widths = [-(-LENGTHS[batch].max() // 12) * 12 * len(batch) for batch in loader.batch_sampler]

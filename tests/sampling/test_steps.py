@@ -218,3 +218,18 @@ def test_drop_last_never_drops_a_whole_group():
         pc.BucketBatchSampler(
             [5] * 12, batch_size=4, groups=["en"] * 9 + ["sw"] * 3, drop_last=True
         )
+
+
+def test_a_small_group_gets_smaller_batches_to_part_its_keys():
+    groups, keys = ["en"] * 96 + ["sw"] * 12, np.arange(108) // 3
+    batches = list(pc.BucketBatchSampler([5] * 108, batch_size=32, groups=groups, distinct=keys))
+    assert sorted(map(len, batches)) == [4, 4, 4, 32, 32, 32]
+    assert all(len(set(keys[batch])) == len(batch) for batch in batches)
+
+
+def test_drop_last_keeps_batches_full_by_leaving_out_a_keys_surplus_or_names_the_key():
+    options = {"batch_size": 32, "drop_last": True}
+    sampler = pc.BucketBatchSampler([5] * 100, distinct=[0] * 4 + list(range(1, 97)), **options)
+    assert [len(batch) for _ in range(10) for batch in sampler] == [32] * 30
+    with pytest.raises(ValueError, match="4 samples with the key 0, since there are only 3"):
+        pc.BucketBatchSampler([5] * 100, distinct=np.arange(100) // 4, **options)

@@ -164,14 +164,20 @@ class PadFeatures(Rule):
             return []
         framing, padding = self.transform._framing, self._padding
         in_frames = Rounding(framing.lengths(shape[-1]), self.multiple_of, padding._boundaries(0))
+        clips = range(framing.max_samples + 1 if framing.max_samples else 2**62)
+
+        def longest_clip(frames: int) -> int:
+            return bisect_right(clips, frames, key=framing.lengths) - 1
+
         in_samples = Rounding(shape[-1], is_converted=True)
         if in_frames.boundaries:
-            # The longest clip that has no more frames than each boundary.
-            clips = range(framing.max_samples + 1 if framing.max_samples else 2**62)
-            steps = {bisect_right(clips, n, key=framing.lengths) - 1 for n in in_frames.boundaries}
-            in_samples = in_samples._replace(boundaries=tuple(sorted(steps)))
-        elif self.multiple_of:
-            in_samples = in_samples._replace(multiple_of=self.multiple_of * framing.hop)
+            steps = tuple(sorted(set(map(longest_clip, in_frames.boundaries))))
+            in_samples = in_samples._replace(boundaries=steps)
+        if self.multiple_of:
+            # Centred frames start one early, so a clip of just so many hops has one frame more.
+            hops = self.multiple_of * framing.hop
+            shift = max(0, hops - longest_clip(self.multiple_of))
+            in_samples = in_samples._replace(multiple_of=hops, shift=shift)
         return [in_frames, in_samples]
 
     def _empty_value(self, example: Any) -> Any:

@@ -28,8 +28,7 @@ class BucketPlanner:
         has_copies: bool,
     ) -> None:
         room = sizes.room[longest]
-        if distinct is not None:
-            distinct.check_separable(longest, total(1 / room))
+        self.load = total(1 / room)
         self._sizes = sizes
         self._distinct = distinct
         self._has_copies = has_copies

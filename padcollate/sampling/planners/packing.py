@@ -163,8 +163,7 @@ class PackingPlanner:
         self._packer = packer
         self._distinct = distinct
         self._has_copies = has_copies
-        if distinct is not None:
-            distinct.check_separable(longest, packer.load(longest))
+        self.load = packer.load(longest)
         self._pools = packer.pools_for(longest[self._count_alone(longest) :])
 
     def draft(

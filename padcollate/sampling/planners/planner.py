@@ -52,6 +52,8 @@ class Planner(Protocol):
     has_equal_rows: bool
     # The batch size, if nothing else limits a batch.
     full_rows: int | None
+    # How many batches its samples would fill if no space were lost.
+    load: float
 
     def draft(self, samples: Indices, longest: Indices, ranks: int, random: Random | None) -> Draft:
         """Group `samples`, which are given from the longest down, and are at least `ranks`.
