@@ -14,7 +14,11 @@ from padcollate.device.cuda import CudaCopier
 from padcollate.device.move import Mover, move_object
 from padcollate.structure.kinds import Batch, inherits, type_name
 
-_DATA_LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
+_DATA_LOADERS = (
+    "torch.utils.data.dataloader",
+    "torchdata.stateful_dataloader.stateful_dataloader",
+    "padcollate.loading.loader",
+)
 
 
 def prefetch(
@@ -233,7 +237,7 @@ class _Epoch:
 
 
 def _has_workers(loader: Any) -> bool:
-    """Whether batches come from workers through no code but torch's or torchdata's."""
+    """Whether batches come from workers through no code but torch's, torchdata's or ours."""
     methods = [getattr(type(loader), name, None) for name in ("__iter__", "_get_iterator")]
     is_plain = all(getattr(method, "__module__", None) in _DATA_LOADERS for method in methods)
     return is_plain and loader.num_workers > 0 and not loader.pin_memory

@@ -74,6 +74,11 @@ def with_a_box(samples):
     return batch, Box(batch) if samples[0][0] == 30 else None
 
 
+def test_the_buffers_of_make_loaders_workers_are_locked(simulated):
+    batches = pc.make_loader(Marked(20), pc.Stack(), batch_size=2, num_workers=1)
+    assert any(bool(simulated.locked) for _ in pc.prefetch(batches, "cuda"))
+
+
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
 def test_user_code_never_sees_locked_memory(simulated, method):
     def looking(batches):

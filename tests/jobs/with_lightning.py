@@ -49,13 +49,13 @@ def fit(folder, devices, epochs, workers=0, checkpoint=None, kind=Model, **optio
 
 def fit_stream(*arguments, **options):
     """The manual's recipe, with files of 5, 77 and 9 samples in place of its data."""
-    *_, code, settings = recipe("frameworks.md", "class StreamModel").split("\n\n\n")
+    *_, code, _ = recipe("frameworks.md", "class StreamModel").split("\n\n\n")
     samples = toy.samples()
     files = [samples[:5], samples[5:82], samples[82:]]
     stream = pc.BucketStream(files, toy.length, budget=60, reader=iter, shard=True)
     names = {"pc": pc, "Model": Model, "stream": stream}
-    exec(f"{code}\n{settings.splitlines()[0]}", names)
-    return fit(*arguments, kind=names["StreamModel"], **names["options"], **options)
+    exec(code, names)
+    return fit(*arguments, kind=names["StreamModel"], **options)
 
 
 if __name__ == "__main__":
