@@ -46,7 +46,8 @@ class Plan(NamedTuple):
         return np.diff(self.offsets)
 
     def batch(self, number: int) -> list[int]:
-        members: list[int] = self.indices[self.offsets[number] : self.offsets[number + 1]].tolist()
+        indices, offsets = self
+        members: list[int] = indices[offsets.item(number) : offsets.item(number + 1)].tolist()
         return members
 
     def batch_numbers(self) -> Indices:

@@ -128,7 +128,9 @@ class BatchIterator:
             running.late_requests -= 1
             raise StopIteration
         running.position += 1
-        return running.steps.plan.batch(running.steps.numbers[running.position - 1, self._seat])
+        return running.steps.plan.batch(
+            running.steps.numbers.item(running.position - 1, self._seat)
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """Which samples are still to come, as JSON-safe values. It is the same on every rank."""

@@ -156,9 +156,9 @@ class BucketBatchSampler(EpochSampler):
         batch_size: The most samples in a batch. Give this, `budget`, or both.
         shuffle: If False, every epoch is the same, sorted from longest to shortest.
         seed: Decides every epoch's batches.
-        method: "tight", the default, sorts all samples by length plus a little noise, and splits up
-            to 40 of the steps that pad most. "fast" sorts random pools of samples. It pads more,
-            and is quicker to plan. It makes no difference with `boundaries`, or with several fields
+        method: "tight", the default, sorts all samples by length plus a little noise, and splits
+            some of the steps that pad most. "fast" sorts random pools of samples. It pads more,
+            and starts sooner. It makes no difference with `boundaries`, or with several fields
             or axes.
         groups: A key for each sample. A batch holds one group, and so does a step.
         distinct: A key for each sample. No batch holds a key twice. A key with more samples than

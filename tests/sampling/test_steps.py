@@ -68,8 +68,13 @@ def test_only_a_sample_that_nothing_fits_beside_is_alone():
         assert sorted(batch for batch in sampler if len(batch) == 1) == [[0], [1]]
 
 
-def test_samples_that_must_be_alone_are_shared_out_if_two_others_can_pair():
-    (steps,) = epochs_of(2, [60, 60, 60, 1, 1], budget=60)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"boundaries": [4, 60]}, {"distinct": range(5)}],
+    ids=lambda options: "".join(options),
+)
+def test_samples_that_must_be_alone_are_shared_out_if_two_others_can_pair(options):
+    (steps,) = epochs_of(2, [60, 60, 60, 1, 1], budget=60, **options)
     assert sorted(map(len, steps[-1])) == [1, 2]
     assert samples_in(steps) == list(range(5))
     assert all(len(batch) == 1 or min(batch) > 2 for step in steps for batch in step)
@@ -106,7 +111,9 @@ def test_batch_mates_change_on_many_ranks_as_they_do_on_one():
 @pytest.mark.parametrize("ranks", [1, 2, 5])
 @pytest.mark.parametrize("limit", [{"batch_size": 16}, {"budget": 1024}], ids=str)
 @pytest.mark.parametrize(
-    "options", [{}, {"drop_last": True}, {"distinct": np.arange(1003) // 2}], ids=list
+    "options",
+    [{}, {"drop_last": True}, {"distinct": np.arange(1003) // 2}],
+    ids=lambda options: "".join(options),
 )
 def test_a_rank_sees_two_more_shapes_than_boundaries_at_most(ranks, limit, options):
     epochs = epochs_of(ranks, LENGTHS, 10, boundaries=BOUNDARIES, **limit, **options)

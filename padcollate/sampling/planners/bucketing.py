@@ -32,6 +32,7 @@ class BucketPlanner:
         self._sizes = sizes
         self._distinct = distinct
         self._has_copies = has_copies
+        self._has_little_room = room.min() < 3
         size = sizes.limits.batch_size
         self.full_rows = size if size and sizes.fits(longest, size) else None
 
@@ -71,9 +72,16 @@ class BucketPlanner:
             # Only the last block has several steps. Its larger batches take its shorter samples.
             order[blocks.edges[-2] :].sort()
             sizes[-blocks.steps[-1] :].sort()
-        has_fixed_rows = self._has_buckets or self.full_rows is not None
-        plan = Plan.of_sizes(order, sizes)
-        draft = BucketDraft(samples, self._widths, plan, ranks, in_turn, has_fixed_rows)
+        is_pooled = isinstance(self._mixing, int) and random is not None
+        draft = BucketDraft(
+            samples,
+            self._widths,
+            Plan.of_sizes(order, sizes),
+            ranks,
+            deals_in_turn=in_turn,
+            seeks_cuts=not (in_turn or is_pooled),
+            has_fixed_rows=self._has_buckets or self.full_rows is not None,
+        )
         self._check_last_block(draft, int(blocks.steps[-1]))
         return draft
 
@@ -95,8 +103,8 @@ class BucketPlanner:
             pools = pool_count(self._sizes.room[samples], mixing * ranks)
             order = _in_pools(self._sizes.lengths[samples], pools, random)
         # Samples that must be alone, or in pairs, go first, so that they leave no other alone.
-        room = self._sizes.room[samples]
-        if room.min() < 3:
+        if self._has_little_room:
+            room = self._sizes.room[samples]
             order = order[np.argsort(np.minimum(room, 3).astype(np.int8)[order], kind="stable")]
         return order
 
@@ -146,6 +154,9 @@ def _in_turns(order: Indices, keys: Indices | None, blocks: Blocks, ranks: int) 
 
     Gives the samples step by step, and within a step row by row.
     """
+    last = order[blocks.edges[-2] :]
+    if 0 < (pairs := len(last) - blocks.steps[-1] * ranks) < ranks:
+        last[:] = np.roll(last, pairs)  # so that the only batches of two have the shortest samples
     block = blocks.numbers()
     if keys is not None:
         _, firsts, own = np.unique(block * (keys.max() + 1) + keys, True, True)

@@ -1,5 +1,6 @@
 """Split a draft's steps to the number that every epoch has, and deal each step out to the ranks."""
 
+import functools
 import heapq
 import math
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import numpy as np
 from padcollate.sampling.lengths import Indices, Lengths, longest_first, positions
 from padcollate.sampling.plan import Plan
 
-# At most this many steps are split only to pad less, and at most one in so many.
+# At most this many steps are split only to pad less, and at most one in so many that pad.
 _MOST_SPLITS = 40
 _STEPS_PER_SPLIT = 8
 # Cuts are looked for in this many times as many steps: those that pad most.
@@ -26,6 +27,7 @@ class BucketDraft:
         plan: An entry for each step, with the positions in `samples` of all ranks' samples.
         deals_in_turn: Whether a step's samples go to the ranks as cards are dealt. That parts
             neighbours. Otherwise each rank takes a run of them, which pads less.
+        seeks_cuts: Whether steps are split where that saves most padding, or simply halved.
         has_fixed_rows: Whether splitting would spoil batch sizes that the user has chosen.
     """
 
@@ -34,6 +36,7 @@ class BucketDraft:
     plan: Plan
     ranks: int
     deals_in_turn: bool
+    seeks_cuts: bool
     has_fixed_rows: bool
 
     @property
@@ -44,13 +47,16 @@ class BucketDraft:
         steps = self.plan.batches
         if self.has_fixed_rows:
             return 0
-        if self.deals_in_turn:
+        if not self.seeks_cuts:
             return min(math.isqrt(steps) // 4, len(self.steps) - 1)
-        most = max(math.isqrt(steps) // 4, min(_MOST_SPLITS, steps // _STEPS_PER_SPLIT))
+        padded = int(np.count_nonzero(self._spread))
+        most = min(_MOST_SPLITS, padded // _STEPS_PER_SPLIT)
+        # Other shuffles differ from this one by about the square root.
+        most = max(most, min(math.isqrt(steps) // 2, steps // _STEPS_PER_SPLIT))
         return self._cut_to_pad_less(most).batches - steps
 
     def batches(self, steps: int) -> Plan:
-        plan = self.plan if self.deals_in_turn else self._cut_to_pad_less(steps - self.plan.batches)
+        plan = self._cut_to_pad_less(steps - self.plan.batches) if self.seeks_cuts else self.plan
         if self._most_steps(plan) < steps:
             plan = self.plan
         plan = plan.split_to(min(steps, self._most_steps(plan)), unit=2 * self.ranks)
@@ -74,20 +80,23 @@ class BucketDraft:
         """If no cut is to leave fewer than two rows."""
         return int(np.maximum(steps.sizes // (2 * self.ranks), 1).sum())
 
+    @functools.cached_property
+    def _spread(self) -> Lengths:
+        """For each step, about the padding that cuts could save."""
+        widths, sizes = self.widths[self.samples], self.plan.sizes
+        spread = self.plan.reduce(np.maximum, widths) - self.plan.reduce(np.minimum, widths)
+        return np.where(sizes >= 4 * self.ranks, spread * (sizes + 0.0), 0)
+
     def _cut_to_pad_less(self, most: int) -> Plan:
         """With up to `most` more steps, each from the cut that then saves the most padding."""
         if not most:
             return self.plan
         order, offsets = self.plan
-        widths = self.widths[self.samples][order]
-        longest = np.maximum.reduceat(widths, offsets[:-1])
-        shortest = np.minimum.reduceat(widths, offsets[:-1])
-        can_be_cut = self.plan.sizes >= 4 * self.ranks
-        spread = (longest - shortest) * (self.plan.sizes * can_be_cut + 0.0)
-        heap = []
-        for number in longest_first(spread)[: _CANDIDATES * most].tolist():
+        # Only the candidates' are filled in, each step's from the longest down.
+        widths, heap = np.empty(len(order), self.widths.dtype), []
+        for number in longest_first(self._spread)[: _CANDIDATES * most].tolist():
             start, end = offsets[number : number + 2].tolist()
-            widths[start:end] = np.sort(widths[start:end])[::-1]
+            widths[start:end] = self.widths[self.samples[np.sort(order[start:end])]]
             heap.append(self._best_cut(widths, start, end))
         heapq.heapify(heap)
 

@@ -1,4 +1,4 @@
-"""Sort random pools of samples by length, for `method="fast"` and for a stream's buffers."""
+"""Sort random pools of samples by length, as a stream does with its buffers."""
 
 from itertools import pairwise
 

@@ -33,7 +33,7 @@ def test_tight_bucketing_pads_less_and_still_mixes(shape, limit):
     fast, tight = (pc.BucketBatchSampler(lengths, method=m, **limit) for m in ("fast", "tight"))
     stats, first = tight.stats(), list(tight)
     assert stats.waste == pytest.approx(waste(lengths, first))
-    assert stats.waste < 0.85 * fast.stats().waste
+    assert stats.waste < 0.7 * fast.stats().waste
     assert len(tight) <= (1.07 if "budget" in limit else 1) * len(fast)
     assert repeat(first, list(tight)) < 110 / len(tight)
     assert all((np.diff(lengths[batch]) <= 0).all() for batch in first)
@@ -127,5 +127,5 @@ def test_many_empty_samples_do_not_make_it_pad_more_than_fast(share, empty, opti
         pc.BucketBatchSampler(lengths, budget=4096, method=method, **options).stats().waste
         for method in ("fast", "tight")
     )
-    # Rounding is most of the padding where there is any, and the same for both.
+    # With rounding, both are within a point of the least possible, and vary by epoch.
     assert tight < (1.02 if options else 1) * fast
