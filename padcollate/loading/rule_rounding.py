@@ -96,11 +96,14 @@ def _roundings(collate: Any, samples: Sequence[Sample]) -> list[Rounding]:
 
 def _nearest(lengths: Lengths, probed: Mapping[int, list[Rounding]]) -> _Match | None:
     """Of fields that are equally near, such as tokens and their labels, one that rounds wins."""
-    wanted = lengths[list(probed)]
-    matches = [
-        _Match(axis[0], np.abs(wanted - [each.size for each in axis]).sum() / (wanted.sum() or 1))
-        for axis in zip(*probed.values())
-    ]
+    # Samples may list their fields in different orders, so an axis is known by its rounding.
+    matches = []
+    for rounding in next(iter(probed.values()), []):
+        misses = [
+            min((abs(r.size - lengths[index]) for r in found if r[1:] == rounding[1:]), default=0)
+            for index, found in probed.items()
+        ]
+        matches.append(_Match(rounding, sum(misses) / (lengths[list(probed)].sum() or 1)))
     return min(
         (match for match in matches if match.error <= _TOLERANCE),
         key=lambda match: (

@@ -46,6 +46,7 @@ def test_the_planned_cells_are_the_real_ones(rule):
 @pytest.mark.parametrize("lengths", ["ids", LENGTHS, LENGTHS - 1], ids=["named", "exact", "near"])
 def test_the_rule_is_that_of_the_field_that_the_lengths_are_of(lengths):
     dataset = [{"text": [1] * 4 * len(row), "ids": row, "label": 0} for row in ROWS]
+    dataset = [dict(reversed(row.items())) if len(row["ids"]) > 60 else row for row in dataset]
     rules = {"text": pc.Bucket([512]), "ids": pc.Bucket([32, 64, 128])}
     loader = pc.make_loader(dataset, rules, lengths=lengths, budget=512, shuffle=True)
     assert {(16, 32), (8, 64), (4, 128)} <= shapes(loader, "ids")
