@@ -24,6 +24,7 @@ SECTIONS = (
     "seeking",
     "crops",
     "bucketing",
+    "steps",
     "fields",
     "packing",
     "checking",

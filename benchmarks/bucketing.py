@@ -66,7 +66,7 @@ def by_epoch(sampler: Any, read: Callable[[Any], list[int]] = list) -> Epochs:
     return epoch
 
 
-def _ours(lengths: Lengths, rate: int, pool: int) -> Epochs:
+def _fast(lengths: Lengths, rate: int, pool: int) -> Epochs:
     return by_epoch(pc.BucketBatchSampler(lengths, budget=SECONDS * rate, pool_batches=pool))
 
 
@@ -102,8 +102,8 @@ def _transformers(lengths: Lengths, rate: int, _: int) -> Epochs:
 
 # Each sampler's settings to plot. The table shows the setting 100.
 SAMPLERS = {
-    f"{OURS} tight": (_tight, (100,)),
-    OURS: (_ours, (10, 30, 100, 300)),
+    OURS: (_tight, (100,)),
+    f"{OURS} fast": (_fast, (10, 30, 100, 300)),
     "lhotse": (_lhotse, (10, 30, 100, 300)),
     "speechbrain": (_speechbrain, (10, 30, 100, 300)),
     "transformers": (_transformers, (100,)),
@@ -129,7 +129,7 @@ def _qualities() -> None:
         axes.set(title=name, xlabel="pairs that meet again (%)", ylabel="padding (%)")
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter("{x:g}")
-        ours = shown[OURS]
+        ours = shown[f"{OURS} fast"]
         met = not ours.over and all(
             ours.waste <= waste and ours.repeat <= repeat and ours.batches < batches
             for waste, repeat, batches in (TARGETS[name], shown["lhotse"][:3])
@@ -143,14 +143,19 @@ def _qualities() -> None:
     figure.savefig(data.ROOT / "build" / "waste-against-repeat.png", dpi=90)
 
 
-def _tight_qualities() -> None:
-    title = 'method="tight" beside lhotse: waste / repeat / five epochs later / batches'
-    report.table(title, "Lengths", "tight", "lhotse", "Waste over lhotse's", "Target")
+def length_sets() -> dict[str, tuple[Lengths, int]]:
+    """Lengths of several kinds, each with its budget."""
     sets = {name: (data.corpus(name)[0], SECONDS * data.corpus(name)[1]) for name in CORPORA}
     sets["Two humps"] = data.two_humps(), SECONDS * 1000
     for name, (file, longest) in data.TOKEN_SETS.items():
         sets[name] = data.tokens(file)[:100_000], 16 * longest
-    for name, (lengths, budget) in sets.items():
+    return sets
+
+
+def _tight_qualities() -> None:
+    title = 'method="tight" beside lhotse: waste / repeat / five epochs later / batches'
+    report.table(title, "Lengths", "tight", "lhotse", "Waste over lhotse's", "Target")
+    for name, (lengths, budget) in length_sets().items():
         tight = by_epoch(pc.BucketBatchSampler(lengths, budget=budget, method="tight"))
         both = [
             quality(e, lengths, budget) for e in (tight, _lhotse(lengths, budget / SECONDS, 100))
@@ -199,19 +204,21 @@ def _sizing(planner: str, count: int) -> Callable[[], int]:
 
 def planning(count: int) -> Callable[[], Any]:
     lengths = data.many_lengths(count)
-    return lambda: deque(pc.BucketBatchSampler(lengths, budget=SECONDS * 16_000), maxlen=0)
+    return lambda: deque(
+        pc.BucketBatchSampler(lengths, budget=SECONDS * 16_000, method="fast"), maxlen=0
+    )
 
 
 def _speed() -> None:
     peers = ("speechbrain", "lhotse", "transformers")
     report.speed_table(
-        "Building a sampler and listing an epoch (the limit is one stable argsort)", peers
+        'Building a "fast" sampler and listing an epoch (the limit is one stable argsort)', peers
     )
     lengths, rate = data.corpus("LibriSpeech")
     listed = lengths.tolist()
     lhotse = _lhotse(lengths, rate, 100)
     contenders = {
-        OURS: lambda: list(pc.BucketBatchSampler(lengths, budget=SECONDS * rate)),
+        OURS: lambda: list(pc.BucketBatchSampler(lengths, budget=SECONDS * rate, method="fast")),
         "speechbrain": lambda: list(_speechbrain_sampler(listed, rate, 100)),
         "lhotse": lambda: lhotse(0),
         "transformers": lambda: _transformers(lengths, rate, 0)(0),

@@ -26,7 +26,7 @@ import padcollate
 from benchmarks import data, report, samples
 from benchmarks.measure import race
 
-RELEASE = "9c5c002"
+RELEASE = "bdaea19"
 
 _OTHER = "padcollate_before"
 
@@ -35,7 +35,7 @@ Prepare = Callable[[Any], Callable[[], Any]]
 
 
 @contextlib.contextmanager
-def _package_at(commit: str) -> Iterator[Any]:
+def package_at(commit: str) -> Iterator[Any]:
     command = ["git", "archive", commit, "--", "padcollate"]
     archive = subprocess.run(command, cwd=data.ROOT, check=True, capture_output=True).stdout
     with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive)) as tar:
@@ -129,13 +129,15 @@ def _works() -> Iterator[tuple[str, Prepare]]:
     for lengths in (data.corpus("LibriSpeech")[0], data.many_lengths(10**7)):
         yield (
             f"Bucket {len(lengths):,} lengths",
-            lambda pc, n=lengths: lambda: deque(pc.BucketBatchSampler(n, budget=3_200_000), 0),
+            lambda pc, n=lengths: (
+                lambda: deque(pc.BucketBatchSampler(n, budget=3_200_000, method="tight"), 0)
+            ),
         )
     tokens = data.tokens("wikipedia-bert-512.txt")[:1_600_000].copy()
-    yield "`pack_lengths`", lambda pc: lambda: pc.pack_lengths(tokens, 512)
+    yield "`pack_lengths`", lambda pc: lambda: pc.pack_lengths(tokens, 512, method="tight")
     yield (
         "`PackingBatchSampler`",
-        lambda pc: lambda: next(iter(pc.PackingBatchSampler(tokens, 512))),
+        lambda pc: lambda: next(iter(pc.PackingBatchSampler(tokens, 512, method="tight"))),
     )
     yield "Scan FSDD spectrograms", _scanning_fsdd
     small = samples.Small(30_000)
@@ -152,7 +154,7 @@ def run() -> None:
     commit = os.environ.get("PADCOLLATE_COMMIT", RELEASE)
     report.table(f"Against commit {commit}", "Work", "Time", "Time / its time", "Target")
     torch.manual_seed(0)
-    with _package_at(commit) as before:
+    with package_at(commit) as before:
         for name, prepare in _works():
             works = {"now": prepare(padcollate), "before": prepare(before)}
             quick = race(works, rounds=1)["now"] < 0.25
