@@ -31,7 +31,7 @@ def batches(**options):
 
 
 WORKS = {
-    "tight": batches(),
+    "tight": batches(method="tight"),
     "fast": batches(method="fast"),
     "ranks": batches(rank=1, world_size=3, largest_first=True),
     "boundaries": batches(boundaries=[500, 3000], distinct=np.arange(150_000) // 2),
