@@ -21,7 +21,7 @@ class Setup:
     model: ModelFacts | None
     padding_free: bool
     multiple_of: int | None
-    boundaries: tuple[int, ...] | None = None
+    boundaries: tuple[int, ...] | None
 
     @classmethod
     def of(

@@ -10,7 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from padcollate._util.checks import check_int
 from padcollate.device.prefetcher import Prefetcher
-from padcollate.sampling.lengths import Indices
+from padcollate.sampling.lengths import Indices, positions
 from padcollate.sampling.samplers import EpochSampler
 from padcollate.streams.even.exchange import Exchange, place_in
 from padcollate.structure.kinds import Batch, type_name
@@ -138,7 +138,7 @@ class OptimizerSteps:
 
 def fixed_sizes(sampler: BatchSampler) -> Indices:
     """The size of each of torch's own batches."""
-    starts = np.arange(len(sampler), dtype=np.int64) * sampler.batch_size
+    starts = positions(len(sampler)) * sampler.batch_size
     return np.minimum(len(sampler.sampler) - starts, sampler.batch_size)  # type: ignore[arg-type]
 
 

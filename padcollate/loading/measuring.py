@@ -84,7 +84,7 @@ def read_keys(dataset: Any, name: Hashable, workers: Mapping[str, Any]) -> Seque
             found = [key for (key,) in rows]
         for place, key in zip(places, found):
             keys[place] = key
-    return sample_shapes.as_keys(keys, name)
+    return sample_shapes.checked_keys(keys, name)
 
 
 class _Part(NamedTuple):
@@ -202,9 +202,7 @@ def _known_keys(part: _Part, name: Hashable) -> list[Any] | None:
     if not _is_table(source) or name not in source.column_names:
         return None
     table = source.with_format("arrow") if hasattr(source, "with_format") else source
-    column = table[name]
-    # datasets gives a lazy column from version 4, and Arrow's own before that.
-    values = (column if hasattr(column, "to_pylist") else column[:]).to_pylist()
+    values = table[name].to_pylist()
     return [values[row] for row in rows]
 
 

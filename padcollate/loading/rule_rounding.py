@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from padcollate.rules.rounding import Rounding
-from padcollate.sampling.lengths import Fields, Lengths
+from padcollate.sampling.lengths import Fields, Lengths, longest_first
 from padcollate.sampling.sizes import (
     BucketLimits,
     ShiftedMultiple,
@@ -49,7 +49,7 @@ def rounding_options(
         return {}
     for option in ("budget", "multiple_of", "boundaries"):
         check_by_field(option, given.get(option), list(fields))
-    order = np.argsort(next(iter(fields.values()))[0], kind="stable")
+    order = longest_first(next(iter(fields.values()))[0])[::-1]
     indices = order[[int(share * len(order)) for share in _PROBED]].tolist()
     probed = _probe(dataset, collate, indices, workers)
 

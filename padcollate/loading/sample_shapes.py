@@ -95,7 +95,7 @@ def key_in(sample: Sample, name: Hashable) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def as_keys(found: Sequence[Any], name: Hashable) -> Sequence[Any]:
+def checked_keys(found: Sequence[Any], name: Hashable) -> Sequence[Any]:
     for index, key in enumerate(found):
         if type(key) is _Fault:
             raise ValueError(

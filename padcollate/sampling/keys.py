@@ -31,6 +31,12 @@ class Keys(NamedTuple):
         return before
 
 
+def equal_keys_together(keys: Indices) -> Indices:
+    """An order in which equal keys follow each other, at the place of the first of them."""
+    _, firsts, own = np.unique(keys, return_index=True, return_inverse=True)
+    return np.argsort(firsts[own], kind="stable")
+
+
 def as_keys(option: str, given: Any, count: int) -> Keys | None:
     """Keys are numbered as they first appear, so every process numbers them alike."""
     if given is None:

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from padcollate._util.checks import check_int
-from padcollate.sampling.lengths import Floats, Indices, Lengths, longest_first
+from padcollate.sampling.lengths import Floats, Indices, Lengths, longest_first, positions
 from padcollate.sampling.plan import Random, shuffled
 
 # Expected counts are fixed-point numbers, so that they add up exactly.
@@ -50,12 +50,12 @@ class WeightedDraw:
             return order[:0]
         # Rounding may have left the chances a little short of the number of picks.
         first = random.randint(min(_ONE, ends[-1] - (self._picks - 1) * _ONE), dtype=np.int64)
-        points = first + np.arange(self._picks, dtype=np.int64) * _ONE
+        points = first + positions(self._picks) * _ONE
         return order[np.searchsorted(ends, points, "right")]
 
     def longest_picks(self) -> Indices:
         """The first samples of each stratum: no epoch's n-th longest pick is longer than theirs."""
-        numbers = np.arange(self._picks, dtype=np.int64)
+        numbers = positions(self._picks)
         strata = self._strata[np.searchsorted(self._chances.cumsum(), numbers * _ONE, "right")]
         firsts = np.searchsorted(self._strata, strata)
         picks: Indices = np.maximum.accumulate(firsts - numbers) + numbers

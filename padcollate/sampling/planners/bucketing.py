@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from padcollate.sampling.keys import Keys
+from padcollate.sampling.keys import Keys, equal_keys_together
 from padcollate.sampling.lengths import Indices, Lengths, longest_first, positions, total
 from padcollate.sampling.plan import Plan, Random, shuffled
 from padcollate.sampling.planners.cutting import Blocks, Cutter
@@ -159,8 +159,7 @@ def _in_turns(order: Indices, keys: Indices | None, blocks: Blocks, ranks: int) 
         last[:] = np.roll(last, pairs)  # so that the only batches of two have the shortest samples
     block = blocks.numbers()
     if keys is not None:
-        _, firsts, own = np.unique(block * (keys.max() + 1) + keys, True, True)
-        order = order[np.argsort(firsts[own], kind="stable")]
+        order = order[equal_keys_together(block * (keys.max() + 1) + keys)]
     place = positions(len(order)) - blocks.edges[block]
     step = (blocks.steps.cumsum() - blocks.steps)[block] + place // ranks % blocks.steps[block]
     return order[longest_first(step.max() - step)]

@@ -8,7 +8,7 @@ import functools
 
 import numpy as np
 
-from padcollate.sampling.lengths import Floats, Indices, Lengths, longest_first, total
+from padcollate.sampling.lengths import Floats, Indices, Lengths, longest_first, positions, total
 from padcollate.sampling.plan import Plan, Random
 from padcollate.sampling.planners.noise import calibrated_noise, can_mix, tailed_noise
 
@@ -55,7 +55,7 @@ class NoisySort:
 def noisy_order(scale: Floats, random: Random | None, noise: float) -> Indices:
     """Positions in `scale`, which descends."""
     if random is None or not noise:
-        return np.arange(len(scale), dtype=np.int64)
+        return positions(len(scale))
     # The noise only raises keys. A short sample in a batch of long ones pads only itself, and a
     # long one among short ones would pad them all.
     keys = tailed_noise(random, len(scale))

@@ -11,7 +11,7 @@ import numpy as np
 
 from padcollate._util.checks import check_choice, check_int, check_positive
 from padcollate.rules import PackRows
-from padcollate.sampling.keys import Keys
+from padcollate.sampling.keys import Keys, equal_keys_together
 from padcollate.sampling.lengths import (
     OVERSIZED,
     Indices,
@@ -188,12 +188,12 @@ class PackingPlanner:
     def _with_keys_apart(self, shuffled: Indices, random: Random | None, pools: int) -> Plan:
         """Deal the samples of each key into different pools, and pack each pool by itself."""
         keys = shuffled if self._distinct is None else self._distinct.numbers[shuffled]
-        _, firsts, own, counts = np.unique(keys, True, True, True)
-        most, load = int(counts.max()), math.ceil(self._packer.load(shuffled))
+        most = int(np.unique(keys, return_counts=True)[1].max())
+        load = math.ceil(self._packer.load(shuffled))
         if self._distinct is None and most > 2 * load:
             most = max(1, load)  # a sample with far more copies than there are batches
         pools = max(pools, most)
-        ordered = shuffled[np.argsort(firsts[own], kind="stable")]
+        ordered = shuffled[equal_keys_together(keys)]
         pack = functools.partial(self._packer.batches, random=random, pools=1)
         return Plan.joined([pack(ordered[pool::pools]) for pool in range(pools)])
 

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from padcollate.sampling.lengths import Floats, Indices, longest_first, mean, total
+from padcollate.sampling.lengths import Floats, Indices, longest_first, mean, positions, total
 from padcollate.sampling.plan import Plan, Random, random_for
 from padcollate.sampling.planners.cutting import Cutter
 from padcollate.sampling.planners.noise import calibrated_noise, can_mix, tailed_noise
@@ -48,7 +48,7 @@ class Strips:
 
     def order(self, indices: Indices, ranks: int, random: Random | None, noise: float) -> Indices:
         """Positions in `indices`. The strips are as wide as a step of `ranks` batches is long."""
-        order = np.arange(len(indices), dtype=np.int64)
+        order = positions(len(indices))
         strips = np.zeros(len(indices), np.int64)
         share = 1 / self._sizes.room[indices]
         counts = _strip_counts(self._spreads, total(share) / ranks)
