@@ -53,7 +53,8 @@ _HOMES = {
     "check_dataset": "check",
     "default_collate": "collate",
     "even_steps": "streams.even.steps",
-    "make_loader": "loading.loader",
+    "Loader": "loading.loader",
+    "make_loader": "loading.make_loader",
     "measure_lengths": "loading.measuring",
     "pack_lengths": "sampling",
     "prefetch": "device.prefetcher",
@@ -90,7 +91,8 @@ if TYPE_CHECKING:
     )
     from padcollate.loading.accumulation import accumulate as accumulate
     from padcollate.loading.columnar import Columnar as Columnar
-    from padcollate.loading.loader import make_loader as make_loader
+    from padcollate.loading.loader import Loader as Loader
+    from padcollate.loading.make_loader import make_loader as make_loader
     from padcollate.loading.measuring import measure_lengths as measure_lengths
     from padcollate.loading.sparse_rows import SparseRows as SparseRows
     from padcollate.registry import available as available, register as register

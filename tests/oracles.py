@@ -45,8 +45,12 @@ def loading_error(loader, kind=pc.CollateError):
     with pytest.raises(kind) as caught:
         list(batches)
     # Left to the garbage collector, each worker would take five seconds to go.
-    getattr(batches, "_shutdown_workers", list)()
+    getattr(getattr(batches, "_batches", batches), "_shutdown_workers", list)()
     return str(caught.value)
+
+
+def flat(batches):
+    return [sample for batch in batches for sample in batch]
 
 
 def paste(code, **names):

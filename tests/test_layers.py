@@ -21,7 +21,7 @@ LAYERS = [
     {"sampling"},
     {"rules", "registry"},
     {"fields"},
-    {"results", "memory"},
+    {"results", "memory", "frameworks"},
     {"structure"},
     {"errors", "_compat", "_util"},
 ]

@@ -3,8 +3,9 @@
 A frame counts only if its code object is the very one that is looked for.
 """
 
+import inspect
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import islice, pairwise
 from types import FrameType
 from typing import Any, NamedTuple
@@ -14,7 +15,6 @@ from torch.utils.data import BatchSampler
 from padcollate._compat import torch_private
 
 _MOST_FRAMES = 200
-_DEALERS = ("BatchSamplerShard", "IterableDatasetShard", "DataLoaderDispatcher")
 
 
 class Fetch(NamedTuple):
@@ -58,53 +58,35 @@ def read_by_batch_sampler() -> bool:
     return sys._getframe(2).f_code is BatchSampler.__iter__.__code__
 
 
-def read_by_accelerate() -> bool:
-    """Whether one of Accelerate's wrappers that deal data out to ranks is reading the caller."""
-    module = sys.modules.get("accelerate.data_loader")
-    wrappers = [vars(getattr(module, name)) for name in _DEALERS if hasattr(module, name)]
-    codes = {id(getattr(member, "__code__", None)) for own in wrappers for member in own.values()}
+def locals_of(function: Any) -> Mapping[str, Any] | None:
+    """The variables of the nearest running call of this function, if there is one."""
+    if function is None:
+        return None
+    code = inspect.unwrap(function).__code__
+    return next((frame.f_locals for frame in _callers() if frame.f_code is code), None)
+
+
+def is_inside(kind: type | None) -> bool:
+    """Whether one of this class's own methods is running."""
+    if kind is None:
+        return False
+    codes = {id(getattr(member, "__code__", None)) for member in vars(kind).values()}
     return any(id(frame.f_code) in codes for frame in _callers())
 
 
-def accelerate_is_resuming() -> bool:
-    """Whether a loader that Accelerate prepared is starting a pass from a loaded state."""
-    prepared = getattr(sys.modules.get("accelerate.data_loader"), "DataLoaderShard", None)
-    if prepared is None:
-        return False
-    for frame in _callers():
-        if frame.f_code is prepared.__iter__.__code__:
-            return getattr(frame.f_locals["self"], "next_iter_state", None) is not None
-    return False
+def calling_package() -> str | None:
+    """The package whose code has called padcollate."""
+    packages = map(_package, _callers())
+    return next((package for package in packages if package != "padcollate"), None)
 
 
-def restoring_by_replay() -> bool:
-    """Whether torchdata, with no workers, is restoring a state that holds only a count of batches.
-
-    It skips that many only if the iterator has no `state_dict`, and otherwise starts again.
-    """
-    state = _torchdata_state(
-        "_StatefulSingleProcessDataLoaderIter", "load_state_dict", "state_dict"
-    )
-    return bool(
-        state and state["_num_yielded"] and not state["fetcher_state"]["dataset_iter_state"]
-    )
+def instances_in(packages: Container[str]) -> Iterator[Any]:
+    """The `self` of each running method of these packages, from the nearest."""
+    return (frame.f_locals.get("self") for frame in _callers() if _package(frame) in packages)
 
 
-def steps_since_snapshot() -> int:
-    """How many batches torchdata, with workers, will skip after the state that it is restoring."""
-    state = _torchdata_state(
-        "_StatefulMultiProcessingDataLoaderIter", "__init__", "next_iter_state"
-    )
-    return int(state["_steps_since_snapshot"]) if state else 0
-
-
-def _torchdata_state(kind: str, method: str, argument: str) -> Any:
-    """The loader's state, if the caller runs inside this method of torchdata's."""
-    owner = getattr(
-        sys.modules.get("torchdata.stateful_dataloader.stateful_dataloader"), kind, None
-    )
-    code = getattr(getattr(owner, method, None), "__code__", None)
-    return next((frame.f_locals[argument] for frame in _callers() if frame.f_code is code), None)
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def names_used_by(source: Any) -> set[str]:

@@ -51,6 +51,16 @@ def is_torchs_own(function: Callable[..., Any]) -> bool:
     return getattr(function, "__globals__", None) is vars(collate)
 
 
+def map_fetcher(dataset: Any, collate_fn: Any) -> Callable[[list[int]], Any]:
+    """The function with which a DataLoader reads and collates one batch."""
+    return fetch._MapDatasetFetcher(dataset, True, collate_fn, False).fetch
+
+
+def default_store() -> Any:
+    """The key-value store that the processes met in when they joined the process group."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def shared_storage(size: int) -> torch.UntypedStorage:
     """The public way copies the storage into shared memory, and the private one does not."""
     storage: torch.UntypedStorage = (

@@ -8,7 +8,7 @@ from padcollate._util.checks import check_int
 from padcollate.check.problems import Problem as Problem
 from padcollate.check.report import Report as Report
 from padcollate.check.scan import scan, scan_with
-from padcollate.loading.loader import CollateSpec, as_collate
+from padcollate.loading.make_loader import CollateSpec, as_collate
 
 
 def check_dataset(

@@ -12,7 +12,8 @@ import torch
 from padcollate._util.loader_wrapper import LoaderWrapper
 from padcollate.device.cuda import CudaCopier
 from padcollate.device.move import Mover, move_object
-from padcollate.structure.kinds import Batch, inherits, type_name
+from padcollate.frameworks import accelerate
+from padcollate.structure.kinds import Batch, type_name
 
 _DATA_LOADERS = (
     "torch.utils.data.dataloader",
@@ -74,7 +75,7 @@ def prefetch(
     """
     if not hasattr(type(loader), "__iter__") and not hasattr(type(loader), "__getitem__"):
         raise TypeError(f"prefetch takes a loader or other iterable, not a {type_name(loader)}.")
-    if inherits(type(loader), "accelerate", "DataLoaderStateMixin"):
+    if accelerate.is_prepared(loader):
         raise ValueError(
             "This loader was prepared by Accelerate, which steps the optimizer when the last batch "
             "is read, so reading ahead would move that step. It moves batches itself: use it as it "
@@ -106,6 +107,8 @@ class _Entry(NamedTuple):
     error: Exception | None = None
     # The loader's state just after the read.
     state: Any = None
+    # For a `Loader`, instead: makes its state that of just after the read.
+    rewind: Callable[[], None] | None = None
 
 
 class _NoState(NamedTuple):
@@ -120,8 +123,8 @@ class Prefetcher(LoaderWrapper):
     as of the last batch that was yielded, so a batch that was only read ahead is not skipped on
     resuming.
 
-    On CUDA the loader's state is therefore copied for every batch. Without workers, the dataset's
-    random draws are one batch ahead of that state.
+    A `Loader`'s own state is right too. Any other loader's is copied for every batch on CUDA, and
+    without workers its dataset's random draws are one batch ahead of that state.
     """
 
     __slots__ = ("_device", "_state", "_transform", "_waiting")
@@ -185,6 +188,9 @@ class _Epoch:
         self._batches = batches
         self._waiting = waiting
         self._copier = None
+        self._bookmark = getattr(type(owner._loader), "_bookmark", None)
+        # A `Loader`'s first batch may be a peek, which reading another would make a whole pass.
+        self._reads_ahead = self._bookmark is None
         if owner._device.type == "cuda":
             self._copier = CudaCopier(owner._device, from_workers=_has_workers(owner._loader))
 
@@ -206,9 +212,14 @@ class _Epoch:
 
     def _next_copied(self, copier: CudaCopier) -> Any:
         waiting = self._waiting
-        while not waiting or (len(waiting) == 1 and waiting[0].error is None):
+        if not waiting:
             waiting.append(self._read(copier))
+        if self._reads_ahead and len(waiting) == 1 and waiting[0].error is None:
+            waiting.append(self._read(copier))
+        self._reads_ahead = True
         entry = waiting.popleft()
+        if entry.rewind is not None:
+            entry.rewind()
         self._owner._state = entry.state
         if entry.finish is not None:
             return entry.finish()
@@ -225,15 +236,18 @@ class _Epoch:
         except StopIteration:
             # Use a new exception, since the traceback would keep the loader's workers alive in a
             # reference cycle.
-            return _Entry(None, StopIteration())
+            return _Entry(None, StopIteration(), rewind=self._rewind())
         except Exception as error:
             return _Entry(None, error)
-        if not isinstance(owner, _StatefulPrefetcher):
-            return _Entry(finish)
+        if self._bookmark is not None or not isinstance(owner, _StatefulPrefetcher):
+            return _Entry(finish, rewind=self._rewind())
         try:
             return _Entry(finish, state=copy.deepcopy(owner._loader.state_dict()))
         except Exception as error:  # it matters only if the user asks for the state
             return _Entry(finish, state=_NoState(f"{type(error).__name__}: {error}"))
+
+    def _rewind(self) -> Callable[[], None] | None:
+        return self._bookmark and self._bookmark(self._owner._loader)
 
 
 def _has_workers(loader: Any) -> bool:

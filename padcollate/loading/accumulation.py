@@ -10,6 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from padcollate._util.checks import check_int
 from padcollate.device.prefetcher import Prefetcher
+from padcollate.loading.loader import Loader
 from padcollate.sampling.lengths import Indices, positions
 from padcollate.sampling.samplers import EpochSampler
 from padcollate.streams.even.exchange import Exchange, place_in
@@ -73,6 +74,10 @@ class OptimizerSteps:
     def __iter__(self) -> Iterator[Step]:
         return self._by_samples() if self._count is None else self._by_count(self._count)
 
+    def _bookmark(self) -> Callable[[], None] | None:
+        """For a `prefetch` around these steps. See `Loader._bookmark`."""
+        return self._inner._bookmark() if isinstance(self._inner, Loader) else None
+
     def _steps(self) -> Iterator[list[Batch]]:
         """A short last step stops at the last batch, so that a state saved then is in its epoch."""
         batches, left = iter(self._loader), None
@@ -89,8 +94,9 @@ class OptimizerSteps:
         """The size of each batch of this pass, and the mean over all ranks in a whole epoch."""
         sampler = self._inner.batch_sampler
         if isinstance(sampler, EpochSampler):
+            sampler._schedule.check_equal_steps()
             return sampler._running_sizes()
-        sizes = fixed_sizes(sampler)
+        sizes = _fixed_sizes(sampler)
         return sizes, sizes.mean()
 
     def _by_samples(self) -> Iterator[Step]:
@@ -136,7 +142,7 @@ class OptimizerSteps:
             yield step, counts
 
 
-def fixed_sizes(sampler: BatchSampler) -> Indices:
+def _fixed_sizes(sampler: BatchSampler) -> Indices:
     """The size of each of torch's own batches."""
     starts = positions(len(sampler)) * sampler.batch_size
     return np.minimum(len(sampler.sampler) - starts, sampler.batch_size)  # type: ignore[arg-type]
@@ -160,8 +166,7 @@ def _check_sizes_are_known(loader: Any) -> None:
         raise TypeError(
             f"accumulate cannot tell how many samples the batches of this {type_name(loader)} "
             "have, or their mean. Give it the loader from make_loader, or pass count=. For a "
-            "stream, or a loader that Accelerate has prepared, you may instead divide each batch's "
-            "summed loss by one fixed number, such as stats().mean_batch_size."
+            "stream, you may instead divide each batch's summed loss by one fixed number."
         )
     if loader.num_workers and not getattr(loader, "in_order", True):
         raise ValueError("accumulate needs the batches in order. Remove in_order=False.")
@@ -180,5 +185,5 @@ def _check_equal(batches: list[int]) -> None:
     if len(set(batches)) > 1:
         raise ValueError(
             f"The ranks have {batches!r:.200} batches for this step, and would wait for each other "
-            "forever. Make the loader with shard=True, or put a stream's loader in even_steps."
+            "forever. Use make_loader, or put a stream's loader in even_steps."
         )

@@ -1,272 +1,190 @@
-"""`make_loader`: a DataLoader with a collate function and a sampler that fit each other."""
+"""`Loader`: the DataLoader that shards itself, counts epochs, and saves its place."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping, Sized
+from typing import Any, TypeVar, cast, overload
 
-import numpy as np
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Sampler
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import DataLoader
 
-from padcollate._util.checks import check_int
-from padcollate.collate import Collate
-from padcollate.loading.accumulation import fixed_sizes
-from padcollate.loading.measuring import measure_fields, read_keys
-from padcollate.loading.ordering import Ordering
-from padcollate.loading.rule_rounding import rounding_options
-from padcollate.rules import Rule
-from padcollate.sampling.lengths import Oversized, as_fields
-from padcollate.sampling.plan import random_for, shuffled
-from padcollate.sampling.planners.planner import Method
-from padcollate.sampling.ranks import Ranks, refuse_second_sharding
-from padcollate.sampling.samplers import EpochSampler
+from padcollate.frameworks.accelerate import Preparable
+from padcollate.frameworks.lightning import LoaderSampler
+from padcollate.loading.draws import BaseSeed
+from padcollate.loading.gathering import restored_on_ranks
+from padcollate.loading.iterator import LoaderIterator, Reader
+from padcollate.loading.progress import Progress
+from padcollate.sampling.samplers import EpochSampler, plain_schedule
 from padcollate.sampling.schedule import Stats
-from padcollate.structure.kinds import Batch, Sample
+from padcollate.structure.kinds import Batch
 
-CollateSpec = Callable[[list[Sample]], Batch] | str | Mapping[Any, Any] | None
-
-# The options that a pass to measure samples shares with the loader.
-_WORKER_OPTIONS = ("num_workers", "worker_init_fn", "multiprocessing_context", "timeout")
+T = TypeVar("T")
+Array = TypeVar("Array", bound=Tensor | NDArray[Any])
 
 
-class Loader(DataLoader[Batch]):
-    """What `make_loader` returns."""
+class Loader(Preparable, DataLoader[Batch]):
+    """The `DataLoader` that `make_loader` returns for a map-style dataset.
 
-    if TYPE_CHECKING:  # with no lengths, weights or keys, it is torch's own
-        batch_sampler: EpochSampler
+    >>> from padcollate import make_loader
+    >>> loader = make_loader(range(6), list, batch_size=2)
+    >>> batches = iter(loader)
+    >>> next(batches), next(batches)
+    ([0, 1], [2, 3])
+    >>> resumed = make_loader(range(6), list, batch_size=2)
+    >>> resumed.load_state_dict(loader.state_dict())
+    >>> list(resumed), resumed.epoch
+    ([[4, 5]], 1)
 
-    def __iter__(self) -> Any:
-        if not isinstance(sampler := self.batch_sampler, EpochSampler):
-            return super().__iter__()
-        # Workers may drain a short epoch at once, which the sampler must not take for a whole pass.
-        sampler._epochs.read_ahead = self.num_workers * (self.prefetch_factor or 0)
-        try:
-            return super().__iter__()
-        finally:
-            sampler._epochs.read_ahead = 0
+    **Ranks**
 
-    def stats(self, field: str | None = None) -> Stats:
-        """The next epoch's figures, over all ranks. With no `lengths`, each sample has length 1."""
-        batches: Any = self.batch_sampler
-        if isinstance(batches, EpochSampler):
-            return batches.stats(field)
-        if isinstance(self.dataset, IterableDataset) or type(batches) is not BatchSampler:
-            raise TypeError(
-                "stats() needs a loader that chooses its own batches, and this one has a stream or "
-                "another batch sampler."
-            )
-        sizes, ranks = fixed_sizes(batches), getattr(batches.sampler, "num_replicas", 1)
-        samples, largest = int(sizes.sum()) * ranks, int(sizes.max(initial=0))
-        return Stats(samples, len(sizes) * ranks, 0.0, samples, samples, largest, 0)
+    It gives this rank's share, and looks the process group up when it is read. Before their second
+    batch, the ranks compare their epoch, seed, lengths and limits, and all raise `ValueError` if
+    those differ. A rank that waits 30 seconds for the others says why, and it raises when the
+    process group's timeout has passed. They do not communicate in any other step.
 
+    With `shuffle=True` all ranks have the same number of steps. Without it they have if they can,
+    and every sample comes once whatever their number. Only a loader that Accelerate has prepared
+    fills its last step with copies, which `gather_for_metrics` cuts.
 
-def make_loader(
-    dataset: Any,
-    collate: CollateSpec = None,
-    *,
-    batch_size: int | None = None,
-    lengths: Iterable[Any] | Mapping[str, Any] | str | int | None = None,
-    budget: float | Mapping[str, float] | None = None,
-    capacity: float | None = None,
-    rows: int | None = None,
-    shuffle: bool = False,
-    seed: int = 0,
-    shard: bool | None = None,
-    drop_last: bool = False,
-    groups: Iterable[Any] | str | int | None = None,
-    distinct: Iterable[Any] | str | int | None = None,
-    weights: Iterable[float] | None = None,
-    samples_per_epoch: int | None = None,
-    method: Method | None = None,
-    pool_batches: int | None = None,
-    multiple_of: int | Mapping[str, int] | None = None,
-    boundaries: Iterable[float] | Mapping[str, Iterable[float]] | None = None,
-    largest_first: bool | None = None,
-    oversized: Oversized | None = None,
-    rank: int | None = None,
-    world_size: int | None = None,
-    **loader_options: Any,
-) -> Loader:
-    """A torch `DataLoader` that collates with `collate`, and buckets when given `lengths`.
+    **Epochs**
 
-    >>> [batch.lengths for batch in make_loader([[1], [2, 3], [4]], batch_size=2)]
-    [tensor([1, 2]), tensor([1])]
+    Each pass is the next epoch, also after a `break`. A pass that ends with its first batch is a
+    peek, as `next(iter(loader))` is: it needs no other rank, and leaves the epoch and the state as
+    they were. `len()` is that of a whole epoch, also after a resume.
 
-    For a map-style dataset it needs `batch_size`, `budget`, `capacity` or a `batch_sampler`. The
-    loader's `stats()` gives the next epoch's `Stats`.
+    **Random draws**
 
-    With `lengths`, it takes `multiple_of` and `boundaries` from the rule that pads that field, so
-    that a budget counts that padding. To find the rule it reads three samples, and compares their
-    sizes with their lengths. That works for `Pad`, `Bucket`, `TransformersCollate`, and
-    `PadFeatures` with one of padcollate's transforms, whose lengths may be in samples or in frames.
-    Give the two options yourself for lengths in another unit, such as seconds, for a rule inside
-    `Each` or `Maybe`, and for a collate function of your own.
+    While a batch is read and collated, the global generators of torch (on the CPU), NumPy and
+    `random` are seeded from the epoch, the step, the rank and a base seed. So augmentation differs
+    between ranks and between loaders, and is the same after a resume and with any number of
+    workers. The base seed is drawn from torch's generator, or from `generator=`, and the ranks take
+    rank 0's when they first compare.
 
-    Without `lengths`, `shard=True` makes random batches, with equal steps on every rank and no
-    sample lost or repeated. With `drop_last=True` as well it uses torch's `DistributedSampler`, so
-    make the loader after the process group, and call `loader.sampler.set_epoch`.
-
-    Args:
-        dataset: A map-style or iterable dataset, or a `BucketStream` or `PackingStream`.
-        collate: A collate function, or whatever `Collate` takes.
-        batch_size, budget: The most samples in a batch, and the most that count x longest may be.
-        lengths: As in `BucketBatchSampler`. A field's name, alone or as a value in a dict, stands
-            for what `measure_lengths` gives, with the loader's workers. A dataset that must be read
-            is read once for all the fields. A tuple of numbers is taken as the lengths themselves,
-            and not as a field's path.
-        capacity, rows: Pack each batch into `rows` rows, one by default, of this many tokens.
-        shuffle, seed: Whether the order is random, and which order that is. The workers' seeds come
-            from torch as usual.
-        shard: Under a process group, whether to give only this rank's batches.
-        groups, distinct: As in `BucketBatchSampler`, or the name of the field that has the keys. A
-            table or a manifest gives those at once, and any other dataset is read once for each.
-        drop_last, weights, samples_per_epoch: As in `BucketBatchSampler`. These, `groups` and
-            `distinct` work with or without `lengths`.
-        method, pool_batches, multiple_of, boundaries, largest_first, oversized, rank, world_size:
-            As in `BucketBatchSampler`, whose defaults None stands for. They need `lengths`.
-        loader_options: Any other option of `DataLoader`, such as `num_workers`.
+    The training loop's generators are left as they were, unless another thread draws from them
+    while a loader with no workers reads. A generator that the dataset holds is not seeded.
     """
-    if "collate_fn" in loader_options:
-        raise TypeError("Pass the collate function as make_loader's second argument.")
-    collate_fn = as_collate(collate)
-    ordering = Ordering(
-        batch_size=batch_size,
-        lengths=lengths,
-        budget=budget,
-        capacity=capacity,
-        shuffle=shuffle,
-        seed=seed,
-        shard=shard,
-        drop_last=drop_last,
-        choosing=_given(
-            weights=weights, samples_per_epoch=samples_per_epoch, groups=groups, distinct=distinct
-        ),
-        bucketing=_given(
-            rows=rows,
-            method=method,
-            pool_batches=pool_batches,
-            multiple_of=multiple_of,
-            boundaries=boundaries,
-            largest_first=largest_first,
-            oversized=oversized,
-            rank=rank,
-            world_size=world_size,
-        ),
-    )
-    ordering.check(dataset, loader_options)
-    batching = _batching(dataset, collate_fn, ordering, loader_options)
-    loader = Loader(dataset, collate_fn=collate_fn, **(loader_options | batching))
-    if loader.num_workers and isinstance(loader.batch_sampler, EpochSampler):
-        loader.batch_sampler._arrives_in_order = loader_options.get("in_order", True)
-    if "sampler" in batching:
-        # So that one line chooses the epoch, with `lengths` or without.
-        vars(loader.batch_sampler)["set_epoch"] = getattr(loader.sampler, "set_epoch", _same_order)
-    return loader
 
+    batch_sampler: EpochSampler
+    _reader: Reader | None = None
+    # The id of the iterator that the reader last started for.
+    _reader_user = 0
 
-def _given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
-
-
-def _same_order(epoch: int) -> None:
-    """`set_epoch` for a loader that does not shuffle."""
-    check_int("epoch", epoch, least=0)
-
-
-def _batching(
-    dataset: Any, collate: Any, ordering: Ordering, loader_options: dict[str, Any]
-) -> dict[str, Any]:
-    """The options of `DataLoader` that decide which samples make each batch."""
-    by_torch = {"batch_size": ordering.batch_size, "drop_last": ordering.drop_last}
-    if isinstance(dataset, IterableDataset):
-        return by_torch
-    # torch's DistributedSampler would repeat samples to even the ranks out.
-    shares_out = ordering.shard and not ordering.drop_last
-    if ordering.lengths is not None or ordering.choosing or shares_out:
-        workers = {key: loader_options[key] for key in _WORKER_OPTIONS if key in loader_options}
-        return {"batch_sampler": _batch_sampler(dataset, collate, ordering, workers)}
-    if ordering.batch_size is None:  # the user has given a batch sampler
-        return {"drop_last": ordering.drop_last}
-    if loader_options.get("sampler") is not None:
-        return by_torch
-    sampler = _plain_sampler(dataset, ordering.shuffle, ordering.seed, ordering.shard)
-    return by_torch | {"sampler": sampler}
-
-
-def _batch_sampler(
-    dataset: Any, collate: Any, ordering: Ordering, workers: Mapping[str, Any]
-) -> EpochSampler:
-    found: dict[str, Any] = {
-        option: read_keys(dataset, name, workers)
-        for option in ("groups", "distinct")
-        if type(name := ordering.choosing.get(option)) in (str, int)
-    }
-    if ordering.lengths is None:
-        return ordering.batch_sampler(np.ones(len(dataset), np.int64), **found)
-    # As arrays, since an iterator can be read only once.
-    fields = as_fields(_measured(dataset, ordering.lengths, workers))
-    arrays = {name: np.stack(axes, 1) if axes[1:] else axes[0] for name, axes in fields.items()}
-    if (count := len(next(iter(arrays.values())))) != len(dataset):
-        raise ValueError(
-            f"There are {count:,} lengths for {len(dataset):,} samples. "
-            "Give one for each, in dataset order."
+    def __init__(self, dataset: Any, *, batch_sampler: EpochSampler, **options: Any) -> None:
+        super().__init__(dataset, batch_sampler=batch_sampler, **options)
+        schedule = batch_sampler._epochs.schedule
+        # To predict, Lightning builds a second loader around the same sampler.
+        if not isinstance(batch_sampler._epochs, Progress):
+            batch_sampler._epochs = Progress(schedule, base_seed=BaseSeed(self.generator))
+        self._progress.arrives_in_order = not self.num_workers or options.get("in_order", True)
+        # DataLoader refuses to have these set.
+        vars(self).update(
+            sampler=LoaderSampler(batch_sampler), batch_size=schedule.plain_batch_size
         )
-    if ordering.capacity is None:
-        given = ordering.bucketing | {"budget": ordering.budget}
-        found |= rounding_options(dataset, collate, fields, given, workers)
-    return ordering.batch_sampler(arrays.get(None, arrays), **found)
+        vars(self).update(drop_last=schedule.shuffling.drop_last)
 
-
-def as_collate(collate: CollateSpec) -> Callable[[list[Sample]], Batch]:
-    return collate if callable(collate) and not isinstance(collate, Rule) else Collate(collate)
-
-
-def _measured(dataset: Any, lengths: Any, workers: Mapping[str, Any]) -> Any:
-    given = dict(lengths) if isinstance(lengths, Mapping) else {None: lengths}
-    names = {key: name for key, name in given.items() if _is_field_name(name, len(dataset))}
-    # A dict by index, whose values are numbers, is no list of fields.
-    if not names or not all(key is None or isinstance(key, str) for key in given):
-        return lengths
-    found = measure_fields(dataset, list(names.values()), workers)
-    given |= {key: found[name] for key, name in names.items()}
-    return given if isinstance(lengths, Mapping) else given[None]
-
-
-def _is_field_name(value: Any, samples: int) -> bool:
-    """A tuple of numbers is a list of lengths, and so is `()` for an empty dataset."""
-    if isinstance(value, tuple):
-        return any(isinstance(key, str) for key in value) if value else samples > 0
-    return isinstance(value, str) or type(value) is int
-
-
-def _plain_sampler(dataset: Any, shuffle: bool, seed: int, shard: bool | None) -> Any:
-    seed = check_int("seed", seed, least=0)
-    rank, ranks = Ranks(shard).place()
-    if shard and ranks > 1:
-        return _Sharded(dataset, ranks, rank, shuffle, seed, drop_last=True)
-    return _Shuffled(dataset, seed) if shuffle else None
-
-
-class _Sharded(DistributedSampler[int]):
-    def __iter__(self) -> Iterator[int]:
-        refuse_second_sharding("loader", "Make the loader with shard=False.")
-        yield from super().__iter__()
-        self.epoch += 1
-
-
-class _Shuffled(Sampler[int]):
-    """Each pass's order depends on its number alone, and not on how far the last was read."""
-
-    def __init__(self, dataset: Sized, seed: int) -> None:
-        self._dataset = dataset
-        self._seed = seed
-        self._epoch = 0
+    @property
+    def epoch(self) -> int:
+        """The epoch of the pass that is running, or else of the next one."""
+        running = self._progress.held_pass()
+        if running is None or self._progress.is_chosen:
+            return self._progress.epoch
+        return running.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch = check_int("epoch", epoch, least=0)
+        """Choose the next pass's epoch, from which counting goes on.
+
+        The epoch of a state that has just been loaded keeps its position.
+        """
+        self._progress.start_at(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Which samples the loop has been given, as JSON. Any rank's state serves for all.
+
+        Batches that workers or `prefetch` have only read ahead do not count. After a `break`, it is
+        the state at the break, until `set_epoch` is called. The keys are those of
+        `BucketBatchSampler`'s state.
+        """
+        progress = self._progress
+        running = progress.unfinished_pass()
+        # Accelerate saves every prepared loader, and an evaluation that was left must start again.
+        if self._preparation is not None and not progress.schedule.shuffling.shuffle:
+            running = progress.held_pass()
+        if running is not None and not running.is_over:
+            progress.check_in_order("A state in the middle of an epoch")
+        return progress.state(running)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from a state. One from an epoch's last batch starts the next.
+
+        With the same ranks and limits, the same batches follow. With others, the samples that are
+        left are planned again, and each comes once. It also takes a sampler's state from any
+        release, alone or inside the checkpoint of a `StatefulDataLoader`.
+
+        Raises:
+            ValueError: For a damaged state, or one with other lengths, weights, `shuffle` or
+                `seed`, or if too few samples are left to give every rank equal steps. The loader is
+                then as it was.
+        """
+        self._follow_dataset()
+        self._progress.load(state)
+
+    @overload
+    def restore_order(self, outputs: Array) -> Array: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def restore_order(self, outputs: Iterable[T]) -> list[T | None]: ...
+
+    def restore_order(self, outputs: Any) -> Any:
+        """Put one output for each sample, in the order of the batches, in the dataset's order.
+
+        >>> from padcollate import make_loader
+        >>> loader = make_loader(["a", "ccc", "bb"], list, lengths=[1, 3, 2], batch_size=2)
+        >>> loader.restore_order([word.upper() for batch in loader for word in batch])
+        ['A', 'CCC', 'BB']
+
+        A tensor or an array gives the same, and anything else gives a list. A skipped sample is
+        None in a list, and an error for a tensor. It needs `shuffle=False`.
+
+        On several ranks, every process must call it with its own outputs, and gets those of all,
+        without their gradients. Under Accelerate it also takes what `gather_for_metrics` gave.
+        """
+        self._progress.check_in_order("restore_order")
+        return restored_on_ranks(self._progress.schedule, outputs)
+
+    def stats(self, field: str | None = None) -> Stats:
+        """The figures of `epoch`, over all ranks. With no `lengths`, each sample has length 1."""
+        self._follow_dataset()
+        return self._progress.schedule.stats(self.epoch, field)
+
+    def __iter__(self) -> Any:
+        return LoaderIterator(self)
 
     def __len__(self) -> int:
-        return len(self._dataset)
+        self._follow_dataset()
+        return self._length()
 
-    def __iter__(self) -> Iterator[int]:
-        order = shuffled(random_for(self._seed, self._epoch), len(self))
-        self._epoch += 1
-        yield from order.data
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_reader": None}
+
+    @property
+    def _progress(self) -> Progress:
+        return cast(Progress, self.batch_sampler._epochs)
+
+    def _bookmark(self) -> Callable[[], None] | None:
+        """For `prefetch`: a function that makes the state count only the batches read until now."""
+        running = self._progress.reading
+        return None if running is None else running.bookmark()
+
+    def _follow_dataset(self) -> None:
+        """A dataset may grow or shrink between epochs."""
+        schedule = self._progress.schedule
+        samples, planned = len(cast(Sized, self.dataset)), len(schedule.layout.lengths)
+        if samples == planned:
+            return
+        if schedule.plain_batch_size is None:
+            raise ValueError(
+                f"The dataset has {samples:,} samples, and had {planned:,} when the loader was "
+                "made. Make a new loader, with their lengths, weights or keys."
+            )
+        self._progress.schedule = plain_schedule(
+            samples, schedule.plain_batch_size, schedule.ranks, **vars(schedule.shuffling)
+        )

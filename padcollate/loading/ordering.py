@@ -6,10 +6,11 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from padcollate.sampling.ranks import LoaderRanks
 from padcollate.sampling.samplers import BucketBatchSampler, EpochSampler, PackingBatchSampler
 from padcollate.streams.datasets import Stream
 
-_ALSO_FOR_PACKING = {"method", "oversized", "rank", "world_size", "rows"}
+_ALSO_FOR_PACKING = {"method", "oversized", "rows"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +21,7 @@ class Ordering:
     capacity: float | None
     shuffle: bool
     seed: int
-    shard: bool | None
+    ranks: LoaderRanks
     drop_last: bool
     # The sampler's other options that were given: those that need no lengths, and those that do.
     choosing: dict[str, Any]
@@ -28,7 +29,7 @@ class Ordering:
 
     def batch_sampler(self, lengths: Any, **found: Any) -> EpochSampler:
         """`found` are options that have been worked out from the dataset and the collate rule."""
-        options: dict[str, Any] = {"shuffle": self.shuffle, "seed": self.seed, "shard": self.shard}
+        options: dict[str, Any] = {"shuffle": self.shuffle, "seed": self.seed, "shard": self.ranks}
         options |= self.bucketing | self.choosing | found
         if self.capacity is not None:
             return PackingBatchSampler(lengths, self.capacity, **options)
@@ -53,15 +54,19 @@ class Ordering:
             if loader_options.get(option) is not None and self._chooses_order():
                 raise ValueError(
                     f"{option} would choose the order, and so would lengths, weights, groups, "
-                    "distinct, shuffle or shard. Give one or the other."
+                    "distinct, shuffle, shard or rank. Give one or the other."
                 )
 
     def _chooses_order(self) -> bool:
-        return self.lengths is not None or bool(self.shuffle or self.shard or self.choosing)
+        return self.lengths is not None or bool(self.shuffle or self._shards() or self.choosing)
+
+    def _shards(self) -> bool:
+        """Whether the user has asked for a share."""
+        return not self.ranks.is_default and not self.ranks.is_whole
 
     def _check_for_iterable(self, dataset: IterableDataset[Any]) -> None:
         given = {"lengths": self.lengths, "budget": self.budget, "capacity": self.capacity}
-        given |= {"shuffle": self.shuffle or None, "shard": self.shard or None, **self.choosing}
+        given |= {"shuffle": self.shuffle or None, "shard": self._shards() or None, **self.choosing}
         refused = [option for option, value in given.items() if value is not None]
         is_batched = isinstance(dataset, Stream)
         if is_batched and self.batch_size is not None:

@@ -66,7 +66,7 @@ def rounding_options(
             "these lengths, so batches may exceed a budget and have many shapes. Pass multiple_of "
             "or boundaries in the unit of the lengths, or multiple_of=1 if their field is not "
             "rounded.",
-            stacklevel=5,
+            stacklevel=4,
         )
     if None in fields:
         return {"multiple_of": multiples[None], "boundaries": boundaries[None]}

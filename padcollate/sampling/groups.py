@@ -103,6 +103,11 @@ class SampleGroup:
         draft = self.planner.draft(samples, samples, ranks, random)
         return draft.batches(draft.steps.start)
 
+    def leftovers(self, left: Indices, ranks: int) -> Indices:
+        """The shortest of the samples that are left, without which the ranks divide them."""
+        samples = self._members[left[self._members] > 0]
+        return samples[len(samples) - len(samples) % ranks :]
+
     def check_keys(self, batches: int, spare: int = 0) -> None:
         """Whether `distinct` can part the samples in so many batches, less `spare` of them."""
         if self._distinct is None:

@@ -7,27 +7,53 @@ import numpy as np
 import torch
 
 from padcollate.results.base import Result, copied_to
+from padcollate.sampling.lengths import Indices
 from padcollate.sampling.schedule import Schedule
 
 
 def restored(schedule: Schedule, outputs: Any) -> Any:
-    order, skipped = _order(schedule), schedule.layout.skipped
+    """For a process that has seen every batch."""
+    check_is_fixed(schedule)
+    order, outputs = schedule.steps(0).samples(), as_sequence(outputs)
+    check_count(schedule, outputs, len(order))
+    return in_order(schedule, order, outputs)
+
+
+def check_is_fixed(schedule: Schedule) -> None:
+    if schedule.shuffling.drop_last:
+        raise ValueError("restore_order needs an output for every sample. Remove drop_last=True.")
+    if schedule.shuffling.shuffle:
+        raise ValueError(
+            "restore_order needs shuffle=False, so that every pass has the same order. Batches are "
+            "then still grouped by length."
+        )
+
+
+def as_sequence(outputs: Any) -> Any:
+    """A tensor, an array or a list."""
     has_keys = hasattr(outputs, "keys")  # a dict or a DataFrame iterates over those
-    is_array = isinstance(outputs, torch.Tensor | np.ndarray)
     if isinstance(outputs, Result | str) or has_keys or not isinstance(outputs, Iterable):
         raise TypeError(
             f"restore_order takes a list or a tensor, not a {type(outputs).__name__}. For padded "
             "outputs, extend one list with each batch's unbind()."
         )
-    outputs = outputs if is_array else list(outputs)
-    if len(outputs) != len(order):
+    return outputs if isinstance(outputs, torch.Tensor | np.ndarray) else list(outputs)
+
+
+def check_count(schedule: Schedule, outputs: Any, samples: int) -> None:
+    if len(outputs) != samples:
         raise ValueError(
-            f"There are {len(outputs):,} outputs for {len(order):,} samples in "
+            f"There are {len(outputs):,} outputs for {samples:,} samples in "
             f"{schedule.length():,} batches. Give one for each sample of one whole pass: join the "
             "batches' outputs with torch.cat, or with list.extend. A sample that the collate "
             "function leaves out needs a placeholder."
         )
-    if not is_array:
+
+
+def in_order(schedule: Schedule, order: Indices, outputs: Any) -> Any:
+    """`order` has the dataset index of each output."""
+    skipped = schedule.layout.skipped
+    if isinstance(outputs, list):
         result = [None] * (len(order) + len(skipped))
         for index, output in zip(order.tolist(), outputs):
             result[index] = output
@@ -42,20 +68,3 @@ def restored(schedule: Schedule, outputs: Any) -> Any:
     if isinstance(outputs, np.ndarray):
         return outputs[places]
     return outputs[copied_to(torch.from_numpy(places), outputs.device)]
-
-
-def _order(schedule: Schedule) -> Any:
-    """The dataset index of each sample, as one pass gives them."""
-    if schedule.shuffling.drop_last:
-        raise ValueError("restore_order needs an output for every sample. Remove drop_last=True.")
-    if schedule.shuffling.shuffle:
-        raise ValueError(
-            "restore_order needs shuffle=False, so that every pass has the same order. Batches are "
-            "then still grouped by length."
-        )
-    if (ranks := schedule.ranks.place().world_size) > 1:
-        raise ValueError(
-            f"restore_order needs one rank, and this sampler's batches are shared between {ranks}. "
-            "Give each sample its index as a field, and sort the gathered outputs by that."
-        )
-    return schedule.steps(0).samples()

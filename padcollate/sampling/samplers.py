@@ -1,29 +1,32 @@
 """The batch samplers: `BucketBatchSampler`, `PackingBatchSampler` and the interface they share."""
 
-import dataclasses
+import copy
 import functools
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar, overload
 
+import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Sampler
 
 from padcollate._compat import callers
 from padcollate._util.checks import check_choice
+from padcollate.frameworks import accelerate
 from padcollate.rules import PackRows
 from padcollate.sampling.keys import as_keys
-from padcollate.sampling.lengths import Indices, Oversized, as_fields, as_lengths
+from padcollate.sampling.lengths import Fields, Indices, Oversized, as_fields, as_lengths
 from padcollate.sampling.plan import shuffled
 from padcollate.sampling.planners.bucketing import BucketPlanner
 from padcollate.sampling.planners.packing import Packer, PackingLimits, PackingPlanner
+from padcollate.sampling.planners.plain import PlainPlanner
 from padcollate.sampling.planners.planner import METHODS, Method
 from padcollate.sampling.ranks import Ranks, refuse_second_sharding
 from padcollate.sampling.restoring import restored
 from padcollate.sampling.resume import BatchIterator, Epochs
 from padcollate.sampling.schedule import Data, Schedule, Stats
-from padcollate.sampling.sizes import DEFAULT_POOL_BATCHES, Sizes, limits_by_field
+from padcollate.sampling.sizes import DEFAULT_POOL_BATCHES, BucketLimits, Sizes, limits_by_field
 from padcollate.sampling.weights import as_weights
 
 T = TypeVar("T")
@@ -31,14 +34,15 @@ Array = TypeVar("Array", bound=Tensor | NDArray[Any])
 
 
 class EpochSampler(Sampler[list[int]]):
-    _arrives_in_order = True
-
     # There is no `batch_size` or `drop_last` attribute: Lightning would rebuild the sampler, and
     # Accelerate would drop its short batches.
 
     def __init__(self, schedule: Schedule) -> None:
-        self._schedule = schedule
         self._epochs = Epochs(schedule)
+
+    @property
+    def _schedule(self) -> Schedule:
+        return self._epochs.schedule
 
     @property
     def sampler(self) -> "EpochSampler":
@@ -56,13 +60,6 @@ class EpochSampler(Sampler[list[int]]):
 
         That one pass leaves out this rank's first `skip_batches` batches.
         """
-        if self._is_untold and callers.accelerate_is_resuming():
-            warnings.warn(
-                "Accelerate is resuming this loader, and counts its epochs from 0 again, so the "
-                "shuffles of earlier epochs would repeat. Save the epoch with the checkpoint, and "
-                "call loader.set_epoch(epoch) on the prepared loader before each pass.",
-                stacklevel=2,
-            )
         self._epochs.choose(epoch, skip_batches)
 
     def stats(self, field: str | None = None) -> Stats:
@@ -88,11 +85,16 @@ class EpochSampler(Sampler[list[int]]):
 
         A tensor or an array gives the same, with its gradients and device, and anything else gives
         a list. A skipped sample is None in a list, and an error for a tensor. It needs
-        `shuffle=False` and one rank, and raises `ValueError` if the count does not match. A
-        DataLoader with `in_order=False` changes the order, and only `make_loader` can notice that.
+        `shuffle=False` and one rank, and raises `ValueError` if the count does not match. The
+        loader from `make_loader` has a `restore_order` that gathers the outputs of all ranks.
         """
-        if not self._arrives_in_order:
-            raise ValueError("restore_order needs the batches in order. Remove in_order=False.")
+        self._epochs.check_in_order("restore_order")
+        place = self._schedule.ranks.place()
+        if place.world_size > 1:
+            raise ValueError(
+                "A sampler's restore_order needs one rank, and these batches are shared between "
+                f"{place.world_size}. Use make_loader, and its loader's restore_order."
+            )
         return restored(self._schedule, outputs)
 
     def __len__(self) -> int:
@@ -107,7 +109,8 @@ class EpochSampler(Sampler[list[int]]):
             )
         if rank is not None and ranks > 1:
             refuse_second_sharding("sampler", "Build the sampler with shard=False.")
-        if ranks > 1 and self._is_untold and callers.read_by_accelerate():
+        is_untold = self._schedule.shuffling.shuffle and not self._epochs.was_ever_chosen
+        if ranks > 1 and is_untold and accelerate.is_dealing():
             warnings.warn(
                 "Accelerate has not told this sampler its epoch, as happens when training resumes, "
                 "so it gives epoch 0's batches. Call sampler.set_epoch(epoch) before each pass.",
@@ -117,19 +120,35 @@ class EpochSampler(Sampler[list[int]]):
 
     def __getstate__(self) -> dict[str, Any]:
         # So that a shallow copy counts its own epochs.
-        return {**vars(self), "_epochs": dataclasses.replace(self._epochs, latest=None)}
+        return {**vars(self), "_epochs": copy.copy(self._epochs)}
 
     def _running_sizes(self) -> tuple[Indices, float]:
         """The sizes of the batches that the latest pass gives, and the mean of its whole epoch."""
-        running = self._epochs.latest
+        running = self._epochs.reading
         assert running is not None
-        seat = self._schedule.ranks.place().rank or 0
-        sizes = running.steps.plan.sizes[running.steps.numbers[running.start :, seat]]
+        numbers = running.steps.numbers[running.start :, self._schedule.ranks.place().rank or 0]
+        sizes = np.where(numbers < 0, 0, running.steps.plan.sizes[numbers])  # a copy counts for 0
         return sizes, self._schedule.steps(running.epoch).plan.sizes.mean()
 
-    @property
-    def _is_untold(self) -> bool:
-        return self._schedule.shuffling.shuffle and not self._epochs.was_ever_chosen
+
+def plain_schedule(samples: int, batch_size: int, ranks: Ranks, **shuffling: Any) -> Schedule:
+    """Batches of a fixed size, for a loader that has no lengths."""
+    fields: Fields = {None: [np.ones(samples, np.int64)]}
+    limits = BucketLimits(None, batch_size)
+    assert limits.batch_size is not None
+    return Schedule(
+        Data(fields, None, None, None),
+        Sizes(fields, {None: limits}),
+        functools.partial(PlainPlanner, limits.batch_size),
+        ranks,
+        plain_batch_size=limits.batch_size,
+        **shuffling,
+    )
+
+
+def _ranks(shard: Any, rank: int | None, world_size: int | None) -> Ranks:
+    """`make_loader` passes its own."""
+    return shard if isinstance(shard, Ranks) else Ranks(shard, rank, world_size)
 
 
 class BucketBatchSampler(EpochSampler):
@@ -199,9 +218,11 @@ class BucketBatchSampler(EpochSampler):
     - `version` is 3. Versions 1 and 2 also load.
     - `epoch` is the epoch. `left` says how many copies of each sample are still to come, or is None
       for all. It lists a base64 text for each binary digit of those counts, from the lowest, with
-      one bit for each sample.
-    - `plan` is a digest of the batches, and `position` the steps taken of them. `planned` is what
-      `left` was when the rest of this epoch was last planned again, if it has been.
+      one bit for each sample. `samples_left` is their sum.
+    - `plan` is a digest of the batches, and `position` the steps taken of them. If the rest of this
+      epoch has been planned again, `planned` is what `left` was then, and `earlier_steps` the steps
+      taken until then.
+    - `base_seed` decides a `Loader`'s random draws, and is None for a sampler.
     - `settings` holds `shuffle`, `seed`, `samples_per_epoch`, and digests of the lengths and
       weights. A state is refused if any of these differs.
 
@@ -211,7 +232,7 @@ class BucketBatchSampler(EpochSampler):
     - `StatefulDataLoader` needs the same `num_workers`. To plan again it needs its default
       `snapshot_every_n_steps=1`: a checkpoint from between two snapshots is refused.
     - `len()` stays that of a whole epoch. Lightning ends an epoch when its own restored count of
-      steps reaches `len()`, so under Lightning make such changes between epochs.
+      steps reaches `len()`, so with a bare sampler make such changes between epochs.
     - If too few samples are left to give every rank equal steps, an error says to start the next
       epoch.
     - `set_epoch(epoch, skip_batches=n)` counts one rank's steps, so it needs the same plan.
@@ -270,7 +291,7 @@ class BucketBatchSampler(EpochSampler):
             data,
             sizes,
             functools.partial(BucketPlanner, sizes, method, data.distinct),
-            Ranks(shard, rank, world_size),
+            _ranks(shard, rank, world_size),
             shuffle=shuffle,
             seed=seed,
             drop_last=drop_last,
@@ -329,7 +350,7 @@ class PackingBatchSampler(EpochSampler):
             data,
             packer,
             functools.partial(PackingPlanner, packer, data.distinct),
-            Ranks(shard, rank, world_size),
+            _ranks(shard, rank, world_size),
             shuffle=shuffle,
             seed=seed,
         )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from padcollate._util.checks import check_choice, check_int
 from padcollate._util.formatting import listed
@@ -49,7 +50,8 @@ class Stats(NamedTuple):
 class Steps:
     """Batches, and which of them each rank takes in each step: `numbers[step, rank]`.
 
-    A process that sees every rank's batches has them in one column.
+    A process that sees every rank's batches has them in one column. In the last step, -1 stands
+    for a rank that has no batch.
     """
 
     plan: Plan
@@ -57,7 +59,29 @@ class Steps:
 
     def samples(self, start: int = 0, end: int | None = None) -> Indices:
         """Every rank's samples in these steps."""
-        return self.plan.reordered(self.numbers[start:end].reshape(-1)).indices
+        return self.plan.reordered(self._batches(start, end)).indices
+
+    def count_after(self, position: int) -> int:
+        return int(self.plan.sizes[self._batches(position)].sum())
+
+    def copies(self, samples: int, position: int) -> NDArray[Any]:
+        """How often each sample of the dataset comes after a position."""
+        is_left = np.zeros(self.plan.batches, bool)
+        is_left[self._batches(position)] = True
+        left = self.plan.indices[np.repeat(is_left, self.plan.sizes)]
+        counts = np.zeros(samples, np.uint8)
+        counts[left] = 1
+        if np.count_nonzero(counts) == len(left):  # several times as fast as counting
+            return counts
+        return np.bincount(left, minlength=samples)
+
+    @property
+    def is_even(self) -> bool:
+        return bool((self.numbers[-1:] >= 0).all())
+
+    def _batches(self, start: int, end: int | None = None) -> Indices:
+        numbers = self.numbers[start:end].reshape(-1)
+        return numbers[numbers >= 0]
 
     @functools.cached_property
     def digest(self) -> str:
@@ -90,6 +114,7 @@ class Schedule:
         seed: int,
         drop_last: bool = False,
         largest_first: bool = False,
+        plain_batch_size: int | None = None,
     ) -> None:
         check_choice("shuffle", shuffle, (True, False))
         check_choice("drop_last", drop_last, (True, False))
@@ -97,42 +122,75 @@ class Schedule:
         self.data = data
         self.layout = layout
         self.ranks = ranks
+        # Set if the batches are plain ones, whose order is the planner's.
+        self.plain_batch_size = plain_batch_size
         self.shuffling = Shuffling(bool(shuffle), check_int("seed", seed, least=0), bool(drop_last))
         self._largest_first = bool(largest_first)
         self._groups = make_groups(
             layout, planner, data.groups, data.distinct, data.weights, self.shuffling
         )
-        self._planned_for: dict[Place, int] = {}
+        self._planned_for: dict[tuple[Place, bool], tuple[int, bool]] = {}
         # The latest epoch that was asked for, and the figures that were asked of it.
-        self._latest: tuple[tuple[int, Place], Steps] | None = None
+        self._latest: tuple[tuple[Any, ...], Steps] | None = None
         self._stats: dict[str | None, Stats] = {}
         self.length()
 
     def length(self) -> int:
         """The number of batches that this process gets in an epoch."""
-        ranks = self._world_size()
+        ranks, has_leftovers = self._sharing()
+        if has_leftovers:
+            return len(self.own(self.steps(0)))
         steps = sum(group.steps(ranks) for group in self._groups)
         return steps * ranks if self.ranks.place().rank is None else steps
 
+    def own(self, steps: Steps) -> Indices:
+        """The number of this process's batch in each step."""
+        own = steps.numbers[:, self.ranks.place().rank or 0]
+        if not len(own) or own[-1] >= 0:
+            return own
+        return np.append(own[:-1], steps.numbers[-1, 0]) if self.ranks.fills else own[:-1]
+
+    def remainder(self, steps: Steps) -> int:
+        """How many samples of the last step are no copies, or -1 if none of them is."""
+        if steps.is_even or not self.ranks.fills:
+            return -1
+        return steps.count_after(len(steps.numbers) - 1)
+
+    def check_equal_steps(self) -> None:
+        """For training, where the ranks wait for each other in every step."""
+        if self._sharing()[1] and not self.ranks.fills and not self.steps(0).is_even:
+            raise ValueError(
+                "These samples cannot give every rank the same number of batches, which training "
+                "needs. Allow larger batches, or give make_loader drop_last=True."
+            )
+
     def steps(self, epoch: int) -> Steps:
-        key = (epoch if self.shuffling.shuffle else 0, self.ranks.place())
+        key = (epoch if self.shuffling.shuffle else 0, self.ranks.key())
         if self._latest is None or self._latest[0] != key:
             self._latest, self._stats = None, {}  # free it first
-            ranks = self._world_size()
-            plans = [group.plan(key[0], ranks) for group in self._groups]
-            self._latest = (key, self._in_order(Plan.joined(plans), epoch, ranks))
+            ranks, has_leftovers = self._sharing()
+            if has_leftovers:
+                steps = self._with_leftovers(np.ones(len(self.layout.lengths), np.int64), ranks)
+            else:
+                plans = [group.plan(key[0], ranks) for group in self._groups]
+                steps = self._in_order(Plan.joined(plans), epoch, ranks)
+            self._latest = (key, steps)
         return self._latest[1]
 
     def rest(self, epoch: int, left: Indices) -> Steps:
         """New steps for what is left of an epoch, which is so many copies of each sample."""
-        ranks = self._world_size()
+        ranks, _ = self._sharing()
+        if self._needs_equal_rows():
+            return self._with_leftovers(left, ranks)
         try:
             plans = [group.plan_rest(left, epoch, ranks) for group in self._groups]
         except TooFewSamplesError:
+            if self._may_have_leftovers():
+                return self._with_leftovers(left, ranks)
             raise ValueError(
                 f"Epoch {epoch} has {left.sum():,} samples left, which cannot give {ranks} ranks "
-                "equal steps. Start the next epoch instead: leave the saved state out, and call "
-                f"sampler.set_epoch({epoch + 1})."
+                "equal steps. Finish it on the ranks that saved the state. Or start the next epoch "
+                f"instead: leave the state out, and call set_epoch({epoch + 1})."
             ) from None
         return self._in_order(Plan.joined(plans), epoch, ranks)
 
@@ -158,23 +216,57 @@ class Schedule:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_latest": None}
 
-    def _world_size(self) -> int:
-        """How many batches make a step."""
-        place = self.ranks.place()
-        if place not in self._planned_for:
-            ranks = place.world_size
-            try:
-                for group in self._groups:
-                    group.steps(ranks)
-            except TooFewSamplesError:
-                if place.rank is not None:
-                    raise
-                ranks = 1  # they are not ours to deal out
-            self._planned_for[place] = ranks
-        return self._planned_for[place]
+    def _sharing(self) -> tuple[int, bool]:
+        """How many batches make a step, and whether some samples are set aside for the last."""
+        key = self.ranks.key()
+        if key not in self._planned_for:
+            self._planned_for[key] = self._choose_sharing(key[0])
+        return self._planned_for[key]
+
+    def _choose_sharing(self, place: Place) -> tuple[int, bool]:
+        ranks = place.world_size
+        if self._needs_equal_rows():
+            everything = np.ones(len(self.layout.lengths), np.int64)
+            if any(len(group.leftovers(everything, ranks)) for group in self._groups):
+                return ranks, True
+        try:
+            for group in self._groups:
+                group.steps(ranks)
+        except TooFewSamplesError:
+            if place.rank is None:
+                return 1, False  # they are not ours to deal out
+            if self._may_have_leftovers():
+                return ranks, True
+            raise
+        return ranks, False
+
+    def _may_have_leftovers(self) -> bool:
+        is_evaluation = not self.shuffling.shuffle and not self.shuffling.drop_last
+        return is_evaluation and self.ranks.may_be_uneven and self.ranks.place().rank is not None
+
+    def _needs_equal_rows(self) -> bool:
+        can_have_them = all(group.planner.has_equal_rows for group in self._groups)
+        return self._may_have_leftovers() and self.ranks.fills and can_have_them
+
+    def _with_leftovers(self, left: Indices, ranks: int) -> Steps:
+        """Whole steps, then a batch for each of the samples that the ranks do not divide."""
+        parts = [group.leftovers(left, ranks) for group in self._groups]
+        leftovers = np.concatenate([positions(0), *parts])
+        left = left.copy()
+        left[leftovers] = 0
+        plan = Plan.joined([group.plan_rest(left, 0, ranks) for group in self._groups])
+        seats = np.full(len(leftovers) + -len(leftovers) % ranks, -1, np.int64)
+        seats[: len(leftovers)] = plan.batches + positions(len(leftovers))
+        whole = self._in_order(plan, 0, ranks).numbers
+        return Steps(
+            plan.with_singles(leftovers), np.concatenate([whole, seats.reshape(-1, ranks)])
+        )
 
     def _in_order(self, plan: Plan, epoch: int, ranks: int) -> Steps:
         """Choose the order of the plan's steps, and each rank's batch in each."""
+        columns = 1 if self.ranks.place().rank is None else ranks
+        if self.plain_batch_size is not None:
+            return Steps(plan, positions(plan.batches).reshape(-1, columns))
         turns = shuffled(self.shuffling.random(epoch, 0), plan.batches // ranks)
         if self._largest_first and plan.batches:
             # Attention's memory peaks at the longest sample, so its step comes second.
@@ -187,7 +279,7 @@ class Schedule:
         # Seats rotate, so that no rank always has the costliest batch. They do not depend on the
         # shuffle, so that a rank has the same shapes in every epoch.
         numbers = turns[:, None] * ranks + (turns[:, None] + positions(ranks)) % ranks
-        return Steps(plan, numbers.reshape(-1, 1) if self.ranks.place().rank is None else numbers)
+        return Steps(plan, numbers.reshape(-1, columns))
 
 
 def _stats(plan: Plan, layout: Layout, field: str | None) -> Stats:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from padcollate._compat import callers
 from padcollate._util.checks import check_choice, check_int
+from padcollate.frameworks import torchdata
 from padcollate.rules import PackRows
 from padcollate.sampling.lengths import Oversized
 from padcollate.sampling.planners.packing import PackingLimits
@@ -62,7 +62,7 @@ class Stream(IterableDataset[list[Any]]):
     def __iter__(self) -> Iterator[list[Any]]:
         options = (self._buffer_size, self._seed, self._settings(), self._epochs)
         batches = StreamIterator(Recipe(self._source, self._length_fn, self._batcher, *options))
-        return ReplayedIterator(batches) if callers.restoring_by_replay() else batches
+        return ReplayedIterator(batches) if torchdata.is_restoring_by_replay() else batches
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
-from padcollate._compat.callers import names_used_by, read_by_accelerate
+from padcollate._compat.callers import names_used_by
 from padcollate._compat.datasets_private import node_count
 from padcollate._util.checks import check_choice, check_int
+from padcollate.frameworks import accelerate
 from padcollate.sampling.plan import Random
 from padcollate.sampling.ranks import Place, Ranks, refuse_second_sharding
 from padcollate.streams.bookmarks import (
@@ -250,7 +251,7 @@ class StreamSource:
                 f"again, which loses all but 1 in {ranks} samples. Pass shard=False, and no rank "
                 "or world_size."
             )
-        if rank is None and nodes == 0 and not worker and not read_by_accelerate():
+        if rank is None and nodes == 0 and not worker and not accelerate.is_dealing():
             warnings.warn(
                 "With shard=False, a streaming table splits itself between workers but not between "
                 f"ranks. Unless each has a table of its own, all {ranks} ranks get the same "

@@ -7,7 +7,7 @@ from typing import Any
 
 from padcollate._util.checks import check_int
 from padcollate.check.refusals import copied
-from padcollate.loading.loader import CollateSpec, as_collate
+from padcollate.loading.make_loader import CollateSpec, as_collate
 from padcollate.testing.round_trip import Broken, check_results, check_tensors
 from padcollate.testing.search import find_failing, shrunk
 from padcollate.testing.stored_data import check_reads_change_nothing

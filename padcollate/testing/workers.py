@@ -10,7 +10,7 @@ from typing import Any
 
 from padcollate._util.checks import check_int, check_positive
 from padcollate.check.scan import is_map_style
-from padcollate.loading.loader import CollateSpec, as_collate
+from padcollate.loading.make_loader import CollateSpec, as_collate
 from padcollate.testing.compare import alike
 from padcollate.testing.stored_data import check_reads_change_nothing
 from padcollate.testing.worker_runs import PASSES, LoaderRun, Runner

@@ -201,7 +201,7 @@ def test_it_stands_in_for_its_loader_every_epoch():
     batches.collate_fn = len
     assert list(batches) == [-2] * 3
     assert pc.prefetch(iter([]), "cpu")
-    assert not hasattr(batches, "state_dict")
+    assert not hasattr(pc.prefetch([], "cpu"), "state_dict")
     assert isinstance(pc.prefetch(StatefulDataLoader([1]), "cpu"), Stateful)
 
 

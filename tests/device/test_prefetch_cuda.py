@@ -211,3 +211,31 @@ def test_a_failed_lock_leaves_no_error_behind():
 
     _unlock(torch.device("cuda", 0), torch.zeros(9).data_ptr())
     assert torch.ones(2, device="cuda").sum() == 2
+
+
+@pytest.mark.parametrize(
+    ("wrap", "size"),
+    [
+        (lambda loader: pc.prefetch(loader, "cuda"), 1),
+        (lambda loader: pc.prefetch(iter(loader), "cuda"), 1),
+        (lambda loader: pc.accumulate(pc.prefetch(loader, "cuda"), 3), 3),
+        (lambda loader: pc.prefetch(pc.accumulate(loader, 3), "cuda"), 3),
+    ],
+)
+def test_a_loaders_own_state_does_not_count_what_was_read_ahead(cuda, wrap, size):
+    def new():
+        return pc.make_loader(range(20), list, batch_size=2, shuffle=True)
+
+    whole, loader = list(new()), new()
+    for step, _ in enumerate(wrap(loader), 1):
+        resumed = new()
+        resumed.load_state_dict(loader.state_dict())
+        resumed.set_epoch(0)
+        assert list(resumed) == whole[step * size :]
+    assert (step, loader.epoch) == (-(-10 // size), 1)
+
+
+def test_a_peek_through_prefetch_uses_up_no_epoch(cuda):
+    loader = pc.make_loader(range(20), list, batch_size=2, shuffle=True)
+    assert next(iter(pc.prefetch(loader, "cuda"))) == next(iter(loader))
+    assert loader.epoch == 0

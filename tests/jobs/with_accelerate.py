@@ -1,27 +1,31 @@
-import copy
+"""On two ranks: 0.3.0's recipe, evaluation, and what must never be sharded twice."""
+
 import json
 import sys
-import warnings
 from pathlib import Path
 
+import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate.data_loader import prepare_data_loader
 
 import padcollate as pc
 from tests.jobs import toy
 
-accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(even_batches=False))
+config = DataLoaderConfiguration(even_batches=False, use_stateful_dataloader=True)
+accelerator = Accelerator(cpu=True, dataloader_config=config)
 samples = toy.samples()
 lengths = list(map(toy.length, samples))
-loader = pc.make_loader(
-    samples, pc.Pad(dim=0, side="left"), lengths=lengths, budget=60, shuffle=True, shard=False
-)
+rule = pc.Pad(dim=0, side="left")
+loader = pc.make_loader(samples, rule, lengths=lengths, budget=60, shuffle=True, shard=False)
+all_batches = len(loader)
 model = torch.nn.Linear(4, 1)
-model, optimizer, loader = accelerator.prepare(
-    model, torch.optim.SGD(model.parameters(), 0.05), loader
-)
+optimizer = torch.optim.SGD(model.parameters(), 0.05)
+model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+assert all_batches == 2 * len(loader)
 record = {"epochs": [], "losses": []}
-for _ in range(3):
+for epoch in range(3):
+    loader.set_epoch(epoch)
     record["epochs"].append([])
     for batch in loader:
         optimizer.zero_grad()
@@ -32,59 +36,62 @@ for _ in range(3):
         record["losses"].append(loss.item())
 
 
+def numbers(count, **options):
+    return pc.make_loader(range(count), torch.tensor, **options)
+
+
+# With even_batches=False there are no copies.
+assert (
+    sum(map(len, accelerator.prepare(numbers(37, batch_size=1)))) == 19 - accelerator.process_index
+)
+
+accelerator = Accelerator(cpu=True)
+for count, options in [
+    (41, {"lengths": lengths[:41], "budget": 120}),
+    (41, {"lengths": lengths[:41], "budget": 120, "groups": [n % 3 for n in range(41)]}),
+    (40, {"batch_size": 6}),
+    (37, {"batch_size": 4, "shard": True}),
+    (37, {"batch_size": 1, "shard": False}),
+    (1, {"batch_size": 4}),
+]:
+    loader = accelerator.prepare(numbers(count, **options))
+    gathered = torch.cat([accelerator.gather_for_metrics(batch) for batch in loader])
+    assert ("lengths" in options) != (gathered.tolist() == list(range(count)))
+    for outputs in (gathered, torch.cat(list(loader))):
+        assert loader.restore_order(outputs).tolist() == list(range(count))
+    assert len(accelerator.gather_for_metrics(torch.ones(3))) == 6  # nothing is cut after the loop
+
+loader = accelerator.prepare(numbers(37, batch_size=4))
+rest = [accelerator.gather_for_metrics(b) for b in accelerator.skip_first_batches(loader, 2)]
+assert torch.cat(rest).tolist() == list(range(16, 37))
+
+# A length that was read before `prepare` must not mislead in silence.
+unprepared = numbers(40, batch_size=4)
+assert len(unprepared) == 10
+with pytest.warns(UserWarning, match="Pass the loader to accelerator.prepare"):
+    assert len(list(unprepared)) == len(unprepared) == 5
+explicit = numbers(40, batch_size=4, shard=True)
+assert len(explicit) == 5
+with pytest.warns(UserWarning, match="ends too soon"):
+    accelerator.prepare(explicit)
+
+
 class Wrapping(pc.BucketBatchSampler):
     def __iter__(self):
         for batch in super().__iter__():
             yield sorted(batch)
 
 
-stream = pc.BucketStream(samples, toy.length, budget=60, shard=True)
-sharded = {
-    "sampler": pc.make_loader(samples, pc.Pad(dim=0), lengths=lengths, budget=60, shard=True),
-    "drop_last": pc.make_loader(samples, pc.Pad(dim=0), batch_size=4, shard=True, drop_last=True),
-    "subclass": pc.make_loader(samples, batch_sampler=Wrapping(lengths, budget=60, shard=True)),
-    "stream": pc.make_loader(stream, pc.Pad(dim=0)),
-}
-record["refusals"] = {}
-for name, twice in sharded.items() if accelerator.num_processes > 1 else ():
-    if name == "stream" and not accelerator.is_main_process:
-        continue  # only the first rank reads a stream, and the others would wait for it
-    try:
-        list(accelerator.prepare(twice))
-    except ValueError as error:
-        record["refusals"][name] = str(error)
-try:
+with pytest.raises(ValueError, match="shard=False"):
+    list(accelerator.prepare(numbers(91, batch_sampler=Wrapping(lengths, budget=60, shard=True))))
+with pytest.raises(ValueError, match="shard=False"):
+    list(prepare_data_loader(numbers(40, batch_size=4), even_batches=False))
+with pytest.raises(ValueError, match="Give even_steps the loader unprepared"):
     pc.even_steps(loader)
-except ValueError as error:
-    record["refusals"]["even_steps"] = str(error)
+if accelerator.is_main_process:  # only it reads a stream, and the other would wait for it
+    stream = pc.BucketStream(samples, toy.length, budget=60, shard=True)
+    with pytest.raises(ValueError, match="Do not prepare this loader"):
+        list(accelerator.prepare(pc.make_loader(stream, rule)))
 
-
-def stateful(state=None):
-    accelerator.dataloader_config.use_stateful_dataloader = True
-    options = {"lengths": [1] * 40, "batch_size": 4, "shuffle": True, "shard": False}
-    loader = accelerator.prepare(pc.make_loader(range(40), list, **options))
-    if state:
-        loader.load_state_dict(state)
-    return loader
-
-
-def epochs(loader, first, *, told):
-    for epoch in range(first, 6):
-        if told:
-            loader.set_epoch(epoch)
-        yield from loader
-
-
-whole = stateful()
-unbroken = [(batch, copy.deepcopy(whole.state_dict())) for batch in epochs(whole, 0, told=False)]
-step = 2 * len(whole) + 1
-for name, told in (("told", True), ("untold", False)):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        rest = list(epochs(stateful(unbroken[step][1]), 2, told=told))
-    record[name] = {
-        "is_exact": rest == [batch for batch, _ in unbroken[step + 1 :]],
-        "warns": any("loader.set_epoch(epoch)" in str(warning.message) for warning in caught),
-    }
 Path(sys.argv[1], f"{accelerator.process_index}.json").write_text(json.dumps(record))
 accelerator.end_training()

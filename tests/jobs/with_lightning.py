@@ -1,3 +1,5 @@
+"""On three ranks: 0.3.0's recipe, a stream with uneven shards, and a resume from one rank."""
+
 import json
 import sys
 from pathlib import Path
@@ -9,56 +11,83 @@ import padcollate as pc
 from tests.jobs import toy
 from tests.processes import recipe
 
+SAMPLES = toy.samples()
+
+
+class Noisy:
+    def __len__(self):
+        return len(SAMPLES)
+
+    def __getitem__(self, index):
+        return SAMPLES[index] | {"noise": torch.rand(())}
+
+
+def new_loader(**options):
+    options = {"lengths": map(toy.length, SAMPLES), "budget": 60, "shuffle": True, **options}
+    return pc.make_loader(Noisy(), {"x": pc.Pad(dim=0, side="left")}, **options)
+
 
 class Model(lightning.LightningModule):
-    def __init__(self, workers):
+    """It records the samples of each epoch's batches, and every random draw."""
+
+    def __init__(self, reads_steps=False, **options):
         super().__init__()
         self.layer = torch.nn.Linear(4, 1)
-        self.workers = workers
-        self.epochs, self.losses = {}, []
+        self.reads_steps, self.options = reads_steps, options
+        self.epochs, self.losses, self.noise = {}, [], []
 
     def train_dataloader(self):
-        samples = toy.samples()
-        sampler = pc.BucketBatchSampler(map(toy.length, samples), budget=60, shard=True)
-        sampler.set_epoch(self.trainer.fit_loop.epoch_progress.current.processed)
-        collate = pc.Pad(dim=0, side="left")
-        return torch.utils.data.DataLoader(
-            samples, batch_sampler=sampler, collate_fn=collate, num_workers=self.workers
-        )
+        return new_loader(**self.options)
 
     def training_step(self, batch):
         self.epochs.setdefault(self.current_epoch, []).append(batch["id"].tolist())
+        self.noise.append(batch["noise"].tolist() if "noise" in batch else None)
         loss = toy.loss(self.layer, batch)
         self.losses.append(loss.item())
         return loss
 
     def configure_optimizers(self):
+        assert not self.reads_steps or self.trainer.estimated_stepping_batches
         return torch.optim.SGD(self.parameters(), 0.05)
 
+    def record(self):
+        return {"epochs": list(self.epochs.values()), "losses": self.losses}
 
-def fit(folder, devices, epochs, workers=0, checkpoint=None, kind=Model, **options):
+
+class Released(Model):
+    def train_dataloader(self):
+        loader = new_loader(shard=True)
+        loader.batch_sampler.set_epoch(self.trainer.fit_loop.epoch_progress.current.processed)
+        return loader
+
+
+def new_trainer(folder, **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    options = {"use_distributed_sampler": False, **quiet, **options}
-    trainer = lightning.Trainer(
-        accelerator="cpu", devices=devices, max_epochs=epochs, default_root_dir=folder, **options
-    )
-    model = kind(workers)
-    trainer.fit(model, ckpt_path=checkpoint)
-    return trainer, {"epochs": list(model.epochs.values()), "losses": model.losses}
+    defaults = {"accelerator": "cpu", "devices": 1, "max_epochs": 3, "default_root_dir": folder}
+    return lightning.Trainer(**defaults | quiet | options)
 
 
-def fit_stream(*arguments, **options):
+def fit(model, folder, checkpoint=None, **options):
+    new_trainer(folder, **options).fit(model, ckpt_path=checkpoint)
+    return model
+
+
+def stream_model():
     """The manual's recipe, with files of 5, 77 and 9 samples in place of its data."""
     *_, code, _ = recipe("frameworks.md", "class StreamModel").split("\n\n\n")
-    samples = toy.samples()
-    files = [samples[:5], samples[5:82], samples[82:]]
+    files = [SAMPLES[:5], SAMPLES[5:82], SAMPLES[82:]]
     stream = pc.BucketStream(files, toy.length, budget=60, reader=iter, shard=True)
     names = {"pc": pc, "Model": Model, "stream": stream}
     exec(code, names)
-    return fit(*arguments, kind=names["StreamModel"], **options)
+    return names["StreamModel"]()
 
 
 if __name__ == "__main__":
-    trainer, record = fit(sys.argv[1], 3, 3, strategy="ddp")
-    _, record["stream"] = fit_stream(sys.argv[1], 3, 3, strategy="ddp")
-    Path(sys.argv[1], f"{trainer.global_rank}.json").write_text(json.dumps(record))
+    folder = Path(sys.argv[1])
+    models = {
+        "released": fit(Released(), folder, devices=3, use_distributed_sampler=False),
+        "stream": fit(stream_model(), folder, devices=3),
+        "moved": fit(Model(), folder, folder / "one-rank.ckpt", devices=3),
+    }
+    records = {name: model.record() for name, model in models.items()}
+    (folder / f"{torch.distributed.get_rank()}.json").write_text(json.dumps(records))

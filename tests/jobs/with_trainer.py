@@ -1,45 +1,44 @@
 """The manual's Trainer recipes, unbroken and resumed in the second epoch."""
 
+import json
 import sys
 from pathlib import Path
 
 import datasets
-import pytest
 import torch
 import transformers
 
 import padcollate as pc
 from tests.huggingface.tiny_models import tiny_model, tiny_tokenizer
-from tests.processes import recipe
+from tests.processes import ROOT, recipe
 
-for_table = recipe("transformers.md", "class SetEpoch")
-assert len([line for line in for_table.splitlines() if line.strip()]) <= 10
+for_table = recipe("transformers.md", "class PackingTrainer")
+manual = json.loads((ROOT / "tests" / "stored" / "0.3.0" / "manual-0.3.0.json").read_text())
+(released,) = [code for _, code in manual["transformers.md"] if "class SetEpoch" in code]
 rows = [[4 + (start + i) % 60 for i in range(3 + start % 20)] for start in range(60)]
 table = datasets.Dataset.from_dict({"input_ids": rows, "labels": rows})
 
 
-def train(checkpoint=None, callback=True):
+def train(code, checkpoint=None):
     model = tiny_model("gpt2")
     collate = pc.TransformersCollate(tiny_tokenizer(), model=model, padding_free=True)
     names = {"pc": pc, "transformers": transformers, "table": table, "collate": collate}
-    exec(for_table, names)
-    steps = len(names["loader"]) // int(sys.argv[2]) + 1
+    exec(code, names)
+    steps = names["loader"].stats().batches // int(sys.argv[2]) + 1
     arguments = transformers.TrainingArguments(
         sys.argv[1], use_cpu=True, save_steps=steps, learning_rate=0.01, report_to=[]
     )
-    trainer = names["PackingTrainer"](
-        model, arguments, train_dataset=table, callbacks=[names["SetEpoch"]] * callback
-    )
+    callbacks = [names["SetEpoch"]] if "SetEpoch" in names else []
+    trainer = names["PackingTrainer"](model, arguments, train_dataset=table, callbacks=callbacks)
     trainer.train(checkpoint and str(Path(sys.argv[1], f"checkpoint-{steps}")))
     return model.state_dict()
 
 
-unbroken, resumed = train(), train(True)
-torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+unbroken = train(for_table)
 assert not torch.equal(unbroken["lm_head.weight"], tiny_model("gpt2").lm_head.weight)
-if sys.argv[2] != "1":
-    with pytest.warns(UserWarning, match="has not told this sampler its epoch"):
-        train(True, callback=False)
+unprepared = for_table.replace("self.accelerator.prepare(loader)", "loader")
+for code in (for_table, released, unprepared):
+    torch.testing.assert_close(train(code, True), unbroken, rtol=0, atol=0)
 
 
 def train_from_stream(checkpoint=None):

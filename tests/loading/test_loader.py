@@ -1,4 +1,9 @@
+import copy
 import functools
+import gc
+import itertools
+import multiprocessing
+import pickle
 import re
 
 import datasets
@@ -6,10 +11,12 @@ import pyarrow
 import pytest
 import soundfile
 import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 import padcollate as pc
-from tests.oracles import loading_error
+from tests.oracles import flat, loading_error
 
 ROWS = [[index] * (1 + index % 7) for index in range(50)]
 
@@ -111,10 +118,75 @@ def test_the_samplers_options_reach_it():
     assert loader.batch_sampler.skipped == [50]
 
 
-def test_a_peek_changes_the_order_alike_with_and_without_workers():
-    loaders = [pc.make_loader(ROWS, batch_size=25, shuffle=True, num_workers=n) for n in (0, 1)]
-    assert len({str(next(iter(loader))) for loader in loaders}) == 1
-    assert order(loaders[0]) == order(loaders[1])
+@given(st.integers(0, 30), st.integers(1, 9), st.booleans())
+def test_without_lengths_the_batches_are_torchs(count, batch_size, drop_last):
+    assume(count >= batch_size or not count or not drop_last)
+    options = {"batch_size": batch_size, "drop_last": drop_last}
+    torchs = list(DataLoader(range(count), collate_fn=list, **options))
+    loader = pc.make_loader(range(count), list, **options)
+    assert (list(loader), len(loader), loader.batch_size) == (torchs, len(torchs), batch_size)
+    assert list(loader.sampler) == [index for batch in torchs for index in batch]
+    shuffled = pc.make_loader(range(count), list, shuffle=True, **options)
+    assert list(map(len, shuffled)) == list(map(len, torchs))
+
+
+def test_a_dataset_that_grows_is_followed_or_refused():
+    rows = list(ROWS)
+    plain, bucketed = (pc.make_loader(rows, batch_size=8, lengths=n) for n in (None, [1] * 50))
+    assert len(order(plain)) == 7
+    rows += [[n] for n in range(50, 60)]
+    assert (len(plain), flat(order(plain)), plain.epoch) == (8, list(range(60)), 2)
+    with pytest.raises(ValueError, match="has 60 samples, and had 50"):
+        next(iter(bucketed))
+
+
+class Faulty:
+    def __init__(self, error):
+        self.error = error
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        if index == 2:
+            raise self.error
+        return index
+
+
+def test_a_batch_that_failed_is_not_done_and_the_pass_can_go_on():
+    loader, mended = (pc.make_loader(d, list, batch_size=1) for d in (Faulty(OSError), range(4)))
+    batches = iter(loader)
+    assert [next(batches), next(batches)] == [[0], [1]]
+    with pytest.raises(OSError):
+        next(batches)
+    mended.load_state_dict(loader.state_dict())
+    assert (list(mended), list(batches)) == ([[2], [3]], [[3]])
+
+
+def test_a_datasets_stop_iteration_does_not_end_the_epoch_in_silence():
+    with pytest.raises(RuntimeError, match="raised StopIteration"):
+        list(pc.make_loader(Faulty(StopIteration), list, batch_size=1))
+
+
+def test_workers_end_with_the_loop_or_with_a_persistent_loader():
+    gc.collect()
+    before = set(multiprocessing.active_children())
+    for persistent in (False, True):
+        loader = pc.make_loader(ROWS, batch_size=4, num_workers=1, persistent_workers=persistent)
+        list(itertools.islice(loader, 3))
+        assert len(set(multiprocessing.active_children()) - before) == persistent
+    del loader
+    assert set(multiprocessing.active_children()) <= before
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_a_loader_counts_its_own_epochs(clone):
+    loader = pc.make_loader(ROWS, batch_size=8, shuffle=True, num_workers=1)
+    order(loader)
+    other = clone(loader)
+    assert order(other) == order(loader)
+    other.sampler.set_epoch(7)
+    assert (other.epoch, loader.epoch) == (7, 2)
 
 
 def sorts_in_place(samples):

@@ -195,7 +195,8 @@ def log_elsewhere(worker):
 
 def test_several_fields_take_one_pass_in_the_loaders_own_workers(tmp_path):
     dataset = Subset(Logged(tmp_path / "log"), [7, 0, 3, 1, 2])
-    state, options = torch.get_rng_state(), {"num_workers": 2, "worker_init_fn": log_elsewhere}
+    state = torch.get_rng_state()
+    options = {"num_workers": 2, "worker_init_fn": log_elsewhere, "generator": torch.Generator()}
     budget = {"a": 12, "b": 9}
     loader = pc.make_loader(dataset, lengths={"a": "x", "b": "y"}, budget=budget, **options)
     readers = (tmp_path / "elsewhere").read_text().split()

@@ -138,7 +138,7 @@ class OnlyInWorkers:
 
 
 def test_no_sample_is_read_in_the_main_process_if_there_are_workers_or_no_rule_rounds():
-    options = {"lengths": [9] * 10, "budget": 128}
+    options = {"lengths": [9] * 10, "budget": 128, "generator": torch.Generator()}
     before = torch.get_rng_state()
     loader = pc.make_loader(OnlyInWorkers(), pc.Pad(multiple_of=64), num_workers=1, **options)
     assert torch.equal(torch.get_rng_state(), before)

@@ -4,6 +4,7 @@ import json
 import pickle
 import re
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -200,3 +201,29 @@ def test_stored_nested_configs_and_batches_load():
     assert pc.Collate.from_config(config) == pc.Collate(rules)
     batch = torch.load(STORED / "0.2.0/batches-v1-nested.pt", weights_only=True)
     assert plain(batch.unbind()) == [[[[1, 2], 7], [[3], None]], [[[4], 8]]]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [case for case in cases("*/sampler-epochs.json") if case["left"][0] < 5000],
+    ids=lambda case: case["sampler"][3:70],
+)
+def test_a_loader_finishes_a_stored_samplers_epoch_alone_or_from_inside_a_checkpoint(case):
+    def loader(lengths, capacity=None, **options):
+        count = len(next(iter(lengths.values())) if isinstance(lengths, dict) else lengths)
+        options = {"lengths": lengths, "capacity": capacity, "shuffle": True, **options}
+        return pc.make_loader(range(count), list, **options)
+
+    makers = {"BucketBatchSampler": loader, "PackingBatchSampler": loader}
+    names = {
+        "pc": SimpleNamespace(**{name: getattr(pc, name) for name in pc.__all__} | makers)
+    } | samplers.NAMES
+    code = case["sampler"].removesuffix(".batch_sampler")
+    checkpoint = StatefulDataLoader([0]).state_dict() | {"_sampler_iter_state": case["state"]}
+    for state, ranks in [(case["state"], case["ranks"]), (checkpoint, 1)]:
+        places = [{"rank": rank, "world_size": ranks} for rank in range(ranks)]
+        loaders = [eval(code, names | {"place": place}) for place in places]
+        for each in loaders:
+            each.load_state_dict(state)
+            each.set_epoch(case["state"]["epoch"])
+        assert samplers.samples_in(each.batch_sampler for each in loaders) == case["left"]

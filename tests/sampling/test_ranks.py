@@ -1,5 +1,4 @@
 import json
-import traceback
 
 import numpy as np
 import pytest
@@ -83,16 +82,3 @@ def test_a_ddp_job_is_killed_and_resumes_to_the_same_weights(tmp_path):
     assert len(ranks[0]["unbucketed"]) == len(ranks[1]["unbucketed"])
     assert len(ranks[0]["stream"]) != len(ranks[1]["stream"])
     assert ranks[0]["joined"] == ranks[1]["joined"]
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"prefetch_factor": 4, "persistent_workers": True}], ids=str
-)
-def test_a_pass_that_only_the_workers_have_finished_is_unfinished(options):
-    place = {"lengths": [1] * 24, "shuffle": True, "rank": 0, "world_size": 2, "num_workers": 2}
-    loader = pc.make_loader(range(24), list, batch_size=4, **place, **options)
-    assert list(loader) != list(loader)
-    next(iter(loader))
-    with pytest.raises(ValueError, match="did not reach its end") as caught:
-        list(loader)
-    traceback.clear_frames(caught.tb)  # left to the collector, the workers take 5 s to stop

@@ -65,7 +65,7 @@ def test_fewer_samples_left_than_ranks_says_to_start_the_next_epoch():
 
 
 def test_a_sampler_that_does_not_shard_itself_gives_every_ranks_batches_step_by_step(monkeypatch):
-    monkeypatch.setattr(ranks_module, "_process_group", lambda: ranks_module.Place(0, 2))
+    monkeypatch.setattr(ranks_module, "process_group", lambda: ranks_module.Place(0, 2))
     dealt = pc.BucketBatchSampler(LENGTHS, budget=120, shard=False)
     assert list(dealt) == [batch for step in zip(*samplers(2)) for batch in step]
     done, state = pass_of(dealt, steps=6)

@@ -252,8 +252,8 @@ class AudioFiles(Dataset[dict[str, Any]]):
     def crop(self: Clips, seconds: float, *, step: int = 1) -> Clips:
         """The same clips, of which only a random stretch is read, a new one each time.
 
-        The stretch is drawn from torch's global generator, so ranks with one seed draw the same
-        positions. It is taken before `transform` and any `map`, and a resampled crop is that slice
+        The stretch is drawn from torch's global generator, which a `Loader` seeds for each batch
+        and rank. It is taken before `transform` and any `map`, and a resampled crop is that slice
         of the resampled clip. A shorter clip comes whole, and there is a warning if no clip is
         longer than the crop. Of two crops, the shorter holds.
 

@@ -82,7 +82,7 @@ class Exchange:
     def receive(self, rank: int) -> Batch:
         box: list[Any] = [None]
         dist.recv_object_list(box, dist.get_global_rank(self._group, rank), self._group)
-        return torch.load(io.BytesIO(box[0]), map_location=_on_own_device, weights_only=False)
+        return deserialized(box[0])
 
     def _all_gave_one(self, step: int, number: int) -> bool:
         """The usual step is settled by one integer, which gloo reduces twice as fast as two.
@@ -118,6 +118,11 @@ def serialized(batch: Batch) -> bytes:
             "cannot be pickled out of the batch."
         ) from error
     return data.getvalue()
+
+
+def deserialized(data: bytes) -> Any:
+    """What another rank has written with `torch.save`."""
+    return torch.load(io.BytesIO(data), map_location=_on_own_device, weights_only=False)
 
 
 def _on_own_device(storage: Any, location: str) -> Any:

@@ -35,7 +35,7 @@ def check_sharding(loader: Any, exchange: Exchange) -> None:
         raise ValueError(
             f"even_steps got a loader that is not sharded: all {exchange.size} ranks would read "
             f"the same {len(loader.dataset):,} samples, and no trainer can shard it from outside "
-            "even_steps. Give it a DistributedSampler, or shard=True for padcollate's samplers. "
+            "even_steps. Give it a DistributedSampler, or leave out make_loader's shard=False. "
             "If each rank has a dataset of its own, pass iter(loader) in each epoch."
         )
 

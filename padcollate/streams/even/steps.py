@@ -7,12 +7,13 @@ from typing import Any
 
 from padcollate._util.checks import check_choice, check_int
 from padcollate._util.loader_wrapper import LoaderWrapper
+from padcollate.frameworks import accelerate
 from padcollate.sampling.saved import check_format, check_settings, plain
 from padcollate.streams.even.balancing import NO_BATCH, Balancer, PassProgress
 from padcollate.streams.even.exchange import Exchange, check_group, place_in
 from padcollate.streams.even.sharding import check_sharding
 from padcollate.streams.source import is_iterable
-from padcollate.structure.kinds import Batch, inherits, type_name
+from padcollate.structure.kinds import Batch, type_name
 
 FORMAT_VERSION = 1
 
@@ -64,7 +65,7 @@ def even_steps(loader: Iterable[Batch], *, drop_last: bool = False, group: Any =
     """
     if not is_iterable(loader):
         raise TypeError(f"even_steps takes a loader or other iterable, not a {type_name(loader)}.")
-    if inherits(type(loader), "accelerate", "DataLoaderStateMixin"):
+    if accelerate.is_prepared(loader):
         raise ValueError(
             "This loader was prepared by Accelerate, which would shard it again and end each "
             "rank's epoch at its own last batch. Give even_steps the loader unprepared, and move "

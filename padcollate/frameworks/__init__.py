@@ -1,0 +1,1 @@
+"""What padcollate knows of Accelerate, Lightning and torchdata. It imports none of them."""

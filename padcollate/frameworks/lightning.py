@@ -1,0 +1,152 @@
+"""Keep a `Loader` in step with Lightning's `Trainer`, which counts epochs and batches itself.
+
+Lightning hands a loader no reference to the trainer, so it is found among the callers.
+"""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DistributedSampler, SequentialSampler
+
+from padcollate._compat import callers
+from padcollate.frameworks.private import private
+from padcollate.structure.kinds import inherits
+
+_PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
+
+
+class LoaderSampler(DistributedSampler[int], SequentialSampler):
+    """A `Loader`'s `sampler`: the samples of its next pass, one by one.
+
+    Its bases tell Lightning not to shard the loader, nor to replace its order.
+    """
+
+    def __init__(self, batch_sampler: Any) -> None:
+        self._batch_sampler = batch_sampler
+
+    def set_epoch(self, epoch: int) -> None:
+        self._batch_sampler._epochs.choose(epoch, 0)
+
+    def __iter__(self) -> Iterator[int]:
+        epochs = self._batch_sampler._epochs
+        running = epochs.upcoming()
+        numbers = epochs.schedule.own(running.steps)[running.position :]
+        yield from running.steps.plan.reordered(numbers).indices.tolist()
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def is_calling() -> bool:
+    return callers.calling_package() in _PACKAGES
+
+
+def calling_trainer() -> Any:
+    """The `Trainer` whose own code has called padcollate, or None. A user's hook does not count."""
+    if is_calling():
+        for owner in callers.instances_in(_PACKAGES):
+            if any(inherits(type(owner), package, "Trainer") for package in _PACKAGES):
+                return owner
+    return None
+
+
+def check_ranks(trainer: Any, ranks: int) -> None:
+    """Ranks that hold parts of one model must get the same batches."""
+    shares = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", ranks)
+    if ranks > shares:
+        raise ValueError(
+            f"The trainer's strategy has {shares} data-parallel ranks, and the loader would share "
+            f"the samples between {ranks}. Give make_loader the rank and num_replicas of "
+            "trainer.distributed_sampler_kwargs, as rank= and world_size=."
+        )
+
+
+def untrained_batches() -> int:
+    """1 if a trainer is saving a checkpoint after an error in a step, which it will take again."""
+    trainer = calling_trainer()
+    if trainer is None:
+        return 0
+    count = trainer.fit_loop.epoch_loop.batch_progress.current
+    return int(count.ready - count.processed)
+
+
+def set_epoch(progress: Any, epoch: int) -> None:
+    """Answer Lightning's call of `set_epoch`, which comes before each pass."""
+    trainer = calling_trainer()
+    if trainer is None:
+        return  # Fabric counts from 0 again after a resume, and the loader does not
+    if not trainer.training:
+        progress.start_at(epoch)
+        return
+    _load_dropped_state(trainer.fit_loop, progress)
+    if epoch == progress.trainers_epoch:
+        return  # it has called both the sampler and the batch sampler
+    progress.schedule.check_equal_steps()
+    follows_last = progress.trainers_epoch == epoch - 1 and not progress.is_chosen
+    progress.trainers_epoch = epoch
+    if trainer.overfit_batches:
+        progress.start_at(0)
+    elif follows_last:
+        progress.leave_resumed_epoch()
+    else:
+        _start(trainer, progress, epoch)
+
+
+def _start(trainer: Any, progress: Any, epoch: int) -> None:
+    """Begin a trainer's first epoch with this loader, which may be the rest of one."""
+    loop = trainer.fit_loop.epoch_loop
+    batches, length = loop.batch_progress, trainer.num_training_batches
+    done = batches.current.processed if loop.restarting else 0
+    batches.is_last_batch &= batches.current.ready == batches.current.processed
+    is_mid_epoch = done > 0 and not batches.is_last_batch
+
+    if not progress.is_resuming:
+        progress.start_at(epoch)
+        if is_mid_epoch:
+            warnings.warn(
+                "The checkpoint does not say which samples of its epoch are done, so that epoch "
+                "starts again.",
+                stacklevel=2,
+            )
+            _set_count(batches, 0)
+    elif is_mid_epoch:
+        steps_left = progress.resume_epoch()
+        # It ends the epoch when its count reaches len(), however the rest has been planned.
+        if length == progress.schedule.length():
+            _set_count(batches, length - steps_left)
+    elif done:
+        # The epoch's last batch is done. Unless it moves on at once, it may ask for one more.
+        _set_count(batches, length)
+        if loop.restarted_on_train_batch_end:
+            progress.leave_resumed_epoch()
+        else:
+            progress.resume_epoch()
+    elif batches.total.processed:
+        progress.leave_resumed_epoch()
+
+
+def _load_dropped_state(loop: Any, progress: Any) -> None:
+    """Lightning loads no state after an epoch's end, or once it has been asked for its steps."""
+    states = private(loop, "_combined_loader_states_to_load")
+    loaders = private(loop, "_combined_loader").flattened
+    stateful = [loader for loader in loaders if hasattr(loader, "load_state_dict")]
+    if len(states) != len(stateful):
+        return
+    for number, loader in enumerate(stateful):
+        if getattr(loader, "_progress", None) is progress and states[number] is not None:
+            loader.load_state_dict(states[number])
+            states[number] = None  # a loader that is made for a later epoch must not find it
+
+
+def _set_count(batches: Any, count: int) -> None:
+    current = batches.current
+    current.ready = current.started = current.processed = count
+    # It adds the last one itself, if the checkpoint was saved as that batch ended.
+    current.completed = count - (batches.total.processed - batches.total.completed)
+
+
+def record_indices(batch_sampler: Any, batches: Iterator[list[int]]) -> None:
+    """To predict, Lightning wraps the batch sampler, and tells writers each batch's indices."""
+    if type(batch_sampler).__module__.partition(".")[0] in _PACKAGES:
+        batch_sampler.seen_batch_indices = list(batches)

@@ -1,0 +1,65 @@
+"""The checkpoints of torchdata's `StatefulDataLoader`, and how it restores them."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from padcollate._compat import callers
+
+
+def is_checkpoint(state: Any) -> bool:
+    return isinstance(state, Mapping) and ("_snapshot" in state or "_num_yielded" in state)
+
+
+def sampler_state(checkpoint: Mapping[str, Any]) -> tuple[Any, int]:
+    """The sampler's state in a checkpoint, and how many batches were given after it was taken.
+
+    The state is None if the checkpoint lies between two epochs, and does not say which.
+    """
+    try:
+        if "_snapshot" in checkpoint:  # it had workers
+            snapshot, later = checkpoint["_snapshot"], checkpoint["_steps_since_snapshot"]
+            state = snapshot["_main_snapshot"]["_sampler_iter_state"]
+            given = snapshot["_snapshot_step"] + later
+        else:
+            state, given, later = checkpoint["_sampler_iter_state"], checkpoint["_num_yielded"], 0
+        is_finished = checkpoint["_iterator_finished"]
+    except (KeyError, TypeError) as error:
+        raise ValueError(
+            f"This StatefulDataLoader's checkpoint is not whole ({error!r}). Pass it as "
+            "state_dict() gave it."
+        ) from None
+    if isinstance(state, Mapping) and "settings" in state:
+        return state, int(later)
+    if given and not is_finished:
+        raise ValueError(
+            f"This StatefulDataLoader's checkpoint says only that {given} batches were read, and "
+            "not which samples they held. Finish the epoch with the code that saved it. Or leave "
+            "it out (Accelerate keeps it in dl_state_dict.bin), and call loader.set_epoch(epoch) "
+            "to start that epoch again."
+        )
+    return None, 0
+
+
+def is_restoring_by_replay() -> bool:
+    """Whether torchdata, with no workers, is restoring a state that holds only a count of batches.
+
+    It skips that many only if the iterator has no `state_dict`, and otherwise starts again.
+    """
+    state = _restored("_StatefulSingleProcessDataLoaderIter", "load_state_dict", "state_dict")
+    return bool(
+        state and state["_num_yielded"] and not state["fetcher_state"]["dataset_iter_state"]
+    )
+
+
+def steps_since_snapshot() -> int:
+    """How many batches torchdata, with workers, will skip after the state that it is restoring."""
+    state = _restored("_StatefulMultiProcessingDataLoaderIter", "__init__", "next_iter_state")
+    return int(state["_steps_since_snapshot"]) if state else 0
+
+
+def _restored(kind: str, method: str, argument: str) -> Any:
+    """The loader's state, if the caller runs inside this method of torchdata's."""
+    module = sys.modules.get("torchdata.stateful_dataloader.stateful_dataloader")
+    names = callers.locals_of(getattr(getattr(module, kind, None), method, None))
+    return names and names[argument]

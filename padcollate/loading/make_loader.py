@@ -1,0 +1,183 @@
+"""`make_loader`: a DataLoader with a collate function and a sampler that fit each other."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, cast
+
+import numpy as np
+from torch.utils.data import DataLoader, IterableDataset
+
+from padcollate.collate import Collate
+from padcollate.loading.loader import Loader
+from padcollate.loading.measuring import measure_fields, read_keys
+from padcollate.loading.ordering import Ordering
+from padcollate.loading.rule_rounding import rounding_options
+from padcollate.rules import Rule
+from padcollate.sampling.lengths import Oversized, as_fields
+from padcollate.sampling.planners.planner import Method
+from padcollate.sampling.ranks import LoaderRanks
+from padcollate.sampling.samplers import EpochSampler, plain_schedule
+from padcollate.structure.kinds import Batch, Sample
+
+CollateSpec = Callable[[list[Sample]], Batch] | str | Mapping[Any, Any] | None
+
+# The options that a pass to measure samples shares with the loader.
+_WORKER_OPTIONS = ("num_workers", "worker_init_fn", "multiprocessing_context", "timeout")
+_SAMPLER_OPTIONS = ("sampler", "batch_sampler")
+
+
+def make_loader(
+    dataset: Any,
+    collate: CollateSpec = None,
+    *,
+    batch_size: int | None = None,
+    lengths: Iterable[Any] | Mapping[str, Any] | str | int | None = None,
+    budget: float | Mapping[str, float] | None = None,
+    capacity: float | None = None,
+    rows: int | None = None,
+    shuffle: bool = False,
+    seed: int = 0,
+    shard: bool | None = None,
+    drop_last: bool = False,
+    groups: Iterable[Any] | str | int | None = None,
+    distinct: Iterable[Any] | str | int | None = None,
+    weights: Iterable[float] | None = None,
+    samples_per_epoch: int | None = None,
+    method: Method | None = None,
+    pool_batches: int | None = None,
+    multiple_of: int | Mapping[str, int] | None = None,
+    boundaries: Iterable[float] | Mapping[str, Iterable[float]] | None = None,
+    largest_first: bool | None = None,
+    oversized: Oversized | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    **loader_options: Any,
+) -> Loader:
+    """A `Loader` that collates with `collate`, and buckets when given `lengths`.
+
+    >>> [batch.lengths for batch in make_loader([[1], [2, 3], [4]], batch_size=2)]
+    [tensor([1, 2]), tensor([1])]
+
+    It needs `batch_size`, `budget` or `capacity`. The same call serves one process or many, in a
+    plain loop, Lightning or Accelerate.
+
+    With `lengths`, it takes `multiple_of` and `boundaries` from the rule that pads that field, so
+    that a budget counts that padding. To find the rule it reads three samples, and compares their
+    sizes with their lengths. That works for `Pad`, `Bucket`, `TransformersCollate`, and
+    `PadFeatures` with one of padcollate's transforms, whose lengths may be in samples or in frames.
+    Give the two options yourself for lengths in another unit, such as seconds, for a rule inside
+    `Each` or `Maybe`, and for a collate function of your own.
+
+    For an iterable dataset, or with a `sampler` or `batch_sampler` of your own, the order is not
+    the loader's to choose. You then get a plain `DataLoader`, which neither shards nor resumes.
+
+    Args:
+        dataset: A map-style or iterable dataset, or a `BucketStream` or `PackingStream`.
+        collate: A collate function, or whatever `Collate` takes.
+        batch_size, budget: The most samples in a batch, and the most that count x longest may be.
+        lengths: As in `BucketBatchSampler`. A field's name, alone or as a value in a dict, stands
+            for what `measure_lengths` gives, with the loader's workers. A dataset that must be read
+            is read once for all the fields. A tuple of numbers is taken as the lengths themselves,
+            and not as a field's path.
+        capacity, rows: Pack each batch into `rows` rows, one by default, of this many tokens.
+        shuffle, seed: Whether the order is random, and which order that is.
+        shard: False gives every sample on every rank, unless Accelerate then prepares the loader.
+            True also shards before there is a process group, by torchrun's `RANK` and `WORLD_SIZE`.
+        rank, world_size: This process's place in a data-parallel group that is not the whole job.
+        groups, distinct: As in `BucketBatchSampler`, or the name of the field that has the keys. A
+            table or a manifest gives those at once, and any other dataset is read once for each.
+        drop_last, weights, samples_per_epoch: As in `BucketBatchSampler`. These, `groups` and
+            `distinct` work with or without `lengths`.
+        method, pool_batches, multiple_of, boundaries, largest_first, oversized: As in
+            `BucketBatchSampler`, whose defaults None stands for. They need `lengths`.
+        loader_options: Any other option of `DataLoader`, such as `num_workers`.
+    """
+    if "collate_fn" in loader_options:
+        raise TypeError("Pass the collate function as make_loader's second argument.")
+    collate_fn = as_collate(collate)
+    ordering = Ordering(
+        batch_size=batch_size,
+        lengths=lengths,
+        budget=budget,
+        capacity=capacity,
+        shuffle=shuffle,
+        seed=seed,
+        ranks=LoaderRanks(shard, rank, world_size),
+        drop_last=drop_last,
+        choosing=_given(
+            weights=weights, samples_per_epoch=samples_per_epoch, groups=groups, distinct=distinct
+        ),
+        bucketing=_given(
+            rows=rows,
+            method=method,
+            pool_batches=pool_batches,
+            multiple_of=multiple_of,
+            boundaries=boundaries,
+            largest_first=largest_first,
+            oversized=oversized,
+        ),
+    )
+    ordering.check(dataset, loader_options)
+    samplers = _given(**{name: loader_options.pop(name, None) for name in _SAMPLER_OPTIONS})
+    if samplers or isinstance(dataset, IterableDataset):
+        if "batch_sampler" not in samplers or batch_size is not None:
+            samplers["batch_size"] = batch_size
+        options = {"collate_fn": collate_fn, "drop_last": drop_last, **samplers, **loader_options}
+        return cast(Loader, DataLoader(dataset, **options))
+    workers = {key: loader_options[key] for key in _WORKER_OPTIONS if key in loader_options}
+    sampler = _batch_sampler(dataset, collate_fn, ordering, workers)
+    return Loader(dataset, batch_sampler=sampler, collate_fn=collate_fn, **loader_options)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _batch_sampler(
+    dataset: Any, collate: Any, ordering: Ordering, workers: Mapping[str, Any]
+) -> EpochSampler:
+    if ordering.lengths is None and not ordering.choosing:
+        assert ordering.batch_size is not None
+        shuffling = {name: getattr(ordering, name) for name in ("shuffle", "seed", "drop_last")}
+        schedule = plain_schedule(len(dataset), ordering.batch_size, ordering.ranks, **shuffling)
+        return EpochSampler(schedule)
+    found: dict[str, Any] = {
+        option: read_keys(dataset, name, workers)
+        for option in ("groups", "distinct")
+        if type(name := ordering.choosing.get(option)) in (str, int)
+    }
+    if ordering.lengths is None:
+        return ordering.batch_sampler(np.ones(len(dataset), np.int64), **found)
+    # As arrays, since an iterator can be read only once.
+    fields = as_fields(_measured(dataset, ordering.lengths, workers))
+    arrays = {name: np.stack(axes, 1) if axes[1:] else axes[0] for name, axes in fields.items()}
+    if (count := len(next(iter(arrays.values())))) != len(dataset):
+        raise ValueError(
+            f"There are {count:,} lengths for {len(dataset):,} samples. "
+            "Give one for each, in dataset order."
+        )
+    if ordering.capacity is None:
+        given = ordering.bucketing | {"budget": ordering.budget}
+        found |= rounding_options(dataset, collate, fields, given, workers)
+    return ordering.batch_sampler(arrays.get(None, arrays), **found)
+
+
+def as_collate(collate: CollateSpec) -> Callable[[list[Sample]], Batch]:
+    return collate if callable(collate) and not isinstance(collate, Rule) else Collate(collate)
+
+
+def _measured(dataset: Any, lengths: Any, workers: Mapping[str, Any]) -> Any:
+    given = dict(lengths) if isinstance(lengths, Mapping) else {None: lengths}
+    names = {key: name for key, name in given.items() if _is_field_name(name, len(dataset))}
+    # A dict by index, whose values are numbers, is no list of fields.
+    if not names or not all(key is None or isinstance(key, str) for key in given):
+        return lengths
+    found = measure_fields(dataset, list(names.values()), workers)
+    given |= {key: found[name] for key, name in names.items()}
+    return given if isinstance(lengths, Mapping) else given[None]
+
+
+def _is_field_name(value: Any, samples: int) -> bool:
+    """A tuple of numbers is a list of lengths, and so is `()` for an empty dataset."""
+    if isinstance(value, tuple):
+        return any(isinstance(key, str) for key in value) if value else samples > 0
+    return isinstance(value, str) or type(value) is int

@@ -1,0 +1,148 @@
+"""Where a `Loader` is: its next epoch, its running pass, and any state that it has loaded."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from padcollate.frameworks import accelerate, lightning, torchdata
+from padcollate.loading.draws import BaseSeed
+from padcollate.sampling import states
+from padcollate.sampling.resume import Epochs
+from padcollate.sampling.schedule import Schedule
+from padcollate.sampling.states import Pass
+
+
+class LoadedState:
+    """A state, and the pass that follows it. Trainers may change the ranks after it is loaded."""
+
+    def __init__(self, schedule: Schedule, state: dict[str, Any], later_steps: int) -> None:
+        self._state = state
+        self._later_steps = later_steps
+        self._ranks = schedule.ranks.key()
+        self._pass = states.resumed(schedule, state, later_steps)
+        self.epoch = self._pass.epoch
+
+    def next_pass(self, schedule: Schedule) -> Pass:
+        if self._ranks != schedule.ranks.key():
+            self._pass = states.resumed(schedule, self._state, self._later_steps)
+            self._ranks = schedule.ranks.key()
+        return dataclasses.replace(self._pass)
+
+
+@dataclass(kw_only=True)
+class Progress(Epochs):
+    """The epochs of a sampler that belongs to a `Loader`."""
+
+    base_seed: BaseSeed
+    # Kept until a pass has begun.
+    loaded: LoadedState | None = None
+    # How many states have been loaded. A pass cannot go on after another.
+    loads: int = 0
+    has_begun: bool = False
+    # The epoch that Lightning last said it was starting.
+    trainers_epoch: int | None = None
+
+    def choose(self, epoch: int, skip_batches: int) -> None:
+        if lightning.is_calling():
+            lightning.set_epoch(self, epoch)
+        elif not accelerate.take_over_skipping(self, epoch):
+            self.start_at(epoch, skip_batches)
+
+    def start_at(self, epoch: int, skip_batches: int = 0) -> None:
+        if skip_batches and self.loaded and self.loaded.epoch == epoch:
+            resumed = self.loaded.next_pass(self.schedule)
+            # A count says nothing of batches that have been planned again. The state does.
+            if resumed.planned is not None or resumed.position == skip_batches:
+                skip_batches = 0
+        super().choose(epoch, skip_batches)
+
+    def skip_to(self, epoch: int | None, batches: int) -> None:
+        """Start so many batches into an epoch, which by default is that of the loaded state."""
+        if epoch is None:
+            is_loaded_epoch = batches and not self.is_chosen
+            epoch = self.loaded.epoch if self.loaded and is_loaded_epoch else self.epoch
+        self.start_at(epoch, batches)
+
+    def upcoming(self) -> Pass:
+        if self.loaded is None or self.loaded.epoch != self.epoch:
+            return super().upcoming()
+        running = self.loaded.next_pass(self.schedule)
+        return dataclasses.replace(running, position=self.skip or running.position)
+
+    def begin(self) -> Pass:
+        """The batch sampler is being read by something other than its loader."""
+        if self.loaded is not None and accelerate.is_skipping():
+            raise ValueError(
+                "skip_first_batches would skip batches on top of those that the loaded state "
+                "leaves out. Loop over the loader itself, which goes on from its state."
+            )
+        return super().begin()
+
+    def follow(self, running: Pass) -> Pass:
+        self.loaded = None
+        self.has_begun = True
+        return super().follow(running)
+
+    def held_pass(self) -> Pass | None:
+        """The pass that a loop is in the middle of."""
+        for running in (self.reading, self.latest):
+            if running is not None and running.is_held and not running.has_ended:
+                return running
+        return None
+
+    def unfinished_pass(self) -> Pass | None:
+        """That, or a pass that its loop has left early, until another epoch is chosen."""
+        was_left = self.latest is not None and not self.latest.has_ended and not self.is_chosen
+        return self.held_pass() or (self.latest if was_left else None)
+
+    def state(self, running: Pass | None) -> dict[str, Any]:
+        """The state in this pass, or before the next."""
+        if running is not None:
+            position = max(running.start, running.position - lightning.untrained_batches())
+            state = states.saved(self.schedule, running, position)
+        elif self.loaded or self.skip:
+            running = self.upcoming()
+            state = states.saved(self.schedule, running, running.position)
+        else:
+            state = states.unbegun(self.schedule, self.epoch)
+        return state | {"base_seed": self.base_seed.value}
+
+    def load(self, state: Any) -> None:
+        later_steps = 0
+        if torchdata.is_checkpoint(state):
+            state, later_steps = torchdata.sampler_state(state)
+            if state is None:
+                return
+        state = states.checked(state, self.schedule, "loader")
+        if not isinstance(base_seed := state.get("base_seed"), str | None):
+            raise ValueError(f"The state's base_seed must be a text, not {base_seed!r:.60}.")
+        loaded = LoadedState(self.schedule, state, later_steps)
+
+        running = loaded.next_pass(self.schedule)
+        is_finished = running.is_begun and running.is_over
+        self.loaded = loaded
+        self.loads += 1
+        self.epoch = loaded.epoch + is_finished
+        self.skip = 0
+        self.is_chosen = False
+        self.latest = self.reading = self.trainers_epoch = None
+        if base_seed is not None:
+            self.base_seed.value = base_seed
+
+    @property
+    def is_resuming(self) -> bool:
+        return self.loaded is not None
+
+    def resume_epoch(self) -> int:
+        """Make the next pass the rest of the loaded state's epoch, and return its steps."""
+        assert self.loaded is not None
+        self.epoch = self.loaded.epoch
+        running = self.upcoming()
+        return len(running.steps.numbers) - running.position
+
+    def leave_resumed_epoch(self) -> None:
+        """Go on to a whole epoch, for a trainer that counts the state's own as finished."""
+        if self.loaded is not None:
+            self.epoch = self.loaded.epoch + self.loaded.next_pass(self.schedule).is_begun
+            self.is_chosen = False
+            self.loaded = None

@@ -1,0 +1,191 @@
+"""One pass over an epoch, and the JSON state that records which of its samples are done."""
+
+import base64
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from padcollate._util.checks import check_int
+from padcollate.sampling import old_states
+from padcollate.sampling.saved import check_format, check_settings, plain
+from padcollate.sampling.schedule import Schedule, Steps
+
+FORMAT_VERSION = 3
+
+# The keys that every version has, and those that today's adds.
+_KEYS = {"version", "epoch", "position", "settings"}
+_NEW_KEYS = {"left", "samples_left", "plan", "planned", "earlier_steps", "base_seed"}
+
+_DAMAGED = "The state's record of its samples is damaged. Pass the state as state_dict() gave it."
+
+
+@dataclass
+class Pass:
+    """An epoch's steps, or those planned for the rest of one, and how many have been taken."""
+
+    epoch: int
+    steps: Steps
+    position: int
+    # The samples that the steps were planned from, as the state holds them, if not a whole epoch.
+    planned: list[str] | None = None
+    # The steps that were taken in this epoch before these were planned.
+    earlier_steps: int = 0
+
+    def __post_init__(self) -> None:
+        # Where the first batch that reaches the training loop is.
+        self.start = self.position
+        # Whether a loader's loop holds it, and whether that loop has been told of its end.
+        self.is_held = False
+        self.has_ended = False
+        self._left: NDArray[Any] | None = None
+        self._counted = 0
+
+    @property
+    def is_over(self) -> bool:
+        return self.position >= len(self.steps.numbers)
+
+    @property
+    def is_begun(self) -> bool:
+        return self.position > 0 or self.planned is not None
+
+    def bookmark(self) -> Callable[[], None]:
+        """A function that puts the pass back where it is now, for a reader that runs ahead."""
+        position, has_ended = self.position, self.has_ended
+
+        def rewind() -> None:
+            self.position = position
+            self.has_ended = has_ended
+
+        return rewind
+
+    def left(self, samples: int, position: int) -> NDArray[Any]:
+        """The copies of each sample that come after a position. A loader may ask at every step."""
+        if self._left is None or position < self._counted:
+            self._left = self.steps.copies(samples, position)
+        else:
+            np.subtract.at(self._left, self.steps.samples(self._counted, position), 1)
+        self._counted = position
+        return self._left
+
+
+def unbegun(schedule: Schedule, epoch: int) -> dict[str, Any]:
+    """The state at an epoch's start, which needs no plan."""
+    return {
+        "version": FORMAT_VERSION,
+        "epoch": epoch,
+        "left": None,
+        "samples_left": None,
+        "plan": None,
+        "planned": None,
+        "position": 0,
+        "earlier_steps": 0,
+        "base_seed": None,
+        "settings": plain(schedule.identity),
+    }
+
+
+def saved(schedule: Schedule, running: Pass, position: int) -> dict[str, Any]:
+    state = unbegun(schedule, running.epoch)
+    if not position and running.planned is None:
+        return state
+    left = running.left(len(schedule.layout.lengths), position)
+    return state | {
+        "left": _encoded(left),
+        "samples_left": running.steps.count_after(position),
+        "plan": running.steps.digest,
+        "planned": plain(running.planned),
+        "position": position,
+        "earlier_steps": running.earlier_steps,
+    }
+
+
+def checked(state: Mapping[str, Any], schedule: Schedule, owner: str) -> dict[str, Any]:
+    """The state as JSON would give it, if it is whole and belongs to this schedule."""
+    check_format(state, owner, FORMAT_VERSION, _KEYS)
+    result: dict[str, Any] = plain(state)
+    if result["version"] == FORMAT_VERSION:
+        check_format(state, owner, FORMAT_VERSION, _KEYS | _NEW_KEYS)
+        check_int("The state's earlier_steps", result["earlier_steps"], least=0)
+    check_settings(
+        {key: result["settings"].get(key) for key in schedule.identity},
+        schedule.identity,
+        "The saved state belongs to other data or another shuffle",
+        f"Build the {owner} as before, or skip the state and start an epoch with set_epoch.",
+    )
+    check_int("The state's epoch", result["epoch"], least=0)
+    check_int("The state's position", result["position"], least=0)
+    return result
+
+
+def resumed(schedule: Schedule, state: dict[str, Any], later: int = 0) -> Pass:
+    """The pass that follows a checked state: the same batches if possible, or a new plan.
+
+    `later` more steps were taken after the state, which torchdata may count by itself.
+    """
+    epoch, position = state["epoch"], state["position"]
+    samples = len(schedule.layout.lengths)
+    if state["version"] < FORMAT_VERSION:
+        old = Pass(epoch, old_states.steps_of(state, schedule), position + later)
+        if old_states.has_same_limits(state, schedule):
+            return old
+        copies = old.steps.copies(samples, old.position).astype(np.int64)
+        return _replanned(schedule, epoch, copies, old.position)
+
+    left = None if state["left"] is None else _decoded(state["left"], samples)
+    if left is not None and left.sum() != state["samples_left"]:
+        raise ValueError(_DAMAGED)
+
+    steps = _steps_of(schedule, state)
+    is_same = steps.digest == state["plan"]
+    if later and not is_same:
+        raise ValueError(replay_refusal(later))
+    if left is not None and not is_same:
+        return _replanned(schedule, epoch, left, state["earlier_steps"] + position)
+    if position > len(steps.numbers):
+        raise ValueError(f"The state's position, {position}, is past its epoch's end.")
+    is_begun = position > 0 or state["planned"] is not None
+    if is_begun and (left is None or steps.count_after(position) != state["samples_left"]):
+        raise ValueError(_DAMAGED)
+    return Pass(epoch, steps, position + later, state["planned"], state["earlier_steps"])
+
+
+def replay_refusal(steps: int) -> str:
+    return (
+        f"This checkpoint was saved {steps} steps after its loader's last snapshot, and those "
+        "cannot be replayed now that the batches differ. Use the same ranks, limits and release as "
+        "then, or start an epoch with set_epoch. To avoid this, leave snapshot_every_n_steps at 1."
+    )
+
+
+def _steps_of(schedule: Schedule, state: dict[str, Any]) -> Steps:
+    """What this schedule makes of the samples that the state's own steps were planned from."""
+    if state["planned"] is None:
+        return schedule.steps(state["epoch"])
+    return schedule.rest(state["epoch"], _decoded(state["planned"], len(schedule.layout.lengths)))
+
+
+def _replanned(schedule: Schedule, epoch: int, left: NDArray[np.int64], taken: int) -> Pass:
+    return Pass(epoch, schedule.rest(epoch, left), 0, _encoded(left), taken)
+
+
+def _encoded(counts: NDArray[Any]) -> list[str]:
+    """A text for each binary digit of the counts, from the lowest, with a bit for each sample."""
+    digits = range(int(counts.max(initial=0)).bit_length())
+    planes = [counts] if len(digits) == 1 else (counts >> digit & 1 for digit in digits)
+    return [base64.b64encode(np.packbits(plane).data).decode() for plane in planes]
+
+
+def _decoded(texts: Any, samples: int) -> NDArray[np.int64]:
+    counts = np.zeros(samples, np.int64)
+    try:
+        for digit, text in zip(range(32), texts):
+            data = np.frombuffer(base64.b64decode(text, validate=True), np.uint8)
+            counts += (
+                np.unpackbits(data.reshape(-(-samples // 8)))[:samples].astype(np.int64) << digit
+            )
+    except (TypeError, ValueError):
+        raise ValueError(_DAMAGED) from None
+    return counts
