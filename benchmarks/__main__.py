@@ -25,6 +25,7 @@ SECTIONS = (
     "crops",
     "bucketing",
     "steps",
+    "loader",
     "fields",
     "packing",
     "checking",
