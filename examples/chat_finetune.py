@@ -96,9 +96,7 @@ def main() -> None:
     )
     lengths = pc.measure_lengths(table, "input_ids")
     capacity = max(options.capacity, int(lengths.max()))
-    loader = pc.make_loader(
-        table, collate, lengths=lengths, capacity=capacity, shuffle=True, shard=False
-    )
+    loader = pc.make_loader(table, collate, lengths=lengths, capacity=capacity, shuffle=True)
 
     class PackingTrainer(transformers.Trainer):
         def get_train_dataloader(self) -> Any:
@@ -110,7 +108,6 @@ def main() -> None:
         learning_rate=options.learning_rate,
         logging_steps=0.1,
         save_strategy="no",
-        accelerator_config={"even_batches": False},
     )
     first = chats[0]["messages"]
     question = first[: max(i for i, turn in enumerate(first) if turn["role"] == "assistant")]

@@ -49,7 +49,7 @@ def embed(texts: list[str], tokenizer: Any, model: Any, budget: int = 1024) -> n
     for tokens in pc.prefetch(loader, model.device):
         states = model(tokens.data, attention_mask=tokens.mask()).last_hidden_state
         means.append(tokens.with_data(states).pool("mean"))
-    in_order = loader.batch_sampler.restore_order(torch.cat(means))
+    in_order = loader.restore_order(torch.cat(means))
     return torch.nn.functional.normalize(in_order).cpu().numpy()
 
 

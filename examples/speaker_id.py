@@ -108,9 +108,7 @@ def main() -> None:
     features = PadFeatures(LogMel(16_000, hop_length=160, n_mels=40, floor=1e-6))
     collate = pc.Collate({0: features}, skip_none=True)
     budget = 32 * options.seconds * 16_000  # a batch holds 32 whole crops, or more short clips
-    loader = pc.make_loader(
-        train, collate, lengths=train.lengths, budget=budget, shuffle=True, shard=True
-    )
+    loader = pc.make_loader(train, collate, lengths=train.lengths, budget=budget, shuffle=True)
     held_out = pc.make_loader(test, collate, lengths=test.lengths, batch_size=32, shard=False)
     model = Network(len(speakers))
     shared = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
