@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 
 from padcollate._compat import callers
 from padcollate.frameworks.private import private
@@ -92,8 +92,12 @@ class Preparable:
             )
 
     # `skip_first_batches` builds another loader from these. See `take_over_skipping`.
-    device = iteration = rng_types = torch_device_mesh = None
+    iteration = rng_types = torch_device_mesh = None
     _drop_last = _non_blocking = False
+
+    @property
+    def device(self) -> Any:
+        return self._preparation and self._preparation.device
 
     @property
     def synchronized_generator(self) -> Any:
@@ -130,14 +134,14 @@ class Preparation:
             )
         if places_batches is None:
             places_batches = accelerator.device_placement
-        self._device = accelerator.device if places_batches else None
+        self.device = accelerator.device if places_batches else None
         self._non_blocking = accelerator.non_blocking
         loader._progress.schedule.ranks.assign(*_place(accelerator), accelerator.even_batches)
 
     def moved(self, batch: Batch) -> Batch:
-        if self._device is None:
+        if self.device is None:
             return batch
-        return _imported("utils", "send_to_device")(batch, self._device, self._non_blocking)
+        return _imported("utils", "send_to_device")(batch, self.device, self._non_blocking)
 
 
 def _place(accelerator: Any) -> tuple[int, int]:
@@ -145,7 +149,9 @@ def _place(accelerator: Any) -> tuple[int, int]:
     mesh = private(accelerator, "_prepare_device_mesh")()
     prepare = _imported("data_loader", "prepare_data_loader")
     dealer = prepare(DataLoader([]), torch_device_mesh=mesh).batch_sampler  # type: ignore[arg-type]
-    return getattr(dealer, "process_index", 0), getattr(dealer, "num_processes", 1)
+    if type(dealer) is BatchSampler:  # there is one
+        return 0, 1
+    return private(dealer, "process_index"), private(dealer, "num_processes")
 
 
 class PassStatus:

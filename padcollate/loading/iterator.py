@@ -1,15 +1,12 @@
 """One pass of a `Loader`: read each batch, count it, and agree with the other ranks."""
 
-import inspect
+import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-import torch
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import Subset
 
-from padcollate._compat import torch_private
 from padcollate.frameworks import accelerate, lightning
 from padcollate.loading.draws import SeededIndices, pass_key, read_seeded, seeds_for
 from padcollate.loading.meeting import meeting_for
@@ -17,46 +14,8 @@ from padcollate.loading.progress import Progress
 from padcollate.sampling.ranks import process_group
 from padcollate.structure.kinds import Batch
 
-_CHOOSING = {
-    "dataset",
-    "batch_size",
-    "shuffle",
-    "sampler",
-    "batch_sampler",
-    "drop_last",
-    "generator",
-}
-# The options of `DataLoader` that say how batches are read, and not which.
-_READING = [name for name in inspect.signature(DataLoader).parameters if name not in _CHOOSING]
-
-
-class Reader:
-    """Reads the batches that it is given, through a plain `DataLoader`. It keeps its workers."""
-
-    def __init__(self, loader: Any) -> None:
-        self.options = {name: getattr(loader, name) for name in _READING}
-        self._generator = torch.Generator()
-        # Not this object, since a reference cycle would keep the workers alive.
-        self._source = _Source()
-        self._loader = DataLoader(
-            loader.dataset, batch_sampler=self._source, generator=self._generator, **self.options
-        )
-
-    def read(self, batches: Iterator[list[int]], seed: int) -> Iterator[Batch]:
-        loader = self._loader
-        if not loader.num_workers and not loader.pin_memory:
-            # torch's iterator would take as long as the seeding does.
-            return map(torch_private.map_fetcher(loader.dataset, loader.collate_fn), batches)
-        self._source.batches = batches
-        self._generator.manual_seed(seed)
-        return iter(loader)
-
-
-class _Source:
-    batches: Iterator[list[int]]
-
-    def __iter__(self) -> Iterator[list[int]]:
-        return self.batches
+# So many peeks in a row at a shuffled loader are probably meant as random batches.
+_MANY_PEEKS = 20
 
 
 class LoaderIterator:
@@ -68,13 +27,13 @@ class LoaderIterator:
 
     _status: accelerate.PassStatus | None = None
     _is_open = False
+    _start = 0  # the number of the reader's start that was for this pass
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
         self._progress: Progress = loader._progress
         self._trainer = lightning.calling_trainer()
         self._is_begun = False
-        self._has_failed = False
 
     def __iter__(self) -> "LoaderIterator":
         return self
@@ -134,8 +93,13 @@ class LoaderIterator:
         self._batches: Iterator[Batch] | None = None
         self._pass.is_held = self._is_open = True
 
-        if self._meeting is not None:
-            self._meeting.forget_failure()
+        progress.peeks += 1
+        if progress.peeks == _MANY_PEEKS and progress.schedule.shuffling.shuffle:
+            warnings.warn(
+                "next(iter(loader)) gives the same batch every time, since a peek uses up no "
+                "epoch. For other batches, loop over the loader, or keep one iterator.",
+                stacklevel=3,
+            )
         if loader._preparation is not None:
             remainder = progress.schedule.remainder(self._pass.steps)
             self._status = accelerate.PassStatus(self._pass, remainder)
@@ -157,8 +121,8 @@ class LoaderIterator:
         """What every rank must have alike."""
         schedule, dataset = self._progress.schedule, self._loader.dataset
         subset = None
-        if isinstance(dataset, Subset):
-            subset = zlib.crc32(np.ascontiguousarray(dataset.indices, "<i8").data)
+        if isinstance(dataset, Subset):  # ranks may have split a dataset with different seeds
+            subset = zlib.crc32(repr(list(dataset.indices[:100])).encode())
         return {
             "the number of samples": len(schedule.layout.lengths),
             **schedule.identity,
@@ -170,47 +134,49 @@ class LoaderIterator:
         }
 
     def _read(self) -> Batch:
-        loader, step = self._loader, self._next
-        if self._has_failed and self._meeting is not None:
+        loader = self._loader
+        if self._meeting is not None:
             self._meeting.forget_failure()
-        self._has_failed = False
         # A peek in the middle of this pass takes persistent workers away from it.
-        has_lost_workers = loader.persistent_workers and loader._reader_user != id(self)
+        has_lost_workers = loader.persistent_workers and self._start != loader._reader.starts
+        if self._batches is None or has_lost_workers:
+            self._batches = self._start_reading()
         try:
-            if self._batches is None or has_lost_workers:
-                self._batches = None  # stop the workers first
-                self._batches = self._start_reading(step)
-            self._next += 1
             if loader.num_workers:
                 batch = next(self._batches)
             else:
-                batch = read_seeded(self._batches, seeds_for(self._key, step))
+                batch = read_seeded(self._batches, seeds_for(self._key, self._next))
         except StopIteration as error:  # it would silently end the epoch
+            self._pass_over(error)
             raise RuntimeError("The dataset or collate function raised StopIteration.") from error
         except Exception as error:
-            self._has_failed = True
-            if self._meeting is not None:
-                self._meeting.report_failure(error)
+            self._pass_over(error)
             raise
+        except KeyboardInterrupt:
+            self._batches = None  # if the loop goes on, the batch is read again
+            raise
+        self._next += 1
         return batch if loader._preparation is None else loader._preparation.moved(batch)
 
-    def _start_reading(self, first: int) -> Iterator[Batch]:
-        loader, running = self._loader, self._pass
-        key = self._key = pass_key(
-            self._base_seed, running.epoch, self._rank, running.earlier_steps
-        )
-        batches: Iterator[list[int]] = map(running.steps.plan.batch, self._own[first:])
+    def _pass_over(self, error: Exception) -> None:
+        """Leave a batch that has failed behind."""
+        self._next += 1
+        if self._loader.timeout:
+            self._batches = None  # or it might still come, in the place of the next
+        if self._meeting is not None:
+            self._meeting.report_failure(error)
+
+    def _start_reading(self) -> Iterator[Batch]:
+        loader, running, first = self._loader, self._pass, self._next
+        key = pass_key(self._base_seed, running.epoch, self._rank, running.earlier_steps)
+        indices: Iterator[list[int]] = map(running.steps.plan.batch, self._own[first:])
         if loader.num_workers:
-            batches = (
-                SeededIndices(batch, seeds_for(key, step))
-                for step, batch in enumerate(batches, first)
-            )
-        options = {name: getattr(loader, name) for name in _READING}
-        if loader._reader is None or loader._reader.options != options:
-            loader._reader = Reader(loader)
-        loader._reader_user = id(self)
-        reader: Reader = loader._reader
-        return reader.read(batches, seeds_for(key, -1)[0])
+            numbered = enumerate(indices, first)
+            indices = (SeededIndices(batch, seeds_for(key, step)) for step, batch in numbered)
+        batches: Iterator[Batch] = loader._reader.start(loader, indices, seeds_for(key, -1)[0])
+        self._key = key
+        self._start = loader._reader.starts
+        return batches
 
     def _close(self) -> None:
         self._batches = None  # which stops the workers

@@ -11,8 +11,9 @@ from padcollate.frameworks.accelerate import Preparable
 from padcollate.frameworks.lightning import LoaderSampler
 from padcollate.loading.draws import BaseSeed
 from padcollate.loading.gathering import restored_on_ranks
-from padcollate.loading.iterator import LoaderIterator, Reader
+from padcollate.loading.iterator import LoaderIterator
 from padcollate.loading.progress import Progress
+from padcollate.loading.reader import Reader
 from padcollate.sampling.samplers import EpochSampler, plain_schedule
 from padcollate.sampling.schedule import Stats
 from padcollate.structure.kinds import Batch
@@ -64,12 +65,10 @@ class Loader(Preparable, DataLoader[Batch]):
     """
 
     batch_sampler: EpochSampler
-    _reader: Reader | None = None
-    # The id of the iterator that the reader last started for.
-    _reader_user = 0
 
     def __init__(self, dataset: Any, *, batch_sampler: EpochSampler, **options: Any) -> None:
         super().__init__(dataset, batch_sampler=batch_sampler, **options)
+        self._reader = Reader()
         schedule = batch_sampler._epochs.schedule
         # To predict, Lightning builds a second loader around the same sampler.
         if not isinstance(batch_sampler._epochs, Progress):
@@ -161,9 +160,6 @@ class Loader(Preparable, DataLoader[Batch]):
     def __len__(self) -> int:
         self._follow_dataset()
         return self._length()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_reader": None}
 
     @property
     def _progress(self) -> Progress:

@@ -41,6 +41,8 @@ def meeting_for(place: Place) -> "Meeting | None":
 class Meeting:
     """Joins one reader of each share. Where several processes read each, they meet in sets."""
 
+    _has_reported = False
+
     def __init__(self, place: Place, copies: int) -> None:
         self._store = torch_private.default_store()
         self._rank, self._size = place
@@ -68,16 +70,18 @@ class Meeting:
         """Tell any rank that waits for this one, which may never come."""
         text = f"Rank {dist.get_rank()} could not read a batch: {type(error).__name__}: {error}"
         self._store.set(self._failure, text[:4000].encode(errors="replace").decode())
+        Meeting._has_reported = True
 
     def forget_failure(self) -> None:
-        """This rank has caught its error, and goes on."""
-        if (failure := self._reported_failure()) and failure.split()[1] == str(dist.get_rank()):
+        """Take the report back, if this process has caught its error and goes on."""
+        if Meeting._has_reported:
+            Meeting._has_reported = False
             self._store.delete_key(self._failure)
 
     def _reported_failure(self) -> str | None:
-        if not self._store.check([self._failure]):
-            return None
-        return str(self._store.compare_set(self._failure, "?", "?").decode())
+        # Unlike `get`, this does not wait for a key that is missing.
+        text: bytes = self._store.compare_set(self._failure, "null", "null")
+        return None if text == b"null" else text.decode()
 
     def _lead(self, own: dict[str, Any]) -> dict[str, Any]:
         keys = [f"{self._prefix}/{rank}" for rank in range(1, self._size)]

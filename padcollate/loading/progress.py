@@ -39,6 +39,8 @@ class Progress(Epochs):
     # How many states have been loaded. A pass cannot go on after another.
     loads: int = 0
     has_begun: bool = False
+    # The passes in a row that have given only the next epoch's first batch.
+    peeks: int = 0
     # The epoch that Lightning last said it was starting.
     trainers_epoch: int | None = None
 
@@ -55,6 +57,7 @@ class Progress(Epochs):
             if resumed.planned is not None or resumed.position == skip_batches:
                 skip_batches = 0
         super().choose(epoch, skip_batches)
+        self.peeks = 0
 
     def skip_to(self, epoch: int | None, batches: int) -> None:
         """Start so many batches into an epoch, which by default is that of the loaded state."""
@@ -81,6 +84,7 @@ class Progress(Epochs):
     def follow(self, running: Pass) -> Pass:
         self.loaded = None
         self.has_begun = True
+        self.peeks = 0
         return super().follow(running)
 
     def held_pass(self) -> Pass | None:

@@ -148,7 +148,7 @@ class Faulty:
         return 4
 
     def __getitem__(self, index):
-        if index == 2:
+        if index == 2 and self.error:
             raise self.error
         return index
 
@@ -161,6 +161,16 @@ def test_a_batch_that_failed_is_not_done_and_the_pass_can_go_on():
         next(batches)
     mended.load_state_dict(loader.state_dict())
     assert (list(mended), list(batches)) == ([[2], [3]], [[3]])
+
+
+def test_a_batch_that_was_interrupted_is_read_again():
+    dataset = Faulty(KeyboardInterrupt)
+    batches = iter(pc.make_loader(dataset, list, batch_size=2))
+    assert next(batches) == [0, 1]
+    with pytest.raises(KeyboardInterrupt):
+        next(batches)
+    dataset.error = None
+    assert list(batches) == [[2, 3]]
 
 
 def test_a_datasets_stop_iteration_does_not_end_the_epoch_in_silence():

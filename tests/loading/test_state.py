@@ -77,6 +77,12 @@ def test_a_peek_changes_nothing_before_a_pass_or_inside_one(options):
     assert [seen, list(loader)] == epochs
 
 
+def test_peeking_for_random_batches_gets_a_warning():
+    loader = new()
+    with pytest.warns(UserWarning, match="keep one iterator"):
+        assert len({str(next(iter(loader))) for _ in range(20)}) == 1
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_state_from_any_step_gives_the_unbroken_runs_batches(kind):
     loader, batches, states = new(kind), [], []

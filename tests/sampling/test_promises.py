@@ -137,7 +137,7 @@ def test_the_promises_hold(kind, draws, rows, ranks, epoch, shuffle):
             rest = [pass_of(sampler, state)[0] for sampler in others]
         except ValueError as error:
             # Only where each batch holds about one sample can none be split to even the steps.
-            assert "Start the next epoch" in str(error)
+            assert "start the next epoch" in str(error)
             assert (
                 (seen - done).total() < ranks[1]
                 or kind == "oversized alone"

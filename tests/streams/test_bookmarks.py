@@ -352,7 +352,7 @@ def test_a_table_must_be_split_between_ranks_once(monkeypatch, as_function):
         return {row["id"] for batch in stream for row in batch}
 
     source = table(40).map(tokenize)
-    monkeypatch.setattr(ranks, "_process_group", lambda: ranks.Place(1, 2))
+    monkeypatch.setattr(ranks, "process_group", lambda: ranks.Place(1, 2))
     with pytest.warns(UserWarning, match="all 2 ranks get the same samples.*split_dataset_by_node"):
         assert len(samples(source)) == 40
     with warnings.catch_warnings():
