@@ -128,15 +128,16 @@ class Preparation:
         if loader._counted_all is False:
             warnings.warn(
                 "This loader's len() has counted one rank's batches. A scheduler that is sized by "
-                "that and then prepared ends too soon. Remove shard=True, and call prepare before "
-                "the first pass.",
+                "that and then prepared ends too soon. Make the loader without shard=True or "
+                "rank, and prepare it before its first pass.",
                 stacklevel=2,
             )
         if places_batches is None:
             places_batches = accelerator.device_placement
         self.device = accelerator.device if places_batches else None
         self._non_blocking = accelerator.non_blocking
-        loader._progress.schedule.ranks.assign(*_place(accelerator), accelerator.even_batches)
+        rank, ranks = _place(accelerator)
+        loader._progress.schedule.ranks.assign(rank, ranks, accelerator.even_batches or ranks == 1)
 
     def moved(self, batch: Batch) -> Batch:
         if self.device is None:

@@ -6,7 +6,10 @@ Lightning hands a loader no reference to the trainer, so it is found among the c
 import warnings
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import torch
+from torch import Tensor
 from torch.utils.data import DistributedSampler, SequentialSampler
 
 from padcollate._compat import callers
@@ -14,6 +17,9 @@ from padcollate.frameworks.private import private
 from padcollate.structure.kinds import inherits
 
 _PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
+
+# For each trainer, the base seeds of its training loaders, by their place among them.
+_base_seeds: WeakKeyDictionary[Any, dict[int, Any]] = WeakKeyDictionary()
 
 
 class LoaderSampler(DistributedSampler[int], SequentialSampler):
@@ -36,6 +42,27 @@ class LoaderSampler(DistributedSampler[int], SequentialSampler):
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
+
+
+class _ExactReduce:
+    """A strategy's `reduce`, without its rounding down of a mean of integers.
+
+    `self.log(sync_dist=True)` divides by the ranks' mean number of samples. That is whole only if
+    samples have been repeated to make it so, and an accuracy of 1 would be logged as 1.03.
+    """
+
+    def __init__(self, reduce: Any) -> None:
+        self._reduce = reduce
+
+    def __call__(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        is_integer = isinstance(tensor, Tensor) and tensor.dtype == torch.int64
+        if is_integer and isinstance(reduce_op, str) and reduce_op in ("mean", "avg"):
+            tensor = tensor.float()
+        return self._reduce(tensor, group=group, reduce_op=reduce_op)
+
+    def __eq__(self, other: object) -> bool:
+        """`self.log` refuses a name that it has logged with another function."""
+        return other is self or other == self._reduce
 
 
 def is_calling() -> bool:
@@ -76,10 +103,12 @@ def set_epoch(progress: Any, epoch: int) -> None:
     trainer = calling_trainer()
     if trainer is None:
         return  # Fabric counts from 0 again after a resume, and the loader does not
+    if trainer.world_size > 1 and not isinstance(trainer.strategy.reduce, _ExactReduce):
+        trainer.strategy.reduce = _ExactReduce(trainer.strategy.reduce)
     if not trainer.training:
         progress.start_at(epoch)
         return
-    _load_dropped_state(trainer.fit_loop, progress)
+    _load_dropped_state(trainer, progress)
     if epoch == progress.trainers_epoch:
         return  # it has called both the sampler and the batch sampler
     progress.schedule.check_equal_steps()
@@ -90,6 +119,7 @@ def set_epoch(progress: Any, epoch: int) -> None:
     elif follows_last:
         progress.leave_resumed_epoch()
     else:
+        share_seed(progress)
         _start(trainer, progress, epoch)
 
 
@@ -97,6 +127,12 @@ def _start(trainer: Any, progress: Any, epoch: int) -> None:
     """Begin a trainer's first epoch with this loader, which may be the rest of one."""
     loop = trainer.fit_loop.epoch_loop
     batches, length = loop.batch_progress, trainer.num_training_batches
+    was_stopped = batches.current.processed > 0 and not batches.is_last_batch
+    if progress.is_resuming and was_stopped and not loop.restarting:
+        # It counts an epoch that max_steps cut short as finished, and would leave its rest out.
+        trainer.fit_loop.epoch_progress.increment_by(-1)
+        loop.restarting = True
+        loop.update_restart_stage()
     done = batches.current.processed if loop.restarting else 0
     batches.is_last_batch &= batches.current.ready == batches.current.processed
     is_mid_epoch = done > 0 and not batches.is_last_batch
@@ -126,17 +162,38 @@ def _start(trainer: Any, progress: Any, epoch: int) -> None:
         progress.leave_resumed_epoch()
 
 
-def _load_dropped_state(loop: Any, progress: Any) -> None:
-    """Lightning loads no state after an epoch's end, or once it has been asked for its steps."""
-    states = private(loop, "_combined_loader_states_to_load")
-    loaders = private(loop, "_combined_loader").flattened
-    stateful = [loader for loader in loaders if hasattr(loader, "load_state_dict")]
-    if len(states) != len(stateful):
+def share_seed(progress: Any) -> None:
+    """A loader that is made anew for each epoch draws as the first one, whose seed is saved."""
+    trainer = calling_trainer()
+    if trainer is None or trainer.train_dataloader is None:
         return
-    for number, loader in enumerate(stateful):
-        if getattr(loader, "_progress", None) is progress and states[number] is not None:
-            loader.load_state_dict(states[number])
-            states[number] = None  # a loader that is made for a later epoch must not find it
+    seeds = _base_seeds.setdefault(trainer, {})
+    for place in _places(_stateful_loaders(trainer), progress):
+        if not progress.is_resuming:
+            progress.base_seed = seeds.get(place, progress.base_seed)
+        seeds[place] = progress.base_seed
+
+
+def _load_dropped_state(trainer: Any, progress: Any) -> None:
+    """Lightning loads no state after an epoch's end, or once it has been asked for its steps."""
+    states = private(trainer.fit_loop, "_combined_loader_states_to_load")
+    loaders = _stateful_loaders(trainer)
+    if len(states) != len(loaders):
+        return
+    for place in _places(loaders, progress):
+        if states[place] is not None:
+            loaders[place].load_state_dict(states[place])
+            states[place] = None  # a loader that is made for a later epoch must not find it
+
+
+def _stateful_loaders(trainer: Any) -> list[Any]:
+    """The training loaders that have a state in a checkpoint, in its order."""
+    loaders = private(trainer.fit_loop, "_combined_loader").flattened
+    return [loader for loader in loaders if hasattr(loader, "load_state_dict")]
+
+
+def _places(loaders: list[Any], progress: Any) -> list[int]:
+    return [n for n, loader in enumerate(loaders) if getattr(loader, "_progress", 0) is progress]
 
 
 def _set_count(batches: Any, count: int) -> None:

@@ -1,5 +1,6 @@
 """`accumulate`: the batches of each optimizer step, with weights that make their losses fair."""
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator
@@ -81,14 +82,28 @@ class OptimizerSteps:
     def _steps(self) -> Iterator[list[Batch]]:
         """A short last step stops at the last batch, so that a state saved then is in its epoch."""
         batches, left = iter(self._loader), None
-        for first in batches:
+        for number, first in enumerate(batches):
             if left is None:  # only now has the sampler begun its pass
                 sampler = getattr(self._inner, "batch_sampler", None)
                 is_ours = isinstance(sampler, EpochSampler)
                 left = len(self._sizes()[0]) if is_ours else operator.length_hint(self._loader)
             size = left if 0 < left < self._batches else self._batches
             left -= size
-            yield [first, *itertools.islice(batches, size - 1)]
+            with contextlib.nullcontext() if number else self._as_peek():
+                step = [first, *itertools.islice(batches, size - 1)]
+            yield step
+
+    @contextlib.contextmanager
+    def _as_peek(self) -> Iterator[None]:
+        """A `Loader` uses up no epoch for the batches that are read in here."""
+        if not isinstance(self._inner, Loader):
+            yield
+            return
+        self._inner._progress.is_in_first_step = True
+        try:
+            yield
+        finally:
+            self._inner._progress.is_in_first_step = False
 
     def _sizes(self) -> tuple[Indices, float]:
         """The size of each batch of this pass, and the mean over all ranks in a whole epoch."""

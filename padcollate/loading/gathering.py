@@ -44,7 +44,8 @@ def _gathered(rank: int, schedule: Schedule, outputs: Any) -> list[tuple[int, by
     try:
         outputs = restoring.as_sequence(outputs)
         steps = schedule.steps(0)
-        restoring.check_count(schedule, outputs, steps.plan.sizes[schedule.own(steps)].sum())
+        batches = map(schedule.indices_of(steps), schedule.own(steps))
+        restoring.check_count(schedule, outputs, sum(map(len, batches)))
         torch.save(
             outputs.detach() if isinstance(outputs, torch.Tensor) else outputs, data := io.BytesIO()
         )

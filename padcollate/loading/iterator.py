@@ -52,7 +52,7 @@ class LoaderIterator:
                 "A state was loaded in the middle of this loop. Leave it, and loop over the loader "
                 "again."
             )
-        elif not self._is_begun:
+        elif not self._is_begun and not self._progress.is_in_first_step:
             self._begin()
 
         self._progress.reading = self._pass
@@ -84,6 +84,7 @@ class LoaderIterator:
         self._interrupted = progress.held_pass()  # if this is a peek inside a loop
         self._pass = progress.upcoming()
         self._own: list[int] = progress.schedule.own(self._pass.steps).tolist()
+        self._indices_of = progress.schedule.indices_of(self._pass.steps)
         self._next = self._pass.position
         self._loads = progress.loads
         self._base_seed = progress.base_seed.value
@@ -103,7 +104,7 @@ class LoaderIterator:
         if loader._preparation is not None:
             remainder = progress.schedule.remainder(self._pass.steps)
             self._status = accelerate.PassStatus(self._pass, remainder)
-        lightning.record_indices(loader.batch_sampler, map(self._pass.steps.plan.batch, self._own))
+        lightning.record_indices(loader.batch_sampler, map(self._indices_of, self._own))
 
     def _begin(self) -> None:
         self._loader._check_unprepared_length()
@@ -169,7 +170,7 @@ class LoaderIterator:
     def _start_reading(self) -> Iterator[Batch]:
         loader, running, first = self._loader, self._pass, self._next
         key = pass_key(self._base_seed, running.epoch, self._rank, running.earlier_steps)
-        indices: Iterator[list[int]] = map(running.steps.plan.batch, self._own[first:])
+        indices: Iterator[list[int]] = map(self._indices_of, self._own[first:])
         if loader.num_workers:
             numbered = enumerate(indices, first)
             indices = (SeededIndices(batch, seeds_for(key, step)) for step, batch in numbered)

@@ -48,9 +48,10 @@ class Loader(Preparable, DataLoader[Batch]):
 
     **Epochs**
 
-    Each pass is the next epoch, also after a `break`. A pass that ends with its first batch is a
-    peek, as `next(iter(loader))` is: it needs no other rank, and leaves the epoch and the state as
-    they were. `len()` is that of a whole epoch, also after a resume.
+    Each pass is the next epoch, also after a `break`. A pass that is left at its first batch, or
+    at the first step of `accumulate`, is a peek, as `next(iter(loader))` is. It needs no other
+    rank, and leaves the epoch and the state as they were. `len()` is that of a whole epoch, also
+    after a resume.
 
     **Random draws**
 

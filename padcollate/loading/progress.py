@@ -41,6 +41,8 @@ class Progress(Epochs):
     has_begun: bool = False
     # The passes in a row that have given only the next epoch's first batch.
     peeks: int = 0
+    # While `accumulate` reads its first step, all of which may be a peek.
+    is_in_first_step: bool = False
     # The epoch that Lightning last said it was starting.
     trainers_epoch: int | None = None
 
@@ -132,6 +134,7 @@ class Progress(Epochs):
         self.latest = self.reading = self.trainers_epoch = None
         if base_seed is not None:
             self.base_seed.value = base_seed
+        lightning.share_seed(self)
 
     @property
     def is_resuming(self) -> bool:

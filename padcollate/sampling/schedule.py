@@ -2,7 +2,9 @@
 
 import functools
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -150,11 +152,19 @@ class Schedule:
             return own
         return np.append(own[:-1], steps.numbers[-1, 0]) if self.ranks.fills else own[:-1]
 
+    def indices_of(self, steps: Steps) -> Callable[[int], list[int]]:
+        """A function from a batch's number to its samples, with any copies that fill it."""
+        rows = self.plain_batch_size
+        if rows is None or not self._needs_equal_rows() or steps.numbers.shape[1] == 1:
+            return steps.plan.batch
+        return lambda number: list(islice(cycle(steps.plan.batch(number)), rows))
+
     def remainder(self, steps: Steps) -> int:
-        """How many samples of the last step are no copies, or -1 if none of them is."""
-        if steps.is_even or not self.ranks.fills:
-            return -1
-        return steps.count_after(len(steps.numbers) - 1)
+        """How many rows to keep of all ranks' last step, or -1 for all."""
+        last = steps.count_after(len(steps.numbers) - 1)
+        if self.plain_batch_size is not None and self._needs_equal_rows():
+            return last % (self.plain_batch_size * steps.numbers.shape[1]) or -1
+        return last if self.ranks.fills and not steps.is_even else -1
 
     def check_equal_steps(self) -> None:
         """For training, where the ranks wait for each other in every step."""
@@ -227,7 +237,8 @@ class Schedule:
         ranks = place.world_size
         if self._needs_equal_rows():
             everything = np.ones(len(self.layout.lengths), np.int64)
-            if any(len(group.leftovers(everything, ranks)) for group in self._groups):
+            is_divided = not any(len(group.leftovers(everything, ranks)) for group in self._groups)
+            if self.plain_batch_size is not None or not is_divided:
                 return ranks, True
         try:
             for group in self._groups:
@@ -250,17 +261,18 @@ class Schedule:
 
     def _with_leftovers(self, left: Indices, ranks: int) -> Steps:
         """Whole steps, then a batch for each of the samples that the ranks do not divide."""
+        if self.plain_batch_size is not None and self.ranks.fills:
+            # As Accelerate deals torch's batches, so that code written for those holds.
+            plan = Plan.joined([group.plan_rest(left, 0, 1) for group in self._groups])
+            return Steps(plan, _seated(positions(plan.batches), ranks))
         parts = [group.leftovers(left, ranks) for group in self._groups]
         leftovers = np.concatenate([positions(0), *parts])
         left = left.copy()
         left[leftovers] = 0
         plan = Plan.joined([group.plan_rest(left, 0, ranks) for group in self._groups])
-        seats = np.full(len(leftovers) + -len(leftovers) % ranks, -1, np.int64)
-        seats[: len(leftovers)] = plan.batches + positions(len(leftovers))
         whole = self._in_order(plan, 0, ranks).numbers
-        return Steps(
-            plan.with_singles(leftovers), np.concatenate([whole, seats.reshape(-1, ranks)])
-        )
+        last = _seated(plan.batches + positions(len(leftovers)), ranks)
+        return Steps(plan.with_singles(leftovers), np.concatenate([whole, last]))
 
     def _in_order(self, plan: Plan, epoch: int, ranks: int) -> Steps:
         """Choose the order of the plan's steps, and each rank's batch in each."""
@@ -280,6 +292,11 @@ class Schedule:
         # shuffle, so that a rank has the same shapes in every epoch.
         numbers = turns[:, None] * ranks + (turns[:, None] + positions(ranks)) % ranks
         return Steps(plan, numbers.reshape(-1, columns))
+
+
+def _seated(batches: Indices, ranks: int) -> Indices:
+    """Steps that take these batches in turn, with -1 for the seats that stay empty."""
+    return np.pad(batches, (0, -len(batches) % ranks), constant_values=-1).reshape(-1, ranks)
 
 
 def _stats(plan: Plan, layout: Layout, field: str | None) -> Stats:

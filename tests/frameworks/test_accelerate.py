@@ -103,6 +103,12 @@ def test_batches_are_on_the_accelerators_device(monkeypatch, places, device):
         assert batch["x"].data.device.type == batch["id"].device.type == device
 
 
+def test_a_loss_repeated_to_the_batch_size_is_cut_to_the_last_batch():
+    accelerator = Accelerator(cpu=True)
+    loader = accelerator.prepare(pc.make_loader(range(37), batch_size=8))
+    assert sum(len(accelerator.gather_for_metrics(torch.ones(8))) for _ in loader) == 37
+
+
 def test_only_prepare_prepares():
     accelerator, loader = Accelerator(cpu=True), new_loader()
     assert not loader._is_accelerate_prepared and loader.__class__ is pc.Loader

@@ -87,11 +87,15 @@ def test_every_checkpoint_of_lightnings_own_resumes_exactly(tmp_path, options):
         assert resumed.noise == whole.noise[torch.load(path)["global_step"] :]
 
 
-@pytest.mark.parametrize("steps", [1, 7, STEPS])
-def test_a_job_that_max_steps_ended_goes_on_with_more_steps(tmp_path, steps):
+@pytest.mark.parametrize("limit", [{}, {"max_steps": 3 * STEPS, "max_epochs": None}], ids=str)
+@pytest.mark.parametrize("saved", ["after fit", "last"])
+@pytest.mark.parametrize("steps", [1, 7, STEPS, STEPS + 7])
+def test_a_job_that_max_steps_ended_goes_on_where_it_stopped(tmp_path, steps, saved, limit):
     whole = unbroken(tmp_path)
-    fit(Model(), tmp_path, max_steps=steps).trainer.save_checkpoint(tmp_path / "saved")
-    resumed = fit(Model(), tmp_path, tmp_path / "saved", max_steps=3 * STEPS, max_epochs=None)
+    saver = ModelCheckpoint(tmp_path, save_last=True)
+    stopped = fit(Model(), tmp_path, max_steps=steps, callbacks=[saver])
+    stopped.trainer.save_checkpoint(tmp_path / "after fit.ckpt")
+    resumed = fit(Model(), tmp_path, tmp_path / f"{saved}.ckpt", **limit)
     assert resumed.noise == whole.noise[steps:]
 
 
@@ -134,10 +138,11 @@ def test_a_checkpoint_with_no_state_starts_its_epoch_again(tmp_path):
 
 def test_a_new_loader_in_each_epoch_still_has_that_epoch(tmp_path):
     options = {"reload_dataloaders_every_n_epochs": 1}
-    whole = batches(unbroken(tmp_path))
-    for steps in (7, STEPS):
+    for steps in (7, STEPS, STEPS + 7):
+        whole = unbroken(tmp_path)
         interrupted(Model(), tmp_path / "saved", steps, **options)
-        assert batches(fit(Model(), tmp_path, tmp_path / "saved", **options)) == whole[steps:]
+        resumed = fit(Model(), tmp_path, tmp_path / "saved", **options)
+        assert (batches(resumed), resumed.noise) == (batches(whole)[steps:], whole.noise[steps:])
 
 
 def test_epochs_of_one_batch_differ_unless_overfitting(tmp_path):

@@ -27,7 +27,8 @@ def with_digit(clip):
 def corpus(data):
     """101 clips to train on, and 37 to evaluate."""
     files = sorted(Path(data, "fsdd").glob("*.wav"))
-    train, held_out = map(pc.audio.AudioFiles, (files[::11][:101], files[1::22][:37]))
+    parts = files[::11][:101], files[1::22][:37]
+    train, held_out = (pc.audio.AudioFiles(part, mono=True) for part in parts)
     return train.crop(0.4).map(with_digit), held_out.map(with_digit)
 
 
@@ -98,12 +99,11 @@ def plain(data, folder, *, is_killed=False, checkpoint=None):
 
 def with_lightning(data, folder, *, is_killed=False, checkpoint=None):
     import lightning
-    import torchmetrics
 
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.network, self.mean_loss = Network(), torchmetrics.MeanMetric()
+            self.network = Network()
 
         def training_step(self, batch):
             return self.network(*batch).sum() / loader.stats().mean_batch_size
@@ -116,8 +116,8 @@ def with_lightning(data, folder, *, is_killed=False, checkpoint=None):
                 die()
 
         def validation_step(self, batch):
-            self.mean_loss.update(self.network(*batch))
-            self.log("loss", self.mean_loss)
+            losses = self.network(*batch)
+            self.log("loss", losses.mean(), batch_size=len(losses), sync_dist=True)
 
         def predict_step(self, batch):
             return self.network(*batch)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.data_loader import prepare_data_loader
+from torch.utils.data import DataLoader
 
 import padcollate as pc
 from tests.jobs import toy
@@ -60,6 +61,14 @@ for count, options in [
     for outputs in (gathered, torch.cat(list(loader))):
         assert loader.restore_order(outputs).tolist() == list(range(count))
     assert len(accelerator.gather_for_metrics(torch.ones(3))) == 6  # nothing is cut after the loop
+
+for count in (33, 37, 40):  # without lengths, the steps are those of Accelerate's own loader
+    ours, theirs = accelerator.prepare(numbers(count, batch_size=4), DataLoader(range(count), 4))
+    found = [
+        [accelerator.gather_for_metrics(batch[0].repeat(4)).tolist() for batch in loader]
+        for loader in (ours, theirs)
+    ]
+    assert found[0] == found[1]
 
 loader = accelerator.prepare(numbers(37, batch_size=4))
 rest = [accelerator.gather_for_metrics(b) for b in accelerator.skip_first_batches(loader, 2)]

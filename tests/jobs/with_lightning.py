@@ -82,6 +82,23 @@ def stream_model():
     return names["StreamModel"]()
 
 
+class Mixed(Model):
+    """It logs before and after Lightning first meets a `Loader`, whose ranks differ in samples."""
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(range(6))
+
+    def training_step(self, batch):
+        self.log("training", 1.0, sync_dist=True)
+        return self.layer(torch.ones(4)).sum()
+
+    def val_dataloader(self):
+        return new_loader(shuffle=False)
+
+    def validation_step(self, batch):
+        self.log("accuracy", 1.0, batch_size=len(batch["id"]), sync_dist=True)
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     models = {
@@ -89,5 +106,7 @@ if __name__ == "__main__":
         "stream": fit(stream_model(), folder, devices=3),
         "moved": fit(Model(), folder, folder / "one-rank.ckpt", devices=3),
     }
+    mixed = fit(Mixed(), folder, devices=3, num_sanity_val_steps=0)
+    assert abs(mixed.trainer.callback_metrics["accuracy"] - 1) < 1e-6
     records = {name: model.record() for name, model in models.items()}
     (folder / f"{torch.distributed.get_rank()}.json").write_text(json.dumps(records))

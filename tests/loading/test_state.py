@@ -161,6 +161,13 @@ def test_a_state_beside_accumulate_counts_the_steps_that_were_given():
         assert list(pc.accumulate(rest, 4)) == whole[number:]
 
 
+def test_the_first_step_of_accumulate_may_be_a_peek():
+    loader = new()
+    first = next(iter(pc.accumulate(loader, 4)))
+    assert (loader.epoch, next(iter(pc.accumulate(loader, 4)))) == (0, first)
+    assert (len(list(pc.accumulate(loader, 99))), loader.epoch) == (1, 1)
+
+
 def damaged_states():
     _, state = take(new(), 3)
     yield from ({k: v for k, v in state.items() if k != gone} for gone in state)
