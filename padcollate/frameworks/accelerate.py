@@ -97,6 +97,7 @@ class Preparable:
 
     @property
     def device(self) -> Any:
+        """Where a prepared loader puts its batches, or None."""
         return self._preparation and self._preparation.device
 
     @property

@@ -128,7 +128,7 @@ def _start(trainer: Any, progress: Any, epoch: int) -> None:
     loop = trainer.fit_loop.epoch_loop
     batches, length = loop.batch_progress, trainer.num_training_batches
     was_stopped = batches.current.processed > 0 and not batches.is_last_batch
-    if progress.is_resuming and was_stopped and not loop.restarting:
+    if progress.resumes_mid_epoch() and was_stopped and not loop.restarting:
         # It counts an epoch that max_steps cut short as finished, and would leave its rest out.
         trainer.fit_loop.epoch_progress.increment_by(-1)
         loop.restarting = True

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from padcollate._compat import callers
+from padcollate.frameworks.private import private
 
 
 def is_checkpoint(state: Any) -> bool:
@@ -61,5 +62,7 @@ def steps_since_snapshot() -> int:
 def _restored(kind: str, method: str, argument: str) -> Any:
     """The loader's state, if the caller runs inside this method of torchdata's."""
     module = sys.modules.get("torchdata.stateful_dataloader.stateful_dataloader")
-    names = callers.locals_of(getattr(getattr(module, kind, None), method, None))
+    if module is None:
+        return None
+    names = callers.locals_of(getattr(private(module, kind), method))
     return names and names[argument]

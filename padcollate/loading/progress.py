@@ -140,6 +140,12 @@ class Progress(Epochs):
     def is_resuming(self) -> bool:
         return self.loaded is not None
 
+    def resumes_mid_epoch(self) -> bool:
+        if self.loaded is None:
+            return False
+        running = self.loaded.next_pass(self.schedule)
+        return running.is_begun and not running.is_over
+
     def resume_epoch(self) -> int:
         """Make the next pass the rest of the loaded state's epoch, and return its steps."""
         assert self.loaded is not None
