@@ -26,6 +26,7 @@ SECTIONS = (
     "bucketing",
     "steps",
     "loader",
+    "streams",
     "fields",
     "packing",
     "checking",

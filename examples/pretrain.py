@@ -3,9 +3,8 @@
     python examples/pretrain.py                               # on shards that it makes
     torchrun --nproc-per-node=2 examples/pretrain.py FOLDER   # on your own
 
-FOLDER holds UTF-8 .txt files with one document on each line. Run the same command again to resume
-from the last checkpoint. After you change the files or the number of ranks, pass a new --out.
-It needs transformers and torchdata, and torch 2.6 or later.
+FOLDER holds UTF-8 .txt files with one document on each line. Run it again to resume from the last
+checkpoint, on any number of ranks and workers. It needs transformers, and torch 2.6 or later.
 """
 
 import argparse
@@ -23,7 +22,6 @@ import transformers
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 import padcollate as pc
 
@@ -31,7 +29,7 @@ import padcollate as pc
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", nargs="?", type=Path, help="a folder of .txt files")
-    parser.add_argument("--out", type=Path, help="for checkpoints; by default in pretrain-out")
+    parser.add_argument("--out", type=Path, default="pretrain-out", help="for checkpoints")
     parser.add_argument("--tokenizer", help="a name or folder; by default a token is a byte")
     parser.add_argument("--capacity", type=int, default=256, help="a rank's tokens in a step")
     parser.add_argument("--epochs", type=int, default=2)
@@ -40,11 +38,6 @@ def parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if options.folder and not any(options.folder.glob("*.txt")):
         parser.error(f"there is no .txt file in {options.folder}")
-    if options.out is None:
-        demo = f"demo-on-{os.environ.get('WORLD_SIZE', 1)}"
-        options.out = Path(
-            "pretrain-out", "-".join(options.folder.resolve().parts[1:]) if options.folder else demo
-        )
     return options
 
 
@@ -83,48 +76,27 @@ def new_model(vocabulary: int, device: torch.device) -> Any:
     return model
 
 
-def train_step(model: Any, optimizer: Any, batch: dict[str, Any]) -> float:
-    """Every label counts the same, whichever rank has it."""
-    labels = (batch["labels"] != -100).sum()
-    dist.all_reduce(labels)
-    # FSDP averages the ranks' gradients, so each divides by the mean count.
-    loss = model(**batch, num_items_in_batch=labels.clamp(min=1) / dist.get_world_size()).loss
+def train_step(model: Any, optimizer: Any, batch: dict[str, Any], weight: float) -> float:
+    loss = model(**batch).loss
     optimizer.zero_grad()
-    loss.backward()
+    (loss * weight).backward()
     optimizer.step()
-    mean = loss.detach() / dist.get_world_size()
-    dist.all_reduce(mean)
-    return mean.item()
+    return loss.item()
 
 
-def save(out: Path, model: Any, optimizer: Any, batches: Any, epoch: int, step: int) -> None:
-    folder = out / f"step-{step:09}"
-    folder.mkdir(parents=True, exist_ok=True)
-    # Each rank has a place of its own in the data. dcp.save would keep only one rank's.
-    place = {"batches": batches.state_dict(), "epoch": epoch, "step": step}
-    torch.save(place, folder / f"place-{dist.get_rank()}.pt")
+def checkpoint(model: Any, optimizer: Any, loader: pc.Loader, step: int) -> dict[str, Any]:
     weights, moments = get_state_dict(model, optimizer)
-    dcp.save({"weights": weights, "moments": moments}, checkpoint_id=folder)
+    return {"weights": weights, "moments": moments, "loader": loader, "step": step}
 
 
-def resume(out: Path, model: Any, optimizer: Any, batches: Any) -> tuple[int, int]:
-    """Load the last whole checkpoint, if there is one. Return its epoch and step."""
-    finished = sorted(out.glob("step-*/.metadata"))  # dcp.save writes this file last
-    if not finished:
-        return 0, 0
-    folder = finished[-1].parent
-    weights, moments = get_state_dict(model, optimizer)
-    dcp.load({"weights": weights, "moments": moments}, checkpoint_id=folder)
-    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
-    place = torch.load(folder / f"place-{dist.get_rank()}.pt")
-    batches.load_state_dict(place["batches"])
-    report(f"resumed from {folder}")
-    return place["epoch"], place["step"]
-
-
-def report(text: str) -> None:
-    if dist.get_rank() == 0:
-        print(text, flush=True)
+def resume(out: Path, model: Any, optimizer: Any, loader: pc.Loader) -> int:
+    """Load the last whole checkpoint, if there is one, and return its step."""
+    saved = checkpoint(model, optimizer, loader, 0)
+    for last in sorted(out.glob("step-*/.metadata"))[-1:]:  # dcp.save writes this file last
+        dcp.load(saved, checkpoint_id=last.parent)
+        weights, moments = saved["weights"], saved["moments"]
+        set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
+    return saved["step"]
 
 
 def train(options: argparse.Namespace, device: torch.device) -> None:
@@ -134,32 +106,29 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
     model = new_model(len(tokenizer), device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
-    folder = options.folder or make_shards(options.out / "shards")
-    stream = pc.PackingStream(
-        sorted(folder.glob("*.txt")),
-        token_count,
-        options.capacity,
-        reader=functools.partial(read, tokenizer),
-        split=True,
-        interleave=4,
-        shard=True,
-    )
+    files = (options.folder or make_shards(options.out / "shards")).glob("*.txt")
+    reader = functools.partial(read, tokenizer)
+    stream = pc.PackingStream(files, token_count, options.capacity, reader=reader, split=True)
     collate = pc.TransformersCollate(tokenizer, model=model, padding_free=True)
-    loader = StatefulDataLoader(stream, None, collate_fn=collate, num_workers=options.workers)
-    batches = pc.prefetch(pc.even_steps(loader), device)
+    loader = pc.make_loader(stream, collate, num_workers=options.workers)
+    # With these weights every label counts the same, whichever rank has it.
+    steps = pc.accumulate(pc.prefetch(loader, device), count=collate.count_labels)
 
-    first_epoch, step = resume(options.out, model, optimizer, batches)
-    for epoch in range(first_epoch, options.epochs):
-        stream.set_epoch(epoch)
-        for batch in batches:
-            loss = train_step(model, optimizer, batch)
+    def save() -> None:
+        folder = options.out / f"step-{step:09}"
+        dcp.save(checkpoint(model, optimizer, loader, step), checkpoint_id=folder)
+
+    step = resume(options.out, model, optimizer, loader)
+    for epoch in range(loader.epoch, options.epochs):
+        for ((batch, weight),) in steps:
+            loss = train_step(model, optimizer, batch, weight)
             step += 1
-            if step % 10 == 1:
-                report(f"epoch {epoch}, step {step}: loss {loss:.3f}")
+            if step % 10 == 1 and dist.get_rank() == 0:
+                print(f"epoch {epoch}, step {step}: loss {loss:.3f}", flush=True)
             if step % options.save_every == 0:
-                save(options.out, model, optimizer, batches, epoch, step)
-    save(options.out, model, optimizer, batches, max(first_epoch, options.epochs), step)
-    report(f"finished after {step} steps, with checkpoints in {options.out}")
+                save()
+        if step % options.save_every:
+            save()
 
 
 def start_ranks() -> torch.device:

@@ -89,12 +89,6 @@ def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def names_used_by(source: Any) -> set[str]:
-    """The global and attribute names in a function, or in an iterable's `__iter__`."""
-    code = getattr(getattr(source, "__iter__", source), "__code__", None)
-    return set() if code is None else set(code.co_names)
-
-
 def _callers() -> Iterator[FrameType]:
     def outwards(frame: FrameType | None) -> Iterator[FrameType]:
         while frame is not None:

@@ -11,7 +11,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils import _pytree
 from torch.utils.data import get_worker_info
-from torch.utils.data._utils import collate, fetch, worker
+from torch.utils.data._utils import collate, fetch, pin_memory, worker
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -59,6 +59,23 @@ def map_fetcher(dataset: Any, collate_fn: Any) -> Callable[[list[int]], Any]:
 def default_store() -> Any:
     """The key-value store that the processes met in when they joined the process group."""
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def job_timeout() -> Any:
+    """The `timeout` that `init_process_group` was given, which a new group does not inherit."""
+    job: Any = torch.distributed.group.WORLD
+    options = [getattr(job._get_backend(device), "options", None) for device in job._device_types]
+    return next((each._timeout for each in options if each is not None), default_store().timeout)
+
+
+def stop_workers(batches: Any) -> None:
+    """Those of a DataLoader's iterator, now. Otherwise they stop when it is collected."""
+    getattr(batches, "_shutdown_workers", list)()
+
+
+def pinned(batch: Any) -> Any:
+    """What a DataLoader with `pin_memory=True` makes of a batch."""
+    return pin_memory.pin_memory(batch)
 
 
 def shared_storage(size: int) -> torch.UntypedStorage:
@@ -155,6 +172,11 @@ def replaced_worker(replacement: Any) -> Iterator[None]:
     info = get_worker_info()
     worker._worker_info = replacement
     try:
+        if get_worker_info() is not replacement:
+            raise RuntimeError(
+                "padcollate needs torch's _worker_info to share a stream out, and this version of "
+                "torch does not have it. Upgrade both, or use num_workers=0."
+            )
         yield
     finally:
         worker._worker_info = info

@@ -12,7 +12,7 @@ from padcollate.check.observation import Observation, failure, observe
 from padcollate.check.record import ScanRecord
 from padcollate.check.refusals import Trial
 from padcollate.streams.datasets import Stream
-from padcollate.streams.source import asks_for_worker, is_iterable
+from padcollate.streams.source import is_iterable
 from padcollate.structure.kinds import Batch, Sample, StreamBatch, inherits
 
 Observe = Callable[[Any], Observation]
@@ -75,10 +75,11 @@ def scan(
         observations = (
             chain.from_iterable(_loader(chunks, workers)) if workers else chunks.read(0, total)
         )
-    elif workers and (isinstance(dataset, Stream) or asks_for_worker(dataset)):
+    elif workers and isinstance(dataset, IterableDataset):
+        # Each worker would read the whole of a dataset that does not split itself.
+        workers = workers if isinstance(dataset, Stream) else 1
         observations = _in_turn(_loader(_Shares(dataset), workers))
     else:
-        # Each worker would read the whole of a stream that does not split itself.
         observations = _observed(_read_stream(dataset), observe)
     return _recorded(islice(observations, limit), is_map_style(dataset), total, progress)
 

@@ -19,6 +19,7 @@ _DATA_LOADERS = (
     "torch.utils.data.dataloader",
     "torchdata.stateful_dataloader.stateful_dataloader",
     "padcollate.loading.loader",
+    "padcollate.loading.streaming.loader",
 )
 
 

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from padcollate._compat import callers
 from padcollate.frameworks.private import private
@@ -46,6 +46,7 @@ def is_skipping() -> bool:
 class Preparable:
     """The attributes that Accelerate reads from a prepared loader."""
 
+    dataset: Any
     _progress: Any
     _preparation: "Preparation | None" = None
     # Whether `len()` has counted all ranks' batches (True) or this rank's (False), if it has run.
@@ -109,9 +110,14 @@ class Preparable:
     def __class__(self) -> Any:
         """Only from a `DataLoaderShard` does it build a loader that can be taken over."""
         skip = _imported("data_loader", "skip_first_batches")
-        if skip is not None and callers.locals_of(skip):
-            return _imported("data_loader", "DataLoaderShard")
-        return type(self)
+        if skip is None or not callers.locals_of(skip):
+            return type(self)
+        if isinstance(self.dataset, IterableDataset):
+            raise ValueError(
+                "skip_first_batches cannot skip a stream's batches. Loop over the loader itself, "
+                "which goes on from its state after accelerator.load_state."
+            )
+        return _imported("data_loader", "DataLoaderShard")
 
 
 class Preparation:
@@ -125,7 +131,8 @@ class Preparation:
                     "the loader gives every process its own batches, so batch_size and budget are "
                     "those of one process."
                 )
-        loader._progress.check_in_order("Accelerate")
+        if not isinstance(loader.dataset, IterableDataset):
+            loader._progress.check_in_order("Accelerate")
         if loader._counted_all is False:
             warnings.warn(
                 "This loader's len() has counted one rank's batches. A scheduler that is sized by "
@@ -138,7 +145,7 @@ class Preparation:
         self.device = accelerator.device if places_batches else None
         self._non_blocking = accelerator.non_blocking
         rank, ranks = _place(accelerator)
-        loader._progress.schedule.ranks.assign(rank, ranks, accelerator.even_batches or ranks == 1)
+        loader._ranks.assign(rank, ranks, accelerator.even_batches or ranks == 1)
 
     def moved(self, batch: Batch) -> Batch:
         if self.device is None:
@@ -159,15 +166,18 @@ def _place(accelerator: Any) -> tuple[int, int]:
 class PassStatus:
     """Tells `accumulate` when a pass ends, and `gather_for_metrics` what to keep of it then."""
 
-    def __init__(self, running: Any, remainder: int) -> None:
+    def __init__(self, running: Any) -> None:
         self._pass = running
-        self.remainder = remainder
         self._state = _imported("state", "GradientState")()
         private(self._state, "_add_dataloader")(self)
 
     @property
     def end_of_dataloader(self) -> bool:
         return bool(self._pass.is_over)
+
+    @property
+    def remainder(self) -> int:
+        return int(self._pass.remainder)
 
     def close(self) -> None:
         private(self._state, "_remove_dataloader")(self)

@@ -4,7 +4,7 @@ Lightning hands a loader no reference to the trainer, so it is found among the c
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -98,20 +98,45 @@ def untrained_batches() -> int:
     return int(count.ready - count.processed)
 
 
+def reads_ahead(trainer: Any) -> bool:
+    """Whether it is training on a loader with no `len()`, whose next batch it always holds."""
+    fetcher = private(trainer.fit_loop, "_data_fetcher")
+    is_evaluating = trainer.evaluating or trainer.sanity_checking or trainer.predicting
+    return not is_evaluating and hasattr(fetcher, "batches") and fetcher.length is None
+
+
+def steps_trained(trainer: Any) -> int:
+    """Over all epochs."""
+    return int(trainer.fit_loop.epoch_loop.batch_progress.total.processed)
+
+
 def set_epoch(progress: Any, epoch: int) -> None:
-    """Answer Lightning's call of `set_epoch`, which comes before each pass."""
+    """Answer Lightning's call of a map-style loader's `set_epoch`, which comes before each pass."""
+    trainer = _choose_epoch(progress, epoch, _start)
+    if trainer is not None:
+        progress.schedule.check_equal_steps()
+
+
+def set_stream_epoch(progress: Any, epoch: int) -> None:
+    """The same for a stream's loader, from which it may have read a batch already."""
+    trainer = _choose_epoch(progress, epoch, _start_stream)
+    if trainer is not None and progress.has_stale_peek():
+        iter(private(trainer.fit_loop, "_data_fetcher"))
+
+
+def _choose_epoch(progress: Any, epoch: int, start: Callable[[Any, Any, int], None]) -> Any:
+    """Return the trainer, if it is about to train."""
     trainer = calling_trainer()
     if trainer is None:
-        return  # Fabric counts from 0 again after a resume, and the loader does not
+        return None  # Fabric counts from 0 again after a resume, and the loader does not
     if trainer.world_size > 1 and not isinstance(trainer.strategy.reduce, _ExactReduce):
         trainer.strategy.reduce = _ExactReduce(trainer.strategy.reduce)
     if not trainer.training:
         progress.start_at(epoch)
-        return
+        return None
     _load_dropped_state(trainer, progress)
     if epoch == progress.trainers_epoch:
-        return  # it has called both the sampler and the batch sampler
-    progress.schedule.check_equal_steps()
+        return None  # it has called both the sampler and the batch sampler
     follows_last = progress.trainers_epoch == epoch - 1 and not progress.is_chosen
     progress.trainers_epoch = epoch
     if trainer.overfit_batches:
@@ -120,32 +145,61 @@ def set_epoch(progress: Any, epoch: int) -> None:
         progress.leave_resumed_epoch()
     else:
         share_seed(progress)
-        _start(trainer, progress, epoch)
+        start(trainer, progress, epoch)
+    return trainer
+
+
+def _steps_done(trainer: Any, progress: Any) -> int:
+    """Those of the epoch that the trainer is about to go on with."""
+    loop = trainer.fit_loop.epoch_loop
+    batches = loop.batch_progress
+    was_stopped = batches.current.processed > 0 and not batches.is_last_batch
+    was_stopped &= batches.current.processed < trainer.num_training_batches
+    if progress.resumes_mid_epoch() and was_stopped and not loop.restarting:
+        # It counts an epoch that max_steps cut short as finished, and would leave its rest out.
+        trainer.fit_loop.epoch_progress.increment_by(-1)
+        loop.restarting = True
+        loop.update_restart_stage()
+    batches.is_last_batch &= batches.current.ready == batches.current.processed
+    return int(batches.current.processed) if loop.restarting else 0
+
+
+def _start_anew(batches: Any, progress: Any, epoch: int, is_mid_epoch: bool) -> None:
+    progress.start_at(epoch)
+    if is_mid_epoch:
+        warnings.warn(
+            "The checkpoint does not say which samples of its epoch are done, so that epoch "
+            "starts again.",
+            stacklevel=2,
+        )
+        _set_count(batches, 0)
+
+
+def _start_stream(trainer: Any, progress: Any, epoch: int) -> None:
+    loop = trainer.fit_loop.epoch_loop
+    batches, done = loop.batch_progress, _steps_done(trainer, progress)
+    is_mid_epoch = done > 0 and not batches.is_last_batch
+    if not progress.is_resuming:
+        _start_anew(batches, progress, epoch, is_mid_epoch)
+    elif is_mid_epoch:
+        progress.resume_epoch()
+    elif batches.total.processed:
+        progress.leave_resumed_epoch()
+    if done and batches.is_last_batch and loop.restarted_on_train_batch_end:
+        # It has moved on to the next epoch, and would take that one as finished too.
+        batches.is_last_batch = False
+        _set_count(batches, 0)
 
 
 def _start(trainer: Any, progress: Any, epoch: int) -> None:
     """Begin a trainer's first epoch with this loader, which may be the rest of one."""
     loop = trainer.fit_loop.epoch_loop
     batches, length = loop.batch_progress, trainer.num_training_batches
-    was_stopped = batches.current.processed > 0 and not batches.is_last_batch
-    if progress.resumes_mid_epoch() and was_stopped and not loop.restarting:
-        # It counts an epoch that max_steps cut short as finished, and would leave its rest out.
-        trainer.fit_loop.epoch_progress.increment_by(-1)
-        loop.restarting = True
-        loop.update_restart_stage()
-    done = batches.current.processed if loop.restarting else 0
-    batches.is_last_batch &= batches.current.ready == batches.current.processed
+    done = _steps_done(trainer, progress)
     is_mid_epoch = done > 0 and not batches.is_last_batch
 
     if not progress.is_resuming:
-        progress.start_at(epoch)
-        if is_mid_epoch:
-            warnings.warn(
-                "The checkpoint does not say which samples of its epoch are done, so that epoch "
-                "starts again.",
-                stacklevel=2,
-            )
-            _set_count(batches, 0)
+        _start_anew(batches, progress, epoch, is_mid_epoch)
     elif is_mid_epoch:
         steps_left = progress.resume_epoch()
         # It ends the epoch when its count reaches len(), however the rest has been planned.

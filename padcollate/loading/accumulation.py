@@ -12,6 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from padcollate._util.checks import check_int
 from padcollate.device.prefetcher import Prefetcher
 from padcollate.loading.loader import Loader
+from padcollate.loading.streaming.loader import StreamLoader
 from padcollate.sampling.lengths import Indices, positions
 from padcollate.sampling.samplers import EpochSampler
 from padcollate.streams.even.exchange import Exchange, place_in
@@ -19,9 +20,6 @@ from padcollate.structure.kinds import Batch, type_name
 
 Step = list[tuple[Batch, float]]
 Count = Callable[[Batch], Any]
-
-# The ranks exchange numbers of 32 bits.
-_MOST_COUNTED = 2**31
 
 
 def accumulate(
@@ -42,6 +40,8 @@ def accumulate(
     mean number that a rank has in a step. That needs no communication. It does need to know each
     batch's size, so the loader must come from `make_loader` or have one of padcollate's samplers or
     a `batch_size`, and may be inside `prefetch`. Samples that `skip_none` leaves out still count.
+    For a stream, that mean is taken from each reader's first buffer. A copy that fills the last
+    step has the weight 0, with or without `count`.
 
     Args:
         loader: A loader. With `count`, any iterable of batches.
@@ -79,19 +79,37 @@ class OptimizerSteps:
         """For a `prefetch` around these steps. See `Loader._bookmark`."""
         return self._inner._bookmark() if isinstance(self._inner, Loader) else None
 
-    def _steps(self) -> Iterator[list[Batch]]:
-        """A short last step stops at the last batch, so that a state saved then is in its epoch."""
+    def _steps(self) -> Iterator[list[tuple[Batch, int | None]]]:
+        """A short last step stops at the last batch, so that a state saved then is in its epoch.
+
+        A stream's batches come with the number of their samples that count.
+        """
         batches, left = iter(self._loader), None
         for number, first in enumerate(batches):
             if left is None:  # only now has the sampler begun its pass
-                sampler = getattr(self._inner, "batch_sampler", None)
-                is_ours = isinstance(sampler, EpochSampler)
-                left = len(self._sizes()[0]) if is_ours else operator.length_hint(self._loader)
+                left = self._batches_in_pass()
             size = left if 0 < left < self._batches else self._batches
             left -= size
+            step = []
             with contextlib.nullcontext() if number else self._as_peek():
-                step = [first, *itertools.islice(batches, size - 1)]
+                for batch in itertools.islice(itertools.chain([first], batches), size):
+                    position = self._stream_position()
+                    step.append((batch, position and position.samples))
+                    if position and position.is_over:
+                        break
             yield step
+
+    def _batches_in_pass(self) -> int:
+        """0 if that is not known."""
+        if isinstance(self._inner, StreamLoader):
+            return 0
+        if isinstance(getattr(self._inner, "batch_sampler", None), EpochSampler):
+            return len(self._sizes()[0])
+        return operator.length_hint(self._loader)
+
+    def _stream_position(self) -> Any:
+        running = isinstance(self._inner, StreamLoader) and self._inner._progress.reading
+        return running.position if running else None
 
     @contextlib.contextmanager
     def _as_peek(self) -> Iterator[None]:
@@ -117,44 +135,39 @@ class OptimizerSteps:
     def _by_samples(self) -> Iterator[Step]:
         weights = None
         for step in self._steps():
+            if isinstance(self._inner, StreamLoader):
+                in_step = self._inner.stats().mean_batch_size * self._batches
+                yield [(batch, (samples or 0) / in_step) for batch, samples in step]
+                continue
             if weights is None:
                 sizes, mean = self._sizes()
                 weights = iter((sizes / (mean * len(self._loader) / len(self))).tolist())
-            yield [(batch, next(weights)) for batch in step]
+            yield [(batch, next(weights)) for batch, _ in step]
 
     def _by_count(self, count: Count) -> Iterator[Step]:
         exchange = Exchange(None) if place_in(None)[1] > 1 else None
         if exchange is None:
             _check_is_whole(self._inner)
-        steps = self._counted(count)
+        steps = self._steps()
+        counted: list[tuple[Batch, int]] = []
+
+        def read() -> tuple[int, int]:
+            counted[:] = [(b, 0 if size == 0 else _whole(count(b))) for b, size in next(steps, [])]
+            return len(counted), sum(own for _, own in counted)
+
         for number in itertools.count():
-            try:
-                step, counts = next(steps, ([], []))
-            except Exception as error:
-                if exchange is not None:
-                    exchange.gather(number, error)  # raises it on every rank
-                raise
-            if exchange is not None:
-                _check_equal(exchange.gather(number, len(step)))
-            if not step:
+            # Below 0, to be told apart from a stream's own steps.
+            found = [read()] if exchange is None else exchange.gather(-1 - number, read)
+            _check_equal([batches for batches, _ in found])
+            if not counted:
                 return
-            totals = [sum(counts)] if exchange is None else exchange.gather(number, sum(counts))
-            if not any(totals):
+            if not (total := sum(own for _, own in found)):
                 raise ValueError(
                     f"count gave 0 for every batch of step {number}, on every rank, so there is no "
                     "mean to take. Leave out the samples that have nothing to count, such as those "
                     "whose labels were all truncated."
                 )
-            yield [(batch, own * len(totals) / sum(totals)) for batch, own in zip(step, counts)]
-
-    def _counted(self, count: Count) -> Iterator[tuple[list[Batch], list[int]]]:
-        for step in self._steps():
-            counts = [_whole(count(batch)) for batch in step]
-            if sum(counts) >= _MOST_COUNTED:
-                raise ValueError(
-                    f"A rank's step may count up to {_MOST_COUNTED:,}: {sum(counts):,}."
-                )
-            yield step, counts
+            yield [(batch, own * len(found) / total) for batch, own in counted]
 
 
 def _fixed_sizes(sampler: BatchSampler) -> Indices:
@@ -175,13 +188,14 @@ def _whole(counted: Any) -> int:
 
 
 def _check_sizes_are_known(loader: Any) -> None:
+    if isinstance(loader, StreamLoader):
+        return
     sampler = getattr(loader, "batch_sampler", None)
     is_mapped = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
     if not is_mapped or not (isinstance(sampler, EpochSampler) or type(sampler) is BatchSampler):
         raise TypeError(
             f"accumulate cannot tell how many samples the batches of this {type_name(loader)} "
-            "have, or their mean. Give it the loader from make_loader, or pass count=. For a "
-            "stream, you may instead divide each batch's summed loss by one fixed number."
+            "have, or their mean. Give it the loader from make_loader, or pass count=."
         )
     if loader.num_workers and not getattr(loader, "in_order", True):
         raise ValueError("accumulate needs the batches in order. Remove in_order=False.")
@@ -200,5 +214,5 @@ def _check_equal(batches: list[int]) -> None:
     if len(set(batches)) > 1:
         raise ValueError(
             f"The ranks have {batches!r:.200} batches for this step, and would wait for each other "
-            "forever. Use make_loader, or put a stream's loader in even_steps."
+            "forever. Use make_loader, or put the loader in even_steps."
         )

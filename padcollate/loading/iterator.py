@@ -2,13 +2,15 @@
 
 import warnings
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from torch.utils.data import Subset
 
+from padcollate._util.generators import hashed, seeds_for
 from padcollate.frameworks import accelerate, lightning
-from padcollate.loading.draws import SeededIndices, pass_key, read_seeded, seeds_for
+from padcollate.loading.draws import SeededIndices, read_seeded
 from padcollate.loading.meeting import meeting_for
 from padcollate.loading.progress import Progress
 from padcollate.sampling.ranks import process_group
@@ -18,51 +20,44 @@ from padcollate.structure.kinds import Batch
 _MANY_PEEKS = 20
 
 
-class LoaderIterator:
-    """What `iter(loader)` returns. Like torch's, it can go on after an error in a batch.
+class PassIterator(ABC):
+    """What `iter(loader)` returns.
 
     It does nothing until its first batch, since Lightning chooses the epoch after `iter()`. That
-    batch may be a peek. Only asking for another uses the epoch up, and needs the other ranks.
+    batch may be a peek. Only asking for another uses the epoch up.
     """
 
+    _pass: Any
     _status: accelerate.PassStatus | None = None
     _is_open = False
-    _start = 0  # the number of the reader's start that was for this pass
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
-        self._progress: Progress = loader._progress
+        self._progress = loader._progress
         self._trainer = lightning.calling_trainer()
         self._is_begun = False
 
-    def __iter__(self) -> "LoaderIterator":
+    def __iter__(self) -> "PassIterator":
         return self
-
-    def __len__(self) -> int:
-        return len(self._loader)
 
     def __next__(self) -> Batch:
         if not self._is_open:
-            self._open()
-            # A trainer never peeks, and may never ask for a second batch.
-            if self._trainer is not None or self._next >= len(self._own):
-                self._begin()
+            self._hold()
+            begins = self._counts_at_once()
         elif self._loads != self._progress.loads:
             raise RuntimeError(
                 "A state was loaded in the middle of this loop. Leave it, and loop over the loader "
                 "again."
             )
-        elif not self._is_begun and not self._progress.is_in_first_step:
+        else:
+            begins = not self._is_begun and not self._progress.is_in_first_step
+        if begins:
             self._begin()
-
+            self._is_begun = True
         self._progress.reading = self._pass
-        if self._next >= len(self._own):
-            self._pass.has_ended = True
-            self._close()
-            raise StopIteration
-        batch = self._read()
-        self._pass.position = self._next
-        return batch
+        batch = self._next_batch()
+        preparation = self._loader._preparation
+        return batch if preparation is None else preparation.moved(batch)
 
     def __del__(self) -> None:
         if self._is_open:
@@ -71,8 +66,68 @@ class LoaderIterator:
                 self._progress.reading = self._interrupted
             self._close()
 
+    @abstractmethod
+    def _open(self) -> None:
+        """Make `_pass`."""
+
+    @abstractmethod
+    def _counts_at_once(self) -> bool:
+        """Whether the first batch cannot be a peek."""
+
+    @abstractmethod
+    def _begin(self) -> None:
+        """Use the epoch up."""
+
+    @abstractmethod
+    def _next_batch(self) -> Batch: ...
+
+    def _hold(self) -> None:
+        progress = self._progress
+        self._interrupted = progress.held_pass()  # if this is a peek inside a loop
+        self._loads = progress.loads
+        self._open()
+        self._pass.is_held = self._is_open = True
+        progress.peeks += 1
+        if progress.peeks == _MANY_PEEKS and self._loader._shuffles:
+            warnings.warn(
+                "next(iter(loader)) gives the same batch every time, since a peek uses up no "
+                "epoch. For other batches, loop over the loader, or keep one iterator.",
+                stacklevel=3,
+            )
+
     def _bookmark(self) -> Callable[[], None] | None:
         return self._pass.bookmark() if self._is_open else None
+
+    def _end(self) -> NoReturn:
+        self._pass.has_ended = True
+        self._close()
+        raise StopIteration
+
+    def _close(self) -> None:
+        if self._status is not None:
+            self._status.close()
+            self._status = None
+
+
+class LoaderIterator(PassIterator):
+    """A pass over a map-style dataset. Like torch's, it can go on after an error in a batch."""
+
+    _progress: Progress
+    _start = 0  # the number of the reader's start that was for this pass
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def _counts_at_once(self) -> bool:
+        # A trainer never peeks, and may never ask for a second batch.
+        return self._trainer is not None or self._next >= len(self._own)
+
+    def _next_batch(self) -> Batch:
+        if self._next >= len(self._own):
+            self._end()
+        batch = self._read()
+        self._pass.position = self._next
+        return batch
 
     def _open(self) -> None:
         loader, progress = self._loader, self._progress
@@ -81,29 +136,18 @@ class LoaderIterator:
         if self._trainer is not None:
             lightning.check_ranks(self._trainer, place.world_size)
         self._meeting = meeting_for(place)
-        self._interrupted = progress.held_pass()  # if this is a peek inside a loop
         self._pass = progress.upcoming()
         self._own: list[int] = progress.schedule.own(self._pass.steps).tolist()
         self._indices_of = progress.schedule.indices_of(self._pass.steps)
         self._next = self._pass.position
-        self._loads = progress.loads
         self._base_seed = progress.base_seed.value
         # With shard=False too, each rank draws its own numbers.
         job = process_group()
         self._rank = job.rank if job and progress.schedule.ranks.is_whole else place.rank or 0
         self._batches: Iterator[Batch] | None = None
-        self._pass.is_held = self._is_open = True
-
-        progress.peeks += 1
-        if progress.peeks == _MANY_PEEKS and progress.schedule.shuffling.shuffle:
-            warnings.warn(
-                "next(iter(loader)) gives the same batch every time, since a peek uses up no "
-                "epoch. For other batches, loop over the loader, or keep one iterator.",
-                stacklevel=3,
-            )
         if loader._preparation is not None:
-            remainder = progress.schedule.remainder(self._pass.steps)
-            self._status = accelerate.PassStatus(self._pass, remainder)
+            self._pass.remainder = progress.schedule.remainder(self._pass.steps)
+            self._status = accelerate.PassStatus(self._pass)
         lightning.record_indices(loader.batch_sampler, map(self._indices_of, self._own))
 
     def _begin(self) -> None:
@@ -116,7 +160,6 @@ class LoaderIterator:
                 if self._progress.arrives_in_order:
                     self._batches = None
         self._progress.follow(self._pass)
-        self._is_begun = True
 
     def _facts(self) -> dict[str, Any]:
         """What every rank must have alike."""
@@ -157,7 +200,7 @@ class LoaderIterator:
             self._batches = None  # if the loop goes on, the batch is read again
             raise
         self._next += 1
-        return batch if loader._preparation is None else loader._preparation.moved(batch)
+        return batch
 
     def _pass_over(self, error: Exception) -> None:
         """Leave a batch that has failed behind."""
@@ -169,7 +212,7 @@ class LoaderIterator:
 
     def _start_reading(self) -> Iterator[Batch]:
         loader, running, first = self._loader, self._pass, self._next
-        key = pass_key(self._base_seed, running.epoch, self._rank, running.earlier_steps)
+        key = hashed(self._base_seed, running.epoch, self._rank, running.earlier_steps)
         indices: Iterator[list[int]] = map(self._indices_of, self._own[first:])
         if loader.num_workers:
             numbered = enumerate(indices, first)
@@ -181,6 +224,4 @@ class LoaderIterator:
 
     def _close(self) -> None:
         self._batches = None  # which stops the workers
-        if self._status is not None:
-            self._status.close()
-            self._status = None
+        super()._close()

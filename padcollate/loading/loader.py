@@ -87,7 +87,7 @@ class Loader(Preparable, DataLoader[Batch]):
         running = self._progress.held_pass()
         if running is None or self._progress.is_chosen:
             return self._progress.epoch
-        return running.epoch
+        return int(running.epoch)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch, from which counting goes on.
@@ -106,7 +106,7 @@ class Loader(Preparable, DataLoader[Batch]):
         progress = self._progress
         running = progress.unfinished_pass()
         # Accelerate saves every prepared loader, and an evaluation that was left must start again.
-        if self._preparation is not None and not progress.schedule.shuffling.shuffle:
+        if self._preparation is not None and not self._shuffles:
             running = progress.held_pass()
         if running is not None and not running.is_over:
             progress.check_in_order("A state in the middle of an epoch")
@@ -165,6 +165,14 @@ class Loader(Preparable, DataLoader[Batch]):
     @property
     def _progress(self) -> Progress:
         return cast(Progress, self.batch_sampler._epochs)
+
+    @property
+    def _ranks(self) -> Any:
+        return self._progress.schedule.ranks
+
+    @property
+    def _shuffles(self) -> bool:
+        return self._progress.schedule.shuffling.shuffle
 
     def _bookmark(self) -> Callable[[], None] | None:
         """For `prefetch`: a function that makes the state count only the batches read until now."""

@@ -11,6 +11,7 @@ from padcollate.loading.loader import Loader
 from padcollate.loading.measuring import measure_fields, read_keys
 from padcollate.loading.ordering import Ordering
 from padcollate.loading.rule_rounding import rounding_options
+from padcollate.loading.streaming.loader import stream_loader
 from padcollate.rules import Rule
 from padcollate.sampling.lengths import Oversized, as_fields
 from padcollate.sampling.planners.planner import Method
@@ -34,7 +35,7 @@ def make_loader(
     budget: float | Mapping[str, float] | None = None,
     capacity: float | None = None,
     rows: int | None = None,
-    shuffle: bool = False,
+    shuffle: bool | None = None,
     seed: int = 0,
     shard: bool | None = None,
     drop_last: bool = False,
@@ -67,8 +68,9 @@ def make_loader(
     Give the two options yourself for lengths in another unit, such as seconds, for a rule inside
     `Each` or `Maybe`, and for a collate function of your own.
 
-    For an iterable dataset, or with a `sampler` or `batch_sampler` of your own, the order is not
-    the loader's to choose. You then get a plain `DataLoader`, which neither shards nor resumes.
+    A `BucketStream` or `PackingStream` has its own limits, and any other iterable dataset takes
+    `batch_size`. With a `sampler` or `batch_sampler` of your own, the order is not the loader's to
+    choose. You then get a plain `DataLoader`, which neither shards nor resumes.
 
     Args:
         dataset: A map-style or iterable dataset, or a `BucketStream` or `PackingStream`.
@@ -79,8 +81,10 @@ def make_loader(
             is read once for all the fields. A tuple of numbers is taken as the lengths themselves,
             and not as a field's path.
         capacity, rows: Pack each batch into `rows` rows, one by default, of this many tokens.
-        shuffle, seed: Whether the order is random, and which order that is.
+        shuffle, seed: Whether the order is random, and which order that is. By default only a
+            stream's is. For any iterable dataset, `shuffle=False` says that it is for evaluation.
         shard: False gives every sample on every rank, unless Accelerate then prepares the loader.
+            For a plain iterable dataset, it says that the dataset splits itself, as for a stream.
             True also shards before there is a process group, by torchrun's `RANK` and `WORLD_SIZE`.
         rank, world_size: This process's place in a data-parallel group that is not the whole job.
         groups, distinct: As in `BucketBatchSampler`, or the name of the field that has the keys. A
@@ -99,7 +103,7 @@ def make_loader(
         lengths=lengths,
         budget=budget,
         capacity=capacity,
-        shuffle=shuffle,
+        shuffle=False if shuffle is None else shuffle,
         seed=seed,
         ranks=LoaderRanks(shard, rank, world_size),
         drop_last=drop_last,
@@ -118,7 +122,10 @@ def make_loader(
     )
     ordering.check(dataset, loader_options)
     samplers = _given(**{name: loader_options.pop(name, None) for name in _SAMPLER_OPTIONS})
-    if samplers or isinstance(dataset, IterableDataset):
+    if isinstance(dataset, IterableDataset) and not samplers:
+        given = {"collate_fn": collate_fn, "drop_last": drop_last, "ranks": ordering.ranks}
+        return stream_loader(dataset, batch_size, shuffle, seed, **given, **loader_options)
+    if samplers:
         if "batch_sampler" not in samplers or batch_size is not None:
             samplers["batch_size"] = batch_size
         options = {"collate_fn": collate_fn, "drop_last": drop_last, **samplers, **loader_options}

@@ -22,6 +22,10 @@ from padcollate.sampling.ranks import Place, process_group
 PATIENCE = 30.0
 
 _ONE_RANK_ONLY = "To read all the data on one rank alone, give make_loader shard=False."
+_SAME_DATA = (
+    "Give make_loader the same data, seed and limits on every rank, and call set_epoch and "
+    f"load_state_dict on all of them or none. {_ONE_RANK_ONLY}"
+)
 
 # For each job, which copy of a share this process holds, by the share.
 _copies: WeakKeyDictionary[Any, dict[Place, int]] = WeakKeyDictionary()
@@ -53,16 +57,14 @@ class Meeting:
         # A job that is restarted may have the same store.
         self._failure = f"padcollate/failure/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
 
-    def agree(self, facts: dict[str, Any], offer: Any = None) -> Any:
+    def agree(self, facts: dict[str, Any], offer: Any = None, advice: str = _SAME_DATA) -> Any:
         """Wait for all ranks, and return rank 0's `offer`. All raise if their `facts` differ."""
         self.forget_failure()
         own = {"facts": json.loads(json.dumps(facts)), "offer": offer, "reply": uuid.uuid4().hex}
         verdict = self._follow(own) if self._rank else self._lead(own)
         if verdict["difference"]:
             raise ValueError(
-                f"The ranks do not read the same batches: {verdict['difference']}. Give "
-                "make_loader the same data, seed and limits on every rank, and call set_epoch and "
-                f"load_state_dict on all of them or none. {_ONE_RANK_ONLY}"
+                f"The ranks do not read the same batches: {verdict['difference']}. {advice}"
             )
         return verdict["offer"]
 

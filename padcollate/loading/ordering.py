@@ -66,9 +66,10 @@ class Ordering:
 
     def _check_for_iterable(self, dataset: IterableDataset[Any]) -> None:
         given = {"lengths": self.lengths, "budget": self.budget, "capacity": self.capacity}
-        given |= {"shuffle": self.shuffle or None, "shard": self._shards() or None, **self.choosing}
-        refused = [option for option, value in given.items() if value is not None]
+        refused = [option for option, value in (given | self.choosing).items() if value is not None]
         is_batched = isinstance(dataset, Stream)
+        if not is_batched and self.shuffle:
+            refused.append("shuffle")
         if is_batched and self.batch_size is not None:
             refused.append("batch_size")
         if not is_batched and self.batch_size is None:
@@ -76,7 +77,7 @@ class Ordering:
         if refused:
             raise ValueError(
                 f"An iterable dataset cannot be loaded with {refused[0]}. BucketStream and "
-                "PackingStream batch, shuffle and shard one, and take those options themselves."
+                "PackingStream batch and shuffle one, and take those options themselves."
             )
 
     def _check_capacity(self) -> None:

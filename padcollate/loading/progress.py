@@ -29,22 +29,49 @@ class LoadedState:
         return dataclasses.replace(self._pass)
 
 
+class LoopProgress:
+    """What any `Loader` knows of the loops that read it."""
+
+    base_seed: BaseSeed
+    # A state, which is kept until a pass has begun.
+    loaded: Any
+    # The latest pass that has used up its epoch, and the one that gave the latest batch.
+    latest: Any
+    reading: Any
+    is_chosen: Any
+    # How many states have been loaded. A pass cannot go on after another.
+    loads = 0
+    has_begun = False
+    # The passes in a row that have given only the next epoch's first batch.
+    peeks = 0
+    # While `accumulate` reads its first step, all of which may be a peek.
+    is_in_first_step = False
+    # The epoch that Lightning last said it was starting.
+    trainers_epoch: int | None = None
+
+    @property
+    def is_resuming(self) -> bool:
+        return self.loaded is not None
+
+    def held_pass(self) -> Any:
+        """The pass that a loop is in the middle of, or None."""
+        for running in (self.reading, self.latest):
+            if running is not None and running.is_held and not running.has_ended:
+                return running
+        return None
+
+    def unfinished_pass(self) -> Any:
+        """That, or a pass that its loop has left early, until another epoch is chosen."""
+        was_left = self.latest is not None and not self.latest.has_ended and not self.is_chosen
+        return self.held_pass() or (self.latest if was_left else None)
+
+
 @dataclass(kw_only=True)
-class Progress(Epochs):
+class Progress(Epochs, LoopProgress):
     """The epochs of a sampler that belongs to a `Loader`."""
 
     base_seed: BaseSeed
-    # Kept until a pass has begun.
     loaded: LoadedState | None = None
-    # How many states have been loaded. A pass cannot go on after another.
-    loads: int = 0
-    has_begun: bool = False
-    # The passes in a row that have given only the next epoch's first batch.
-    peeks: int = 0
-    # While `accumulate` reads its first step, all of which may be a peek.
-    is_in_first_step: bool = False
-    # The epoch that Lightning last said it was starting.
-    trainers_epoch: int | None = None
 
     def choose(self, epoch: int, skip_batches: int) -> None:
         if lightning.is_calling():
@@ -89,18 +116,6 @@ class Progress(Epochs):
         self.peeks = 0
         return super().follow(running)
 
-    def held_pass(self) -> Pass | None:
-        """The pass that a loop is in the middle of."""
-        for running in (self.reading, self.latest):
-            if running is not None and running.is_held and not running.has_ended:
-                return running
-        return None
-
-    def unfinished_pass(self) -> Pass | None:
-        """That, or a pass that its loop has left early, until another epoch is chosen."""
-        was_left = self.latest is not None and not self.latest.has_ended and not self.is_chosen
-        return self.held_pass() or (self.latest if was_left else None)
-
     def state(self, running: Pass | None) -> dict[str, Any]:
         """The state in this pass, or before the next."""
         if running is not None:
@@ -135,10 +150,6 @@ class Progress(Epochs):
         if base_seed is not None:
             self.base_seed.value = base_seed
         lightning.share_seed(self)
-
-    @property
-    def is_resuming(self) -> bool:
-        return self.loaded is not None
 
     def resumes_mid_epoch(self) -> bool:
         if self.loaded is None:

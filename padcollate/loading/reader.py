@@ -8,10 +8,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from padcollate._compat import torch_private
-from padcollate.structure.kinds import Batch
 
 # The options of `DataLoader` that say how batches are read, and not which.
-_CHOOSING = ("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_last")
+_CHOOSING = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last")
 _READING = inspect.signature(DataLoader).parameters.keys() - {*_CHOOSING, "generator"}
 
 
@@ -25,21 +24,28 @@ class Reader:
         # How many times it has started. Each start takes persistent workers from the one before.
         self.starts = 0
 
-    def start(self, loader: Any, batches: Iterator[list[int]], seed: int) -> Iterator[Batch]:
+    def start(
+        self, loader: Any, batches: Iterator[Any], seed: int, **changed: Any
+    ) -> Iterator[Any]:
         """The batches with these indices. `seed` becomes the workers' own."""
         self.starts += 1
+        options = {name: changed.get(name, getattr(loader, name)) for name in _READING}
         if not loader.num_workers and not loader.pin_memory:
             # torch's iterator would take as long as the seeding does.
-            return map(torch_private.map_fetcher(loader.dataset, loader.collate_fn), batches)
-        options = {name: getattr(loader, name) for name in _READING}
+            fetch = torch_private.map_fetcher(options["dataset"], options["collate_fn"])
+            return map(fetch, batches)
         if options != self._options:
             self._loader = DataLoader(
-                loader.dataset, batch_sampler=self._source, generator=self._generator, **options
+                batch_sampler=self._source, generator=self._generator, **options
             )
             self._options = options
         self._source.batches = batches
         self._generator.manual_seed(seed)
         return iter(self._loader)
+
+    def forget_workers(self) -> None:
+        """Have the next pass start new ones."""
+        self._options = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Reader, ()  # a copy starts its own workers

@@ -40,6 +40,8 @@ class Pass:
         # Whether a loader's loop holds it, and whether that loop has been told of its end.
         self.is_held = False
         self.has_ended = False
+        # For Accelerate: the samples of the last step that are not copies.
+        self.remainder = -1
         self._left: NDArray[Any] | None = None
         self._counted = 0
 

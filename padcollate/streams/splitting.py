@@ -1,13 +1,18 @@
 """Cut a stream's samples so that they fill every row."""
 
+import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from padcollate.errors import CollateError
 from padcollate.sampling.lengths import Namer
-from padcollate.sampling.plan import Random
-from padcollate.streams.batchers import Buffer
+from padcollate.sampling.plan import Plan, shuffled
+from padcollate.sampling.planners.packing import PackingLimits
+from padcollate.streams.batchers import Batcher, Batches, Buffer
+from padcollate.streams.shares import Cuts, cuts_of
 from padcollate.structure.kinds import NUMBERS, Sample, StreamBatch, has_axes
 from padcollate.structure.paths import FieldPath, path_label
 from padcollate.structure.walk import in_sample, leaves, map_leaves
@@ -15,83 +20,116 @@ from padcollate.structure.walk import in_sample, leaves, map_leaves
 _ALWAYS_CUT = [("input_ids",), ("labels",), ("attention_mask",)]
 # Samples that agree on a field's length, beyond chance.
 _ENOUGH = 4
+# So many batches are ordered by cost at a time. Each can leave a cut that a state must record.
+_WINDOW = 64
 
 
-class Splitter:
-    """Lays samples end to end. Between calls it holds the batch that is not yet full."""
+class Piece(NamedTuple):
+    """Some tokens of the sample at a place in the buffer."""
 
-    def __init__(self, capacity: int, rows: int) -> None:
-        self._capacity = capacity
-        self._room = capacity * rows
-        self.waiting = Buffer([], [], [])
-        self._batch = StreamBatch()
-        # For each piece in the batch: its sample's position, its start and end, and the fields cut.
-        self._origins: list[tuple[Any, int, int, set[int] | None]] = []
-        self._used = 0
-        # The reprs of the paths of fields that have been seen with another length than their
-        # sample's, and of those that have followed samples of several lengths.
-        self._others: set[str] = set()
-        self._followers: set[str] = set()
+    place: int
+    start: int
+    end: int
 
-    def batches(self, buffer: Buffer, random: Random, is_last: bool) -> Iterator[list[Any]]:
-        lengths, order = buffer.checked_lengths(), random.permutation(len(buffer.samples))
-        if lengths.dtype.kind != "i":
+
+@dataclasses.dataclass
+class Splitter(Batcher):
+    """Lays samples end to end. Those of the batch that is not yet full wait."""
+
+    limits: PackingLimits
+    counts_waiting = False
+
+    def batches(self, buffer: Buffer) -> Batches:
+        if len(buffer.lengths) and buffer.lengths.dtype.kind != "i":
             raise CollateError("split=True cuts between tokens, so lengths must be whole numbers.")
-        sizes = lengths.tolist()
-        cut = self._per_token(buffer.samples, sizes, buffer.name)
-        for index in order.tolist():
-            size, start = sizes[index], 0
-            while True:
-                end = min(size, start + self._capacity - self._used % self._capacity)
-                if end - start < size and not cut[index]:
-                    raise CollateError(
-                        f"split=True cannot cut {buffer.name(index)}: no field's first axis has "
-                        f"its length, {size}. Make length_fn the len() of the tokens."
-                    )
-                fields = None if end - start == size else cut[index]
-                self._add(buffer.samples[index], buffer.positions[index], start, end, fields)
-                if self._used == self._room:
-                    yield self._finish()
-                if (start := end) == size:
-                    break
-        if is_last and self._batch:
-            yield self._finish()
+        *batches, unfilled = self._laid_out(buffer)
+        if buffer.share.is_last_buffer and unfilled:
+            batches, unfilled = [*batches, unfilled], []
+        if buffer.phase is not None:
+            costs = np.array([sum((p.end - p.start) ** 2 for p in batch) for batch in batches])
+            firsts = range(0, len(batches), _WINDOW)
+            orders = [n + buffer.cost_order(costs[n : n + _WINDOW], n) for n in firsts]
+            batches = [batches[number] for order in orders for number in order]
+        return SplitBatches(buffer, batches, list(dict.fromkeys(p.place for p in unfilled)))
 
-    def state(self) -> dict[str, Any]:
-        return {
-            "held": [list(position) for position, *_ in self._origins],
-            "pieces": [[start, end, cut and sorted(cut)] for _, start, end, cut in self._origins],
-            "others": sorted(self._others),
-            "followers": sorted(self._followers),
-        }
+    def settings(self) -> dict[str, Any]:
+        return {"stream": "packing", **dataclasses.asdict(self.limits), "split": True}
 
-    def restore(self, state: dict[str, Any], held: Buffer) -> None:
-        self._others, self._followers = set(state["others"]), set(state["followers"])
-        for sample, position, (start, end, cut) in zip(
-            held.samples, held.positions, state["pieces"]
-        ):
-            self._add(sample, position, start, end, cut and set(cut))
+    def _laid_out(self, buffer: Buffer) -> list[list[Piece]]:
+        """The full batches, and then one that is not."""
+        share, sizes, capacity = buffer.share, buffer.lengths.tolist(), int(self.limits.capacity)
+        cuts, room = cuts_of(share.cuts), capacity * self.limits.rows
+        new = share.held + shuffled(buffer.random, len(sizes) - share.held)
+        batches: list[list[Piece]] = [[]]
+        used = 0
+        for place in (*range(share.held), *new.tolist()):
+            whole = [(0, sizes[place])]
+            for start, stop in cuts.get((share.files[place], share.indices[place]), whole):
+                while True:
+                    end = min(stop, start + capacity - used % capacity)
+                    batches[-1].append(Piece(place, start, end))
+                    used += end - start
+                    if used == room:
+                        batches.append([])
+                        used = 0
+                    if (start := end) == stop:
+                        break
+        return batches
 
-    def _add(
-        self, sample: Sample, position: Any, start: int, end: int, cut: set[int] | None
-    ) -> None:
-        self._batch.append(sample if cut is None else _piece(sample, cut, start, end))
-        self._origins.append((position, start, end, cut))
-        self._used += end - start
 
-    def _finish(self) -> list[Any]:
-        batch, self._batch, self._origins, self._used = self._batch, StreamBatch(), [], 0
-        return batch
+class SplitBatches(Batches):
+    def __init__(self, buffer: Buffer, batches: list[list[Piece]], waiting: list[int]) -> None:
+        places = np.array([piece.place for batch in batches for piece in batch], np.int64)
+        super().__init__(buffer, Plan.of_sizes(places, list(map(len, batches))), waiting)
+        self._batches = batches
+        self._sizes: list[int] = buffer.lengths.tolist()
+        known = TokenFields(*buffer.share.fields or ((), ()))
+        self._cut_fields = known.find(buffer.samples, self._sizes, buffer.name)
+        self.fields = [sorted(known.others), sorted(known.followers)]
 
-    def _per_token(
-        self, samples: Sequence[Sample], sizes: list[int], name: Namer
-    ) -> list[set[int]]:
+    def take(self, number: int, cuts: Cuts) -> tuple[list[Sample], bytes, Cuts]:
+        batch, done, cuts, share = StreamBatch(), [], dict(cuts), self._buffer.share
+        for place, start, end in self._batches[number]:
+            size = self._sizes[place]
+            if end - start == size:
+                batch.append(self._samples[place])
+                done.append(place)
+                continue
+            if not self._cut_fields[place]:
+                raise CollateError(
+                    f"split=True cannot cut {self._buffer.name(place)}: no field's first axis has "
+                    f"its length, {size}. Make length_fn the len() of the tokens."
+                )
+            batch.append(_piece(self._samples[place], self._cut_fields[place], start, end))
+            sample = share.files[place], share.indices[place]
+            if left := _without(cuts.pop(sample, [(0, size)]), start, end):
+                cuts[sample] = left
+            else:
+                done.append(place)
+        return batch, np.array(done, np.int32).tobytes(), cuts
+
+
+def _without(spans: list[tuple[int, int]], start: int, end: int) -> list[tuple[int, int]]:
+    sides = [side for a, b in spans for side in ((a, min(b, start)), (max(a, end), b))]
+    return [(a, b) for a, b in sides if a < b]
+
+
+class TokenFields:
+    """Learns which fields have an entry for each token. It knows each by its path's repr."""
+
+    def __init__(self, others: Sequence[str], followers: Sequence[str]) -> None:
+        # Those that have been seen with another length than their sample's, and those that have
+        # followed samples of several lengths.
+        self.others = set(others)
+        self.followers = set(followers)
+
+    def find(self, samples: Sequence[Sample], sizes: list[int], name: Namer) -> list[set[int]]:
         """For each sample, which of its fields, counted in order, have an entry for each token."""
         fields = [list(leaves(sample, _is_container)) for sample in samples]
         seen = _field_lengths(fields)
         for path, counts in seen.items():
             self._classify(path, counts, sizes, name)
-        wanted = {path for path in seen if repr(path) not in self._others}
+        wanted = {path for path in seen if repr(path) not in self.others}
         return [
             {n for n, (path, v) in enumerate(found) if path in wanted and hasattr(v, "__len__")}
             for found in fields
@@ -103,20 +141,20 @@ class Splitter:
         """Note whether a field follows its samples' lengths, and refuse one that nearly does."""
         key = repr(path)
         odd = [index for index, count in counts.items() if count != sizes[index]]
-        may_follow = len(set(counts.values())) > 1 and key not in self._others
+        may_follow = len(set(counts.values())) > 1 and key not in self.others
         if not odd:
             if may_follow and len(counts) >= _ENOUGH:
-                self._followers.add(key)
+                self.followers.add(key)
             return
         mostly_follows = may_follow and 2 * len(odd) < len(counts)
-        if mostly_follows or key in self._followers or path[-1:] in _ALWAYS_CUT:
+        if mostly_follows or key in self.followers or path[-1:] in _ALWAYS_CUT:
             index = odd[0]
             raise CollateError(
                 f"split=True cuts all per-token fields alike, and {path_label(path)} has "
                 f"{counts[index]} entries for {sizes[index]} tokens in {name(index)}. "
                 "Fix that sample."
             )
-        self._others.add(key)
+        self.others.add(key)
 
 
 def _field_lengths(fields: list[list[tuple[FieldPath, Any]]]) -> dict[FieldPath, dict[int, int]]:

@@ -6,7 +6,7 @@ from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
 from accelerate.state import AcceleratorState, GradientState
 
 import padcollate as pc
-from tests.jobs.with_lightning import new_loader
+from tests.jobs.with_lightning import new_loader, stream_loader
 from tests.oracles import flat
 
 
@@ -130,3 +130,35 @@ def test_skipping_that_cannot_be_taken_over_is_refused_after_a_state(monkeypatch
     monkeypatch.setattr("padcollate.frameworks.accelerate.take_over_skipping", lambda *_: True)
     with pytest.raises(ValueError, match="Loop over the loader itself"):
         list(skip_first_batches(loader, 2))
+
+
+def prepared_stream(**options):
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=4)
+    return accelerator, accelerator.prepare(stream_loader(**options))
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_stream_resumes_at_every_step_and_its_last_batch_ends_an_accumulation(
+    tmp_path, drop_last
+):
+    accelerator, loader = prepared_stream(drop_last=drop_last)
+    accelerator.save_state(tmp_path)
+    first, second = seen(loader), seen(loader)
+    given, synced = [], []
+    while len(given) < len(first + second):
+        accelerator, loader = prepared_stream(drop_last=drop_last)
+        accelerator.load_state(tmp_path)
+        for batch in loader:
+            with accelerator.accumulate():
+                given += seen([batch])
+                synced.append(accelerator.sync_gradients)
+            accelerator.save_state(tmp_path)
+            break
+    assert given == first + second
+    assert len(first) % 4
+    assert synced[: len(first)] == [n % 4 == 3 for n in range(len(first) - 1)] + [True]
+
+
+def test_skipping_a_streams_batches_is_refused():
+    with pytest.raises(ValueError, match="Loop over the loader itself"):
+        skip_first_batches(prepared_stream()[1], 3)

@@ -6,7 +6,6 @@ import json
 import re
 
 import pytest
-import torch
 import transformers
 
 from examples import chat_finetune, finetune_whisper, speaker_id
@@ -25,7 +24,7 @@ def test_pretraining_runs_with_no_arguments_and_learns(tmp_path):
     assert found[-1] < found[0] / 10
 
 
-def test_pretraining_on_uneven_shards_sees_everything_and_resumes_after_a_kill(tmp_path):
+def test_pretraining_killed_on_three_ranks_and_resumed_on_two_sees_every_token_once(tmp_path):
     # Each document is one character of its own, repeated, so that its pieces can be counted.
     lengths = {chr(40 + number): 5 + number * 7 % 50 for number in range(70)}
     documents = [letter * length for letter, length in lengths.items()]
@@ -33,26 +32,24 @@ def test_pretraining_on_uneven_shards_sees_everything_and_resumes_after_a_kill(t
     for name, shard in zip("abc", (documents[:3], documents[3:55], documents[55:])):
         (tmp_path / "shards" / f"{name}.txt").write_text("\r\n\r\n".join(shard), "utf-8-sig")
     job = ROOT / "tests" / "jobs" / "with_fsdp.py"
-    killed = torchrun(job, tmp_path, "first", ranks=3, check=False)
+    killed = torchrun(job, tmp_path, ranks=3, check=False)
     assert "SIGKILL" in killed.stderr, killed.stderr[-3000:]
-    places = [torch.load(path) for path in sorted(tmp_path.glob("broken/*6/place-*"))]
-    assert [place["batches"]["ran_out"] for place in places] == [True, False, True]
-    torchrun(job, tmp_path, "second", ranks=3)
+    torchrun(job, tmp_path, ranks=2)
 
-    def records(name):
-        return [json.loads((tmp_path / f"{name}{rank}.json").read_text()) for rank in range(3)]
+    def steps(name):
+        files = sorted(tmp_path.glob(f"{name}?.json"))
+        return list(zip(*[json.loads(file.read_text()) for file in files], strict=True))
 
-    for unbroken, resumed in zip(records("unbroken"), records("resumed")):
-        assert resumed == {key: values[6:] for key, values in unbroken.items()}
-    shares = [record["batches"] for record in records("unbroken")]
-    (steps,) = {len(share) for share in shares}
-    first, second = (list(zip(*shares))[start:][: steps // 2] for start in (0, steps // 2))
-    assert first != second
-    for epoch in (first, second):
-        copies_removed = [row for step in epoch[:-1] for row in step] + [*{*map(tuple, epoch[-1])}]
-        tokens = collections.Counter(token for row in copies_removed for token in row)
-        # A byte's token is its value plus 3, and 1 ends a document.
-        assert tokens == {1: 70} | {ord(letter) + 3: n for letter, n in lengths.items()}
+    assert steps("continued") == steps("unbroken")[6:]
+    # A byte's token is its value plus 3, and 1 ends a document.
+    epoch = collections.Counter({1: 70} | {ord(c) + 3: n for c, n in lengths.items()})
+    for run in (steps("unbroken"), steps("killed")[:6] + steps("resumed")):
+        seen, totals = collections.Counter(), []
+        for step in run:
+            seen.update(token for own in step if own["weight"] for token in own["tokens"])
+            totals.append(seen.copy())
+        assert epoch in totals
+        assert seen == epoch + epoch
 
 
 def test_chat_finetuning_runs_with_no_arguments_and_learns_the_answers(tmp_path):

@@ -1,13 +1,16 @@
 """Whole jobs on several ranks."""
 
+import io
 import json
 
 import pytest
+import soundfile
 import torch
+import webdataset
 
 from tests.frameworks.test_lightning import interrupted
 from tests.jobs import speech
-from tests.jobs.with_lightning import Model, fit, stream_model
+from tests.jobs.with_lightning import Model
 from tests.oracles import flat
 from tests.processes import ROOT, python, torchrun
 
@@ -53,14 +56,6 @@ def on_processes(count, script, folder):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(count)]
 
 
-def test_lightning_resumes_a_stream_with_the_next_epochs_shuffle(tmp_path):
-    unbroken = fit(stream_model(), tmp_path / "unbroken").record()
-    assert_trained_on_everything([unbroken])
-    checkpoint = fit(stream_model(), tmp_path, max_epochs=1).trainer.checkpoint_callback
-    resumed = fit(stream_model(), tmp_path, checkpoint.best_model_path).record()
-    assert resumed["epochs"] == unbroken["epochs"][1:]
-
-
 def test_lightning_on_three_processes(tmp_path):
     done = interrupted(Model(), tmp_path / "one-rank.ckpt", 12).epochs[0]
     ranks = on_processes(3, "with_lightning.py", tmp_path)
@@ -78,6 +73,33 @@ def test_lightning_on_three_processes(tmp_path):
         assert len({len(share) for share in shares}) == 1
         *steps, last = zip(*shares)
         assert sorted(flat([*flat(steps), *{*map(tuple, last)}])) == list(range(91))
+
+
+def test_streams_killed_on_three_ranks_resume_on_two_with_other_workers(tmp_path):
+    texts = [f"text {number}" for number in range(150)]
+    with webdataset.ShardWriter(str(tmp_path / "train-%03d.tar"), maxcount=22, verbose=0) as shards:
+        for number, text in enumerate(texts):
+            soundfile.write(
+                flac := io.BytesIO(), [0.0] * (4 + number % 9) * 100, 100, format="FLAC"
+            )
+            shards.write({"__key__": f"clip{number}", "flac": flac.getvalue(), "txt": text})
+    rows = [json.dumps({"text": text, "n": 4 + n % 9}) for n, text in enumerate(texts)]
+    for shard in range(5):
+        (tmp_path / f"{shard}.jsonl").write_text("\n".join(rows[shard::5]))
+    killed = torchrun(JOBS / "streams.py", tmp_path, ranks=3, check=False)
+    assert "SIGKILL" in killed.stderr, killed.stderr[-5000:]
+    torchrun(JOBS / "streams.py", tmp_path)
+
+    def steps(name):
+        files = sorted(tmp_path.glob(f"{name}?.json"))
+        return list(zip(*[json.loads(file.read_text()) for file in files], strict=True))
+
+    for name in ("audio", "table"):
+        run = steps(f"{name}-killed") + steps(f"{name}-resumed")
+        assert len(steps(f"{name}-killed")) == 4
+        for epoch in (0, 1):
+            *full, last = [[tuple(b) for _, b in step] for step in run if step[0][0] == epoch]
+            assert sorted(flat([*flat(full), *set(last)])) == sorted(texts), name
 
 
 def test_accelerate_on_two_processes_and_never_sharded_twice(tmp_path):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.data_loader import prepare_data_loader
+from accelerate.utils import gather_object
 from torch.utils.data import DataLoader
 
 import padcollate as pc
@@ -97,10 +98,26 @@ with pytest.raises(ValueError, match="shard=False"):
     list(prepare_data_loader(numbers(40, batch_size=4), even_batches=False))
 with pytest.raises(ValueError, match="Give even_steps the loader unprepared"):
     pc.even_steps(loader)
-if accelerator.is_main_process:  # only it reads a stream, and the other would wait for it
-    stream = pc.BucketStream(samples, toy.length, budget=60, shard=True)
-    with pytest.raises(ValueError, match="Do not prepare this loader"):
-        list(accelerator.prepare(pc.make_loader(stream, rule)))
+
+del __file__  # or a worker that is not forked would run this script again
+files = [samples[:70], samples[70:]]
+stream = pc.BucketStream(files, toy.length, budget=60, reader=iter)
+if accelerator.is_main_process:  # only it reads a plain loader, and the other would wait for it
+    for options in ({}, {"num_workers": 1, "multiprocessing_context": "forkserver"}):
+        with pytest.raises(ValueError, match="Prepare the loader from make_loader"):
+            list(accelerator.prepare(DataLoader(stream, None, collate_fn=rule, **options)))
+
+# A list is gathered, since the batches differ in their rows.
+for count in (1, 2, 7, 30, 91):
+    held_out = pc.BucketStream(samples[:count], toy.length, budget=60, shuffle=False)
+    batches = accelerator.prepare(pc.make_loader(held_out, rule))
+    gathered = [n for b in batches for n in accelerator.gather_for_metrics(b["id"].tolist())]
+    assert sorted(gathered) == list(range(count)), gathered
+
+options = {"num_workers": 1, "multiprocessing_context": "forkserver"}
+shared = accelerator.prepare(pc.make_loader(stream, rule, **options))
+own = [n for ((batch, weight),) in pc.accumulate(shared) if weight for n in batch["id"].tolist()]
+assert sorted(gather_object(own)) == list(range(91))
 
 Path(sys.argv[1], f"{accelerator.process_index}.json").write_text(json.dumps(record))
 accelerator.end_training()

@@ -9,7 +9,6 @@ import torch
 
 import padcollate as pc
 from tests.jobs import toy
-from tests.processes import recipe
 
 SAMPLES = toy.samples()
 
@@ -61,6 +60,22 @@ class Released(Model):
         return loader
 
 
+def with_noise(samples):
+    return pc.Collate(pc.Pad(dim=0))([sample | {"noise": torch.rand(())} for sample in samples])
+
+
+def stream_loader(budget=60, shuffle=True, **options):
+    files = [SAMPLES[:5], SAMPLES[5:82], SAMPLES[82:]]
+    limits = {"budget": budget, "buffer_size": 30, "shuffle": shuffle}
+    stream = pc.BucketStream(files, toy.length, reader=iter, **limits)
+    return pc.make_loader(stream, with_noise, **options)
+
+
+class Streamed(Model):
+    def train_dataloader(self):
+        return stream_loader(**self.options)
+
+
 def new_trainer(folder, **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     defaults = {"accelerator": "cpu", "devices": 1, "max_epochs": 3, "default_root_dir": folder}
@@ -72,14 +87,17 @@ def fit(model, folder, checkpoint=None, **options):
     return model
 
 
-def stream_model():
-    """The manual's recipe, with files of 5, 77 and 9 samples in place of its data."""
-    *_, code, _ = recipe("frameworks.md", "class StreamModel").split("\n\n\n")
-    files = [SAMPLES[:5], SAMPLES[5:82], SAMPLES[82:]]
-    stream = pc.BucketStream(files, toy.length, budget=60, reader=iter, shard=True)
-    names = {"pc": pc, "Model": Model, "stream": stream}
-    exec(code, names)
-    return names["StreamModel"]()
+class ReleasedStream(Model):
+    """As the manual of 0.3.0 has it, with `reload_dataloaders_every_n_epochs=1`."""
+
+    def __init__(self):
+        super().__init__()
+        files = [SAMPLES[:5], SAMPLES[5:82], SAMPLES[82:]]
+        self.stream = pc.BucketStream(files, toy.length, budget=60, reader=iter, shard=True)
+
+    def train_dataloader(self):
+        self.stream.set_epoch(self.trainer.fit_loop.epoch_progress.current.processed)
+        return pc.even_steps(pc.make_loader(self.stream, pc.Pad(dim=0)))
 
 
 class Mixed(Model):
@@ -103,7 +121,7 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     models = {
         "released": fit(Released(), folder, devices=3, use_distributed_sampler=False),
-        "stream": fit(stream_model(), folder, devices=3),
+        "stream": fit(ReleasedStream(), folder, devices=3, reload_dataloaders_every_n_epochs=1),
         "moved": fit(Model(), folder, folder / "one-rank.ckpt", devices=3),
     }
     mixed = fit(Mixed(), folder, devices=3, num_sanity_val_steps=0)

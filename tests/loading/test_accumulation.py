@@ -169,7 +169,7 @@ def test_ranks_fail_together_and_none_waits():
         ([0.5], {"count": float}, "it gave 0.5"),
         ([torch.tensor([3, 4])], {"count": abs}, r"lengths.sum\(\)"),
         ([1], {}, "cannot tell how many samples.* this list"),
-        (pc.make_loader(pc.BucketStream(ROWS, len, budget=90)), {}, "For a stream"),
+        (pc.BucketStream(ROWS, len, budget=90), {}, "the loader from make_loader"),
         (
             indices(lengths=LENGTHS, budget=90, rank=0, world_size=2),
             {"count": len},

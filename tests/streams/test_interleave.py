@@ -51,9 +51,11 @@ def test_no_more_files_are_open_than_asked_for():
         yield from range(size)
         open_now.remove(size)
 
-    assert len(list(KINDS["bucket"](range(12), one, reader=read, interleave=3))) == 66
-    assert max(counts) == 3
-    assert not open_now
+    for options, most in ({"interleave": 3}, 3), ({}, 4), ({"shuffle": False}, 1):
+        counts.clear()
+        assert len(list(KINDS["bucket"](range(600, 609), one, reader=read, **options))) == 5436
+        assert max(counts) == most
+        assert not open_now
 
 
 def documents(file):
@@ -101,7 +103,6 @@ def test_given_ranks_share_the_samples_out_as_a_launchers_do(kind, files, worker
         ({"interleave": True, "reader": iter}, "interleave must be"),
         ({"rank": 1}, "both rank and world_size"),
         ({"rank": 2, "world_size": 2}, "rank must be from 0 to 1"),
-        ({"rank": 0, "world_size": 2, "shard": False}, "shard=False contradicts"),
     ],
 )
 def test_options_that_cannot_hold_are_refused_by_name(kind, options, words):

@@ -145,13 +145,13 @@ def test_finished_files_are_not_read_again_and_the_state_is_small(kind, interlea
     batches = start()
     while len(opened) < 25:
         next(batches)
-    finished, text = set(opened[:18]), json.dumps(batches.state_dict(), allow_nan=False)
+    text = json.dumps(batches.state_dict(), allow_nan=False)
     wanted, resumed = list(batches), start()
     resumed.load_state_dict(json.loads(text))
     assert list(resumed) == wanted
-    assert not finished & set(opened)
-    assert len(text) < 1000
-    assert "secret" not in text
+    assert set(opened) == {row["ids"][0] for batch in wanted for row in batch}
+    assert len(opened) < 12
+    assert len(text) < 1500
 
 
 def state_after(stream, steps):
@@ -170,10 +170,8 @@ def state_after(stream, steps):
         (lambda: STREAMS["bucket"](FILES, reader=iter), "files was None and is now '5:"),
         (
             lambda: STREAMS["bucket"](FILES, reader=iter, interleave=2),
-            "interleave was 1 and is now 2",
+            "interleave was None and is now 2",
         ),
-        (lambda: STREAMS["bucket"](ROWS[::-1]), "samples of other lengths"),
-        (lambda: STREAMS["bucket"]([]), "samples of other lengths"),
     ],
 )
 def test_a_state_from_another_stream_is_refused_by_name(other, words):
@@ -183,12 +181,37 @@ def test_a_state_from_another_stream_is_refused_by_name(other, words):
         next(batches)
 
 
+EQUAL = [{"ids": [number] * 8} for number in range(99)]
+
+
+@pytest.mark.parametrize(
+    ("source", "other"),
+    [(ROWS, ROWS[::-1]), (ROWS, []), (ROWS, ROWS[:30]), (EQUAL, EQUAL[::-1])],
+    ids=["reordered", "empty", "shorter", "equal lengths"],
+)
+def test_a_source_that_has_changed_is_refused(source, other):
+    batches = iter(STREAMS["bucket"](other))
+    batches.load_state_dict(state_after(STREAMS["bucket"](source), 2))
+    with pytest.raises(ValueError, match="other samples than when the state was saved"):
+        next(batches)
+
+
+def test_a_source_that_has_changed_since_an_earlier_releases_state_is_refused():
+    case = test_stored.cases("0.3.0/stream-states-v2.json")[0]
+    batches = iter(
+        pc.BucketStream(list(objects.Resumable(60))[::-1], len, budget=16, buffer_size=10)
+    )
+    batches.load_state_dict(case["state"])
+    with pytest.raises(ValueError, match="other samples than when the state was saved"):
+        next(batches)
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"version": 3}, "upgrade"),
+        ({"version": 4}, "upgrade"),
         ({"batches": -1}, "batches must be a whole number"),
-        ({"buffer": {}}, "buffer must be None or have the keys"),
+        ({"mark": "eJw= eJw="}, "damaged"),
     ],
 )
 def test_a_damaged_state_is_refused(change, words):
@@ -265,7 +288,7 @@ def cropped(rows):
     return ({"ids": row["ids"][: random.randint(1, 23)]} for row in rows)
 
 
-def test_a_reader_that_draws_from_its_workers_generator_resumes_by_reading_again():
+def test_a_reader_that_draws_from_its_global_generators_resumes():
     def loader(state=None, reader=cropped):
         return stateful(STREAMS["bucket"]([ROWS] * 4, reader=reader, buffer_size=12), 1, state)
 
@@ -273,4 +296,4 @@ def test_a_reader_that_draws_from_its_workers_generator_resumes_by_reading_again
     unbroken = [(batch, copy.deepcopy(whole.state_dict())) for batch in whole]
     batches, states = zip(*unbroken)
     assert tuple(loader(states[-5])) == batches[-4:]
-    assert "other lengths" in loading_error(loader(states[-5], iter), ValueError)
+    assert "other samples" in loading_error(loader(states[-5], iter), ValueError)

@@ -1,15 +1,19 @@
 """Ordinary sources lose and repeat nothing, or say why they would."""
 
+import os
 import random
-import warnings
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import get_worker_info
+import webdataset as wds
+from datasets.distributed import split_dataset_by_node
+from torch.utils.data import DataLoader, get_worker_info
 
 import padcollate as pc
+from padcollate._compat import torch_private
 from tests.oracles import loading_error
 from tests.processes import python
 from tests.streams.test_streams import ids, load, rows
@@ -43,7 +47,7 @@ def test_an_open_file_is_an_error_at_the_second_pass(lines, given, workers):
 
 def test_workers_that_share_an_open_file_are_an_error_at_once(lines):
     loader = load(pc.BucketStream(lambda: lines, len, budget=500), 2)
-    assert "opens it anew" in loading_error(loader, ValueError)
+    assert " anew " in loading_error(loader, ValueError)
 
 
 def test_a_function_that_rewinds_its_file_works(lines):
@@ -78,37 +82,9 @@ for batch in pc.BucketStream({tuple(word.encode()) for word in words}, len, budg
     assert sorted("".join(ranks).split()) == sorted([*WORDS, *WORDS])
 
 
-@pytest.mark.parametrize("make", [lambda _: object(), lambda n: frozenset([str(n), "other"])])
-def test_a_set_with_no_order_is_refused_where_processes_may_differ(make):
-    items = set(map(make, range(9)))
-    assert sum(map(len, load(pc.BucketStream(items, lambda _: 1, budget=99), 2))) == 9
-    stream = pc.BucketStream(lambda: items, lambda _: 1, budget=99)
-    assert "Pass a list" in loading_error(load(stream, 2), ValueError)
-
-
-def test_a_container_that_worker_init_fn_splits_is_not_split_again():
-    source = list(rows())
-
-    def split(worker):
-        source[:] = source[worker::2]
-        warnings.simplefilter("ignore")
-
-    stream = pc.BucketStream(source, len, budget=99, shard=False)
-    assert ids(load(stream, 2, worker_init_fn=split)) == EVERY
-
-
-class Rewinding:
-    def __iter__(self):
-        self.rows = rows()
-        return self
-
-    def __next__(self):
-        return next(self.rows)
-
-
-def test_an_iterator_that_rewinds_serves_each_new_worker():
-    loader = load(pc.BucketStream(Rewinding(), len, budget=99), 1)
-    assert ids(loader) == ids(loader) == EVERY
+def test_a_set_that_cannot_be_sorted_is_refused():
+    with pytest.raises(TypeError, match="Pass a list"):
+        pc.BucketStream({object(), object()}, lambda _: 1, budget=99)
 
 
 @pytest.mark.parametrize(
@@ -124,29 +100,142 @@ def halved():
     return list(rows())[get_worker_info().id :: 2]
 
 
-def strict(_):
-    warnings.simplefilter("error", UserWarning)
-
-
-def test_a_function_that_is_said_to_split_itself_and_does_not_is_warned_of():
+def test_a_function_that_is_said_to_split_itself_must():
     def loader(source):
-        return load(pc.BucketStream(source, len, budget=99, shard=False), 2, worker_init_fn=strict)
+        return load(pc.BucketStream(source, len, budget=99, shard=False), 2)
 
     assert ids(loader(halved)) == EVERY
-    assert "every worker gives the same" in loading_error(loader(rows), UserWarning)
+    assert "two workers the same first samples" in loading_error(loader(rows), ValueError)
 
 
-def seeded():
-    yield from random.Random(get_worker_info().seed).sample(list(rows()), 300)
+def test_a_source_that_cannot_do_without_a_worker_is_told_of_shard_false():
+    loader = load(pc.BucketStream(halved, len, budget=99), 2)
+    assert "pass shard=False" in loading_error(loader, AttributeError)
 
 
-@pytest.mark.parametrize(("workers", "shard"), [(1, None), (2, None), (3, True)])
-def test_a_source_may_shuffle_by_the_workers_seed(workers, shard):
-    stream = pc.BucketStream(seeded, len, batch_size=1, buffer_size=1, shard=shard)
-    loader = load(stream, workers)
+SHUFFLES = {
+    "random": lambda: random.sample(list(rows()), 300),
+    "numpy": lambda: ([n] for n in np.random.permutation(300).tolist()),
+    "torch": lambda: ([n] for n in torch.randperm(300).tolist()),
+}
+
+
+@pytest.mark.parametrize("name", SHUFFLES)
+def test_a_source_may_shuffle_with_the_global_generators(name):
+    def stream(**options):
+        return pc.BucketStream(SHUFFLES[name], len, batch_size=1, buffer_size=1, **options)
+
+    loader = load(stream(), 2)
     first, second = list(loader), list(loader)
     assert ids(first) == ids(second) == EVERY
     assert first != second
+    assert ids(batch for rank in range(3) for batch in stream(rank=rank, world_size=3)) == EVERY
+
+
+def test_a_sources_draws_leave_the_programs_alone_and_follow_torchs_seed():
+    def noise():
+        return ([random.random(), np.random.rand(), torch.rand(()).item()] for _ in range(50))
+
+    def values():
+        return {v for batch in pc.BucketStream(noise, len, budget=9) for row in batch for v in row}
+
+    torch.manual_seed(0), random.seed(0), np.random.seed(0)
+    first, other = values(), values()
+    assert (len(first), first & other) == (150, set())
+    assert (random.random(), np.random.rand()) == (
+        random.Random(0).random(),
+        np.random.RandomState(0).rand(),
+    )
+    torch.manual_seed(0)
+    assert values() == first
+
+
+def test_a_source_that_shuffles_with_a_generator_of_its_own_is_an_error():
+    stream = pc.BucketStream(lambda: random.Random().sample(EVERY, 300), lambda _: 1, budget=9)
+    message = loading_error(load(stream, 2), ValueError)
+    assert "different first samples" in message
+    assert "Seed any generator" in message and "pass shard=False" in message
+
+
+def test_a_source_that_gives_workers_different_numbers_of_samples_is_an_error():
+    stream = pc.BucketStream(lambda: range(100 + os.getpid() % 50), lambda _: 1, budget=9)
+    assert "samples and another" in loading_error(load(stream, 2), ValueError)
+
+
+def test_a_pipeline_that_shuffles_and_splits_itself_gives_each_sample_once(tmp_path):
+    urls = write_tars(tmp_path, shards=8, each=100)
+    pipeline = wds.WebDataset(urls, shardshuffle=100).shuffle(200)
+    stream = pc.BucketStream(pipeline, lambda sample: len(sample["txt"]), budget=500)
+    keys = [int(sample["__key__"]) for batch in load(stream, 2) for sample in batch]
+    assert sorted(keys) == list(range(800))
+
+
+def write_tars(folder, shards, each):
+    urls = [str(folder / f"{shard}.tar") for shard in range(shards)]
+    for shard, url in enumerate(urls):
+        with wds.TarWriter(url) as tar:
+            for number in range(shard * each, (shard + 1) * each):
+                tar.write({"__key__": str(number), "txt": "x" * (1 + number * 7 % 23)})
+    return urls
+
+
+def table(count=400, shards=4):
+    return datasets.Dataset.from_dict({"x": range(count)}).to_iterable_dataset(num_shards=shards)
+
+
+def values(batches):
+    return [row["x"] for batch in batches for row in batch]
+
+
+@pytest.mark.parametrize("shards", [1, 2, 5])
+def test_workers_map_each_row_of_a_table_once(shards):
+    mapped = torch.zeros(400).share_memory_()
+
+    def count(row):
+        mapped[row["x"]] += 1
+        return row
+
+    stream = pc.BucketStream(table(shards=shards).map(count), lambda _: 1, budget=9)
+    assert sorted(values(load(stream, 2))) == list(range(400))
+    assert mapped.tolist() == [1] * 400
+
+
+@pytest.mark.parametrize("shards", [1, 2, 3, 7])
+@pytest.mark.parametrize("is_split", [False, True])
+def test_a_table_is_split_between_ranks_once(shards, is_split):
+    found = []
+    for rank in range(3):
+        source = table(shards=shards).shuffle(seed=0, buffer_size=20)
+        source = split_dataset_by_node(source, rank, 3) if is_split else source
+        found += values(load(in_order(source, rank=rank, world_size=3), 2 * (shards == 7)))
+    assert sorted(found) == list(range(400))
+
+
+def test_a_table_that_is_split_in_another_way_is_refused():
+    half = split_dataset_by_node(table(), 0, 2)
+    with pytest.raises(ValueError, match="between 2 nodes, and there are 3 ranks"):
+        list(in_order(half, rank=0, world_size=3))
+    with pytest.raises(ValueError, match="would split it again"):
+        list(in_order(lambda: half, rank=0, world_size=2))
+    assert len(list(in_order(half))) == 200
+
+
+def test_skip_and_take_choose_the_same_rows_with_any_number_of_workers():
+    assert sorted(values(load(in_order(table().take(50)), 2))) == list(range(50))
+    assert sorted(values(load(in_order(table().skip(50)), 2))) == list(range(50, 400))
+
+
+def test_if_torch_keeps_its_worker_elsewhere_that_is_an_error(monkeypatch):
+    monkeypatch.setattr(torch_private, "worker", SimpleNamespace())
+    loader = load(in_order(lambda: iter(table())), 2)
+    assert "needs torch's _worker_info" in loading_error(loader, RuntimeError)
+
+
+def test_if_datasets_renames_a_private_name_that_is_an_error():
+    source = table()
+    del source._distributed
+    with pytest.raises(RuntimeError, match=r"needs IterableDataset\._distributed"):
+        list(in_order(source))
 
 
 def test_a_sources_own_attribute_error_is_not_hidden():
@@ -155,64 +244,47 @@ def test_a_sources_own_attribute_error_is_not_hidden():
 
 
 def shuffled_table():
-    table = datasets.Dataset.from_dict({"x": list(range(60))}).to_iterable_dataset(num_shards=4)
-    return table.shuffle(seed=0, buffer_size=20)
+    return table(60).shuffle(seed=0, buffer_size=20)
 
 
 def in_order(source, **options):
     return pc.BucketStream(source, lambda _: 1, batch_size=1, buffer_size=1, **options)
 
 
-def order_at(epoch):
-    table = shuffled_table()
-    table.set_epoch(epoch)
-    return [[row] for row in table]
+def order_at(epoch, workers=0):
+    source = shuffled_table()
+    source.set_epoch(epoch)
+    return list(DataLoader(source, collate_fn=list, num_workers=workers))
 
 
 @pytest.mark.parametrize(
     "options", [{"workers": 0}, {"workers": 2}, {"workers": 2, "persistent_workers": True}]
 )
 def test_the_epoch_reaches_the_source_even_after_a_look_at_one_batch(options):
-    stream = in_order(shuffled_table(), forward_epoch=True)
+    stream, workers = in_order(shuffled_table()), options["workers"]
     loader = load(stream, **options)
     next(iter(stream))
-    assert [list(loader), list(loader)] == [order_at(1), order_at(2)]
+    assert [list(loader), list(loader)] == [order_at(1, workers), order_at(2, workers)]
     stream.set_epoch(7)
-    assert list(loader) == order_at(7) != order_at(1)
+    assert list(loader) == order_at(7, workers) != order_at(1, workers)
 
 
-def test_a_second_pass_warns_unless_forward_epoch_is_set():
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        unset, off = in_order(shuffled_table()), in_order(shuffled_table(), forward_epoch=False)
-        assert list(unset) == list(off) == list(off)
-    with pytest.warns(UserWarning, match="forward_epoch=True"):
-        assert list(unset) == order_at(0)
+@pytest.mark.parametrize("options", [{"forward_epoch": False}, {"shuffle": False}], ids=str)
+def test_the_sources_epoch_can_be_left_alone(options):
+    source = shuffled_table()
+    source.set_epoch(4)
+    stream = in_order(source, **options)
+    stream.set_epoch(2)
+    assert list(stream) == list(stream) == order_at(4)
+
+
+def test_forward_epoch_insists_on_a_set_epoch():
     with pytest.raises(TypeError, match="a list has no such method"):
         in_order([1], forward_epoch=True)
 
 
-def test_with_several_ranks_the_sources_epoch_waits_to_be_set(monkeypatch):
-    monkeypatch.setenv("RANK", "1")
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    stream = in_order(shuffled_table(), forward_epoch=True, shard=True)
-    assert list(stream) == order_at(0)[1::2]
+def test_ranks_that_cannot_compare_lose_nothing_after_an_extra_pass():
+    streams = [in_order(shuffled_table(), rank=rank, world_size=2) for rank in range(2)]
+    next(iter(streams[0]))
     with pytest.warns(UserWarning, match="set_epoch"):
-        assert list(stream) == order_at(0)[1::2]
-
-
-def test_workers_with_the_same_seeds_in_each_pass_lose_nothing_and_warn():
-    def reseeded(stream):
-        return load(stream, 2, generator=torch.Generator().manual_seed(0), worker_init_fn=strict)
-
-    stream = in_order(shuffled_table(), forward_epoch=True)
-    assert list(reseeded(stream)) == order_at(0)
-    assert "same seeds" in loading_error(reseeded(stream), UserWarning)
-    stream.set_epoch(1)
-    assert list(reseeded(stream)) == order_at(1)
-
-    growing = []
-    stream = in_order(lambda: iter(growing))
-    for count in (20, 25):
-        growing[:] = range(count)
-        assert len(list(reseeded(stream))) == count
+        assert sorted(values([*streams[0], *streams[1]])) == list(range(60))

@@ -50,7 +50,7 @@ def test_nothing_is_lost_limits_hold_and_the_buffer_is_bounded(lengths, buffer_s
     ):
         seen = []
         for batch in stream:
-            assert pulled - len(seen) <= buffer_size
+            assert pulled - len(seen) <= buffer_size + 16  # what it has read ahead
             assert fits([length for _, length in batch])
             seen += batch
         assert sorted(seen) == list(enumerate(lengths))
@@ -61,6 +61,19 @@ def test_batches_are_full_until_the_end():
     stream = pc.PackingStream(rows, len, 50, rows=2, buffer_size=64)
     packed = list(DataLoader(stream, batch_size=None, collate_fn=stream.rule()))
     assert torch.cat([batch.segment_ids for batch in packed]).bool().float().mean() > 0.95
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("split", [None, False, True])
+def test_without_shuffle_every_pass_has_the_same_batches(split, workers):
+    files = [list(rows())[start::5] for start in range(5)]
+    options = {"reader": iter, "buffer_size": 40, "shuffle": False}
+    stream = pc.BucketStream(files, len, budget=99, **options)
+    if split is not None:
+        stream = pc.PackingStream(files, len, 50, split=split, **options)
+    first, second = list(load(stream, workers)), list(load(stream, workers))
+    assert first == second
+    assert sorted(n for batch in first for row in batch for n in row) == [*itertools.chain(*rows())]
 
 
 def test_an_endless_stream_starts():
@@ -103,16 +116,13 @@ def test_each_row_of_some_csv_files_comes_once_and_bucketed(tmp_path, files, wor
 class SplitsItself(IterableDataset):
     def __iter__(self):
         info = get_worker_info()
-        return itertools.islice(rows(), info.id, None, info.num_workers)
+        return itertools.islice(rows(), info.id, None, info.num_workers) if info else rows()
 
 
-def test_a_source_that_splits_itself_needs_shard_false():
-    assert "shard=False" in loading_error(
-        load(pc.BucketStream(SplitsItself(), len, budget=99), 2), ValueError
-    )
-    assert ids(load(pc.BucketStream(SplitsItself(), len, budget=99, shard=False), 2)) == list(
-        range(300)
-    )
+@pytest.mark.parametrize("shard", [None, True, False])
+def test_a_source_that_splits_itself_is_split_once(shard):
+    stream = pc.BucketStream(SplitsItself(), len, budget=99, shard=shard)
+    assert ids(load(stream, 2)) == list(range(300))
 
 
 def wrapped():

@@ -1,100 +1,89 @@
-"""One step of `even_steps`: the ranks that have run out get batches from those that have not.
+"""One step on all ranks: those that have run out get batches from those that have not.
 
-Every rank works out who gives to whom from the same numbers, so nothing need be negotiated.
+Every rank works out who gives to whom from the same messages, so nothing need be negotiated.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 from padcollate.streams.even.exchange import Exchange, serialized
 from padcollate.structure.kinds import Batch
 
 NO_BATCH: Any = object()
 
-
-@dataclass
-class PassProgress:
-    """How far this rank is in one pass."""
-
-    steps: int = 0
-    # Such a rank does not touch its loader again, which would start its next epoch.
-    ran_out: bool = False
+# What becomes of a last step with fewer batches than ranks.
+Ending = Literal["fill", "drop", "uneven"]
+# Gives this rank's next batch or `NO_BATCH`, and a note for all the ranks.
+Read = Callable[[], tuple[Batch, Any]]
 
 
-class Balancer:
-    def __init__(
-        self, batches: Iterator[Batch], progress: PassProgress, exchange: Exchange, drop_last: bool
-    ) -> None:
-        self._batches = batches
-        self._progress = progress
+class BalancedStep:
+    def __init__(self, read: Read, exchange: Exchange, number: int, ending: Ending) -> None:
+        """`number` steps have come before it."""
+        self._read = read
         self._exchange = exchange
-        self._drop_last = drop_last
+        self._number = number
+        # The rank and the note of every read.
+        self.notes: list[tuple[int, Any]] = []
 
-    def step(self) -> Batch:
-        """This rank's next batch, or `NO_BATCH` on every rank at once."""
-        batch, having = self._collect(self._read)
-        if not having:
-            return NO_BATCH
-        if len(having) < self._exchange.size:
-            batch = self._fill(batch, having)
-        self._progress.steps += 1
-        return batch
+        self.batch, holders = self._collect(read)
+        needy = sorted(set(range(exchange.size)) - set(holders))
+        if holders and needy:
+            needy = self._give_spare_batches(holders, needy)
+        # Whether all ranks have run out, and whether this one's batch is also another's.
+        self.is_last = bool(needy)
+        self.is_copy = False
+        if holders and needy and ending == "drop":
+            self.batch = NO_BATCH
+        elif holders and needy and ending == "fill":
+            self._give_copies(needy)
 
-    def _fill(self, batch: Batch, having: list[int]) -> Batch:
-        """Serve the ranks that have no batch with spare ones, or else with copies."""
-        needy = sorted(set(range(self._exchange.size)) - set(having))
+    def _give_spare_batches(self, holders: list[int], needy: list[int]) -> list[int]:
+        """Return the ranks that still have none."""
         # The first donor changes with each step, so that no one loader does all the extra work.
-        first = self._progress.steps % len(having)
-        donors = having[first:] + having[:first]
+        first = self._number % len(holders)
+        donors = holders[first:] + holders[:first]
         while needy and donors:
             asked = donors[: len(needy)]
-            batch, giving = self._hand_over(self._read, asked, needy, batch)
+            giving = self._hand_over(self._read, asked, needy)
             donors = donors[len(asked) :] + giving
             needy = needy[len(giving) :]
-        if needy and self._drop_last:
-            return NO_BATCH
-        own = batch
+        return needy
+
+    def _give_copies(self, needy: list[int]) -> None:
+        """The highest ranks give to the lowest, so that the first ranks hold each batch once."""
+        own = self.batch
+        holders = sorted(set(range(self._exchange.size)) - set(needy), reverse=True)
         while needy:
-            batch, giving = self._hand_over(lambda: own, having[: len(needy)], needy, batch)
+            giving = self._hand_over(lambda: (own, None), holders[: len(needy)], needy)
             needy = needy[len(giving) :]
-        return batch
+        self.is_copy = self._exchange.rank >= len(holders)
 
-    def _hand_over(
-        self, find: Callable[[], Batch], asked: list[int], needy: list[int], batch: Batch
-    ) -> tuple[Batch, list[int]]:
-        """Each of `asked` that finds a batch sends it to the next of `needy`.
-
-        Return this rank's batch for the step, and the ranks that gave one.
-        """
+    def _hand_over(self, find: Read, asked: list[int], needy: list[int]) -> list[int]:
+        """Each of `asked` that finds a batch sends it to the next of `needy`. Return those."""
         rank = self._exchange.rank
 
-        def gift() -> Any:
-            found = find() if rank in asked else NO_BATCH
-            return NO_BATCH if found is NO_BATCH else serialized(found)
+        def gift() -> tuple[Any, Any]:
+            batch, note = find() if rank in asked else (NO_BATCH, None)
+            return NO_BATCH if batch is NO_BATCH else serialized(batch), note
 
         data, giving = self._collect(gift)
         for donor, receiver in zip(giving, needy):
             if rank == donor:
                 self._exchange.send(data, receiver)
             elif rank == receiver:
-                batch = self._exchange.receive(donor)
-        return batch, giving
+                self.batch = self._exchange.receive(donor)
+        return giving
 
-    def _collect(self, find: Callable[[], Any]) -> tuple[Any, list[int]]:
+    def _collect(self, find: Read) -> tuple[Any, list[int]]:
         """Call `find` on every rank. Return what it found here, and where it found something."""
-        step = self._progress.steps + 1
-        try:
-            found = find()
-        except Exception as error:
-            self._exchange.gather(step, error)  # raises it on every rank
-            raise
-        flags = self._exchange.gather(step, int(found is not NO_BATCH))
-        return found, [rank for rank, flag in enumerate(flags) if flag]
+        found = NO_BATCH
 
-    def _read(self) -> Batch:
-        if self._progress.ran_out:
-            return NO_BATCH
-        batch = next(self._batches, NO_BATCH)
-        self._progress.ran_out = batch is NO_BATCH
-        return batch
+        def message() -> tuple[bool, Any]:
+            nonlocal found
+            found, note = find()
+            return found is not NO_BATCH, note
+
+        messages = self._exchange.gather(self._number + 1, message)
+        self.notes += [(rank, note) for rank, (_, note) in enumerate(messages) if note]
+        return found, [rank for rank, (has_one, _) in enumerate(messages) if has_one]

@@ -1,23 +1,26 @@
-"""What the ranks send each other: a number each, a batch, or an error."""
+"""What the ranks send each other: a short message each, a batch, or an error."""
 
 import contextlib
 import io
 import pickle
 import traceback
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
+from padcollate._compat import torch_private
 from padcollate.errors import CollateError
 from padcollate.structure.kinds import Batch
 
-# A rank's message is one integer: its step, above this many bits for its value.
-_VALUE_BITS = 32
-_FAILED = (1 << _VALUE_BITS) - 1
-_STEP_BITS = 31
-_STEP_MASK = (1 << _STEP_BITS) - 1
+T = TypeVar("T")
+
+# The bytes that every rank sends in a step, the first of which hold its message's size. A longer
+# message takes a second round.
+_ROOM, _SIZE = 2048, 8
 
 # One gloo group serves every loop of a job, since each group opens a socket to every rank.
 _shared_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -36,9 +39,9 @@ def check_group(group: Any) -> None:
             f"group must be a process group that this rank is in, not {group!r:.60}. Make it with "
             'dist.new_group(ranks, backend="gloo").'
         )
-    if "gloo" not in (backend := dist.get_backend(group)):
+    if "cpu:gloo" not in (backends := dist.get_backend_config(group)):
         raise ValueError(
-            f"Batches travel between CPUs, so group must use gloo, and it uses {backend}. Make "
+            f"Batches travel between CPUs, so group must use gloo, and it uses {backends}. Make "
             'another with dist.new_group(ranks, backend="gloo").'
         )
 
@@ -49,62 +52,72 @@ class Exchange:
     def __init__(self, group: Any) -> None:
         if group is None:
             if dist.group.WORLD not in _shared_groups:
-                _shared_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
+                timeout = torch_private.job_timeout()
+                _shared_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timeout)
             group = _shared_groups[dist.group.WORLD]
         self._group = group
         self.rank, self.size = place_in(group)
-        # Gloo writes them from another thread, which is not in inference mode.
-        with torch.inference_mode(False):
-            self._summary = torch.zeros(1, dtype=torch.int64, device="cpu")
-            self._messages = torch.zeros(self.size, dtype=torch.int64, device="cpu")
+        self._processes = self.size
+        self._peers = list(range(self.size))
 
-    def gather(self, step: int, value: int | Exception) -> list[int]:
-        """Every rank's value. If any gave an exception, all raise it."""
-        number = _FAILED if isinstance(value, Exception) else value
-        if self._all_gave_one(step, number):
-            return [1] * self.size
-        self._messages.zero_()
-        self._messages[self.rank] = step << _VALUE_BITS | number
-        dist.all_reduce(self._messages, group=self._group)
-        values: list[int] = (self._messages - (step << _VALUE_BITS)).tolist()
-        if min(values) < 0 or max(values) > _FAILED:
-            raise RuntimeError(
-                "The ranks are at different steps of the loop. All of them must leave the loop "
-                "at the same step, and load states that were saved at the same step."
+    def join_as(self, rank: int, ranks: int) -> None:
+        """Where several processes read each share, go on with one process for each."""
+        claims = self.gather(0, lambda: rank)
+        readers = [[n for n, claim in enumerate(claims) if claim == r] for r in range(ranks)]
+        if len(set(map(len, readers))) > 1:
+            raise ValueError(
+                f"The processes read the shares {claims!r:.80} of {ranks}, so some samples would "
+                "come more often than others. Give each process its own data-parallel rank."
             )
-        if _FAILED in values:
-            self._raise_everywhere(values.index(_FAILED), value)
-        return values
+        copy = readers[rank].index(self.rank)
+        self._peers = [processes[copy] for processes in readers]
+        self.rank, self.size = rank, ranks
+
+    def gather(self, step: int, find: Callable[[], T]) -> list[T]:
+        """What `find` gives on each rank. If it raises on any, all raise that."""
+        try:
+            own = pickle.dumps((step, find(), None))
+        except Exception as error:
+            self._all_bytes(pickle.dumps((step, None, _packed(error))))
+            raise
+        messages = list(map(pickle.loads, self._all_bytes(own)))
+        for process, (their_step, _, failure) in enumerate(messages):
+            if failure is not None:
+                _raise_from(dist.get_global_rank(self._group, process), *failure)
+            if their_step != step:
+                raise RuntimeError(
+                    "The ranks are at different steps of the loop. All of them must leave the loop "
+                    "at the same step, and load states that were saved at the same step."
+                )
+        return [messages[process][1] for process in self._peers]
 
     def send(self, data: bytes, rank: int) -> None:
-        dist.send_object_list([data], dist.get_global_rank(self._group, rank), self._group)
+        dist.send_object_list([data], self._global_rank(rank), self._group)
 
     def receive(self, rank: int) -> Batch:
         box: list[Any] = [None]
-        dist.recv_object_list(box, dist.get_global_rank(self._group, rank), self._group)
+        with torch.inference_mode(False):
+            dist.recv_object_list(box, self._global_rank(rank), self._group)
         return deserialized(box[0])
 
-    def _all_gave_one(self, step: int, number: int) -> bool:
-        """The usual step is settled by one integer, which gloo reduces twice as fast as two.
+    def _global_rank(self, rank: int) -> int:
+        return dist.get_global_rank(self._group, self._peers[rank])
 
-        It holds the step beside its complement, so any other step or number sets another bit.
-        """
-        own = (step & _STEP_MASK) << _STEP_BITS | (~step & _STEP_MASK)
-        self._summary.fill_(own if number == 1 else -1)
-        dist.all_reduce(self._summary, dist.ReduceOp.BOR, self._group)
-        return self._summary.item() == own
+    def _all_bytes(self, own: bytes) -> list[Any]:
+        sized = len(own).to_bytes(_SIZE, "little") + own
+        rows = self._all_rows(sized, _ROOM)
+        ends = _SIZE + rows[:, :_SIZE].copy().view("<i8")[:, 0]
+        if ends.max() > _ROOM:
+            rows = self._all_rows(sized, int(ends.max()))
+        return [row[_SIZE:end] for row, end in zip(rows, ends)]
 
-    def _raise_everywhere(self, failed: int, own: int | Exception) -> NoReturn:
-        box: list[Any] = [_packed(own) if isinstance(own, Exception) else None]
-        source = dist.get_global_rank(self._group, failed)
-        dist.broadcast_object_list(box, source, self._group)
-        if isinstance(own, Exception):
-            raise own
-        data, text = box[0]
-        origin = RuntimeError(f"The loader of rank {source} failed:\n{text}")
-        if data is None:
-            raise origin
-        raise pickle.loads(data) from origin
+    def _all_rows(self, own: bytes, width: int) -> Any:
+        rows = np.empty((self._processes, width), np.uint8)
+        # Gloo writes from another thread, which is not in inference mode.
+        with torch.inference_mode(False):
+            row = torch.frombuffer(bytearray(own[:width].ljust(width)), dtype=torch.uint8)
+            dist.all_gather(list(torch.from_numpy(rows)), row, self._group)
+        return rows
 
 
 def serialized(batch: Batch) -> bytes:
@@ -114,7 +127,7 @@ def serialized(batch: Batch) -> bytes:
         torch.save(batch, data)
     except Exception as error:
         raise CollateError(
-            f"even_steps cannot send a batch to a rank that has run out: {error}. Leave whatever "
+            f"padcollate cannot send a batch to a rank that has run out: {error}. Leave whatever "
             "cannot be pickled out of the batch."
         ) from error
     return data.getvalue()
@@ -139,3 +152,10 @@ def _packed(error: Exception) -> tuple[bytes | None, str]:
         pickle.loads(data)
         return data, text
     return None, text
+
+
+def _raise_from(rank: int, data: bytes | None, text: str) -> NoReturn:
+    origin = RuntimeError(f"The loader of rank {rank} failed:\n{text}")
+    if data is None:
+        raise origin
+    raise pickle.loads(data) from origin

@@ -1,6 +1,5 @@
 """Check that the ranks' loaders hold different data, which a trainer can no longer see to."""
 
-import zlib
 from collections.abc import Sized
 from typing import Any
 
@@ -8,8 +7,10 @@ from torch.utils.data import DistributedSampler, IterableDataset, Subset
 
 from padcollate.sampling.ranks import Place
 from padcollate.sampling.samplers import EpochSampler
+from padcollate.sampling.saved import check_settings
 from padcollate.streams.datasets import Stream
 from padcollate.streams.even.exchange import Exchange
+from padcollate.streams.sightings import Sighting, Sightings
 
 # The step before the first.
 _START = 0
@@ -17,27 +18,45 @@ _START = 0
 
 def check_sharding(loader: Any, exchange: Exchange) -> None:
     """Raise `ValueError` on every rank if they would train on the same samples."""
-    try:
-        share = _share(loader)
-        _check_rank_count(share, exchange.size)
-        identity = _dataset_identity(loader.dataset) if _reads_whole_dataset(loader) else 0
-    except Exception as error:
-        exchange.gather(_START, error)  # raises it on every rank
-        raise
-    identities = exchange.gather(_START, identity)
-    numbers = [n - 1 for n in exchange.gather(_START, 0 if share is None else share[0] + 1) if n]
+    found = exchange.gather(_START, lambda: _facts(loader, exchange.size))
+    numbers = [share[0] for share, _ in found if share is not None]
+    identities = {identity for _, identity in found}
     if len(set(numbers)) < len(numbers):
         raise ValueError(
             f"The ranks of even_steps read the shares {numbers!r:.80} of the data, so some read "
             "the same samples. Give each stream or sampler its own process's rank."
         )
-    if identity and len(set(identities)) == 1:
+    if len(identities) == 1 and None not in identities:
         raise ValueError(
             f"even_steps got a loader that is not sharded: all {exchange.size} ranks would read "
             f"the same {len(loader.dataset):,} samples, and no trainer can shard it from outside "
             "even_steps. Give it a DistributedSampler, or leave out make_loader's shard=False. "
             "If each rank has a dataset of its own, pass iter(loader) in each epoch."
         )
+
+
+def check_stream(loader: Any, exchange: Exchange) -> None:
+    """After the first batch: compare what the ranks' streams have found in their sources."""
+    stream = getattr(loader, "dataset", loader)
+    recipe = stream._recipe if isinstance(stream, Stream) else None
+
+    def found() -> tuple[Any, list[Sighting]]:
+        if recipe is None:
+            return None, []
+        is_shared = recipe.source.is_shared(exchange.size)
+        return recipe.source.identity() if is_shared else None, recipe.passes.posted()
+
+    sources, sightings = zip(*exchange.gather(_START, found))
+    advice = "Give every rank the same files in the same order, and seed a table's shuffle()."
+    for source in filter(None, sources):
+        check_settings(sources[0] or source, source, "The ranks' sources differ", advice)
+    Sightings().add(seen for own in sightings for seen in own)
+
+
+def _facts(loader: Any, ranks: int) -> tuple[tuple[int, int] | None, Any]:
+    share = _share(loader)
+    _check_rank_count(share, ranks)
+    return share, _dataset_identity(loader.dataset) if _reads_whole_dataset(loader) else None
 
 
 def _check_rank_count(share: tuple[int, int] | None, ranks: int) -> None:
@@ -55,8 +74,8 @@ def _share(loader: Any) -> tuple[int, int] | None:
     dataset, sampler = getattr(loader, "dataset", loader), _sampler(loader)
     if isinstance(sampler, DistributedSampler):
         rank, ranks = Place(sampler.rank, sampler.num_replicas)
-    elif isinstance(dataset, Stream):
-        rank, ranks = dataset._source.place()
+    elif isinstance(dataset, Stream) and not dataset._recipe.source.is_own:
+        rank, ranks = dataset._recipe.ranks.place()
     elif isinstance(sampler, EpochSampler):
         rank, ranks = sampler._schedule.ranks.place()
     else:
@@ -83,7 +102,7 @@ def _sampler(loader: Any) -> Any:
     return batch_sampler.sampler if is_torchs else batch_sampler
 
 
-def _dataset_identity(dataset: Any) -> int:
-    """A positive number, which tells most ranks' own datasets apart without reading a sample."""
+def _dataset_identity(dataset: Any) -> tuple[int, ...]:
+    """This tells most ranks' own datasets apart without reading a sample."""
     indices = [int(index) for index in dataset.indices[:8]] if isinstance(dataset, Subset) else []
-    return 1 + zlib.crc32(repr((len(dataset), indices)).encode()) // 2
+    return len(dataset), *indices

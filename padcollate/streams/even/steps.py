@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from padcollate._util.checks import check_choice, check_int
 from padcollate._util.loader_wrapper import LoaderWrapper
 from padcollate.frameworks import accelerate
 from padcollate.sampling.saved import check_format, check_settings, plain
-from padcollate.streams.even.balancing import NO_BATCH, Balancer, PassProgress
+from padcollate.streams.even.balancing import NO_BATCH, BalancedStep
 from padcollate.streams.even.exchange import Exchange, check_group, place_in
-from padcollate.streams.even.sharding import check_sharding
+from padcollate.streams.even.sharding import check_sharding, check_stream
 from padcollate.streams.source import is_iterable
 from padcollate.structure.kinds import Batch, type_name
 
@@ -25,6 +26,9 @@ def even_steps(loader: Iterable[Batch], *, drop_last: bool = False, group: Any =
 
     >>> list(even_steps([[1, 2], [3]]))  # with no process group, nothing changes
     [[1, 2], [3]]
+
+    The loader that `make_loader` gives for a stream has this built in, and is only given the two
+    options. The rest of this is about any other loader.
 
     A rank whose loader has run out gets batches from the ranks that still have some. An error in
     one rank's loader is raised on all. Iterate over the result once for each epoch, on every rank,
@@ -55,13 +59,13 @@ def even_steps(loader: Iterable[Batch], *, drop_last: bool = False, group: Any =
 
     **Cost**
 
-    While every rank has data, a step costs one `all_reduce` of one integer on the CPU, and no batch
-    is read ahead. Gloo's `all_reduce` passes round a ring, so its latency grows in proportion to
-    the number of ranks, and the group opens a socket between every two ranks.
+    While every rank has data, a step costs one `all_gather` of 2 kB on the CPU, and no batch is
+    read ahead. It passes round a ring, so its latency grows in proportion to the number of ranks,
+    and the group opens a socket between every two ranks.
 
     Once some ranks have run out, other ranks load their batches and send them over gloo. A step
-    then takes two more calls of `all_reduce` for each batch that the busiest rank must load. If one
-    rank of eight has data left, it loads eight.
+    then takes one more `all_gather` for each batch that the busiest rank must load. If one rank of
+    eight has data left, it loads eight.
     """
     if not is_iterable(loader):
         raise TypeError(f"even_steps takes a loader or other iterable, not a {type_name(loader)}.")
@@ -74,8 +78,19 @@ def even_steps(loader: Iterable[Batch], *, drop_last: bool = False, group: Any =
     check_choice("drop_last", drop_last, (False, True))
     if group is not None:
         check_group(group)
+    if hasattr(type(loader), "_with_even_steps"):
+        return loader._with_even_steps(bool(drop_last), group)  # type: ignore[attr-defined,no-any-return]
     kind = _StatefulEvenSteps if hasattr(loader, "state_dict") else EvenSteps
     return kind(loader, bool(drop_last), group)
+
+
+@dataclass
+class PassProgress:
+    """How far this rank is in one pass."""
+
+    steps: int = 0
+    # Such a rank does not touch its loader again, which would start its next epoch.
+    ran_out: bool = False
 
 
 class EvenSteps(LoaderWrapper):
@@ -99,18 +114,34 @@ class EvenSteps(LoaderWrapper):
             self._progress = PassProgress()
         self._resumes = False
         if place_in(self._group)[1] > 1:
-            exchange = Exchange(self._group)
-            check_sharding(self._loader, exchange)
-            balancer = Balancer(self._own_batches(), self._progress, exchange, self._drop_last)
-            while (batch := balancer.step()) is not NO_BATCH:
-                yield batch
-                del batch  # before the next is read
+            yield from self._balanced(self._progress)
         else:
             yield from self._loader
         self._progress = PassProgress()
 
     def __repr__(self) -> str:
         return f"even_steps(<{type(self._loader).__name__}>)"
+
+    def _balanced(self, progress: PassProgress) -> Iterator[Batch]:
+        exchange, batches = Exchange(self._group), self._own_batches()
+        check_sharding(self._loader, exchange)
+
+        def read() -> tuple[Batch, None]:
+            batch = NO_BATCH if progress.ran_out else next(batches, NO_BATCH)
+            progress.ran_out = batch is NO_BATCH
+            return batch, None
+
+        while True:
+            step = BalancedStep(
+                read, exchange, progress.steps, "drop" if self._drop_last else "fill"
+            )
+            if step.batch is NO_BATCH:
+                return
+            if not progress.steps:
+                check_stream(self._loader, exchange)
+            progress.steps += 1
+            yield step.batch
+            del step  # before the next is read
 
     def _own_batches(self) -> Iterator[Batch]:
         """A generator, so that an error in `iter(loader)` also reaches every rank."""
@@ -149,8 +180,7 @@ class _StatefulEvenSteps(EvenSteps):
             self._settings(),
             "The state was saved by another rank",
             "Save even_steps' state on every rank, and load each rank's own, with the same number "
-            "of ranks. Where a trainer saves only rank 0's, as Lightning does, give even_steps a "
-            "plain DataLoader, and resume at the start of an epoch.",
+            "of ranks. The state of make_loader's loader has no such limits.",
         )
         steps = check_int("The state's steps", plain(state["steps"]), least=0)
         ran_out = plain(state["ran_out"])

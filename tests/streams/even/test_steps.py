@@ -4,10 +4,12 @@ import collections
 import itertools
 import threading
 import weakref
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Subset
 
 import padcollate as pc
@@ -75,7 +77,7 @@ def test_torchs_default_device_plays_no_part():
 
 def in_step(rank):
     calls, alive = [], weakref.WeakSet()
-    real = dist.all_reduce
+    real = dist.all_gather
 
     def batches():
         for _ in range(6):
@@ -83,16 +85,17 @@ def in_step(rank):
             calls.append("read")
             yield (lambda batch: alive.add(batch) or batch)(torch.ones(2))
 
-    exchange.dist.all_reduce = lambda *a, **k: calls.append("reduce") or real(*a, **k)
+    exchange.dist.all_gather = lambda *a, **k: calls.append("gather") or real(*a, **k)
     for batch in pc.even_steps(batches()):
         calls.append("step")
         del batch
     return calls
 
 
-def test_a_step_costs_one_all_reduce_and_reads_nothing_ahead():
-    start, end = ["reduce"] * 4, ["reduce"] * 2
-    assert on_ranks(2, in_step)[0] == [*start, *["read", "reduce", "step"] * 6, *end]
+def test_a_step_costs_one_all_gather_and_reads_nothing_ahead():
+    step = ["read", "gather", "step"]
+    first = ["gather", "read", "gather", "gather", "step"]  # with two checks of the loaders
+    assert on_ranks(2, in_step)[0] == [*first, *step * 5, "gather"]
 
 
 SAMPLES = [{"x": torch.full((1 + i % 7, 20_000), i), "id": i, "name": f"n{i}"} for i in range(24)]
@@ -277,8 +280,20 @@ def many_loops(rank):
     return made
 
 
-def test_all_the_loops_of_a_job_share_one_group():
-    assert on_ranks(2, many_loops) == [[{"backend": "gloo"}]] * 2
+def test_all_the_loops_of_a_job_share_one_group_with_the_jobs_timeout():
+    options = {"backend": "gloo", "timeout": timedelta(seconds=60)}
+    assert on_ranks(2, many_loops) == [[options]] * 2
+
+
+def in_a_mesh(rank, folder):
+    dist.destroy_process_group()
+    dist.init_process_group(store=dist.FileStore(str(folder / "store"), 2), rank=rank, world_size=2)
+    group = init_device_mesh("cpu", (2,)).get_group()
+    return list(pc.even_steps(range(4 * rank), group=group))
+
+
+def test_a_meshs_group_serves_in_a_job_that_named_no_backend(tmp_path):
+    assert on_ranks(2, in_a_mesh, tmp_path) == [[1, 3], [0, 2]]
 
 
 def test_without_a_process_group_nothing_changes():

@@ -1,0 +1,1 @@
+"""The `Loader` of a stream or of any other iterable dataset."""

@@ -1,0 +1,194 @@
+"""Where all the readers of an epoch are, and the JSON state that records it.
+
+Every rank sees every reader's tickets, so any rank's state serves for all.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from padcollate._util.checks import check_int
+from padcollate.frameworks import torchdata
+from padcollate.loading.streaming.workers import Ticket
+from padcollate.sampling.saved import check_format, check_settings, plain
+from padcollate.streams import iterator
+from padcollate.streams.dealing import work_left
+from padcollate.streams.reading import Recipe, Seat
+from padcollate.streams.shares import DAMAGED, Share, ShareMark
+from padcollate.streams.source import START_ANEW
+
+FORMAT_VERSION = 3
+
+_KEYS = {"version", "epoch", "steps", "readers", "turns", "sources", "settings"}
+_KEYS |= {"base_seed", "mean_batch_size"}
+# The settings that must stay the same for the rest of an epoch.
+_FIXED = ("seed", "shuffle", "split")
+# Only the states of `even_steps` and of a stream's own iterator have these.
+_BARE_KEYS = ("ran_out", "ended")
+_OTHER_STREAM = "The state belongs to another stream"
+_ADVICE = f"Build the stream as before, or {START_ANEW}"
+
+
+class Position(NamedTuple):
+    """An epoch after some steps."""
+
+    epoch: int
+    steps: int
+    # For each rank: its workers' marks, and the worker whose batch is next. Without a process
+    # group, the marks of other ranks are not known.
+    marks: list[list[ShareMark]]
+    turns: list[int]
+    # For each rank's own source, or for the one that all have: its identity and its files' sizes.
+    sources: list[Any]
+    mean_batch_size: float | None = None
+    is_over: bool = False
+    # The samples in this rank's latest batch that count, and in all ranks' if it has copies.
+    samples: int = 0
+    remainder: int = -1
+
+    def after(self, notes: Iterable[tuple[int, list[Ticket]]], **facts: Any) -> "Position":
+        marks, turns = list(self.marks), list(self.turns)
+        for rank, tickets in notes:
+            marks[rank] = own = list(marks[rank])
+            for ticket in tickets:
+                own[ticket.worker] = own[ticket.worker].followed_by(ticket.mark)
+                turns[rank] = (ticket.worker + 1) % len(own)
+        facts["is_over"] |= all(mark.is_last for own in marks for mark in own)
+        return self._replace(steps=self.steps + 1, marks=marks, turns=turns, **facts)
+
+
+def settings_of(recipe: Recipe, seat: Seat) -> dict[str, Any]:
+    """With these and the source unchanged, the same batches follow a state."""
+    readers = {"world_size": seat.ranks, "workers": max(1, seat.workers)}
+    return plain({"split": False} | recipe.settings() | readers)  # type: ignore[no-any-return]
+
+
+def saved(position: Position, settings: dict[str, Any], base_seed: str) -> dict[str, Any]:
+    """It has the same keys at any step, as torch.distributed.checkpoint needs."""
+    is_running = position.steps > 0 and not position.is_over
+    return {
+        "version": FORMAT_VERSION,
+        "epoch": position.epoch,
+        "steps": position.steps,
+        "readers": [[mark.text() for mark in own] for own in position.marks]
+        if is_running
+        else None,
+        "turns": list(position.turns) if is_running else None,
+        "sources": [list(source) for source in position.sources] if is_running else None,
+        "mean_batch_size": position.mean_batch_size,
+        "base_seed": base_seed,
+        "settings": settings,
+    }
+
+
+class SavedPosition:
+    """A loaded state. Trainers may change the ranks before its pass begins."""
+
+    def __init__(self, state: Any, recipe: Recipe, seat: Seat) -> None:
+        self._state = state
+        # From a StatefulDataLoader: the states of this rank's workers.
+        self._workers: list[dict[str, Any]] = []
+        self.base_seed: str | None = None
+        is_one_ranks = isinstance(state, Mapping) and not state.keys().isdisjoint(_BARE_KEYS)
+        if is_one_ranks or torchdata.is_checkpoint(state):
+            self._load_checkpoint(plain(state), recipe, seat)
+            return
+        check_format(state, "stream loader", FORMAT_VERSION, _KEYS)
+        state = plain(state)
+        self.settings, self.base_seed = state["settings"], str(state["base_seed"])
+        self.position = _position(state)
+        both = (self.settings, settings_of(recipe, seat))
+        fixed = [{key: settings.get(key) for key in _FIXED} for settings in both]
+        check_settings(fixed[0], fixed[1], _OTHER_STREAM, _ADVICE)
+        if len(self.position.sources) == 1 or len(self.position.sources) == seat.ranks:
+            self._check_source(recipe, seat)
+
+    @property
+    def is_mid_epoch(self) -> bool:
+        return bool(self.position.marks or self._workers) and not self.position.is_over
+
+    def state(self, base_seed: str) -> dict[str, Any]:
+        """To save it again, before its pass has begun."""
+        if self._workers:
+            return plain(self._state)  # type: ignore[no-any-return]
+        return saved(self.position, self.settings, base_seed)
+
+    def start(self, recipe: Recipe, seat: Seat) -> tuple[list[ShareMark], int, float | None]:
+        """This rank's marks, the worker that is next, and the mean batch size if it still holds."""
+        position, seats = self.position, seat.of_workers()
+        if self._workers:
+            return self._checkpoints_marks(recipe, seat), position.turns[0], None
+        known = [mark for own in position.marks for mark in own]
+        is_own = Share.of_text(known[0].share).layout.owner is not None
+        if is_own and len(position.marks) != seat.ranks:
+            raise ValueError(
+                f"The state was saved on {len(position.marks)} ranks, each with a source of its "
+                f"own, and there are {seat.ranks}. Resume on as many as before. To resume on any "
+                "number, give every rank the same files or table, and leave out shard=False."
+            )
+        is_same = self.settings == settings_of(recipe, seat)
+        needed = [position.marks[seat.rank]] if is_own or is_same else position.marks
+        if not all(needed):
+            raise ValueError(
+                "The state was saved with no process group, so it knows only its own rank's place. "
+                "Load each rank's own state, with the same workers, ranks and limits."
+            )
+        self._check_source(recipe, seat)
+        if is_same:
+            return needed[0], position.turns[seat.rank], position.mean_batch_size
+        work = work_left(mark for own in needed for mark in own)
+        layout, batches = Share.of_text(needed[0][0].share).layout, position.steps * len(known)
+        shares = [recipe.share(layout, work, each, position.epoch, batches) for each in seats]
+        return list(map(ShareMark.before, shares)), 0, None
+
+    def _check_source(self, recipe: Recipe, seat: Seat) -> None:
+        if sources := self.position.sources:
+            identity, sizes = sources[seat.rank % len(sources)]
+            check_settings(dict(identity), recipe.source.identity(), _OTHER_STREAM, _ADVICE)
+            recipe.source.check_sizes(sizes)
+
+    def _load_checkpoint(self, state: dict[str, Any], recipe: Recipe, seat: Seat) -> None:
+        """That of a stream's iterator, or of a StatefulDataLoader, which `even_steps` may hold."""
+        if "ended" in state:
+            self._workers, turn, steps = [state], 0, state.get("batches", 0)
+        else:
+            self._workers, turn, steps = torchdata.stream_states(state.get("loader", state))
+        for worker in self._workers:
+            check_format(worker, "stream", iterator.FORMAT_VERSION, iterator.KEYS)
+        is_over = all(worker["ended"] for worker in self._workers) and not state.get("ran_out")
+        steps = state.get("steps", steps)
+        epoch = check_int("The state's epoch", self._workers[0]["epoch"], least=0)
+        self.position = Position(epoch, max(steps, is_over), [], [turn], [], is_over=is_over)
+        self.settings = settings_of(recipe, seat)
+        if self._workers[0]["settings"].get("world_size") == seat.ranks:
+            self._checkpoints_marks(recipe, seat)
+
+    def _checkpoints_marks(self, recipe: Recipe, seat: Seat) -> list[ShareMark]:
+        if self._workers[0]["rank"] != seat.rank and not recipe.source.is_own:
+            raise ValueError(
+                "A StatefulDataLoader's checkpoint holds only its own rank's place, and this one "
+                f"is rank {self._workers[0]['rank']}'s. Load each rank's own, or {START_ANEW}"
+            )
+        pairs = zip(seat.of_workers(), self._workers)
+        return [iterator.saved_mark(recipe, each, state) for each, state in pairs]
+
+
+def _position(state: dict[str, Any]) -> Position:
+    epoch = check_int("The state's epoch", state["epoch"], least=0)
+    steps = check_int("The state's steps", state["steps"], least=0)
+    if state["readers"] is None:
+        return Position(epoch, steps, [], [], [], is_over=steps > 0)
+    try:
+        marks = [list(map(ShareMark.of_text, own)) for own in state["readers"]]
+        ranks, workers = state["settings"]["world_size"], state["settings"]["workers"]
+        is_whole = len(marks) == len(state["turns"]) == ranks and len(state["sources"]) in (
+            1,
+            ranks,
+        )
+        is_whole &= {len(own) for own in marks} - {0} == {workers}
+        is_whole &= set(state["turns"]) <= set(range(workers))
+        is_whole &= all(len(source) == 2 for source in state["sources"])
+    except (KeyError, TypeError):
+        is_whole = False
+    if not is_whole:
+        raise ValueError(DAMAGED)
+    return Position(epoch, steps, marks, state["turns"], state["sources"], state["mean_batch_size"])

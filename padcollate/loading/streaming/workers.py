@@ -1,0 +1,151 @@
+"""Read this rank's shares, one in each worker, and give their batches in turn.
+
+The DataLoader underneath is map-style, since that lets each pass send its workers their shares.
+It hands its "indices", which are requests for a batch, to one worker after another.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch.utils.data import get_worker_info
+
+from padcollate._compat import torch_private
+from padcollate._util.generators import KeptGenerators, hashed, seed_generators, seeds_for
+from padcollate.loading.reader import Reader
+from padcollate.streams.even.balancing import NO_BATCH
+from padcollate.streams.reading import Recipe, Seat, ShareReader
+from padcollate.streams.shares import ShareMark
+from padcollate.streams.sightings import Sighting
+from padcollate.structure.kinds import Batch
+
+
+class Start(NamedTuple):
+    """A worker's first request in a pass."""
+
+    mark: ShareMark
+    seat: Seat
+    epoch: int
+    # For the random draws of the collate function.
+    key: bytes
+
+
+class Ticket(NamedTuple):
+    """What all ranks learn when a worker gives a batch, or finds that it has no more."""
+
+    worker: int
+    # What is new in the worker's mark.
+    mark: ShareMark
+    samples: int
+    sightings: list[Sighting]
+
+
+@dataclass
+class Reply:
+    ticket: Ticket
+    batch: Batch
+    # The samples and the batches of the worker's buffer.
+    planned: tuple[int, int]
+
+    def pin_memory(self) -> "Reply":
+        return Reply(self.ticket, torch_private.pinned(self.batch), self.planned)
+
+
+@dataclass
+class BatchServer:
+    """The dataset that answers the requests, in a worker or in the training process."""
+
+    dataset: Any
+    recipe: Recipe
+    collate: Callable[[list[Any]], Batch]
+    worker_init_fn: Callable[[int], None] | None
+    _reader: ShareReader | None = field(default=None, compare=False)
+
+    def __getitems__(self, request: list[Start]) -> Reply | None:
+        if request:
+            (self._start,) = request
+            self._reader = ShareReader(self.recipe, *self._start[:3])
+        reader, self._reader = self._reader, None  # after an error it gives no more
+        if reader is None or reader.mark.is_last:
+            return None
+        before, batch = reader.mark, None
+        if (samples := reader.next_batch()) is not None:
+            with KeptGenerators():
+                seed_generators(seeds_for(self._start.key, reader.batches_given))
+                batch = self.collate(samples)
+        new = reader.mark.since(before)
+        ticket = Ticket(self._start.seat.worker, new, len(samples or ()), reader.take_sightings())
+        self._reader = None if reader.mark.is_last else reader
+        return Reply(ticket, batch, reader.planned())
+
+
+class Workers:
+    def __init__(self, loader: Any, reader: Reader, starts: list[Start], turn: int) -> None:
+        """The worker `turn` gives the first batch."""
+        server = BatchServer(
+            loader.dataset, loader._recipe, loader.collate_fn, loader.worker_init_fn
+        )
+        requests = itertools.chain(([start] for start in starts), itertools.repeat([]))
+        self._replies: Iterator[Reply | None] = reader.start(
+            loader,
+            requests,
+            seeds_for(hashed(starts[0].key), -1)[0],
+            dataset=server,
+            collate_fn=_unchanged,
+            worker_init_fn=_start_worker,
+            in_order=True,
+        )
+        self._reader = reader
+        self._senders = itertools.cycle(range(len(starts)))
+        self._received: list[deque[Reply]] = [deque() for _ in starts]
+        order = [*starts[turn:], *starts[:turn]]
+        self._turns = deque(start.seat.worker for start in order if not start.mark.is_last)
+
+    def first_replies(self) -> list[Reply]:
+        """Wait for each worker's first batch, which stays to be read."""
+        return [self._wait_for(worker)[0] for worker in self._turns]
+
+    def read(self) -> tuple[Any, list[Ticket]]:
+        """The next batch with its number of samples, or `NO_BATCH`, and the tickets up to it."""
+        tickets = []
+        while self._turns:
+            worker = self._turns.popleft()
+            reply = self._wait_for(worker).popleft()
+            tickets.append(reply.ticket)
+            if not reply.ticket.mark.is_last:
+                self._turns.append(worker)
+            if reply.ticket.samples:
+                return (reply.batch, reply.ticket.samples), tickets
+        return NO_BATCH, tickets
+
+    def stop(self) -> None:
+        torch_private.stop_workers(self._replies)
+        self._reader.forget_workers()
+
+    def _wait_for(self, worker: int) -> deque[Reply]:
+        while not self._received[worker]:
+            try:
+                reply = next(self._replies)
+            except StopIteration as error:  # it would silently end the epoch
+                raise RuntimeError(
+                    "The source or collate function raised StopIteration."
+                ) from error
+            sender = next(self._senders)
+            if reply is not None:
+                self._received[sender].append(reply)
+        return self._received[worker]
+
+
+def _unchanged(reply: Any) -> Any:
+    return reply
+
+
+def _start_worker(worker: int) -> None:
+    """Let the user's code find its own dataset in `get_worker_info()`."""
+    info: Any = get_worker_info()
+    server = info.dataset
+    object.__setattr__(info, "dataset", server.dataset)
+    if server.worker_init_fn is not None:
+        server.worker_init_fn(worker)
