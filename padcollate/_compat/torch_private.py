@@ -11,7 +11,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils import _pytree
 from torch.utils.data import get_worker_info
-from torch.utils.data._utils import collate, fetch, pin_memory, worker
+from torch.utils.data._utils import collate, fetch, worker
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -71,11 +71,6 @@ def job_timeout() -> Any:
 def stop_workers(batches: Any) -> None:
     """Those of a DataLoader's iterator, now. Otherwise they stop when it is collected."""
     getattr(batches, "_shutdown_workers", list)()
-
-
-def pinned(batch: Any) -> Any:
-    """What a DataLoader with `pin_memory=True` makes of a batch."""
-    return pin_memory.pin_memory(batch)
 
 
 def shared_storage(size: int) -> torch.UntypedStorage:

@@ -102,16 +102,11 @@ class Batcher(ABC):
 
 
 @dataclasses.dataclass
-class FixedBatcher(Batcher):
-    """For a plain iterable dataset. Each buffer is one batch."""
+class FixedBatcher:
+    """The limits for a plain iterable dataset, whose samples are batched as they come."""
 
     batch_size: int
     drop_last: bool
-
-    def batches(self, buffer: Buffer) -> Batches:
-        count = len(buffer.samples)
-        sizes = [count] if count >= (self.batch_size if self.drop_last else 1) else []
-        return Batches(buffer, Plan(positions(sum(sizes)), np.array([0, *sizes])), [])
 
     def settings(self) -> dict[str, Any]:
         return {"stream": "plain", **vars(self)}

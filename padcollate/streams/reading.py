@@ -12,7 +12,7 @@ from padcollate._util.generators import KeptGenerators, hashed
 from padcollate.sampling.lengths import Lengths, as_lengths, digest
 from padcollate.sampling.plan import Random, random_for
 from padcollate.sampling.ranks import LoaderRanks
-from padcollate.streams.batchers import Batcher, Batches, Buffer, sample_name
+from padcollate.streams.batchers import Batches, Buffer, FixedBatcher, sample_name
 from padcollate.streams.dealing import Work
 from padcollate.streams.parts import Cursor, changed_error
 from padcollate.streams.passes import Passes
@@ -44,7 +44,7 @@ class Recipe(NamedTuple):
 
     source: Source
     length_fn: Callable[[Sample], float]
-    batcher: Batcher
+    batcher: Any  # a Batcher, or a FixedBatcher
     buffer_size: int
     shuffle: bool
     seed: int
@@ -55,16 +55,19 @@ class Recipe(NamedTuple):
     def settings(self) -> dict[str, Any]:
         """What the batches depend on, besides the source and the readers."""
         names = ("buffer_size", "shuffle", "seed", "interleave")
-        return self.batcher.settings() | {name: getattr(self, name) for name in names}
+        limits: dict[str, Any] = self.batcher.settings()
+        return limits | {name: getattr(self, name) for name in names}
 
     def layout(self, seat: Seat, epoch: int, base_seed: Any) -> SourceLayout:
         """Readers that share a file must give the same epoch and base seed."""
         layout = self.source.layout(seat.rank, seat.ranks, seat.workers)
         key = hashed(self.seed, base_seed, epoch if self.shuffle else 0)
+        is_fixed = isinstance(self.batcher, FixedBatcher)
+        chunk = self.buffer_size if is_fixed else self.buffer_size // _TURNS
         return layout._replace(
             epoch=epoch if self.shuffle else None,
             seed=int.from_bytes(key[:4], "little") >> 2,
-            chunk=min(max(self.buffer_size // _TURNS, SAMPLES_COMPARED), _LONGEST_TURN),
+            chunk=min(max(chunk, SAMPLES_COMPARED), _LONGEST_TURN),
         )
 
     def whole_work(self, layout: SourceLayout) -> Work:
@@ -105,6 +108,8 @@ class ShareReader:
             self._phase = random_for(recipe.seed, epoch * recipe.shuffle, seat.worker).rand()
         self._buffer: Buffer | None = None
         self._batches: Batches | None = None
+        # The number of samples in this buffer's batches, and the number of those.
+        self.planned = (0, 0)
         self._finishing: dict[int, list[Any]] = {}
         # Whether nothing will follow this buffer.
         self._is_source_done = False
@@ -113,24 +118,20 @@ class ShareReader:
     def batches_given(self) -> int:
         return self._share.batches + self.mark.batches
 
-    def planned(self) -> tuple[int, int]:
-        """The number of samples in this buffer's batches, and the number of those."""
-        if self._batches is None:
-            return 0, 0
-        return len(self._batches.plan.indices), self._batches.plan.batches
-
     def take_sightings(self) -> list[Sighting]:
         sightings, self._cursor.sightings = self._cursor.sightings, []
         return sightings
 
     def next_batch(self) -> list[Sample] | None:
         """None at the end."""
+        if isinstance(self._recipe.batcher, FixedBatcher):
+            return self._next_fixed(self._recipe.batcher)
         if self._share.replay:
             self._replay(*self._share.replay)
         while not self.mark.is_last:
             if self._batches is None and self._share.lengths is not None:
                 self._read_again()
-            elif self._batches is None or self.mark.batches == self._batches.plan.batches:
+            elif self._batches is None or self.mark.batches == self.planned[1]:
                 self._read_on()
             else:
                 return self._take(self._batches)
@@ -140,18 +141,32 @@ class ShareReader:
     def __del__(self) -> None:
         self._cursor.close()
 
+    def _next_fixed(self, batcher: FixedBatcher) -> list[Sample] | None:
+        """A plain dataset's next samples are its next batch, so it needs no buffer."""
+        with self._reading():
+            samples, _, _ = self._cursor.take(batcher.batch_size, batcher.batch_size)
+            is_last = self._cursor.has_ended()
+        left = self._cursor.left([], [])
+        self._share = self._share._replace(batches=self._share.batches + 1, **left)
+        self.mark = ShareMark(self._share.text(), 0, (), (), {}, is_last)
+        is_kept = len(samples) >= (batcher.batch_size if batcher.drop_last else 1)
+        self.planned = (len(samples), 1) if is_kept else (0, 0)
+        return samples if is_kept else None
+
     def _take(self, batches: Batches) -> list[Sample]:
         share, number, done, finished, cuts, _ = self.mark
         batch, places, cuts = batches.take(number, cuts)
         finished += tuple(self._finishing.get(number, ()))
-        is_last = self._is_source_done and number + 1 == batches.plan.batches
+        is_last = self._is_source_done and number + 1 == self.planned[1]
         self.mark = ShareMark(share, number + 1, (*done, places), finished, cuts, is_last)
         return batch
 
     def _plan(self, samples: list[Sample], lengths: Lengths) -> Batches:
         random = self._random if self._recipe.shuffle else None
         self._buffer = Buffer(samples, lengths, self._share, random, self._phase)
-        self._batches = batches = self._recipe.batcher.batches(self._buffer)
+        batches: Batches = self._recipe.batcher.batches(self._buffer)
+        self._batches = batches
+        self.planned = len(batches.plan.indices), batches.plan.batches
         self._is_source_done &= not batches.waiting
         self._finishing = batches.finishing() if self._recipe.source.has_files else {}
         return batches

@@ -17,6 +17,9 @@ import numpy as np
 # For each sample that has been given only in part, by file and index: its tokens that are left.
 Cuts = dict[tuple[int, int], list[tuple[int, int]]]
 
+_NUMBERS = ("queue", "files", "indices")
+_PARTS = ("parts", "closed")
+
 DAMAGED = "The state's record of its samples is damaged. Pass the state as state_dict() gave it."
 
 
@@ -96,18 +99,19 @@ class Share(NamedTuple):
     replay: Any = None
 
     def text(self) -> str:
-        listed = {name: _gaps(getattr(self, name)) for name in ("queue", "files", "indices")}
-        for name in ("parts", "closed"):
-            listed[name] = [p._replace(earlier=_gaps(p.earlier)) for p in getattr(self, name)]
-        return packed(json.dumps(self._replace(**listed)).encode())  # type: ignore[arg-type]
+        listed: dict[str, Any] = {name: _runs(getattr(self, name)) for name in _NUMBERS}
+        for name in _PARTS:
+            listed[name] = [p._replace(earlier=_runs(p.earlier)) for p in getattr(self, name)]
+        data = json.dumps(self._replace(**listed)).encode()
+        return packed(data, level=6 if len(data) > 1000 else 0)
 
     @classmethod
     def of_text(cls, text: str) -> "Share":
         share = cls(*json.loads(unpacked(text)))
-        listed = {name: _sums(getattr(share, name)) for name in ("queue", "files", "indices")}
-        for name in ("parts", "closed"):
+        listed: dict[str, Any] = {name: _numbers(getattr(share, name)) for name in _NUMBERS}
+        for name in _PARTS:
             listed[name] = [_part(*fields) for fields in getattr(share, name)]
-        return share._replace(layout=SourceLayout(*share.layout), **listed)  # type: ignore[arg-type]
+        return share._replace(layout=SourceLayout(*share.layout), **listed)
 
 
 class ShareMark(NamedTuple):
@@ -137,7 +141,7 @@ class ShareMark(NamedTuple):
     def followed_by(self, new: "ShareMark") -> "ShareMark":
         if new.share:
             return new
-        done, finished = self.done + new.done, self.finished + new.finished
+        done, finished = (*self.done, *new.done), (*self.finished, *new.finished)
         return ShareMark(self.share, new.batches, done, finished, new.cuts, new.is_last)
 
     def done_places(self) -> Any:
@@ -185,16 +189,23 @@ def unpacked(text: Any) -> bytes:
         raise ValueError(DAMAGED) from None
 
 
-def _gaps(numbers: Sequence[int]) -> list[Any]:
-    """Each number less the one before it. Those repeat, and so compress."""
-    return list(map(operator.sub, numbers, itertools.chain([0], numbers)))
+def _runs(numbers: Sequence[int]) -> list[Any]:
+    """The gaps between the numbers, each with how often it repeats."""
+    if not numbers:
+        return []
+    gaps = np.fromiter(numbers, np.int64, len(numbers))
+    gaps[1:] -= gaps[:-1].copy()
+    ends = [*np.flatnonzero(gaps[1:] != gaps[:-1]).tolist(), len(gaps) - 1]
+    counts = map(operator.sub, ends, [-1, *ends])
+    return [number for run in zip(gaps[ends].tolist(), counts) for number in run]
 
 
-def _sums(gaps: Sequence[int]) -> list[Any]:
+def _numbers(runs: Sequence[int]) -> list[Any]:
+    gaps = itertools.chain.from_iterable(map(itertools.repeat, runs[::2], runs[1::2]))
     return list(itertools.accumulate(gaps))
 
 
 def _part(*fields: Any) -> Part:
     part = Part(*fields)
     bookmark = part.bookmark and Bookmark(*part.bookmark)
-    return part._replace(earlier=_sums(part.earlier), bookmark=bookmark)
+    return part._replace(earlier=_numbers(part.earlier), bookmark=bookmark)

@@ -2,8 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -24,12 +24,8 @@ _ENOUGH = 4
 _WINDOW = 64
 
 
-class Piece(NamedTuple):
-    """Some tokens of the sample at a place in the buffer."""
-
-    place: int
-    start: int
-    end: int
+# A sample's place in the buffer, and the start and the end of some of its tokens.
+Piece = tuple[int, int, int]
 
 
 @dataclasses.dataclass
@@ -46,11 +42,13 @@ class Splitter(Batcher):
         if buffer.share.is_last_buffer and unfilled:
             batches, unfilled = [*batches, unfilled], []
         if buffer.phase is not None:
-            costs = np.array([sum((p.end - p.start) ** 2 for p in batch) for batch in batches])
+            costs = np.array(
+                [sum((end - start) ** 2 for _, start, end in batch) for batch in batches]
+            )
             firsts = range(0, len(batches), _WINDOW)
             orders = [n + buffer.cost_order(costs[n : n + _WINDOW], n) for n in firsts]
             batches = [batches[number] for order in orders for number in order]
-        return SplitBatches(buffer, batches, list(dict.fromkeys(p.place for p in unfilled)))
+        return SplitBatches(buffer, batches, list(dict.fromkeys(place for place, _, _ in unfilled)))
 
     def settings(self) -> dict[str, Any]:
         return {"stream": "packing", **dataclasses.asdict(self.limits), "split": True}
@@ -67,7 +65,7 @@ class Splitter(Batcher):
             for start, stop in cuts.get((share.files[place], share.indices[place]), whole):
                 while True:
                     end = min(stop, start + capacity - used % capacity)
-                    batches[-1].append(Piece(place, start, end))
+                    batches[-1].append((place, start, end))
                     used += end - start
                     if used == room:
                         batches.append([])
@@ -79,12 +77,12 @@ class Splitter(Batcher):
 
 class SplitBatches(Batches):
     def __init__(self, buffer: Buffer, batches: list[list[Piece]], waiting: list[int]) -> None:
-        places = np.array([piece.place for batch in batches for piece in batch], np.int64)
+        places = np.array([place for batch in batches for place, _, _ in batch], np.int64)
         super().__init__(buffer, Plan.of_sizes(places, list(map(len, batches))), waiting)
         self._batches = batches
         self._sizes: list[int] = buffer.lengths.tolist()
         known = TokenFields(*buffer.share.fields or ((), ()))
-        self._cut_fields = known.find(buffer.samples, self._sizes, buffer.name)
+        self._cut_paths = known.find(buffer.samples, self._sizes, buffer.name)
         self.fields = [sorted(known.others), sorted(known.followers)]
 
     def take(self, number: int, cuts: Cuts) -> tuple[list[Sample], bytes, Cuts]:
@@ -95,12 +93,16 @@ class SplitBatches(Batches):
                 batch.append(self._samples[place])
                 done.append(place)
                 continue
-            if not self._cut_fields[place]:
+            fields = enumerate(leaves(self._samples[place], _is_container))
+            cut = {
+                n for n, (path, v) in fields if path in self._cut_paths and hasattr(v, "__len__")
+            }
+            if not cut:
                 raise CollateError(
                     f"split=True cannot cut {self._buffer.name(place)}: no field's first axis has "
                     f"its length, {size}. Make length_fn the len() of the tokens."
                 )
-            batch.append(_piece(self._samples[place], self._cut_fields[place], start, end))
+            batch.append(_piece(self._samples[place], cut, start, end))
             sample = share.files[place], share.indices[place]
             if left := _without(cuts.pop(sample, [(0, size)]), start, end):
                 cuts[sample] = left
@@ -123,17 +125,12 @@ class TokenFields:
         self.others = set(others)
         self.followers = set(followers)
 
-    def find(self, samples: Sequence[Sample], sizes: list[int], name: Namer) -> list[set[int]]:
-        """For each sample, which of its fields, counted in order, have an entry for each token."""
-        fields = [list(leaves(sample, _is_container)) for sample in samples]
-        seen = _field_lengths(fields)
+    def find(self, samples: Sequence[Sample], sizes: list[int], name: Namer) -> set[FieldPath]:
+        """The fields to cut in these samples."""
+        seen = _field_lengths(leaves(sample, _is_container) for sample in samples)
         for path, counts in seen.items():
             self._classify(path, counts, sizes, name)
-        wanted = {path for path in seen if repr(path) not in self.others}
-        return [
-            {n for n, (path, v) in enumerate(found) if path in wanted and hasattr(v, "__len__")}
-            for found in fields
-        ]
+        return {path for path in seen if repr(path) not in self.others}
 
     def _classify(
         self, path: FieldPath, counts: dict[int, int], sizes: list[int], name: Namer
@@ -157,7 +154,9 @@ class TokenFields:
         self.others.add(key)
 
 
-def _field_lengths(fields: list[list[tuple[FieldPath, Any]]]) -> dict[FieldPath, dict[int, int]]:
+def _field_lengths(
+    fields: Iterable[Iterable[tuple[FieldPath, Any]]],
+) -> dict[FieldPath, dict[int, int]]:
     """For each field that could be cut, its length by sample."""
     lengths: dict[FieldPath, dict[int, int]] = {}
     for index, found in enumerate(fields):

@@ -1,8 +1,6 @@
 """One pass of a stream's loader: deal the shares, check the source, and take equal steps."""
 
-import contextlib
 import zlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -53,8 +51,11 @@ class StreamLoaderIterator(PassIterator):
             self._position = self._loaded.position
         self._meet(settings)
         if not self._position.is_over:
-            with self._stopping_at_error():
+            try:
                 self._start_workers()
+            except BaseException:
+                self._fail()
+                raise
         progress.mean_batch_size = self._position.mean_batch_size
         self._is_read_ahead = self._trainer is not None and lightning.reads_ahead(self._trainer)
         trainer = self._trainer if self._is_read_ahead else None
@@ -74,12 +75,15 @@ class StreamLoaderIterator(PassIterator):
     def _next_batch(self) -> Batch:
         if self._has_failed:
             raise RuntimeError("A stream cannot go on after an error. Load a state, or start anew.")
-        with self._stopping_at_error():
+        try:
             batch, position = self._ahead.pop() if self._ahead else self._step()
             # Accelerate must know at the last batch that it is the last.
             if batch is not NO_BATCH and self._loader._preparation is not None:
                 self._ahead.append(self._step())
                 position = position._replace(is_over=self._ahead[0][0] is NO_BATCH)
+        except BaseException:
+            self._fail()
+            raise
         if batch is NO_BATCH:
             self._pass.position = self._pass.position._replace(is_over=True)
             if not self._is_begun and self._trainer is None:
@@ -88,16 +92,11 @@ class StreamLoaderIterator(PassIterator):
         self._pass.move_to(position)
         return batch
 
-    @contextlib.contextmanager
-    def _stopping_at_error(self) -> Iterator[None]:
+    def _fail(self) -> None:
         """The error's traceback holds the workers, which would later take seconds each to stop."""
-        try:
-            yield
-        except BaseException:
-            self._has_failed = True
-            if self._workers is not None:
-                self._workers.stop()
-            raise
+        self._has_failed = True
+        if self._workers is not None:
+            self._workers.stop()
 
     def _close(self) -> None:
         self._workers = None  # which stops them
@@ -192,14 +191,11 @@ class StreamLoaderIterator(PassIterator):
             )
             found, notes, is_last, is_copy = step.batch, step.notes, step.is_last, step.is_copy
         tickets = [ticket for _, own in notes for ticket in own]
-        self._sightings.add(seen for ticket in tickets for seen in ticket.sightings)
+        for ticket in tickets:
+            self._sightings.add(ticket.sightings)
         batch, samples = (NO_BATCH, 0) if found is NO_BATCH else found
-        self._position = self._position.after(
-            notes,
-            is_over=is_last,
-            samples=0 if is_copy else samples,
-            remainder=sum(ticket.samples for ticket in tickets) if is_last else -1,
-        )
+        remainder = sum(ticket.samples for ticket in tickets) if is_last else -1
+        self._position = self._position.after(notes, is_last, 0 if is_copy else samples, remainder)
         return batch, self._position
 
     def _ending(self) -> Ending:

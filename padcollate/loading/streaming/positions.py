@@ -45,15 +45,20 @@ class Position(NamedTuple):
     samples: int = 0
     remainder: int = -1
 
-    def after(self, notes: Iterable[tuple[int, list[Ticket]]], **facts: Any) -> "Position":
+    def after(
+        self, notes: Iterable[tuple[int, list[Ticket]]], is_last: bool, samples: int, remainder: int
+    ) -> "Position":
         marks, turns = list(self.marks), list(self.turns)
         for rank, tickets in notes:
             marks[rank] = own = list(marks[rank])
             for ticket in tickets:
                 own[ticket.worker] = own[ticket.worker].followed_by(ticket.mark)
                 turns[rank] = (ticket.worker + 1) % len(own)
-        facts["is_over"] |= all(mark.is_last for own in marks for mark in own)
-        return self._replace(steps=self.steps + 1, marks=marks, turns=turns, **facts)
+        is_over = is_last or all(mark.is_last for own in marks for mark in own)
+        unchanged = self.sources, self.mean_batch_size
+        return Position(
+            self.epoch, self.steps + 1, marks, turns, *unchanged, is_over, samples, remainder
+        )
 
 
 def settings_of(recipe: Recipe, seat: Seat) -> dict[str, Any]:

@@ -14,12 +14,16 @@ from torch.utils.data import get_worker_info
 
 from padcollate._compat import torch_private
 from padcollate._util.generators import KeptGenerators, hashed, seed_generators, seeds_for
+from padcollate.collate import Collate
 from padcollate.loading.reader import Reader
+from padcollate.rules import Bucket, Keep, PackRows, Pad, Ragged, Stack
 from padcollate.streams.even.balancing import NO_BATCH
 from padcollate.streams.reading import Recipe, Seat, ShareReader
 from padcollate.streams.shares import ShareMark
 from padcollate.streams.sightings import Sighting
 from padcollate.structure.kinds import Batch
+
+_PLAIN_RULES = (Bucket, Keep, PackRows, Pad, Ragged, Stack)
 
 
 class Start(NamedTuple):
@@ -42,15 +46,11 @@ class Ticket(NamedTuple):
     sightings: list[Sighting]
 
 
-@dataclass
-class Reply:
-    ticket: Ticket
+class Reply(NamedTuple):
     batch: Batch
     # The samples and the batches of the worker's buffer.
     planned: tuple[int, int]
-
-    def pin_memory(self) -> "Reply":
-        return Reply(self.ticket, torch_private.pinned(self.batch), self.planned)
+    ticket: Ticket
 
 
 @dataclass
@@ -63,22 +63,27 @@ class BatchServer:
     worker_init_fn: Callable[[int], None] | None
     _reader: ShareReader | None = field(default=None, compare=False)
 
-    def __getitems__(self, request: list[Start]) -> Reply | None:
+    def __getitems__(self, request: list[Start]) -> tuple[Any, ...] | None:
+        """A `Reply`, in plain tuples, which are quicker to pickle."""
         if request:
             (self._start,) = request
             self._reader = ShareReader(self.recipe, *self._start[:3])
+            self._may_draw = _may_draw(self.collate)
         reader, self._reader = self._reader, None  # after an error it gives no more
         if reader is None or reader.mark.is_last:
             return None
-        before, batch = reader.mark, None
-        if (samples := reader.next_batch()) is not None:
-            with KeptGenerators():
-                seed_generators(seeds_for(self._start.key, reader.batches_given))
-                batch = self.collate(samples)
-        new = reader.mark.since(before)
-        ticket = Ticket(self._start.seat.worker, new, len(samples or ()), reader.take_sightings())
+        before, samples = reader.mark, reader.next_batch() or []
+        batch = self._collated(samples, reader.batches_given) if samples else None
         self._reader = None if reader.mark.is_last else reader
-        return Reply(ticket, batch, reader.planned())
+        new = tuple(reader.mark.since(before))
+        return batch, reader.planned, new, len(samples), reader.take_sightings()
+
+    def _collated(self, samples: list[Any], number: int) -> Batch:
+        if not self._may_draw:
+            return self.collate(samples)
+        with KeptGenerators():
+            seed_generators(seeds_for(self._start.key, number))
+            return self.collate(samples)
 
 
 class Workers:
@@ -88,7 +93,7 @@ class Workers:
             loader.dataset, loader._recipe, loader.collate_fn, loader.worker_init_fn
         )
         requests = itertools.chain(([start] for start in starts), itertools.repeat([]))
-        self._replies: Iterator[Reply | None] = reader.start(
+        self._replies: Iterator[Any] = reader.start(
             loader,
             requests,
             seeds_for(hashed(starts[0].key), -1)[0],
@@ -134,8 +139,18 @@ class Workers:
                 ) from error
             sender = next(self._senders)
             if reply is not None:
-                self._received[sender].append(reply)
+                batch, planned, mark, samples, sightings = reply
+                ticket = Ticket(sender, ShareMark._make(mark), samples, sightings)
+                self._received[sender].append(Reply(batch, planned, ticket))
         return self._received[worker]
+
+
+def _may_draw(collate: Any) -> bool:
+    """Seeding takes a tenth as long as padding a small batch, and the basic rules need none."""
+    if type(collate) is not Collate:
+        return True
+    rules = [*collate._rules.named().values(), collate._rules.default]
+    return not all(rule is None or type(rule) in _PLAIN_RULES for rule in rules)
 
 
 def _unchanged(reply: Any) -> Any:

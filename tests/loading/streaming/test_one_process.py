@@ -10,10 +10,10 @@ import datasets
 import pytest
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data._utils.pin_memory import pin_memory
 
 import padcollate as pc
-from padcollate._compat import torch_private
-from padcollate.loading.streaming.workers import Reply
+from padcollate.loading.streaming.workers import BatchServer
 from tests.oracles import loading_error, paste
 from tests.release import objects, test_stored
 
@@ -325,10 +325,15 @@ def test_a_loader_can_be_copied_in_the_middle_of_a_pass():
     assert flat(pickle.loads(pickle.dumps(loader))) == EVERY
 
 
-def test_pinning_reaches_the_batch(monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: -tensor)
-    reply = Reply(None, {"x": torch.ones(1)}, (1, 1))
-    assert torch_private.pinned(reply).batch["x"].item() == -1
+def test_a_state_is_the_same_if_replies_have_passed_through_torchs_pinning(monkeypatch):
+    def states():
+        torch.manual_seed(0)
+        loader = pc.make_loader(pc.PackingStream(FILES, len, 50, reader=iter, split=True), flat)
+        return [loader.state_dict() for _ in loader]
+
+    wanted, answer = states(), BatchServer.__getitems__
+    monkeypatch.setattr(BatchServer, "__getitems__", lambda *given: pin_memory(answer(*given)))
+    assert states() == wanted
 
 
 @pytest.mark.parametrize(
