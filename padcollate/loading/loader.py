@@ -23,7 +23,7 @@ Array = TypeVar("Array", bound=Tensor | NDArray[Any])
 
 
 class Loader(Preparable, DataLoader[Batch]):
-    """The `DataLoader` that `make_loader` returns for a map-style dataset.
+    """The `DataLoader` that `make_loader` returns.
 
     >>> from padcollate import make_loader
     >>> loader = make_loader(range(6), list, batch_size=2)
@@ -63,6 +63,18 @@ class Loader(Preparable, DataLoader[Batch]):
 
     The training loop's generators are left as they were, unless another thread draws from them
     while a loader with no workers reads. A generator that the dataset holds is not seeded.
+
+    **Streams and other iterable datasets**
+
+    Their ranks communicate in every step, a peek included, and those that have run out get batches
+    from the others. A last step with too few batches is filled with copies, or left out with
+    `drop_last=True`, or left uneven with `shuffle=False`. All ranks must have the same number of
+    workers. A pass cannot go on after an error, and batches come in order whatever `in_order` says.
+
+    There is no `restore_order`, and no `len()` unless a plain dataset has one. `stats()` has only
+    `mean_batch_size`, once a pass has given a batch. The state has `version` 3, and the same keys
+    at every step, so the loader can be given to `torch.distributed.checkpoint` as it is. See
+    `BucketStream` for what a source must do.
     """
 
     batch_sampler: EpochSampler
@@ -100,8 +112,8 @@ class Loader(Preparable, DataLoader[Batch]):
         """Which samples the loop has been given, as JSON. Any rank's state serves for all.
 
         Batches that workers or `prefetch` have only read ahead do not count. After a `break`, it is
-        the state at the break, until `set_epoch` is called. The keys are those of
-        `BucketBatchSampler`'s state.
+        the state at the break, until `set_epoch` is called. For a map-style dataset, the keys are
+        those of `BucketBatchSampler`'s state.
         """
         progress = self._progress
         running = progress.unfinished_pass()

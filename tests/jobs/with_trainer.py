@@ -41,7 +41,7 @@ for code in (for_table, released, unprepared):
     torch.testing.assert_close(train(code, True), unbroken, rtol=0, atol=0)
 
 
-def train_from_stream(checkpoint=None):
+def train_from_stream(checkpoint=None, workers=0):
     """The weights, and the documents of each batch. Rank 0 has all the long documents."""
     model = tiny_model("gpt2")
     collate = pc.TransformersCollate(tiny_tokenizer(), model=model, padding_free=True)
@@ -49,6 +49,7 @@ def train_from_stream(checkpoint=None):
     source = [{"input_ids": row, "labels": row} for row in uneven]
     names = {"pc": pc, "transformers": transformers, "table": source, "collate": collate}
     exec(recipe("transformers.md", "class StreamTrainer"), names)
+    names["batches"].num_workers = workers
     seen = []
     model.register_forward_pre_hook(
         lambda _, __, batch: seen.append(batch["input_ids"].unique().tolist()), with_kwargs=True
@@ -68,3 +69,13 @@ if len(shares) > 1:
     torch.distributed.all_gather_object(shares, seen)
 first_pass = [batch for step in zip(*shares) for batch in step][:7]
 assert sorted(token for batch in first_pass for token in batch) == list(range(4, 28)), first_pass
+
+_, with_workers = train_from_stream(True, workers=2)
+shares = [seen[:10] + with_workers] * int(sys.argv[2])
+if len(shares) > 1:
+    torch.distributed.all_gather_object(shares, seen[:10] + with_workers)
+batches = [batch for step in zip(*shares) for batch in step]
+# The checkpoint is from the middle of an epoch. It has 7 batches, and on two ranks a copy.
+start = 7 if len(shares) == 1 else 16
+tokens = [token for batch in batches[start:] for token in batch]
+assert sorted(tokens[:24]) == list(range(4, 28)), batches
