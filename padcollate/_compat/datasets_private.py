@@ -35,22 +35,43 @@ def as_node(table: Any, node: int, nodes: int) -> Any:
 
 def shuffle_seeds(table: Any) -> list[str]:
     """The generator of each call of `shuffle`, also in the tables that this one mixes in."""
-    steps = _steps_named(table, "BufferShuffledExamplesIterable")
-    return [repr(step.generator.bit_generator.state["state"]) for step in steps]
+    shuffles = [step for step in _steps(_last_step(table)) if _is_a(step, "BufferShuffled")]
+    return [repr(step.generator.bit_generator.state["state"]) for step in shuffles]
 
 
-def skips_or_takes(table: Any) -> bool:
-    """Whether `skip` or `take` was called, which choose other rows once shards are shared out."""
-    return any(True for _ in _steps_named(table, "SkipExamplesIterable", "TakeExamplesIterable"))
+def counts_rows(table: Any) -> bool:
+    """Whether it has `skip`, `take` or `with_indices`, which count anew in each share of it."""
+    return any(_is_a(s, "Skip", "Take") or _has_indices(s) for s in _steps(_last_step(table)))
 
 
-def _steps_named(table: Any, *names: str) -> Iterator[Any]:
+def rows_depend_on_epoch(table: Any) -> bool:
+    """Whether it counts rows whose order changes, so that `skip` would leave others out."""
+    for step in _steps(_last_step(table)):
+        if _has_indices(step):
+            return True
+        if _is_a(step, "Skip", "Take") and any(hasattr(s, "shift_rngs") for s in _steps(step)):
+            return True
+    return False
+
+
+def _has_indices(step: Any) -> bool:
+    return bool(getattr(step, "with_indices", False))
+
+
+def _is_a(step: Any, *kinds: str) -> bool:
+    return type(step).__name__.removesuffix("ExamplesIterable") in kinds
+
+
+def _last_step(table: Any) -> Any:
     _check(table)
-    steps = [table._ex_iterable]
+    return table._ex_iterable
+
+
+def _steps(last: Any) -> Iterator[Any]:
+    """This step, and all that it reads from."""
+    steps = [last]
     while steps:
-        step = steps.pop()
-        if type(step).__name__ in names:
-            yield step
+        yield (step := steps.pop())
         steps += getattr(step, "ex_iterables", [])
         if hasattr(step, "ex_iterable"):
             steps.append(step.ex_iterable)

@@ -24,29 +24,42 @@ def seeds_for(key: bytes, number: int) -> Seeds:
     return struct.unpack("<3I", hashlib.blake2s(b"%b%d" % (key, number), digest_size=12).digest())
 
 
-def seed_generators(seeds: Seeds) -> None:
+def seed_generators(seeds: Seeds, *, numpys: np.random.MT19937 | None = None) -> None:
+    """Give `numpys` if the draws are to go on after another call of this."""
     torch.default_generator.manual_seed(seeds[0])
-    set_bit_generator(_numpys_stand_in())
+    set_bit_generator(numpys or _numpys_stand_in())
     np.random.seed(seeds[1])
     random.seed(seeds[2])
 
 
 class KeptGenerators:
-    """A context in which `seed_generators` may be called, and the program's draws are unharmed."""
+    """The generators as they are now. As a context, it puts them back at its end."""
 
-    def __enter__(self) -> None:
+    def __init__(self) -> None:
         self._torchs = torch.default_generator.get_state()
         self._pythons = random.getstate()
         self._numpys = get_bit_generator()
         self._normal = cached_normal()
 
-    def __exit__(self, *error: object) -> None:
+    def restore(self) -> None:
         torch.default_generator.set_state(self._torchs)
         random.setstate(self._pythons)
         set_bit_generator(self._numpys)
         if self._normal is not None:
             kept = {"has_gauss": 1, "gauss": self._normal}
             np.random.set_state(np.random.get_state(False) | kept)
+
+    def digest(self) -> bytes:
+        """It changes with any draw. It takes many times as long as keeping them does."""
+        numpys: Any = self._numpys.state["state"]
+        words = self._torchs.numpy().tobytes(), numpys["key"].tobytes()
+        return hashed(*words, numpys["pos"], self._pythons)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        self.restore()
 
 
 @functools.cache

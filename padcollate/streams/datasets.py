@@ -115,8 +115,11 @@ class BucketStream(Stream):
     **How a source is shared out**
 
     - A streaming `datasets` table deals its shards to the workers of all ranks. With fewer shards
-      than ranks, or after `skip` or `take`, ranks share a shard and each makes all of its rows. A
-      table that `split_dataset_by_node` has split stays as it is.
+      than ranks, ranks share a shard and each makes all of its rows. A table that
+      `split_dataset_by_node` has split stays as it is.
+    - `skip`, `take` and `with_indices` would choose other rows from a share of a table, so one
+      worker of each rank reads all of such a table. If its epoch could change that choice, as
+      after `shuffle().skip(n)`, its `set_epoch` is called only with `forward_epoch=True`.
     - A WebDataset pipeline splits itself, if it has `split_by_worker` and, on several ranks,
       `split_by_node`.
     - With `shard=False`, files and containers such as lists are this rank's own, and are shared
@@ -130,7 +133,7 @@ class BucketStream(Stream):
     compares ranks only inside `even_steps`.
 
     While the source is read, the global generators of torch, NumPy and `random` are seeded from
-    the epoch, the place in the file, and a base seed that is drawn from torch's generator. So a
+    the epoch, the file, and a base seed that is drawn from torch's generator. So a
     source may shuffle or augment with those. Any generator of its own must be seeded by the epoch.
 
     **Resuming**
@@ -143,7 +146,7 @@ class BucketStream(Stream):
       shortly before the first sample that is needed. Its state must be JSON of at most 100 kB, and
       is loaded into a copy. If that fails, or gives other samples, it is read from its start.
     - Any other source is read from its start. So is a table after `shuffle()`, because its state
-      leaves out its shuffle buffer.
+      leaves out its shuffle buffer, and a source that draws from the global generators.
 
     The source must give the same samples in the same order for the same epoch, which it should
     take from `set_epoch`. Other first samples are an error, and so are other file names or sizes,

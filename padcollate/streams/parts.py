@@ -8,8 +8,10 @@ from collections.abc import Callable, Container, Iterator, Sequence, Sized
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from padcollate._compat.datasets_private import shuffle_seeds
-from padcollate._util.generators import hashed, seed_generators, seeds_for
+from padcollate._util.generators import KeptGenerators, hashed, seed_generators, seeds_for
 from padcollate.streams.shares import Bookmark, Part, Share, SourceLayout
 from padcollate.streams.sightings import (
     SAMPLES_COMPARED,
@@ -120,8 +122,8 @@ class Cursor:
 class PartReader:
     """Reads a file chunk by chunk, and keeps the samples that are this part's.
 
-    The global generators are seeded for each chunk, so a source that draws from them gives every
-    reader the same samples, and gives them again after a resume.
+    Each file has the global generators to itself, seeded as it is opened. So a source that draws
+    from them gives every reader the same samples, and gives them again after a resume.
     """
 
     def __init__(self, cursor: Cursor, part: Part) -> None:
@@ -132,7 +134,9 @@ class PartReader:
         self.file = part.file
         self.is_shared = part.step > 1
         self.bookmarks = [part.bookmark] if part.bookmark else []
-        self._key = hashed(self._layout.seed, self._layout.owner, part.file)
+        # As the last chunk left them, and a digest of how they began.
+        self._generators: KeptGenerators | None = None
+        self._undrawn = b""
         self._earlier = list(part.earlier)
         self._items: Iterator[Sample] | None = None
         # The object whose `state_dict()` follows the items, and how many have been read.
@@ -191,7 +195,7 @@ class PartReader:
             # A source that keeps its own place would start the next pass from where it was left.
             while len(chunk) == self._layout.chunk and not self._source.has_files:
                 chunk = self._next_chunk()
-            self._items = self._stateful = None
+            self._items = self._stateful = self._generators = None
 
     def _first_chunk(self) -> list[Sample]:
         needed = next(iter(self._earlier), self._part.start)
@@ -215,14 +219,15 @@ class PartReader:
 
     def _chunk_at(self, bookmark: Bookmark | None) -> list[Sample]:
         self._offset = bookmark.offset if bookmark else 0
+        self._generators = None
         with self._reading():
             items = self._source.open(self._layout, self.file, bookmark and bookmark.state)
+            self._stateful = items if _can_restore_itself(items) else None
+            if self._stateful is not None and not self._layout.is_old:
+                self._undrawn = KeptGenerators().digest()
             self._items = iter(items)
-            if bookmark:  # the draws must not depend on whether it has just been opened
-                self._seed()
             chunk = list(islice(self._items, self._layout.chunk))
         self._offset += len(chunk)
-        self._stateful = items if _can_restore_itself(items) else None
         # A piece of a source that splits itself may well be empty in one epoch alone.
         is_whole = not self._layout.workers and self._layout.nodes < 2
         if is_whole and not bookmark and not isinstance(items, Sized):
@@ -243,20 +248,25 @@ class PartReader:
         self._offset += len(chunk)
         return chunk
 
-    def _reading(self) -> contextlib.AbstractContextManager[None]:
-        self._seed()
-        return self._source.shown_worker(self._layout, self.file)
-
-    def _seed(self) -> None:
-        if not self._layout.is_old:
-            seed_generators(seeds_for(self._key, self._offset))
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        layout = self._layout
+        if self._generators is not None:
+            self._generators.restore()
+        elif not layout.is_old:
+            seeds = seeds_for(hashed(layout.seed, layout.owner), self.file)
+            seed_generators(seeds, numpys=np.random.MT19937(0))
+        with self._source.shown_worker(layout, self.file):
+            yield
+        if not layout.is_old:
+            self._generators = KeptGenerators()
 
     def _saved_state(self) -> str | None:
-        """The source's state as JSON, if that is small."""
+        """The source's state as JSON, if that is small. It would leave out any random draws."""
         # Some sources' state_dict takes arguments, and some only raise.
         with contextlib.suppress(Exception):
             state = json.dumps(self._stateful.state_dict(), default=lambda array: array.tolist())
-            if len(state) <= _LONGEST_STATE:
+            if len(state) <= _LONGEST_STATE and KeptGenerators().digest() == self._undrawn:
                 return state
         self._stateful = None
         return None
@@ -272,7 +282,7 @@ class PartReader:
         if owner is None and not self.is_shared:
             return
         head = int(content_digest(first)[:15], 16) if total < 0 else -1
-        is_unique = owner is not None and not are_all_alike(first)
+        is_unique = owner is not None and not self._layout.is_old and not are_all_alike(first)
         splits_itself = self._layout.workers > 1 and not self._source.is_table
         owner = -1 if owner is None else owner
         sighting = Sighting(owner, self.file, head, total, is_unique, splits_itself)

@@ -4,6 +4,7 @@ Each worker holds its own copy of the stream, so only shared memory can carry th
 """
 
 import contextlib
+import os
 from typing import Any
 
 import torch
@@ -30,7 +31,8 @@ class Passes:
     """Counts epochs so that all the workers of a pass agree, whoever skipped those before it."""
 
     def __init__(self) -> None:
-        self._epochs = shared(torch.tensor([0, -1], device="cpu"))
+        self._cells = shared(torch.tensor([0, -1], device="cpu"))
+        self._process = os.getpid()
         shape = (2 * _WORKERS, 1 + len(Sighting._fields))
         self._board = shared(torch.zeros(shape, dtype=torch.int64, device="cpu"))
         self._opened = 0
@@ -73,7 +75,15 @@ class Passes:
         key = key or rows[0][0]
         return [Sighting(*row[1:]) for row in rows if key and row[0] == key]
 
+    @property
+    def _epochs(self) -> torch.Tensor:
+        """Ranks that one process has started with its stream must each count for themselves."""
+        if self._process != os.getpid() and get_worker_info() is None:
+            self._process = os.getpid()
+            self._cells, self._board = shared(self._cells.clone()), shared(self._board.clone())
+        return self._cells
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        shared(self._epochs)
+        shared(self._cells)
         shared(self._board)

@@ -84,7 +84,8 @@ class Source:
         return max(1, layout.workers) * max(1, layout.nodes)
 
     def set_epoch(self, epoch: int) -> None:
-        self._forward(self._producer, epoch)
+        if not self.is_table:  # only its copies are read
+            self._forward(self._producer, epoch)
 
     def open(self, layout: SourceLayout, file: int, state: str | None) -> Iterable[Any]:
         """A file's samples, from its start or from a bookmark's state."""
@@ -166,6 +167,8 @@ class Source:
 
     def _table_layout(self, rank: int, ranks: int, workers: int) -> SourceLayout:
         nodes = datasets_private.node_count(self._source)
+        counts_rows = datasets_private.counts_rows(self._source)
+        workers = 0 if counts_rows else workers
         if nodes == ranks:
             return SourceLayout(None, workers, nodes)
         if self.is_own or (nodes and ranks == 1):
@@ -177,8 +180,7 @@ class Source:
             )
         # It deals its shards to as many workers as it is shown, so it is shown those of all ranks.
         pieces = min(self._source.n_shards, ranks * max(1, workers))
-        is_whole = pieces == 1 or datasets_private.skips_or_takes(self._source)
-        return SourceLayout(None, 0 if is_whole else pieces, 1)
+        return SourceLayout(None, 0 if pieces == 1 or counts_rows else pieces, 1)
 
     def _opened(self, layout: SourceLayout, file: int) -> Any:
         items = self._source if is_iterable(self._source) else self._source()
@@ -195,7 +197,11 @@ class Source:
         return items
 
     def _forward(self, items: Any, epoch: int | None) -> None:
-        if epoch is not None and self.forward_epoch is not False and hasattr(items, "set_epoch"):
+        if epoch is None or self.forward_epoch is False or not hasattr(items, "set_epoch"):
+            return
+        # After shuffle().skip(n), another epoch would train on the rows that take(n) holds out.
+        would_leak = is_table(items) and datasets_private.rows_depend_on_epoch(items)
+        if self.forward_epoch or not would_leak:
             items.set_epoch(epoch)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -168,6 +168,6 @@ class StreamBatch(list[Any]):
 
     BATCHED_AGAIN = (
         "This stream makes its own batches, and the DataLoader is batching them again. "
-        "Use DataLoader(stream, batch_size=None, collate_fn=...). For transformers' Trainer, "
-        "return such a loader from get_train_dataloader, as the manual's recipe does."
+        "Use make_loader(stream, collate), or DataLoader(stream, batch_size=None, collate_fn=...). "
+        "For transformers' Trainer, follow the manual's recipe for a stream."
     )

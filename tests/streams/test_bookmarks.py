@@ -203,6 +203,11 @@ class Locked(Counting):
         self.lock = threading.Lock()
 
 
+class Drawing(Counting):
+    def __iter__(self):
+        return (sample for sample in super().__iter__() if random.random() > 0.02)
+
+
 class OneShot(Counting):
     def __iter__(self):
         return self
@@ -219,7 +224,7 @@ class OneShot(Counting):
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
-    "kind", [Shuffling, Lagging, WithArguments, NotJson, Huge, Upgraded, Locked, OneShot]
+    "kind", [Shuffling, Lagging, WithArguments, NotJson, Huge, Upgraded, Locked, OneShot, Drawing]
 )
 def test_a_source_that_cannot_restore_itself_is_read_from_its_start(kind):
     """All the samples have one length, so that only their contents tell them apart."""

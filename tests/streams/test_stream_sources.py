@@ -220,9 +220,47 @@ def test_a_table_that_is_split_in_another_way_is_refused():
     assert len(list(in_order(half))) == 200
 
 
-def test_skip_and_take_choose_the_same_rows_with_any_number_of_workers():
-    assert sorted(values(load(in_order(table().take(50)), 2))) == list(range(50))
-    assert sorted(values(load(in_order(table().skip(50)), 2))) == list(range(50, 400))
+SPLITS = {
+    "take": lambda t: (t.skip(50), t.take(50)),
+    "shuffled first": lambda t: (
+        t.shuffle(0, buffer_size=30).skip(50),
+        t.shuffle(0, buffer_size=30).take(50),
+    ),
+    "shuffled after": lambda t: (t.skip(50).shuffle(0, buffer_size=30), t.take(50)),
+    "indices": lambda t: (
+        t.filter(lambda _, n: n % 8 > 0, with_indices=True),
+        t.filter(lambda _, n: n % 8 == 0, with_indices=True),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SPLITS)
+def test_rows_that_a_table_holds_out_are_never_trained_on(name):
+    training, held_out = SPLITS[name](table(shards=7))
+    held = values(in_order(held_out, shuffle=False))
+    loader = load(in_order(training), 2)
+    epochs = [values(loader) for _ in range(3)]
+    assert [sorted(epoch + held) for epoch in epochs] == [list(range(400))] * 3
+    assert name != "shuffled after" or epochs[0] != epochs[1]
+
+
+@pytest.mark.parametrize(
+    ("seed", "draw"),
+    [
+        (random.seed, random.random),
+        (np.random.seed, np.random.randn),
+        (torch.manual_seed, lambda: torch.rand(())),
+    ],
+    ids=["random", "numpy", "torch"],
+)
+def test_a_source_that_seeds_the_global_generators_gets_the_draws_that_it_asked_for(seed, draw):
+    def read(file):
+        seed(file)
+        return (100 * file + n for n in range(99) if draw() > 0.5)
+
+    wanted = [n for file in range(5) for n in read(file)]
+    stream = pc.BucketStream(range(5), lambda _: 1, reader=read, budget=9, buffer_size=20)
+    assert sorted(n for batch in stream for n in batch) == wanted
 
 
 def test_if_torch_keeps_its_worker_elsewhere_that_is_an_error(monkeypatch):

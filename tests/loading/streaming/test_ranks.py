@@ -226,6 +226,17 @@ def test_ranks_that_hold_one_model_get_the_same_batches_and_draws():
     assert len(found[0][1]) == len(found[2][1])
 
 
+def counted_epochs(rank, stream):
+    time.sleep(0.2 * rank)
+    list(stream)
+    dist.barrier()
+    return pc.make_loader(stream).epoch
+
+
+def test_ranks_that_were_started_with_one_stream_each_count_its_epochs():
+    assert on_ranks(2, counted_epochs, bucketed(ROWS)) == [1, 1]
+
+
 def alone(rank):
     meeting.PATIENCE = 0.2
     if rank == 0:
