@@ -1,4 +1,4 @@
-"""The one use of a private NumPy name. A test pins it."""
+"""What NumPy's global generator does not tell in public. Tests pin both."""
 
 from typing import Any
 
@@ -20,3 +20,8 @@ def cached_normal() -> float | None:
     finally:
         _GLOBAL._bit_generator = generator
     return state["gauss"] if state["has_gauss"] else None
+
+
+def has_seed_sequence() -> bool:
+    """Whether its bit generator is as it was made, and `np.random.seed` has not been called."""
+    return _GLOBAL._bit_generator._seed_seq is not None

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
-from padcollate._compat.numpy_private import cached_normal
+from padcollate._compat.numpy_private import cached_normal, has_seed_sequence
 
 # One for each generator. With the same seed, their Mersenne Twisters would draw alike.
 Seeds = tuple[int, ...]
@@ -24,12 +24,29 @@ def seeds_for(key: bytes, number: int) -> Seeds:
     return struct.unpack("<3I", hashlib.blake2s(b"%b%d" % (key, number), digest_size=12).digest())
 
 
-def seed_generators(seeds: Seeds, *, numpys: np.random.MT19937 | None = None) -> None:
-    """Give `numpys` if the draws are to go on after another call of this."""
+def seed_generators(seeds: Seeds) -> None:
     torch.default_generator.manual_seed(seeds[0])
-    set_bit_generator(numpys or _numpys_stand_in())
+    set_bit_generator(_numpys_stand_in())
     np.random.seed(seeds[1])
     random.seed(seeds[2])
+
+
+def start_generators(seeds: Seeds) -> None:
+    """Seed them for draws that go on later, in a way that `reseed_untouched` can recognise."""
+    torch.default_generator.manual_seed(seeds[0])
+    set_bit_generator(np.random.MT19937(seeds[1]))
+    random.seed(seeds[2])
+    random.gauss(0, 1)  # this keeps a second value, which seeding clears
+
+
+def reseed_untouched(first: Seeds, seeds: Seeds) -> None:
+    """Seed those that nothing else has seeded since `start_generators(first)`."""
+    if torch.initial_seed() == first[0]:
+        torch.default_generator.manual_seed(seeds[0])
+    if has_seed_sequence():
+        np.random.seed(seeds[1])
+    if random.getstate()[-1] is not None:
+        random.seed(seeds[2])
 
 
 class KeptGenerators:

@@ -104,10 +104,11 @@ class BucketStream(Stream):
             shards before there is a process group, by torchrun's `RANK` and `WORLD_SIZE`.
         reader: Yields one file's samples. Workers and ranks then read different files. With fewer
             files than workers, those that share a file take its samples in turn.
-        forward_epoch: False if you call the source's or the reader's `set_epoch` yourself. By
-            default the stream calls it, if there is one. True makes it an error if there is none.
+        forward_epoch: Whether to call the source's or the reader's `set_epoch`. By default the
+            stream does if there is one, unless its `epoch` shows that you have called it.
         interleave: How many of its files a worker keeps open, so that batches mix them. By default
-            4, or 1 without `shuffle`. A worker mixes only its own files.
+            4, or 1 without `shuffle`. A worker mixes only its own files, and opens the next only
+            when one ends.
         rank, world_size: This process's place in a data-parallel group that is not the whole job.
 
     The other options are those of `BucketBatchSampler`.
@@ -121,20 +122,22 @@ class BucketStream(Stream):
       worker of each rank reads all of such a table. If its epoch could change that choice, as
       after `shuffle().skip(n)`, its `set_epoch` is called only with `forward_epoch=True`.
     - A WebDataset pipeline splits itself, if it has `split_by_worker` and, on several ranks,
-      `split_by_node`.
+      `split_by_node`, with no shuffle before those but `detshuffle`.
     - With `shard=False`, files and containers such as lists are this rank's own, and are shared
       out between its workers. Any other source must then split itself between the workers too.
     - Every reader of any other source reads all of it, and keeps every n-th sample. Inside it,
       `get_worker_info()` returns None. A set is sorted first.
 
-    Readers that share a source or a file must find the same first 16 samples in it, and the same
-    number in all. With `shard=False` they must find different first samples. Anything else is an
+    Readers that share a source or a file must find the same first 16 samples in it, and at its end
+    the same number and checksum. With `shard=False` they must find different first samples. Anything else is an
     error, and so is a source that is empty after it has given samples. A plain `DataLoader`
     compares ranks only inside `even_steps`.
 
     While the source is read, the global generators of torch, NumPy and `random` are seeded from
     the epoch, the file, and a base seed that is drawn from torch's generator. So a
     source may shuffle or augment with those. Any generator of its own must be seeded by the epoch.
+    The pieces of a source that splits itself draw alike until their first sample, so that they can
+    shuffle one list of files, and apart after that.
 
     **Resuming**
 

@@ -3,15 +3,20 @@
 import bisect
 import contextlib
 import json
+import zlib
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Sequence, Sized
 from itertools import islice
 from typing import Any
 
-import numpy as np
-
 from padcollate._compat.datasets_private import shuffle_seeds
-from padcollate._util.generators import KeptGenerators, hashed, seed_generators, seeds_for
+from padcollate._util.generators import (
+    KeptGenerators,
+    hashed,
+    reseed_untouched,
+    seeds_for,
+    start_generators,
+)
 from padcollate.streams.shares import Bookmark, Part, Share, SourceLayout
 from padcollate.streams.sightings import (
     SAMPLES_COMPARED,
@@ -31,8 +36,9 @@ _FILES_COMPARED = 8
 def changed_error(what: str) -> ValueError:
     return ValueError(
         f"{what} gives other samples than when the state was saved. To resume, a source must give "
-        "the same samples in the same order for the same epoch. Put it back as it was, and seed "
-        f"any generator of its own, or {START_ANEW}"
+        "the same samples in the same order for the same epoch. Put it back as it was, seed any "
+        f"generator of its own, and let it keep nothing from one pass to the next, such as a list "
+        f"that it shuffles in place. Or {START_ANEW}"
     )
 
 
@@ -134,7 +140,13 @@ class PartReader:
         self.file = part.file
         self.is_shared = part.step > 1
         self.bookmarks = [part.bookmark] if part.bookmark else []
-        # As the last chunk left them, and a digest of how they began.
+        # A source that splits itself may first shuffle its files, and all its pieces must do that
+        # alike. From its first sample on, each piece draws its own numbers.
+        self._starts_alike = self._source.splits_itself(self._layout) and not self._layout.is_old
+        self._own_seeds = seeds_for(hashed(self._layout.seed, self._layout.owner), part.file)
+        common = seeds_for(hashed(self._layout.seed), 0)
+        self._first_seeds = common if self._starts_alike else self._own_seeds
+        # The generators as the last chunk left them, and a digest of how they began.
         self._generators: KeptGenerators | None = None
         self._undrawn = b""
         self._earlier = list(part.earlier)
@@ -142,6 +154,8 @@ class PartReader:
         # The object whose `state_dict()` follows the items, and how many have been read.
         self._stateful: Any = None
         self._offset = 0
+        # Of a file that is read from its start. Two orders may have only their beginning alike.
+        self._checksum: int | None = None
         # The samples that have been read and not yet taken, with their indices.
         self._samples: list[Sample] = []
         self._indices: list[int] = []
@@ -176,6 +190,9 @@ class PartReader:
     def _read_on(self) -> None:
         chunk = self._first_chunk() if self._items is None else self._next_chunk()
         part, start, end = self._part, self._offset - len(chunk), self._offset
+        if self.is_shared and self._checksum is not None:
+            some = "" if self._source.is_container else content_digest(chunk[::SAMPLES_COMPARED])
+            self._checksum = zlib.crc32(f"{end}{some}".encode(), self._checksum)
         count = bisect.bisect_left(self._earlier, end)
         self._samples += [chunk[index - start] for index in self._earlier[:count]]
         self._indices += self._earlier[:count]
@@ -187,8 +204,8 @@ class PartReader:
             self._part = part._replace(start=max(part.start, end))
         if len(chunk) < self._layout.chunk and not part.is_at_end:
             self._part = self._part._replace(is_at_end=True)
-            if self.is_shared:
-                self._report([], total=end)
+            if self.is_shared and self._checksum is not None:
+                self._report([], whole=self._checksum)
         if len(chunk) < self._layout.chunk and (self._earlier or end < part.start):
             raise changed_error(self._source.name(self.file))
         if self._part.is_at_end and not self._earlier:
@@ -206,6 +223,7 @@ class PartReader:
                 if content_digest(chunk[:SAMPLES_COMPARED]) == self.bookmarks[0].digest:
                     return chunk
         self.bookmarks = []
+        self._checksum = None if self._layout.is_old else 0
         chunk = self._chunk_at(None)
         first = chunk[:SAMPLES_COMPARED]
         head = self._head(first)
@@ -214,7 +232,7 @@ class PartReader:
         self._part = self._part._replace(head=head)
         self._cursor.heads_wanted -= 1
         if self.is_shared or self._cursor.heads_wanted >= 0:
-            self._report(first, total=-1)
+            self._report(first, whole=-1)
         return chunk
 
     def _chunk_at(self, bookmark: Bookmark | None) -> list[Sample]:
@@ -223,10 +241,13 @@ class PartReader:
         with self._reading():
             items = self._source.open(self._layout, self.file, bookmark and bookmark.state)
             self._stateful = items if _can_restore_itself(items) else None
-            if self._stateful is not None and not self._layout.is_old:
-                self._undrawn = KeptGenerators().digest()
+            self._note_undrawn()
             self._items = iter(items)
-            chunk = list(islice(self._items, self._layout.chunk))
+            chunk = list(islice(self._items, 1))
+            if self._starts_alike:
+                self._draw_apart()
+            if chunk:
+                chunk += islice(self._items, self._layout.chunk - 1)
         self._offset += len(chunk)
         # A piece of a source that splits itself may well be empty in one epoch alone.
         is_whole = not self._layout.workers and self._layout.nodes < 2
@@ -254,12 +275,21 @@ class PartReader:
         if self._generators is not None:
             self._generators.restore()
         elif not layout.is_old:
-            seeds = seeds_for(hashed(layout.seed, layout.owner), self.file)
-            seed_generators(seeds, numpys=np.random.MT19937(0))
+            start_generators(self._first_seeds)
         with self._source.shown_worker(layout, self.file):
             yield
         if not layout.is_old:
             self._generators = KeptGenerators()
+
+    def _note_undrawn(self) -> None:
+        if self._stateful is not None:
+            self._undrawn = KeptGenerators().digest()
+
+    def _draw_apart(self) -> None:
+        if self._stateful is not None and KeptGenerators().digest() != self._undrawn:
+            self._stateful = None
+        reseed_untouched(self._first_seeds, self._own_seeds)
+        self._note_undrawn()
 
     def _saved_state(self) -> str | None:
         """The source's state as JSON, if that is small. It would leave out any random draws."""
@@ -277,15 +307,15 @@ class PartReader:
         lengths = [] if checksum is None else [float(self._cursor.length_fn(s)) for s in first]
         return hashed(checksum, lengths).hex() if len(set(lengths)) > 2 else content_digest(first)
 
-    def _report(self, first: list[Sample], total: int) -> None:
+    def _report(self, first: list[Sample], whole: int) -> None:
         owner = self._layout.owner
         if owner is None and not self.is_shared:
             return
-        head = int(content_digest(first)[:15], 16) if total < 0 else -1
+        head = int(content_digest(first)[:15], 16) if whole < 0 else -1
         is_unique = owner is not None and not self._layout.is_old and not are_all_alike(first)
         splits_itself = self._layout.workers > 1 and not self._source.is_table
         owner = -1 if owner is None else owner
-        sighting = Sighting(owner, self.file, head, total, is_unique, splits_itself)
+        sighting = Sighting(owner, self.file, head, whole, is_unique, splits_itself)
         self._cursor.sightings.append(sighting)
 
 

@@ -17,7 +17,7 @@ from padcollate.streams.sightings import Sighting
 _EPOCH_BITS = 40
 _TOKENS = 2**23 - 1
 _NEXT, _CHOSEN = range(2)
-# Each worker has a row for a file's head, and one for its total.
+# Each worker has a row for a file's head, and one for the whole of it.
 _WORKERS = 256
 
 
@@ -64,7 +64,7 @@ class Passes:
 
     def post(self, key: int, worker: int, sighting: Sighting) -> None:
         """`key` tells this pass from others."""
-        row = self._board[2 * (worker % _WORKERS) + (sighting.total >= 0)]
+        row = self._board[2 * (worker % _WORKERS) + (sighting.whole >= 0)]
         row[0] = 0
         row[1:] = torch.tensor(sighting, device="cpu")
         row[0] = key

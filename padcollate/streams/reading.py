@@ -65,7 +65,7 @@ class Recipe(NamedTuple):
         is_fixed = isinstance(self.batcher, FixedBatcher)
         chunk = self.buffer_size if is_fixed else self.buffer_size // _TURNS
         return layout._replace(
-            epoch=epoch if self.shuffle else None,
+            epoch=self.source.epoch_for(epoch) if self.shuffle else None,
             seed=int.from_bytes(key[:4], "little") >> 2,
             chunk=min(max(chunk, SAMPLES_COMPARED), _LONGEST_TURN),
         )

@@ -16,8 +16,8 @@ _VALUES_COMPARED = 256
 
 _ONE_ORDER = (
     "Each keeps every n-th sample of one order, so samples would be lost and repeated. Either:\n"
-    "- Make it give the same samples in every process. Seed any generator of its own, sort the "
-    "files that it lists, and have it open them anew for each pass.\n"
+    "- Make it give the same samples in every process. Seed any generator or shuffle of its own, "
+    "sort the files that it lists, and have it open them anew for each pass.\n"
     "- Or, if it already splits itself between workers and ranks, pass shard=False."
 )
 
@@ -28,9 +28,9 @@ class Sighting(NamedTuple):
     # The rank whose own source this is, or -1.
     owner: int
     file: int
-    # A digest of the first samples, and the number of all. Each is -1 if it is not known.
+    # A digest of the first samples, and one of some samples throughout. Each may be -1.
     head: int
-    total: int
+    whole: int
     # Whether another rank, or another worker, can have those samples only by mistake.
     is_unique_to_rank: bool
     is_unique_to_worker: bool
@@ -41,7 +41,7 @@ class Sightings:
 
     def __init__(self) -> None:
         self._heads: dict[tuple[int, int], int] = {}
-        self._totals: dict[tuple[int, int], int] = {}
+        self._wholes: dict[tuple[int, int], int] = {}
         self._finders: dict[int, tuple[int, int]] = {}
 
     def add(self, sightings: Iterable[Sighting]) -> None:
@@ -52,10 +52,9 @@ class Sightings:
                 raise ValueError(
                     f"The source gave two of its readers different first samples. {_ONE_ORDER}"
                 )
-            if seen.total >= 0 and self._totals.setdefault(file, seen.total) != seen.total:
+            if seen.whole >= 0 and self._wholes.setdefault(file, seen.whole) != seen.whole:
                 raise ValueError(
-                    f"The source gave one reader {self._totals[file]:,} samples and another "
-                    f"{seen.total:,}. {_ONE_ORDER}"
+                    f"The source gave two of its readers different later samples. {_ONE_ORDER}"
                 )
             if seen.is_unique_to_rank:
                 other = self._finders.setdefault(seen.head, file)

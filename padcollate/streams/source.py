@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import sys
+import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sized
 from types import SimpleNamespace
@@ -22,6 +23,8 @@ from padcollate.streams.shares import SourceLayout, packed, unpacked
 from padcollate.structure.kinds import inherits
 
 START_ANEW = "leave the state out, and start an epoch with set_epoch."
+# Kept on a source, which may outlive its loader, to tell our calls of `set_epoch` from others.
+_GIVEN_EPOCH = "_padcollate_epoch"
 
 
 class Source:
@@ -73,6 +76,17 @@ class Source:
         if not self.is_own:
             return SourceLayout(None, 0, 0)
         return SourceLayout(rank, 0 if self.has_files or self.is_container else workers, 0)
+
+    def splits_itself(self, layout: SourceLayout) -> bool:
+        """Whether that is the work of the user's own code."""
+        is_known = self.has_files or self.is_container or self.is_table
+        return layout.owner is not None and not is_known
+
+    def epoch_for(self, epoch: int) -> int:
+        """The epoch for the source's `set_epoch`: one that the program has given it, or this."""
+        own = _own_epoch(self._producer)
+        is_programs = own not in (0, getattr(self._producer, _GIVEN_EPOCH, 0))
+        return own if is_programs and not self.forward_epoch else epoch
 
     def is_shared(self, ranks: int) -> bool:
         """Whether so many ranks must all have the same source."""
@@ -199,10 +213,22 @@ class Source:
     def _forward(self, items: Any, epoch: int | None) -> None:
         if epoch is None or self.forward_epoch is False or not hasattr(items, "set_epoch"):
             return
-        # After shuffle().skip(n), another epoch would train on the rows that take(n) holds out.
-        would_leak = is_table(items) and datasets_private.rows_depend_on_epoch(items)
-        if self.forward_epoch or not would_leak:
-            items.set_epoch(epoch)
+        if (
+            is_table(items)
+            and not self.forward_epoch
+            and datasets_private.rows_depend_on_epoch(items)
+        ):
+            if epoch != items.epoch and datasets_private.shuffle_seeds(items):
+                warnings.warn(
+                    "This table repeats its order, since in another epoch skip, take or "
+                    "with_indices would choose other rows. Call shuffle() after skip and take, and "
+                    "leave with_indices out.",
+                    stacklevel=2,
+                )
+            return
+        if _own_epoch(items) != epoch and hasattr(items, "__dict__"):
+            vars(items)[_GIVEN_EPOCH] = epoch
+        items.set_epoch(epoch)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -227,10 +253,23 @@ def _check_is_split_once(table: Any, layout: SourceLayout) -> None:
 
 
 def _has_stage(source: Any, name: str) -> bool:
-    """Whether it is a WebDataset pipeline with this function of that library's."""
+    """Whether it is a WebDataset pipeline with this splitter, and no random stage before that."""
     if not inherits(type(source), "webdataset", "DataPipeline"):
         return False
-    return getattr(sys.modules["webdataset"], name) in source.pipeline
+    wds = sys.modules["webdataset"]
+    for stage in source.pipeline[1:]:
+        if stage is getattr(wds, name):
+            return True
+        is_splitter = stage in (wds.split_by_node, wds.split_by_worker, wds.single_node_only)
+        if not is_splitter and not isinstance(stage, wds.detshuffle):
+            break
+    return False
+
+
+def _own_epoch(source: Any) -> int:
+    """What a source's `set_epoch` has stored, under either of its usual names."""
+    epoch = getattr(source, "epoch", getattr(source, "_epoch", 0))
+    return max(0, epoch) if type(epoch) is int else 0
 
 
 def _is_one_shot(source: Any) -> bool:

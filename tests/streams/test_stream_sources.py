@@ -157,9 +157,17 @@ def test_a_source_that_shuffles_with_a_generator_of_its_own_is_an_error():
     assert "Seed any generator" in message and "pass shard=False" in message
 
 
-def test_a_source_that_gives_workers_different_numbers_of_samples_is_an_error():
-    stream = pc.BucketStream(lambda: range(100 + os.getpid() % 50), lambda _: 1, budget=9)
-    assert "samples and another" in loading_error(load(stream, 2), ValueError)
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda: range(100 + os.getpid() % 50),
+        lambda: [*range(50), *random.Random().sample(range(50, 300), 250)],
+    ],
+    ids=["more of them", "another order"],
+)
+def test_a_source_whose_readers_only_begin_alike_is_an_error(source):
+    stream = pc.BucketStream(source, lambda _: 1, budget=9)
+    assert "different later samples" in loading_error(load(stream, 2), ValueError)
 
 
 def test_a_pipeline_that_shuffles_and_splits_itself_gives_each_sample_once(tmp_path):
@@ -168,6 +176,17 @@ def test_a_pipeline_that_shuffles_and_splits_itself_gives_each_sample_once(tmp_p
     stream = pc.BucketStream(pipeline, lambda sample: len(sample["txt"]), budget=500)
     keys = [int(sample["__key__"]) for batch in load(stream, 2) for sample in batch]
     assert sorted(keys) == list(range(800))
+
+
+def test_a_pipeline_that_shuffles_before_it_splits_must_do_that_alike(tmp_path):
+    def loader(shuffle):
+        shards = wds.SimpleShardList(write_tars(tmp_path, shards=30, each=4))
+        pipeline = wds.DataPipeline(shards, shuffle, wds.split_by_worker, wds.tarfile_to_samples())
+        return load(pc.BucketStream(pipeline, lambda _: 1, budget=9), 2)
+
+    assert "its readers different" in loading_error(loader(wds.shuffle(100)), ValueError)
+    keys = [int(sample["__key__"]) for batch in loader(wds.detshuffle(100)) for sample in batch]
+    assert sorted(keys) == list(range(120))
 
 
 def write_tars(folder, shards, each):
@@ -234,6 +253,7 @@ SPLITS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:This table repeats its order")
 @pytest.mark.parametrize("name", SPLITS)
 def test_rows_that_a_table_holds_out_are_never_trained_on(name):
     training, held_out = SPLITS[name](table(shards=7))

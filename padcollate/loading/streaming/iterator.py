@@ -110,6 +110,7 @@ class StreamLoaderIterator(PassIterator):
         facts = settings | {"the epoch": self._position.epoch, "the step": self._position.steps}
         if recipe.source.is_shared(seat.ranks):
             facts |= recipe.source.identity()
+            facts["the source's epoch"] = recipe.source.epoch_for(self._position.epoch)
         shares = "".join(mark.share for own in self._position.marks for mark in own)
         meeting.agree(facts | {"the state's digest": zlib.crc32(shares.encode())}, None, _DIFFERENT)
         self._exchange = Exchange(loader._group)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from torch.utils.data import DataLoader
 
+from padcollate._compat.datasets_private import shuffle_seeds
 from padcollate._util.checks import check_int
 from padcollate.frameworks import accelerate, lightning
 from padcollate.loading.draws import BaseSeed
@@ -22,7 +23,7 @@ from padcollate.streams.datasets import Stream
 from padcollate.streams.even.exchange import place_in
 from padcollate.streams.passes import Passes
 from padcollate.streams.reading import Recipe, Seat
-from padcollate.streams.source import Source
+from padcollate.streams.source import Source, is_table
 
 
 class StreamOptions(NamedTuple):
@@ -141,7 +142,10 @@ def stream_loader(
         shuffle = recipe.shuffle
     else:
         batch_size = check_int("batch_size", batch_size)
-        source = Source(dataset, is_own=ranks.is_whole)
+        # In any epoch but the first, a table would reorder its shards.
+        keeps_order = shuffle is False or (is_table(dataset) and not shuffle_seeds(dataset))
+        forward_epoch = False if keeps_order else None
+        source = Source(dataset, is_own=ranks.is_whole, forward_epoch=forward_epoch)
         batcher = FixedBatcher(batch_size, options["drop_last"])
         ranks = LoaderRanks(None) if ranks.is_whole else ranks
         recipe = Recipe(source, _one, batcher, batch_size, True, seed, None, ranks, Passes())

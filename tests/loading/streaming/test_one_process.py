@@ -7,6 +7,7 @@ import pickle
 import random
 
 import datasets
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
@@ -182,6 +183,87 @@ def test_a_plain_dataset_gives_each_sample_once_to_two_workers(dataset):
     assert flat(pc.make_loader(dataset, numbers, batch_size=7, num_workers=2)) == EVERY
     dropped = list(pc.make_loader(dataset, numbers, batch_size=7, drop_last=True))
     assert dropped == [EVERY[start : start + 7] for start in range(0, 294, 7)]
+
+
+class ShufflesThenSplits(IterableDataset):
+    def __init__(self, shuffled, draw):
+        self.shuffled, self.draw = shuffled, draw
+
+    def __iter__(self):
+        info = get_worker_info()
+        for file in self.shuffled()[info.id :: info.num_workers]:
+            yield from ((number, float(self.draw())) for number in range(file, 300, 20))
+
+
+@pytest.mark.parametrize(
+    ("shuffled", "draw"),
+    [
+        (lambda: random.sample(range(20), 20), random.random),
+        (lambda: np.random.permutation(20), np.random.rand),
+        (lambda: torch.randperm(20), lambda: torch.rand((), dtype=torch.float64)),
+    ],
+    ids=["random", "numpy", "torch"],
+)
+def test_workers_that_split_a_shuffled_list_agree_on_it_and_augment_apart(shuffled, draw):
+    dataset = ShufflesThenSplits(shuffled, draw)
+    loader = pc.make_loader(dataset, list, batch_size=7, num_workers=2, shard=False)
+    first, second = flat(loader), flat(loader)
+    assert [number for number, _ in first] == [number for number, _ in second] == EVERY
+    assert len({noise for _, noise in first + second}) == 2 * 299
+
+
+@pytest.mark.parametrize(
+    ("seed", "draw"),
+    [
+        (random.seed, random.random),
+        (np.random.seed, np.random.rand),
+        (torch.manual_seed, lambda: torch.rand(())),
+    ],
+    ids=["random", "numpy", "torch"],
+)
+def test_workers_may_split_a_source_by_a_sequence_that_they_seed(seed, draw):
+    def source():
+        seed(0)
+        return (row for row in ROWS if int(2 * draw()) == get_worker_info().id)
+
+    assert flat(pc.make_loader(bucketed(source, shard=False), numbers, num_workers=2)) == EVERY
+
+
+class WithEpoch(IterableDataset):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter([self.epoch] * 2)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_datasets_epoch_is_the_one_that_the_program_gave_it_or_else_the_loaders(workers):
+    def new():
+        return pc.make_loader(dataset, max, batch_size=1, num_workers=workers)
+
+    dataset = WithEpoch()
+    loader = new()
+    assert [max(loader) for _ in range(3)] == [0, 1, 2]
+    (loader := new()).set_epoch(7)
+    assert [max(loader), max(loader)] == [7, 8]
+    for epoch in (3, 4):
+        dataset.set_epoch(epoch)
+        assert next(iter(loader := new())) == max(loader) == epoch
+
+
+def test_a_plain_table_changes_its_order_only_if_it_is_shuffled_and_not_for_evaluation():
+    def is_stable(source, **options):
+        loader = pc.make_loader(source, numbers, batch_size=50, **options)
+        return list(loader) == list(loader)
+
+    assert is_stable(table())
+    assert is_stable(table().shuffle(0), shuffle=False)
+    assert not is_stable(table().skip(9).shuffle(0))
+    with pytest.warns(UserWarning, match=r"Call shuffle\(\) after skip"):
+        assert is_stable(table().shuffle(0).skip(9))
 
 
 class Span(IterableDataset):
