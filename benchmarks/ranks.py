@@ -36,6 +36,8 @@ def _time_steps(rank: int, folder: str) -> None:
         "even": lambda: list(pc.even_steps([batch] * _STEPS)),
         "uneven": lambda: list(pc.even_steps([batch] * 2 * _STEPS * rank)),
     }
+    stream = pc.BucketStream(range(2 * 32 * _STEPS), lambda _: 1, batch_size=32)
+    works["stream"] = lambda: list(pc.make_loader(stream, len))
     # Not `race`, which would choose other numbers of calls on each rank.
     times: dict[str, list[float]] = {name: [] for name in works}
     for _, (name, work) in itertools.product(range(_ROUNDS), works.items()):
@@ -55,7 +57,8 @@ def _steps() -> None:
         pool.map(functools.partial(_time_steps, folder=folder), range(2), chunksize=1)
         times = json.loads(Path(folder, "0.json").read_text())
     report.table("even_steps on 2 ranks", "A step", "Time", "Time / one `all_reduce`", "Target")
-    for work, name in (("Both ranks have data", "even"), ("One gets a batch of 32 kB", "uneven")):
+    works = {"even": "Both ranks have data", "uneven": "One gets a batch of 32 kB"}
+    for name, work in (works | {"stream": "A stream's loader, with its batching"}).items():
         share = times[name] / times["all_reduce"]
         target = report.verdict("1.5x", share <= 1.5) if name == "even" else ""
         report.row(work, report.seconds(times[name]), report.ratio(share), target)

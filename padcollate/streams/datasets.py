@@ -129,9 +129,9 @@ class BucketStream(Stream):
       `get_worker_info()` returns None. A set is sorted first.
 
     Readers that share a source or a file must find the same first 16 samples in it, and at its end
-    the same number and checksum. With `shard=False` they must find different first samples. Anything else is an
-    error, and so is a source that is empty after it has given samples. A plain `DataLoader`
-    compares ranks only inside `even_steps`.
+    the same checksum of their number and order. With `shard=False` they must find different first
+    samples. Anything else is an error, and so is a source that is empty after it has given samples.
+    A plain `DataLoader` compares ranks only inside `even_steps`.
 
     While the source is read, the global generators of torch, NumPy and `random` are seeded from
     the epoch, the file, and a base seed that is drawn from torch's generator. So a

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -57,7 +56,7 @@ class Exchange:
             group = _shared_groups[dist.group.WORLD]
         self._group = group
         self.rank, self.size = place_in(group)
-        self._processes = self.size
+        self._usual = _Rows(self.size, _ROOM)
         self._peers = list(range(self.size))
 
     def join_as(self, rank: int, ranks: int) -> None:
@@ -103,21 +102,34 @@ class Exchange:
     def _global_rank(self, rank: int) -> int:
         return dist.get_global_rank(self._group, self._peers[rank])
 
-    def _all_bytes(self, own: bytes) -> list[Any]:
+    def _all_bytes(self, own: bytes) -> list[bytearray]:
         sized = len(own).to_bytes(_SIZE, "little") + own
-        rows = self._all_rows(sized, _ROOM)
-        ends = _SIZE + rows[:, :_SIZE].copy().view("<i8")[:, 0]
-        if ends.max() > _ROOM:
-            rows = self._all_rows(sized, int(ends.max()))
+        rows = self._usual.swapped(sized, self._group)
+        ends = [_SIZE + int.from_bytes(row[:_SIZE], "little") for row in rows]
+        if max(ends) > _ROOM:
+            rows = _Rows(len(rows), max(ends)).swapped(sized, self._group)
         return [row[_SIZE:end] for row, end in zip(rows, ends)]
 
-    def _all_rows(self, own: bytes, width: int) -> Any:
-        rows = np.empty((self._processes, width), np.uint8)
+
+class _Rows:
+    """Room for some bytes to go from each process to each."""
+
+    def __init__(self, processes: int, width: int) -> None:
+        self._processes = processes
+        self._width = width
+        self._sent = bytearray(processes * width)
+        self._received = bytearray(processes * width)
         # Gloo writes from another thread, which is not in inference mode.
         with torch.inference_mode(False):
-            row = torch.frombuffer(bytearray(own[:width].ljust(width)), dtype=torch.uint8)
-            dist.all_gather(list(torch.from_numpy(rows)), row, self._group)
-        return rows
+            self._input = torch.frombuffer(self._sent, dtype=torch.uint8)
+            self._output = torch.frombuffer(self._received, dtype=torch.uint8)
+
+    def swapped(self, own: bytes, group: Any) -> list[bytearray]:
+        """Gloo's `all_gather` passes round a ring, and takes three times as long as this."""
+        width = self._width
+        self._sent[:] = own[:width].ljust(width) * self._processes
+        dist.all_to_all_single(self._output, self._input, group=group)
+        return [self._received[n * width : (n + 1) * width] for n in range(self._processes)]
 
 
 def serialized(batch: Batch) -> bytes:

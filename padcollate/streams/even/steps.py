@@ -59,13 +59,12 @@ def even_steps(loader: Iterable[Batch], *, drop_last: bool = False, group: Any =
 
     **Cost**
 
-    While every rank has data, a step costs one `all_gather` of 2 kB on the CPU, and no batch is
-    read ahead. It passes round a ring, so its latency grows in proportion to the number of ranks,
-    and the group opens a socket between every two ranks.
+    While every rank has data, it sends each of the others 2 kB in a step, from the CPU, and no
+    batch is read ahead. The group opens a socket between every two ranks.
 
     Once some ranks have run out, other ranks load their batches and send them over gloo. A step
-    then takes one more `all_gather` for each batch that the busiest rank must load. If one rank of
-    eight has data left, it loads eight.
+    then takes one more round of messages for each batch that the busiest rank must load. If one
+    rank of eight has data left, it loads eight.
     """
     if not is_iterable(loader):
         raise TypeError(f"even_steps takes a loader or other iterable, not a {type_name(loader)}.")

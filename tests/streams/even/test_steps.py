@@ -77,7 +77,7 @@ def test_torchs_default_device_plays_no_part():
 
 def in_step(rank):
     calls, alive = [], weakref.WeakSet()
-    real = dist.all_gather
+    real = dist.all_to_all_single
 
     def batches():
         for _ in range(6):
@@ -85,14 +85,14 @@ def in_step(rank):
             calls.append("read")
             yield (lambda batch: alive.add(batch) or batch)(torch.ones(2))
 
-    exchange.dist.all_gather = lambda *a, **k: calls.append("gather") or real(*a, **k)
+    exchange.dist.all_to_all_single = lambda *a, **k: calls.append("gather") or real(*a, **k)
     for batch in pc.even_steps(batches()):
         calls.append("step")
         del batch
     return calls
 
 
-def test_a_step_costs_one_all_gather_and_reads_nothing_ahead():
+def test_a_step_costs_one_collective_and_reads_nothing_ahead():
     step = ["read", "gather", "step"]
     first = ["gather", "read", "gather", "gather", "step"]  # with two checks of the loaders
     assert on_ranks(2, in_step)[0] == [*first, *step * 5, "gather"]
