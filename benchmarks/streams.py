@@ -1,5 +1,6 @@
 """How well a stream's ranks are balanced, how fast it is read, and how large its state is."""
 
+import gc
 import json
 import tempfile
 import time
@@ -98,7 +99,10 @@ def _throughput(before: Any) -> None:
     title = f"An epoch of {_SAMPLES:,} token rows, against commit {RELEASE}"
     report.table(title, "Source", "Workers", "Samples a second", "Over its", "Target")
     with tempfile.TemporaryDirectory() as folder:
-        for name, make in _sources(Path(folder)).items():
+        sources = _sources(Path(folder))
+        # Otherwise whichever goes second in a round pays for a full collection of these objects.
+        gc.freeze()
+        for name, make in sources.items():
             for workers in (0, 1):
                 packages = {"now": pc, "before": before}
                 loaders = {key: make(p, num_workers=workers) for key, p in packages.items()}
