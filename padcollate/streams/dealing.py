@@ -72,5 +72,6 @@ def _joined(parts: list[Part], waiting: list[int]) -> Part:
         is_at_end=any(part.is_at_end for part in parts),
         earlier=sorted(waiting),
         head=next((part.head for part in parts if part.head), None),
+        tail=next(part.tail for part in parts if part.start == start),
         bookmark=min(bookmarks, default=None),
     )

@@ -2,34 +2,20 @@
 
 import bisect
 import contextlib
-import json
 import zlib
 from collections import deque
-from collections.abc import Callable, Container, Iterator, Sequence, Sized
-from itertools import islice
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
-from padcollate._compat.datasets_private import shuffle_seeds
-from padcollate._util.generators import (
-    KeptGenerators,
-    hashed,
-    reseed_untouched,
-    seeds_for,
-    start_generators,
-)
-from padcollate.streams.shares import Bookmark, Part, Share, SourceLayout
-from padcollate.streams.sightings import (
-    SAMPLES_COMPARED,
-    Sighting,
-    are_all_alike,
-    content_digest,
-)
-from padcollate.streams.source import START_ANEW, Source, is_table
+from padcollate._util.generators import hashed
+from padcollate.streams.chunks import OpenFile
+from padcollate.streams.shares import Part, Share
+from padcollate.streams.sightings import SAMPLES_COMPARED, Sighting, are_all_alike, content_digest
+from padcollate.streams.source import START_ANEW, Source
 from padcollate.structure.kinds import Sample
 
 # A bookmark is left after so many of a reader's chunks.
 _BOOKMARK_SPACING = 8
-_LONGEST_STATE = 100_000
 _FILES_COMPARED = 8
 
 
@@ -102,7 +88,6 @@ class Cursor:
 
     def left(self, files: Sequence[int], indices: Sequence[int]) -> dict[str, Any]:
         """A share's `parts`, `closed` and `queue`, given the samples that the buffer holds."""
-        # Each file's samples are in ascending order, but for those that were held.
         oldest: dict[int, int] = {}
         if any(part.bookmarks for part in (*self._closed, *self._open)):
             oldest = dict(sorted(zip(files, indices), reverse=True))
@@ -126,35 +111,19 @@ class Cursor:
 
 
 class PartReader:
-    """Reads a file chunk by chunk, and keeps the samples that are this part's.
-
-    Each file has the global generators to itself, seeded as it is opened. So a source that draws
-    from them gives every reader the same samples, and gives them again after a resume.
-    """
+    """Keeps those of a file's samples that are this part's, and checks that it has not changed."""
 
     def __init__(self, cursor: Cursor, part: Part) -> None:
         self._cursor = cursor
         self._source = cursor.source
-        self._layout: SourceLayout = cursor.layout
+        self._layout = cursor.layout
         self._part = part
         self.file = part.file
         self.is_shared = part.step > 1
         self.bookmarks = [part.bookmark] if part.bookmark else []
-        # A source that splits itself may first shuffle its files, and all its pieces must do that
-        # alike. From its first sample on, each piece draws its own numbers.
-        self._starts_alike = self._source.splits_itself(self._layout) and not self._layout.is_old
-        self._own_seeds = seeds_for(hashed(self._layout.seed, self._layout.owner), part.file)
-        common = seeds_for(hashed(self._layout.seed), 0)
-        self._first_seeds = common if self._starts_alike else self._own_seeds
-        # The generators as the last chunk left them, and a digest of how they began.
-        self._generators: KeptGenerators | None = None
-        self._undrawn = b""
         self._earlier = list(part.earlier)
-        self._items: Iterator[Sample] | None = None
-        # The object whose `state_dict()` follows the items, and how many have been read.
-        self._stateful: Any = None
-        self._offset = 0
-        # Of a file that is read from its start. Two orders may have only their beginning alike.
+        self._opened: OpenFile | None = None
+        # Of a shared file that is read from its start. Two orders may begin alike by chance.
         self._checksum: int | None = None
         # The samples that have been read and not yet taken, with their indices.
         self._samples: list[Sample] = []
@@ -188,44 +157,52 @@ class PartReader:
         return self._part._replace(earlier=earlier, bookmark=self.bookmarks[0] if usable else None)
 
     def _read_on(self) -> None:
-        chunk = self._first_chunk() if self._items is None else self._next_chunk()
-        part, start, end = self._part, self._offset - len(chunk), self._offset
-        if self.is_shared and self._checksum is not None:
-            some = "" if self._source.is_container else content_digest(chunk[::SAMPLES_COMPARED])
-            self._checksum = zlib.crc32(f"{end}{some}".encode(), self._checksum)
+        if self._opened is None:
+            self._opened = self._open()
+            chunk, self._opened.first_chunk = self._opened.first_chunk, []
+        else:
+            spacing = _BOOKMARK_SPACING * self._layout.chunk * self._part.step
+            chunk, bookmark = self._opened.read(with_bookmark=self._opened.offset % spacing == 0)
+            self.bookmarks += [bookmark] if bookmark else []
+        start, end = self._opened.offset - len(chunk), self._opened.offset
+        is_short = len(chunk) < self._layout.chunk
+
+        self._check_order(chunk, start, is_short)
+        self._keep_own(chunk, start)
+        if is_short and (self._earlier or end < self._part.start):
+            raise changed_error(self._source.name(self.file))
+        if not self._part.is_at_end:
+            self._part = self._part._replace(start=max(self._part.start, end), is_at_end=is_short)
+        if self._part.is_at_end and not self._earlier:
+            # A source that keeps its own place would start the next pass from where it was left.
+            while len(chunk) == self._layout.chunk and not self._source.has_files:
+                chunk, _ = self._opened.read()
+            self._opened = None
+
+    def _keep_own(self, chunk: list[Sample], start: int) -> None:
+        end = start + len(chunk)
         count = bisect.bisect_left(self._earlier, end)
         self._samples += [chunk[index - start] for index in self._earlier[:count]]
         self._indices += self._earlier[:count]
         del self._earlier[:count]
-        if not part.is_at_end:
-            later = part.indices(start, end)
-            self._samples += chunk[later.start - start :: part.step]
+        if not self._part.is_at_end:
+            later = self._part.indices(start, end)
+            self._samples += chunk[later.start - start :: self._part.step]
             self._indices += later
-            self._part = part._replace(start=max(part.start, end))
-        if len(chunk) < self._layout.chunk and not part.is_at_end:
-            self._part = self._part._replace(is_at_end=True)
-            if self.is_shared and self._checksum is not None:
-                self._report([], whole=self._checksum)
-        if len(chunk) < self._layout.chunk and (self._earlier or end < part.start):
-            raise changed_error(self._source.name(self.file))
-        if self._part.is_at_end and not self._earlier:
-            # A source that keeps its own place would start the next pass from where it was left.
-            while len(chunk) == self._layout.chunk and not self._source.has_files:
-                chunk = self._next_chunk()
-            self._items = self._stateful = self._generators = None
 
-    def _first_chunk(self) -> list[Sample]:
+    def _open(self) -> OpenFile:
         needed = next(iter(self._earlier), self._part.start)
         if self.bookmarks and self.bookmarks[0].offset <= needed:
             # A source's own state is only a shortcut, and may fail in any way.
             with contextlib.suppress(Exception):
-                chunk = self._chunk_at(self.bookmarks[0])
-                if content_digest(chunk[:SAMPLES_COMPARED]) == self.bookmarks[0].digest:
-                    return chunk
+                opened = OpenFile(self._source, self._layout, self.file, self.bookmarks[0])
+                found = content_digest(opened.first_chunk[:SAMPLES_COMPARED])
+                if found == self.bookmarks[0].digest:
+                    return opened
         self.bookmarks = []
-        self._checksum = None if self._layout.is_old else 0
-        chunk = self._chunk_at(None)
-        first = chunk[:SAMPLES_COMPARED]
+        self._checksum = 0 if self.is_shared and not self._layout.is_old else None
+        opened = OpenFile(self._source, self._layout, self.file, None)
+        first = opened.first_chunk[:SAMPLES_COMPARED]
         head = self._head(first)
         if self._part.head not in (None, head):
             raise changed_error(self._source.name(self.file))
@@ -233,73 +210,21 @@ class PartReader:
         self._cursor.heads_wanted -= 1
         if self.is_shared or self._cursor.heads_wanted >= 0:
             self._report(first, whole=-1)
-        return chunk
+        return opened
 
-    def _chunk_at(self, bookmark: Bookmark | None) -> list[Sample]:
-        self._offset = bookmark.offset if bookmark else 0
-        self._generators = None
-        with self._reading():
-            items = self._source.open(self._layout, self.file, bookmark and bookmark.state)
-            self._stateful = items if _can_restore_itself(items) else None
-            self._note_undrawn()
-            self._items = iter(items)
-            chunk = list(islice(self._items, 1))
-            if self._starts_alike:
-                self._draw_apart()
-            if chunk:
-                chunk += islice(self._items, self._layout.chunk - 1)
-        self._offset += len(chunk)
-        # A piece of a source that splits itself may well be empty in one epoch alone.
-        is_whole = not self._layout.workers and self._layout.nodes < 2
-        if is_whole and not bookmark and not isinstance(items, Sized):
-            self._source.check_not_spent(self.file, is_empty=not chunk)
-        return chunk
-
-    def _next_chunk(self) -> list[Sample]:
-        assert self._items is not None
-        spacing = _BOOKMARK_SPACING * max(self._layout.chunk, SAMPLES_COMPARED) * self._part.step
-        # With one sample in a chunk, a digest would say too little about a bookmark.
-        is_due = self._offset % spacing == 0 and not self._layout.is_old
-        with self._reading():
-            state = self._saved_state() if is_due and self._stateful is not None else None
-            chunk = list(islice(self._items, self._layout.chunk))
-        if state is not None and len(chunk) >= SAMPLES_COMPARED:
-            digest = content_digest(chunk[:SAMPLES_COMPARED])
-            self.bookmarks.append(Bookmark(self._offset, state, digest))
-        self._offset += len(chunk)
-        return chunk
-
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        layout = self._layout
-        if self._generators is not None:
-            self._generators.restore()
-        elif not layout.is_old:
-            start_generators(self._first_seeds)
-        with self._source.shown_worker(layout, self.file):
-            yield
-        if not layout.is_old:
-            self._generators = KeptGenerators()
-
-    def _note_undrawn(self) -> None:
-        if self._stateful is not None:
-            self._undrawn = KeptGenerators().digest()
-
-    def _draw_apart(self) -> None:
-        if self._stateful is not None and KeptGenerators().digest() != self._undrawn:
-            self._stateful = None
-        reseed_untouched(self._first_seeds, self._own_seeds)
-        self._note_undrawn()
-
-    def _saved_state(self) -> str | None:
-        """The source's state as JSON, if that is small. It would leave out any random draws."""
-        # Some sources' state_dict takes arguments, and some only raise.
-        with contextlib.suppress(Exception):
-            state = json.dumps(self._stateful.state_dict(), default=lambda array: array.tolist())
-            if len(state) <= _LONGEST_STATE and KeptGenerators().digest() == self._undrawn:
-                return state
-        self._stateful = None
-        return None
+    def _check_order(self, chunk: list[Sample], start: int, is_last: bool) -> None:
+        """Against that of the other readers, and against that before a resume."""
+        part, end = self._part, start + len(chunk)
+        if self._checksum is not None:
+            some = "" if self._source.is_container else content_digest(chunk[::SAMPLES_COMPARED])
+            self._checksum = zlib.crc32(f"{end}{some}".encode(), self._checksum)
+            if is_last:
+                self._report([], whole=self._checksum)
+        if chunk and end >= part.start and not self._source.has_files and not self._layout.is_old:
+            tail = content_digest(chunk[-1:])
+            if end == part.start and part.tail not in (None, tail):
+                raise changed_error(self._source.name(self.file))
+            self._part = part._replace(tail=tail)
 
     def _head(self, first: list[Sample]) -> str:
         """For a file on disk, lengths that vary show the order. Its samples may hold its path."""
@@ -317,11 +242,3 @@ class PartReader:
         owner = -1 if owner is None else owner
         sighting = Sighting(owner, self.file, head, whole, is_unique, splits_itself)
         self._cursor.sightings.append(sighting)
-
-
-def _can_restore_itself(items: Any) -> bool:
-    """The state of a table leaves its shuffle buffer out, and an iterator could not start again."""
-    is_stateful = hasattr(items, "state_dict") and hasattr(items, "load_state_dict")
-    if not is_stateful or isinstance(items, Iterator):
-        return False
-    return not (is_table(items) and shuffle_seeds(items))

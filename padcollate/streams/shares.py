@@ -61,8 +61,10 @@ class Part(NamedTuple):
     start: int = 0
     is_at_end: bool = False
     earlier: Sequence[int] = ()
-    # A digest of the file's first samples, by which a resume knows that it has the same order.
+    # Digests of the file's first samples and of the one before `start`, by which a resume knows
+    # that it has the same order.
     head: str | None = None
+    tail: str | None = None
     bookmark: Bookmark | None = None
 
     def indices(self, start: int, end: int) -> range:
@@ -103,7 +105,8 @@ class Share(NamedTuple):
         for name in _PARTS:
             listed[name] = [p._replace(earlier=_runs(p.earlier)) for p in getattr(self, name)]
         data = json.dumps(self._replace(**listed)).encode()
-        return packed(data, level=6 if len(data) > 1000 else 0)
+        # A plain dataset has a short share for each batch, and compressing would only cost time.
+        return packed(data, level=6 if self.files or self.queue else 0)
 
     @classmethod
     def of_text(cls, text: str) -> "Share":

@@ -338,9 +338,11 @@ def test_files_may_move_and_may_not_change(tmp_path, workers):
         resumed(from_disk(folder), state)
 
 
-def test_a_source_in_another_order_is_an_error_also_with_other_workers():
+@pytest.mark.parametrize("order", [EVERY[::-1], EVERY[:50] + EVERY[:49:-1]], ids=["all", "later"])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_source_in_another_order_is_an_error_also_with_other_workers(order, workers):
     _, state = taken(pc.make_loader(bucketed([[n] for n in EVERY]), numbers), 3)
-    other = pc.make_loader(bucketed([[n] for n in EVERY[::-1]]), numbers, num_workers=1)
+    other = pc.make_loader(bucketed([[n] for n in order]), numbers, num_workers=workers)
     assert "other samples" in loading_error(resumed(other, state), ValueError)
 
 
