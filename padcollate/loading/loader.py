@@ -116,10 +116,7 @@ class Loader(Preparable, DataLoader[Batch]):
         those of `BucketBatchSampler`'s state.
         """
         progress = self._progress
-        running = progress.unfinished_pass()
-        # Accelerate saves every prepared loader, and an evaluation that was left must start again.
-        if self._preparation is not None and not self._shuffles:
-            running = progress.held_pass()
+        running = self._pass_to_save()
         if running is not None and not running.is_over:
             progress.check_in_order("A state in the middle of an epoch")
         return progress.state(running)
@@ -185,6 +182,13 @@ class Loader(Preparable, DataLoader[Batch]):
     @property
     def _shuffles(self) -> bool:
         return self._progress.schedule.shuffling.shuffle
+
+    def _pass_to_save(self) -> Any:
+        """The pass that a state is in the middle of, or None."""
+        # Accelerate saves every prepared loader, and an evaluation that was left must start again.
+        if self._preparation is not None and not self._shuffles:
+            return self._progress.held_pass()
+        return self._progress.unfinished_pass()
 
     def _bookmark(self) -> Callable[[], None] | None:
         """For `prefetch`: a function that makes the state count only the batches read until now."""

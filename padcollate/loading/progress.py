@@ -41,7 +41,6 @@ class LoopProgress:
     is_chosen: Any
     # How many states have been loaded. A pass cannot go on after another.
     loads = 0
-    has_begun = False
     # The passes in a row that have given only the next epoch's first batch.
     peeks = 0
     # While `accumulate` reads its first step, all of which may be a peek.
@@ -72,6 +71,7 @@ class Progress(Epochs, LoopProgress):
 
     base_seed: BaseSeed
     loaded: LoadedState | None = None
+    has_begun: bool = False
 
     def choose(self, epoch: int, skip_batches: int) -> None:
         if lightning.is_calling():

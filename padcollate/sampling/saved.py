@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Set
 from typing import Any
 
+DAMAGED = "The state's record of its samples is damaged. Pass the state as state_dict() gave it."
+
 
 def plain(value: Any) -> Any:
     """As JSON would give it back. A trainer that moves a checkpoint may make tensors of numbers."""

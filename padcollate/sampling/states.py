@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from padcollate._util.checks import check_int
 from padcollate.sampling import old_states
-from padcollate.sampling.saved import check_format, check_settings, plain
+from padcollate.sampling.saved import DAMAGED, check_format, check_settings, plain
 from padcollate.sampling.schedule import Schedule, Steps
 
 FORMAT_VERSION = 3
@@ -19,11 +19,28 @@ FORMAT_VERSION = 3
 _KEYS = {"version", "epoch", "position", "settings"}
 _NEW_KEYS = {"left", "samples_left", "plan", "planned", "earlier_steps", "base_seed"}
 
-_DAMAGED = "The state's record of its samples is damaged. Pass the state as state_dict() gave it."
+
+class LoopPass:
+    """What a loader's loop, and anything that reads ahead of it, knows of any pass."""
+
+    position: Any
+    # Whether a loop holds it, and whether that loop has been told of its end.
+    is_held = False
+    has_ended = False
+
+    def bookmark(self) -> Callable[[], None]:
+        """A function that puts the pass back where it is now, for a reader that runs ahead."""
+        position, has_ended = self.position, self.has_ended
+
+        def rewind() -> None:
+            self.position = position
+            self.has_ended = has_ended
+
+        return rewind
 
 
 @dataclass
-class Pass:
+class Pass(LoopPass):
     """An epoch's steps, or those planned for the rest of one, and how many have been taken."""
 
     epoch: int
@@ -37,9 +54,6 @@ class Pass:
     def __post_init__(self) -> None:
         # Where the first batch that reaches the training loop is.
         self.start = self.position
-        # Whether a loader's loop holds it, and whether that loop has been told of its end.
-        self.is_held = False
-        self.has_ended = False
         # For Accelerate: the samples of the last step that are not copies.
         self.remainder = -1
         self._left: NDArray[Any] | None = None
@@ -52,16 +66,6 @@ class Pass:
     @property
     def is_begun(self) -> bool:
         return self.position > 0 or self.planned is not None
-
-    def bookmark(self) -> Callable[[], None]:
-        """A function that puts the pass back where it is now, for a reader that runs ahead."""
-        position, has_ended = self.position, self.has_ended
-
-        def rewind() -> None:
-            self.position = position
-            self.has_ended = has_ended
-
-        return rewind
 
     def left(self, samples: int, position: int) -> NDArray[Any]:
         """The copies of each sample that come after a position. A loader may ask at every step."""
@@ -138,7 +142,7 @@ def resumed(schedule: Schedule, state: dict[str, Any], later: int = 0) -> Pass:
 
     left = None if state["left"] is None else _decoded(state["left"], samples)
     if left is not None and left.sum() != state["samples_left"]:
-        raise ValueError(_DAMAGED)
+        raise ValueError(DAMAGED)
 
     steps = _steps_of(schedule, state)
     is_same = steps.digest == state["plan"]
@@ -150,7 +154,7 @@ def resumed(schedule: Schedule, state: dict[str, Any], later: int = 0) -> Pass:
         raise ValueError(f"The state's position, {position}, is past its epoch's end.")
     is_begun = position > 0 or state["planned"] is not None
     if is_begun and (left is None or steps.count_after(position) != state["samples_left"]):
-        raise ValueError(_DAMAGED)
+        raise ValueError(DAMAGED)
     return Pass(epoch, steps, position + later, state["planned"], state["earlier_steps"])
 
 
@@ -189,5 +193,5 @@ def _decoded(texts: Any, samples: int) -> NDArray[np.int64]:
                 np.unpackbits(data.reshape(-(-samples // 8)))[:samples].astype(np.int64) << digit
             )
     except (TypeError, ValueError):
-        raise ValueError(_DAMAGED) from None
+        raise ValueError(DAMAGED) from None
     return counts

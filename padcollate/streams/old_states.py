@@ -7,9 +7,10 @@ start, as that release read it, and that many batches are passed over.
 from collections.abc import Mapping
 from typing import Any
 
+from padcollate.sampling.saved import DAMAGED
 from padcollate.streams.dealing import Work
 from padcollate.streams.reading import Recipe, Seat
-from padcollate.streams.shares import DAMAGED, Share, SourceLayout
+from padcollate.streams.shares import Share, SourceLayout
 
 
 def old_share(recipe: Recipe, seat: Seat, epoch: int, state: Mapping[str, Any]) -> Share:

@@ -93,6 +93,13 @@ class Recipe(NamedTuple):
         state = _saved(random)
         return Share(layout, interleave, parts, queue, state, batches, cuts=listed_cuts(cuts))
 
+    def first_marks(
+        self, layout: SourceLayout, work: Work, seat: Seat, epoch: int, batches: int = 0
+    ) -> list[ShareMark]:
+        """Where each of this rank's readers starts on its share."""
+        shares = (self.share(layout, work, each, epoch, batches) for each in seat.of_workers())
+        return list(map(ShareMark.before, shares))
+
 
 class ShareReader:
     """Gives a share's batches from a mark on, and keeps `mark` at the last one given."""

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from padcollate.sampling.saved import DAMAGED
+
 # For each sample that has been given only in part, by file and index: its tokens that are left.
 Cuts = dict[tuple[int, int], list[tuple[int, int]]]
 
 _NUMBERS = ("queue", "files", "indices")
 _PARTS = ("parts", "closed")
-
-DAMAGED = "The state's record of its samples is damaged. Pass the state as state_dict() gave it."
 
 
 class SourceLayout(NamedTuple):

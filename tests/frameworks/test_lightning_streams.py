@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
 import padcollate as pc
+from tests.frameworks import test_lightning
 from tests.frameworks.test_lightning import Killed, batches, interrupted, unbroken
 from tests.jobs.with_lightning import ReleasedStream, Streamed, fit, new_trainer, stream_loader
 from tests.loading.streaming.test_one_process import Span, numbers
@@ -40,14 +41,9 @@ def test_the_recipe_of_an_earlier_release_now_resumes_in_the_middle_of_an_epoch(
         assert batches(resumed) == batches(whole)[steps:]
 
 
-class Validated(Streamed):
-    validations = 0
-
+class Validated(Streamed, test_lightning.Validated):
     def val_dataloader(self):
         return stream_loader(shuffle=False)
-
-    def validation_step(self, batch):
-        self.validations += len(batch["id"]) * (not self.trainer.sanity_checking)
 
 
 @pytest.mark.parametrize(

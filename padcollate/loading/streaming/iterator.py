@@ -149,9 +149,8 @@ class StreamLoaderIterator(PassIterator):
             marks, turn, mean = self._loaded.start(recipe, seat)
         else:
             layout = recipe.layout(seat, epoch, base_seed)
-            work = recipe.whole_work(layout)
-            shares = [recipe.share(layout, work, each, epoch) for each in seat.of_workers()]
-            marks, turn, mean = list(map(ShareMark.before, shares)), 0, None
+            marks = recipe.first_marks(layout, recipe.whole_work(layout), seat, epoch)
+            turn, mean = 0, None
         layout = Share.of_text(marks[0].share).layout
         if layout.epoch is not None:  # here first, since workers may share the source's epoch
             recipe.source.set_epoch(layout.epoch)

@@ -57,10 +57,7 @@ class StreamLoader(Loader):
 
     def state_dict(self) -> dict[str, Any]:
         progress = self._progress
-        running = progress.unfinished_pass()
-        # Accelerate saves every prepared loader, and an evaluation that was left must start again.
-        if self._preparation is not None and not self._shuffles:
-            running = progress.held_pass()
+        running = self._pass_to_save()
         base_seed = progress.base_seed.value
         latest = running or (None if progress.is_chosen else progress.latest)
         if latest is not None and (trained := latest.trained()):

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from padcollate._util.checks import check_int
 from padcollate.frameworks import torchdata
 from padcollate.loading.streaming.workers import Ticket
-from padcollate.sampling.saved import check_format, check_settings, plain
+from padcollate.sampling.saved import DAMAGED, check_format, check_settings, plain
 from padcollate.streams import iterator
 from padcollate.streams.dealing import work_left
 from padcollate.streams.reading import Recipe, Seat
-from padcollate.streams.shares import DAMAGED, Share, ShareMark
+from padcollate.streams.shares import Share, ShareMark
 from padcollate.streams.source import START_ANEW
 
 FORMAT_VERSION = 3
@@ -119,7 +119,7 @@ class SavedPosition:
 
     def start(self, recipe: Recipe, seat: Seat) -> tuple[list[ShareMark], int, float | None]:
         """This rank's marks, the worker that is next, and the mean batch size if it still holds."""
-        position, seats = self.position, seat.of_workers()
+        position = self.position
         if self._workers:
             return self._checkpoints_marks(recipe, seat), position.turns[0], None
         known = [mark for own in position.marks for mark in own]
@@ -142,8 +142,7 @@ class SavedPosition:
             return needed[0], position.turns[seat.rank], position.mean_batch_size
         work = work_left(mark for own in needed for mark in own)
         layout, batches = Share.of_text(needed[0][0].share).layout, position.steps * len(known)
-        shares = [recipe.share(layout, work, each, position.epoch, batches) for each in seats]
-        return list(map(ShareMark.before, shares)), 0, None
+        return recipe.first_marks(layout, work, seat, position.epoch, batches), 0, None
 
     def _check_source(self, recipe: Recipe, seat: Seat) -> None:
         if sources := self.position.sources:
@@ -185,10 +184,8 @@ def _position(state: dict[str, Any]) -> Position:
     try:
         marks = [list(map(ShareMark.of_text, own)) for own in state["readers"]]
         ranks, workers = state["settings"]["world_size"], state["settings"]["workers"]
-        is_whole = len(marks) == len(state["turns"]) == ranks and len(state["sources"]) in (
-            1,
-            ranks,
-        )
+        is_whole = len(marks) == len(state["turns"]) == ranks
+        is_whole &= len(state["sources"]) in (1, ranks)
         is_whole &= {len(own) for own in marks} - {0} == {workers}
         is_whole &= set(state["turns"]) <= set(range(workers))
         is_whole &= all(len(source) == 2 for source in state["sources"])

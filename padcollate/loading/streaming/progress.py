@@ -1,27 +1,26 @@
 """Where a stream's loader is: its next epoch, its running pass, and any loaded state."""
 
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 from padcollate.frameworks import lightning
 from padcollate.loading.draws import BaseSeed
 from padcollate.loading.progress import LoopProgress
 from padcollate.loading.streaming.positions import Position, SavedPosition
+from padcollate.sampling.states import LoopPass
 from padcollate.streams.passes import Passes
 
 # Lightning may have read one batch ahead of a step that it has not finished.
 _MOST_UNTRAINED = 2
 
 
-class StreamPass:
+class StreamPass(LoopPass):
+    position: Position
+
     def __init__(self, position: Position, settings: dict[str, Any], trainer: Any) -> None:
         self.epoch = position.epoch
         self.position = position
         self.settings = settings
-        # Whether a loop holds it, and whether that loop has been told of its end.
-        self.is_held = False
-        self.has_ended = False
         # A Lightning trainer that reads ahead, and its count of steps as this pass began.
         self._trainer = trainer
         self._first_step = position.steps
@@ -54,16 +53,6 @@ class StreamPass:
         if steps >= self.position.steps:
             return None
         return next(position for position in self._recent if position.steps >= steps)
-
-    def bookmark(self) -> Callable[[], None]:
-        """A function that puts the pass back where it is now, for a reader that runs ahead."""
-        position, has_ended = self.position, self.has_ended
-
-        def rewind() -> None:
-            self.position = position
-            self.has_ended = has_ended
-
-        return rewind
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_trainer": None, "is_held": False}
@@ -112,7 +101,6 @@ class StreamProgress(LoopProgress):
         running.begin()
         self.latest = self.reading = running
         self.loaded = self._peeked = None
-        self.has_begun = True
         self.peeks = 0
 
     def load(self, loaded: SavedPosition) -> None:
