@@ -39,9 +39,9 @@ def check_dataset(
             map-style dataset is then read twice. An iterable one is read once, and its typical
             samples are chosen from the first 256. Whether a whole batch fits in the `rows` of a
             `PackRows` is not checked, because that depends on the sampler.
-        num_workers: The number of worker processes that read the samples. An iterable dataset is
-            read in the main process if it does not split itself between workers, or if `collate` is
-            given.
+        num_workers: The number of worker processes that read the samples. An iterable dataset
+            other than a stream is read by one of them. If `collate` is given, any iterable dataset
+            is read in the main process.
         limit: Read only this many samples, from the start.
         progress: Whether to show a progress bar.
         batch_size: The batch size for the report's estimates of padding and memory.
