@@ -20,6 +20,7 @@ SECTIONS = (
     "device",
     "ranks",
     "tokens",
+    "trainer",
     "audio",
     "seeking",
     "crops",

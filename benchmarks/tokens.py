@@ -58,7 +58,7 @@ def run() -> None:
         return_flash_attn_kwargs=True, return_seq_idx=True
     )
     for work, padding_free, stock, least in (
-        ("Padding 32 samples", False, transformers.DataCollatorForSeq2Seq(tokenizer), 8),
+        ("Padding 32 samples", False, transformers.DataCollatorForSeq2Seq(tokenizer), 9),
         ("The same, padding-free", True, flattening, 5),
     ):
         ours = pc.TransformersCollate(tokenizer, model=model, padding_free=padding_free)

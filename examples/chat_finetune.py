@@ -1,7 +1,8 @@
-"""Fine-tune a small chat model with LoRA, on the assistant's turns only, packed and padding-free.
+"""Fine-tune a small chat model with LoRA, on the assistant's turns only, in batches with a budget.
 
     python examples/chat_finetune.py               # on chats that it makes
     python examples/chat_finetune.py CHATS.jsonl   # on your own
+    torchrun --nproc-per-node=2 examples/chat_finetune.py CHATS.jsonl --resume
 
 Each line of the file is {"messages": [{"role": "user", "content": "..."}, ...]}. It needs
 transformers, accelerate, datasets and peft, and downloads the model (270 MB).
@@ -21,14 +22,18 @@ import padcollate as pc
 Chat = list[dict[str, str]]
 
 
+class BucketTrainer(pc.TrainerMixin, transformers.Trainer): ...
+
+
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("chats", nargs="?", type=Path, help="a JSONL file")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--out", type=Path, default=Path("chat-out"))
-    parser.add_argument("--capacity", type=int, default=160, help="tokens in a step, at least")
+    parser.add_argument("--budget", type=int, default=160, help="tokens in a batch, at least")
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--learning-rate", type=float, default=1e-3)
+    parser.add_argument("--resume", action="store_true", help="from the last checkpoint in --out")
     return parser.parse_args()
 
 
@@ -39,7 +44,7 @@ def made_up_chats() -> datasets.Dataset:
             {"role": "user", "content": f"What comes after {number}?"},
             {"role": "assistant", "content": f"Beep! {number + 1}. Boop!"},
         ]
-        for number in range(40)
+        for number in range(44)
     ]
     return datasets.Dataset.from_dict({"messages": chats})
 
@@ -91,32 +96,30 @@ def main() -> None:
     adapter = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", lora_alpha=16)
     model = peft.get_peft_model(model, adapter)
 
-    collate = pc.TransformersCollate(
-        tokenizer, model=model, labels="assistant_masks", padding_free=True
-    )
-    lengths = pc.measure_lengths(table, "input_ids")
-    capacity = max(options.capacity, int(lengths.max()))
-    loader = pc.make_loader(table, collate, lengths=lengths, capacity=capacity, shuffle=True)
-
-    class PackingTrainer(transformers.Trainer):
-        def get_train_dataloader(self) -> Any:
-            return self.accelerator.prepare(loader)
-
+    collate = pc.TransformersCollate(tokenizer, model=model, labels="assistant_masks")
+    batching = {"budget": max(options.budget, int(pc.measure_lengths(table, "input_ids").max()))}
+    train, held_out = table.train_test_split(0.1, seed=0).values()
     arguments = transformers.TrainingArguments(
         options.out,
         num_train_epochs=options.epochs,
         learning_rate=options.learning_rate,
         logging_steps=0.1,
-        save_strategy="no",
+        eval_strategy="epoch",
+        save_steps=0.25,
+        save_total_limit=2,
+        use_cpu=not torch.accelerator.is_available(),
     )
+    trainer = BucketTrainer(model, arguments, collate, train, held_out, batching=batching)
+
     first = chats[0]["messages"]
     question = first[: max(i for i, turn in enumerate(first) if turn["role"] == "assistant")]
-    print("Before:", repr(reply(question, model, tokenizer)))
-    trainer = PackingTrainer(model, arguments, train_dataset=table, processing_class=tokenizer)
-    trainer.train()
+    say = trainer.accelerator.print
+    say("Before:", repr(reply(question, model, tokenizer)))
+    trainer.train(resume_from_checkpoint=options.resume)
     trainer.save_model()
-    print("After:", repr(reply(question, model, tokenizer)))
-    print(f"The adapter is in {options.out}")
+    say("After:", repr(reply(question, model, tokenizer)))
+    say(f"The held-out loss is {trainer.evaluate()['eval_loss']:.6f}.")
+    say(f"The adapter is in {options.out}")
 
 
 if __name__ == "__main__":

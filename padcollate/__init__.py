@@ -46,6 +46,7 @@ _HOMES = {
     "Stats": "sampling",
     "StreamIterator": "streams.iterator",
     "StructureMismatchError": "errors",
+    "TrainerMixin": "huggingface.trainer.mixin",
     "TransformersCollate": "huggingface.transformers_collate",
     "accumulate": "loading.accumulation",
     "available": "registry",
@@ -59,7 +60,7 @@ _HOMES = {
     "pack_lengths": "sampling",
     "prefetch": "device.prefetcher",
     "register": "registry",
-    "to_transformers": "huggingface.model_inputs",
+    "to_transformers": "huggingface.to_transformers",
 }
 _SUBMODULES = ("audio", "testing", "vision")
 
@@ -85,7 +86,8 @@ if TYPE_CHECKING:
         StructureMismatchError as StructureMismatchError,
     )
     from padcollate.fields.field import Field as Field
-    from padcollate.huggingface.model_inputs import to_transformers as to_transformers
+    from padcollate.huggingface.to_transformers import to_transformers as to_transformers
+    from padcollate.huggingface.trainer.mixin import TrainerMixin as TrainerMixin
     from padcollate.huggingface.transformers_collate import (
         TransformersCollate as TransformersCollate,
     )

@@ -59,12 +59,23 @@ def manual():
     return {name: [[kind, code] for kind, code, _ in found[name]] for name in found if found[name]}
 
 
+# The steps that the changelog lists, as changes to the released examples.
+UPGRADES = {'attention="varlen"\n': 'attention="varlen", model=model\n'}
+
+
+def upgraded(code):
+    for old, new in UPGRADES.items():
+        code = code.replace(old, new)
+    return code
+
+
 def released_examples():
     """The last release's pages, but for those whose examples `test_examples` runs unchanged."""
     today = list(manual().values())
     for path in sorted(ROOT.glob("tests/stored/*/manual-*.json")):
         for name, blocks in json.loads(path.read_text()).items():
             if blocks not in today:
+                blocks = [(kind, upgraded(code)) for kind, code in blocks]
                 yield pytest.param(name, blocks, id=f"{path.parent.name}-{name}")
 
 

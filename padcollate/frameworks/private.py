@@ -6,7 +6,7 @@ from typing import Any
 
 def private(owner: Any, name: str) -> Any:
     if not hasattr(owner, name):
-        kind = owner if isinstance(owner, ModuleType) else type(owner)
+        kind = owner if isinstance(owner, ModuleType | type) else type(owner)
         library = getattr(kind, "__module__", kind.__name__).partition(".")[0]
         raise RuntimeError(
             f"padcollate needs {kind.__name__}.{name}, which this version of "

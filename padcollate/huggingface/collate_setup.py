@@ -4,7 +4,8 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from padcollate.huggingface.model_facts import ModelFacts, Task
+from padcollate.huggingface.model_facts import ModelFacts, Task, read_model, require_transformers
+from padcollate.huggingface.model_inputs import check_keeps_documents_apart
 from padcollate.huggingface.sample_fields import Side
 from padcollate.structure.kinds import inherits, type_name
 
@@ -19,6 +20,8 @@ class Setup:
     tokenizer: Any
     extractor: Any
     model: ModelFacts | None
+    # True also for a model of the user's own, of which there are no facts.
+    has_model: bool
     padding_free: bool
     multiple_of: int | None
     boundaries: tuple[int, ...] | None
@@ -27,7 +30,7 @@ class Setup:
     def of(
         cls,
         given: Any,
-        model: ModelFacts | None,
+        model: Any,
         padding_free: bool,
         multiple_of: int | None,
         boundaries: tuple[int, ...] | None,
@@ -40,7 +43,9 @@ class Setup:
                 f"{type_name(given)}. Load one with AutoTokenizer.from_pretrained(name)."
             )
         processor = None if given is tokenizer or given is extractor else given
-        return cls(processor, tokenizer, extractor, model, padding_free, multiple_of, boundaries)
+        facts = None if model is None else read_model(model)
+        layout = (padding_free, multiple_of, boundaries)
+        return cls(processor, tokenizer, extractor, facts, model is not None, *layout)
 
     @property
     def task(self) -> Task:
@@ -54,66 +59,53 @@ class Setup:
         return bool(self.model.config.is_encoder_decoder)
 
     @property
+    def may_pool_by_pad_id(self) -> bool:
+        """Whether an unseen model may be a decoder's classifier, to judge by its tokenizer."""
+        if self.has_model or self.has_decoder or self.processor is not None:
+            return False
+        marks = (self.tokenizer.cls_token, self.tokenizer.sep_token)
+        return self.tokenizer.eos_token is not None and marks == (None, None)
+
+    @property
     def side(self) -> Side:
         is_exact = self.model is None or self.model.takes_left_padding
         return "left" if self.tokenizer.padding_side == "left" and is_exact else "right"
 
+    @property
+    def has_changed_side(self) -> bool:
+        return bool(self.side != self.tokenizer.padding_side) and not self.padding_free
+
     def pad_id(self) -> int:
         if self.model is not None and self.model.pools_by_pad_id:
-            if self.model.pad_id is None or self.model.pad_id < 0:
-                raise ValueError(
-                    f"{self.model.name} finds each sample's last token by its config's pad id, "
-                    "and has none. Set model.config.pad_token_id = tokenizer.pad_token_id, or "
-                    "tokenizer.eos_token_id if there is no pad token."
-                )
-            return self.model.pad_id
-        pad: int | None = self.tokenizer.pad_token_id
-        if pad is None and not self.padding_free:
-            raise ValueError(
-                "The tokenizer has no pad token. Set tokenizer.pad_token = tokenizer.eos_token: "
-                "padding is identified by length, so real end tokens keep their labels."
-            )
-        return pad or 0
+            return self.model.pad_id()
+        return self.tokenizer.pad_token_id or 0
 
     def check(self) -> None:
         """Refuse a layout that cannot be right for the model, before any batch is made."""
         if self.padding_free:
-            self._check_padding_free()
-        elif self.extractor is None:
-            self.pad_id()
-            self._warn_of_left_padding()
-
-    def _warn_of_left_padding(self) -> None:
-        if self.tokenizer.padding_side != "left":
+            check_keeps_documents_apart(self.model, "padding_free=True")
             return
-        if self.model is None:
-            text = (
-                "The tokenizer pads on the left, which shifts positions and makes a language model "
-                "predict its first label from padding. Pass model= to have both corrected."
+        if self.extractor is not None:
+            return
+        self.pad_id()  # a classifier's config must have one
+        if self.tokenizer.pad_token_id is None and not (self.model and self.model.pools_by_pad_id):
+            raise ValueError(
+                "The tokenizer has no pad token. Set tokenizer.pad_token = tokenizer.eos_token: "
+                "padding is identified by length, so real end tokens keep their labels."
             )
-        elif not self.model.takes_left_padding:
-            text = (
+        if self.side == "left":
+            require_transformers("Left padding")
+            if self.model is None:
+                raise ValueError(
+                    "The tokenizer pads on the left, which changes the results of many models. "
+                    "Pass the transformers model as model=, to have that allowed for, or set "
+                    'tokenizer.padding_side = "right".'
+                )
+        elif self.model is not None and self.has_changed_side:
+            warnings.warn(
                 f"Left padding may change the results of {self.model.name}, so batches are padded "
-                'on the right. Set tokenizer.padding_side = "right" to silence this warning.'
-            )
-        else:
-            return
-        warnings.warn(text, stacklevel=4)
-
-    def _check_padding_free(self) -> None:
-        if self.model is None:
-            raise ValueError(
-                "padding_free=True needs model=, to check that it keeps documents apart."
-            )
-        if self.model.leak:
-            raise ValueError(
-                f"padding_free=True is refused for {self.model.name}: {self.model.leak}.\n"
-                "To pad instead, leave out padding_free.\n"
-                "To go on without padding, give the samples their labels, and use this function "
-                "once it has passed "
-                "padcollate.testing.assert_isolated(model, collate, samples):\n"
-                "  def collate(samples):\n"
-                '      return to_transformers(Ragged()(samples), attention="varlen")'
+                'on the right. Set tokenizer.padding_side = "right" to silence this warning.',
+                stacklevel=3,
             )
 
 

@@ -57,9 +57,7 @@ def take_images(fields: Fields, setup: Setup) -> dict[str, Tensor]:
     return {name: _joined(name, column, family) for name, column in columns.items()}
 
 
-def check_images_arrived(
-    batch: dict[str, Any], ids: Column, tokens: list[int], strict: bool
-) -> None:
+def check_images_arrived(batch: dict[str, Any], ids: Column, tokens: list[int]) -> None:
     """With no images at all, a model reads the placeholders as text, and says nothing."""
     if not tokens:
         return
@@ -68,13 +66,12 @@ def check_images_arrived(
         return
     if not any((batch[IDS] == token).any() for token in tokens):
         return
-    fact = (
-        "there are placeholders for images or other media, and no sample has a tensor of them. A "
-        "datasets table drops any field that its first row lacks, so give text-only rows None"
+    raise ids.make_error(
+        CollateError,
+        "there are placeholders for images or other media, and no sample has a tensor of them",
+        advice="A datasets table drops any field that its first row lacks, so give text-only rows "
+        "None. If your own code fills the placeholders in, pass the tokenizer and no model.",
     )
-    if strict:
-        raise ids.make_error(CollateError, fact)
-    ids.warn(fact)  # the user's own code may fill them in
 
 
 def _check_stackable(fields: Fields, setup: Setup) -> None:

@@ -3,35 +3,45 @@
 from collections.abc import Mapping
 from typing import Any
 
-from padcollate.huggingface.collate_setup import Setup
-from padcollate.huggingface.labels import Labeller
-from padcollate.huggingface.model_facts import Task
-from padcollate.huggingface.padding_free import IGNORED
+from torch import Tensor
+
+from padcollate.huggingface.model_facts import IGNORED, ModelFacts, Task
 
 
-def label_count(batch: Mapping[str, Any], setup: Setup, labeller: Labeller) -> int:
+class UnknownLossError(ValueError):
+    """The model's head is not known, and its labels do not show what its loss is a mean over."""
+
+
+def token_labels(batch: Mapping[str, Any], task: Task, model: ModelFacts | None) -> int | None:
+    """The number of label tokens, or None if the loss is a mean over samples."""
     if "shift_labels" in batch:
-        return int((batch["shift_labels"] != IGNORED).sum())
-    labels = batch.get("labels", batch.get("start_positions"))
-    if labels is None:
-        raise ValueError(
-            f"count_labels needs 'labels', and the batch has: {', '.join(map(repr, batch))}. Give "
-            "the samples labels, or accumulate a count function of your own."
-        )
-    has_one_for_each_sample = setup.task in (Task.PER_SAMPLE, Task.MULTIPLE_CHOICE)
-    if labels.is_floating_point() and (has_one_for_each_sample or labels.ndim == 1):
-        return len(labels)
-    if labeller.predicts_next:
-        return int((labels[..., 1:] != IGNORED).sum())
-    counts_each = setup.task is Task.PER_TOKEN or setup.has_decoder or labeller.choice == "mlm"
-    if counts_each or has_one_for_each_sample or labels.ndim == 1:
-        return int((labels != IGNORED).sum())
-    if setup.model is None:
-        raise ValueError(
-            "count_labels must know whether the model shifts its labels. Give TransformersCollate "
-            "the model: TransformersCollate(tokenizer, model=model)."
-        )
-    raise ValueError(
-        f"count_labels does not know what the loss of {setup.model.name} is a mean over. Give "
-        "accumulate a count function of your own, or none, to weigh every sample the same."
-    )
+        return _count(batch["shift_labels"])
+    labels = batch.get("labels")
+    if not isinstance(labels, Tensor) or labels.ndim < 2:
+        return None
+    if task in (Task.PER_SAMPLE, Task.MULTIPLE_CHOICE):
+        return None
+    if task is Task.LANGUAGE_MODEL:
+        return _count(labels[..., 1:])
+    if task in (Task.PER_TOKEN, Task.UNSHIFTED, Task.SEQ2SEQ):
+        return _count(labels)
+    if labels.is_floating_point() or labels.ndim > 2 or (model and model.is_ctc):
+        return None
+    # A head on an encoder has no reason to shift its labels.
+    is_aligned = labels.shape == getattr(batch.get("input_ids"), "shape", None)
+    if model and is_aligned and not model.is_decoder:
+        return _count(labels)
+    name = f"the head on {model.name}" if model else "this model"
+    raise UnknownLossError(f"It is not known whether the loss of {name} shifts its labels.")
+
+
+def labelled_share(batch: Mapping[str, Any]) -> float:
+    """Of samples with one label each, the share that the loss counts."""
+    labels = batch.get("labels")
+    if not isinstance(labels, Tensor) or labels.ndim != 1 or labels.is_floating_point():
+        return 1.0
+    return _count(labels) / len(labels)
+
+
+def _count(labels: Tensor) -> int:
+    return int((labels != IGNORED).sum())

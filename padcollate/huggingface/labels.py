@@ -10,8 +10,7 @@ from padcollate.errors import CollateError
 from padcollate.fields.column import Column
 from padcollate.huggingface.collate_setup import Setup
 from padcollate.huggingface.images import check_images_arrived, placeholder_ids
-from padcollate.huggingface.model_facts import Task
-from padcollate.huggingface.padding_free import IGNORED
+from padcollate.huggingface.model_facts import IGNORED, Task, require_transformers
 from padcollate.huggingface.sample_fields import IDS, MASKS, Fields, is_numeric
 
 LabelChoice = Literal["causal", "assistant_masks", "completion_mask", "mlm"]
@@ -20,9 +19,22 @@ DEFAULT_MLM_PROBABILITY = 0.15
 # BERT hides 80% of the chosen tokens, swaps 10% for random ones, and leaves the rest as they are.
 _HIDDEN, _HIDDEN_OR_SWAPPED = 0.8, 0.9
 
+_UNSHIFTED = (
+    "The loss of {} does not shift its labels, so it would learn to copy its input. Leave labels= "
+    'out, and give each sample "labels": input_ids[1:] + [-100].'
+)
+_CUT_OFF = "Leave out the samples whose answers truncation has cut off"
+NO_LABELS = (
+    f"{_CUT_OFF}. If that is not the cause, check that the chat template marks the answers with "
+    "{% generation %}."
+)
+
 
 class Labeller:
     """`prepare` runs before the tokens are laid out, and `finish` changes the result in place."""
+
+    # True where a batch with no label is weighed zero.
+    allows_unlabelled = False
 
     def __init__(self, choice: LabelChoice | None, mlm_probability: float, setup: Setup) -> None:
         check_choice("labels", choice, (None, *get_args(LabelChoice)))
@@ -33,6 +45,7 @@ class Labeller:
         self.choice = choice
         self.mlm_probability = mlm_probability
         self.predicts_next = setup.task is Task.LANGUAGE_MODEL or choice not in (None, "mlm")
+        self._model = setup.model
         self._masker = _Masker(setup.tokenizer, mlm_probability) if choice == "mlm" else None
         self._placeholders = placeholder_ids(setup)
         self._knows_placeholders = bool(self._placeholders) or setup.processor is not None
@@ -42,6 +55,8 @@ class Labeller:
         if self.choice is None:
             return
         self._check_fields(fields)
+        if has_images:
+            require_transformers(f"labels={self.choice!r} with images")
         if has_images and not self._knows_placeholders:
             raise CollateError(
                 f"labels={self.choice!r} must know which tokens stand for images. Give "
@@ -58,7 +73,7 @@ class Labeller:
 
     def finish(self, batch: dict[str, Any], ids: Column) -> None:
         """`ids` is the samples' field, for warnings and errors."""
-        check_images_arrived(batch, ids, self._placeholders, strict=self.choice is not None)
+        check_images_arrived(batch, ids, self._placeholders)
         if self.choice is not None:
             self._ignore_what_is_not_trained_on(batch)
         if self._masker is not None:
@@ -70,12 +85,17 @@ class Labeller:
             mask = batch.get(name)
             is_per_token = isinstance(mask, Tensor) and mask.shape == labels.shape
             if is_per_token and ((mask == 0) & (labels != IGNORED)).any():
-                ids.warn(
-                    f"some tokens have a label where {name!r} is 0, so the model also trains on "
-                    f"the prompts. To leave those out, pass labels={name!r}"
+                raise ids.make_error(
+                    CollateError,
+                    f"some tokens have a label where {name!r} is 0, so the model would train on "
+                    "the prompts",
+                    advice=f"To leave those out, pass labels={name!r}. To train on them, leave the "
+                    "mask out of the samples.",
                 )
-        if self.choice is not None or self.predicts_next:
-            self._warn_if_unlabelled(labels, ids)
+        if self._model is not None and self._model.task is Task.UNSHIFTED:
+            _refuse_copies(labels, batch[IDS], self._model.name)
+        if (self.choice is not None or self.predicts_next) and not self.allows_unlabelled:
+            self._check_has_label(labels, ids)
 
     def _check_fields(self, fields: Fields) -> None:
         option = f"labels={self.choice!r}"
@@ -107,25 +127,21 @@ class Labeller:
         labels = batch["labels"]
         if self.choice in MASKS:
             labels.masked_fill_(batch.pop(self.choice) != 1, IGNORED)
-        if "attention_mask" in batch:
-            labels.masked_fill_(batch["attention_mask"] == 0, IGNORED)
         for placeholder in self._placeholders:
             labels.masked_fill_(batch[IDS] == placeholder, IGNORED)
 
-    def _warn_if_unlabelled(self, labels: Tensor, ids: Column) -> None:
+    def _check_has_label(self, labels: Tensor, ids: Column) -> None:
         targets = labels[..., 1:] if self.predicts_next else labels
         # The last column settles most batches, at a fraction of the cost.
         if _has_label(targets[..., -1:]) or _has_label(targets) or not targets.numel():
             return
-        cause = "Check that truncation has not cut the answers off"
-        if self.choice == "assistant_masks":
-            cause += ", and that the chat template marks them with {% generation %}"
-        elif self.choice == "mlm":
-            cause = "Use larger batches, or raise mlm_probability"
-        ids.warn(
-            f"no token of this batch has a label (labels={self.choice!r}), so the model learns "
-            f"nothing from it, and its loss may be NaN. {cause}"
-        )
+        fact = "no token of this batch has a label"
+        if self.choice in MASKS:
+            lines = ids.describe_samples(range(len(ids.values)))
+            reason = f"{fact}, since {self.choice!r} marks none"
+            raise ids.make_error(CollateError, reason, lines, advice=NO_LABELS)
+        # The samples' own labels may say so on purpose, and `accumulate` weighs such a batch zero.
+        ids.warn(f"{fact}, so the model learns nothing from it, and its loss is NaN. {_CUT_OFF}")
 
 
 class _Masker:
@@ -149,8 +165,20 @@ class _Masker:
     def mask(self, batch: dict[str, Any], source: Column) -> None:
         ids, labels = batch[IDS].view(-1), batch["labels"].view(-1)
         candidates = (labels != IGNORED).nonzero()[:, 0]
+        marked = batch.pop("special_tokens_mask", None)
+
+        def ordinary(places: Tensor) -> Tensor:
+            is_special = torch.isin(ids[places], self._special.to(ids.device))
+            return ~is_special if marked is None else ~is_special & (marked.view(-1)[places] == 0)
+
         draws = torch.rand(len(candidates), device=ids.device) / self._probability
         drawn = (draws < 1).nonzero()[:, 0]
+        drawn = drawn[ordinary(candidates[drawn])]
+        if not len(drawn):
+            # With no label the loss would be NaN, so the token with the lowest draw is hidden.
+            drawn = ordinary(candidates).nonzero()[:, 0]
+            drawn = drawn[draws[drawn].argsort()[:1]]
+            draws[drawn] = 0
         places, draws = candidates[drawn], draws[drawn]
         originals = ids[places]
         if not torch.equal(originals, labels[places]):
@@ -159,14 +187,17 @@ class _Masker:
                 'the samples have other labels than their ids, which labels="mlm" would replace',
                 advice="To train on those labels, leave labels= out.",
             )
-        is_special = torch.isin(originals, self._special.to(ids.device))
-        if "special_tokens_mask" in batch:
-            is_special |= batch.pop("special_tokens_mask").view(-1)[places] != 0
         picks = torch.randint(len(self._ordinary), (len(places),), device="cpu")
         shown = torch.where(draws < _HIDDEN, self._mask_id, self._ordinary[picks].to(ids.device))
-        ids[places] = torch.where(is_special | (draws >= _HIDDEN_OR_SWAPPED), originals, shown)
+        ids[places] = torch.where(draws < _HIDDEN_OR_SWAPPED, shown, originals)
         labels.fill_(IGNORED)
-        labels[places] = originals.masked_fill_(is_special, IGNORED)
+        labels[places] = originals
+
+
+def _refuse_copies(labels: Tensor, ids: Tensor, model: str) -> None:
+    is_labelled = labels != IGNORED
+    if is_labelled.sum() > len(labels) and torch.equal(labels[is_labelled], ids[is_labelled]):
+        raise CollateError(f"The labels are the input ids. {_UNSHIFTED.format(model)}")
 
 
 def _holds_numbers(column: Column) -> bool:
@@ -183,6 +214,8 @@ def _check_model(choice: LabelChoice, setup: Setup) -> None:
     model = setup.model
     if model is None or model.task in (Task.UNKNOWN, Task.BASE):
         return
+    if choice != "mlm" and model.task is Task.UNSHIFTED:
+        raise ValueError(_UNSHIFTED.format(model.name))
     is_masked_lm = model.task is Task.PER_TOKEN and "ForTokenClassification" not in model.name
     if choice == "mlm" and not is_masked_lm:
         raise ValueError(f'labels="mlm" is for a masked language model, and this is {model.name}.')

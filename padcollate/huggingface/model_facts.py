@@ -9,8 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from padcollate.huggingface.padding_free import IGNORED
 from padcollate.structure.kinds import inherits, type_name
+
+# The label that transformers' losses leave out.
+IGNORED = -100
+# The oldest transformers that is tested. Before it, some models let documents see each other,
+# `generate` misreads left padding, and processors do not name their placeholders.
+OLDEST_TRANSFORMERS = (5, 6)
 
 # In these families tokens interact only through attention, which respects `position_ids` or
 # `cu_seq_lens`. A test runs each of them.
@@ -24,22 +29,24 @@ _PADDING_FREE_FAMILIES = """
 PADDING_FREE_FAMILIES = tuple(_PADDING_FREE_FAMILIES.split())
 # These encoders look for documents in `position_ids` too. Others, such as ModernBERT, do not.
 PADDING_FREE_ENCODERS = ("bert", "camembert", "electra", "roberta", "xlm-roberta")
-# The oldest transformers version in which each was tested to be safe. In 5.3, these five let one
-# document attend to another.
+# These need a later transformers than the oldest, in which one document attends to another.
 _SAFE_FROM = dict.fromkeys(["afmoe", "biogpt", "gpt_bigcode", "gpt_oss", "opt"], (5, 27))
 _SAFE_FROM |= dict.fromkeys(PADDING_FREE_ENCODERS, (5, 27))
-_OTHERS_SAFE_FROM = (5, 3)
 _BASE = "PreTrainedModel"
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 _MASKING_KERNELS = ("eager", "sdpa", "flex_attention")
 # Left padding is exact for these with no `position_ids`.
 _RELATIVE_FAMILIES = ("bloom", "mpt", "mamba", "mamba2", "falcon_mamba", "xlnet")
+# Their loss compares each label with the logits at its own place, as a decoder half's does.
+_UNSHIFTED_FAMILIES = ("cpmant", "xlm", "xlnet")
 _PER_SAMPLE_HEADS = ("ForSequenceClassification", "ForAudioClassification", "ForQuestionAnswering")
 
 
 class Task(Enum):
     # It predicts each label from the tokens before it.
     LANGUAGE_MODEL = auto()
+    # A language model whose labels must come shifted.
+    UNSHIFTED = auto()
     # It has a decoder, and labels of their own length.
     SEQ2SEQ = auto()
     PER_TOKEN = auto()
@@ -48,6 +55,9 @@ class Task(Enum):
     # No head at all.
     BASE = auto()
     UNKNOWN = auto()
+
+
+_PER_TOKEN_OUTPUT = (Task.PER_TOKEN, Task.BASE)
 
 
 @dataclass(frozen=True)
@@ -93,14 +103,49 @@ class ModelFacts:
         return self.is_decoder and "ForSequenceClassification" in self.name
 
     @property
-    def pad_id(self) -> int | None:
+    def generates(self) -> bool:
+        """Whether it continues its input, which then must end at the row's end."""
+        return self.task in (Task.LANGUAGE_MODEL, Task.UNSHIFTED)
+
+    @property
+    def is_ctc(self) -> bool:
+        return "ForCTC" in self.name
+
+    @property
+    def sums_its_loss(self) -> bool:
+        return self.is_ctc and getattr(self.config, "ctc_loss_reduction", None) == "sum"
+
+    def pad_id(self) -> int:
+        """For a model that `pools_by_pad_id`."""
         pad: int | None = getattr(self.config.get_text_config(), "pad_token_id", None)
+        if pad is None or pad < 0:
+            raise ValueError(
+                f"{self.name} finds each sample's last token by its config's pad id, and has "
+                "none. Set model.config.pad_token_id = tokenizer.pad_token_id, or "
+                "tokenizer.eos_token_id if there is no pad token."
+            )
         return pad
 
 
-def read_model(given: Any) -> ModelFacts:
-    """`given` may be wrapped, as by PEFT, DDP or `torch.compile`."""
-    model = _unwrapped(given)
+def require_transformers(feature: str) -> None:
+    if reason := _too_old(OLDEST_TRANSFORMERS):
+        raise ValueError(f"{feature} {reason}. Upgrade it: pip install --upgrade transformers")
+
+
+def _too_old(oldest: tuple[int, int]) -> str | None:
+    version = sys.modules["transformers"].__version__
+    if tuple(map(int, version.split(".")[:2])) >= oldest:
+        return None
+    return f"needs transformers {oldest[0]}.{oldest[1]} or later, and this is {version}"
+
+
+def read_model(given: Any) -> ModelFacts | None:
+    """`given` may be wrapped, as by PEFT, DDP or `torch.compile`. None for a user's own model."""
+    if not isinstance(given, torch.nn.Module):
+        raise TypeError(f"model must be a transformers model, not a {type_name(given)}.")
+    model: Any = next(filter(_is_pretrained, given.modules()), None)
+    if model is None:
+        return None
     name = _stock_name(model)
     task = _task(model, name)
     if task is Task.BASE and not _passes_keywords(given):
@@ -126,12 +171,8 @@ def read_model(given: Any) -> ModelFacts:
     )
 
 
-def _unwrapped(given: Any) -> Any:
-    if isinstance(given, torch.nn.Module):
-        for module in given.modules():
-            if inherits(type(module), "transformers", _BASE):
-                return module
-    raise TypeError(f"model must be a transformers model, not a {type_name(given)}.")
+def _is_pretrained(module: torch.nn.Module) -> bool:
+    return inherits(type(module), "transformers", _BASE)
 
 
 def _stock_name(model: Any) -> str:
@@ -142,8 +183,15 @@ def _stock_name(model: Any) -> str:
 
 def _positions(given: Any, model: Any) -> tuple[bool, bool]:
     """Whether a decoder needs `position_ids` after left padding, and whether it is then exact."""
-    # Models that see images work out positions for themselves.
-    if model.config.model_type in _RELATIVE_FAMILIES or hasattr(model.config, "vision_config"):
+    text = model.config.get_text_config()
+    # Chunks of attention count from the row's start, and a recurrent block reads the padding.
+    is_chunked = "chunked_attention" in (getattr(text, "layer_types", None) or ())
+    if is_chunked or "recurrent" in (getattr(text, "block_types", None) or ()):
+        return False, False
+    # Models that see images work out positions for themselves, but only some allow for padding.
+    is_relative = getattr(text, "rope_parameters", None) or text.model_type == "opt"
+    sees_images = hasattr(model.config, "vision_config")
+    if text.model_type in _RELATIVE_FAMILIES or (sees_images and is_relative):
         return False, True
     if _counts_from_pad(given) or not _takes(model, "position_ids"):
         return False, False
@@ -191,9 +239,15 @@ def _task(model: Any, name: str) -> Task:
         return Task.PER_SAMPLE
     if "ForTokenClassification" in name or "ForMaskedLM" in name:
         return Task.PER_TOKEN
-    if model.can_generate() or name.endswith("ForCausalLM"):
-        return Task.SEQ2SEQ if model.config.is_encoder_decoder else Task.LANGUAGE_MODEL
-    return Task.BASE if model.base_model is model else Task.UNKNOWN
+    if not model.can_generate() and not name.endswith("ForCausalLM"):
+        return Task.BASE if model.base_model is model else Task.UNKNOWN
+    config = model.config
+    if config.is_encoder_decoder:
+        return Task.SEQ2SEQ
+    is_decoder_half = hasattr(config, "decoder_layers") or hasattr(config, "num_decoder_layers")
+    if is_decoder_half or config.model_type in _UNSHIFTED_FAMILIES:
+        return Task.UNSHIFTED
+    return Task.LANGUAGE_MODEL
 
 
 def _is_decoder(model: Any, task: Task) -> bool:
@@ -201,7 +255,7 @@ def _is_decoder(model: Any, task: Task) -> bool:
 
     if model.config.is_encoder_decoder:
         return False
-    if task is Task.LANGUAGE_MODEL:
+    if task in (Task.LANGUAGE_MODEL, Task.UNSHIFTED):
         return True
     family = model.config.model_type
     if family in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
@@ -233,7 +287,7 @@ def _shift(model: Any) -> Shift | None:
 
 
 def _leak(given: Any, model: Any, task: Task) -> str | None:
-    config, version = model.config, sys.modules["transformers"].__version__
+    config = model.config
     others = sorted(set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS)
     kernel = str(getattr(config, "_attn_implementation", None))
     inner = model.base_model
@@ -241,7 +295,7 @@ def _leak(given: Any, model: Any, task: Task) -> str | None:
         return "it gives one result for each row"
     if others:
         return f"its {' and '.join(others)} layers may carry one document into the next"
-    is_known_encoder = config.model_type in PADDING_FREE_ENCODERS and task is Task.PER_TOKEN
+    is_known_encoder = config.model_type in PADDING_FREE_ENCODERS and task in _PER_TOKEN_OUTPUT
     if config.model_type not in PADDING_FREE_FAMILIES and not is_known_encoder:
         return f"{config.model_type!r} is not among the families that are known to be safe"
     if not type(inner).__module__.startswith("transformers.") or task is Task.UNKNOWN:
@@ -253,7 +307,5 @@ def _leak(given: Any, model: Any, task: Task) -> str | None:
         return "its attention is not causal"
     if kernel not in _MASKING_KERNELS and "flash" not in kernel:
         return f"its attention, {kernel!r}, is not one of transformers' own"
-    oldest = _SAFE_FROM.get(config.model_type, _OTHERS_SAFE_FROM)
-    if tuple(map(int, version.split(".")[:2])) < oldest:
-        return f"it needs transformers {oldest[0]}.{oldest[1]} or later, and this is {version}"
-    return None
+    reason = _too_old(_SAFE_FROM.get(config.model_type, OLDEST_TRANSFORMERS))
+    return reason and f"it {reason}"

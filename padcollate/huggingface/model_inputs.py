@@ -1,265 +1,218 @@
-"""Turn a batch into the keyword arguments of a transformers model."""
+"""From padded or joined tokens to a model's inputs, with the masks, positions and labels it needs.
 
-from collections.abc import Mapping
-from typing import Any, Literal
+`TransformersCollate` and `to_transformers` both end here.
+"""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from padcollate._util.checks import check_choice
-from padcollate.errors import CollateError, ShapeMismatchError
-from padcollate.fields.column import Column
-from padcollate.fields.context import Context
-from padcollate.huggingface.padding_free import IGNORED, one_row, signed
-from padcollate.results import PackedRows, PaddedBatch, RaggedBatch
-from padcollate.results.padded import as_signed, real_entries
+from padcollate.errors import CollateError
+from padcollate.huggingface.model_facts import IGNORED, ModelFacts, Task, require_transformers
+from padcollate.memory.allocate import allocate
+from padcollate.memory.views import numpy_view
+from padcollate.results.base import running_total
 
-_INPUTS = ("input_ids", "inputs_embeds", "input_values", "input_features")
-_PER_TOKEN = ("attention_mask", "token_type_ids", "position_ids")
-# These may come stacked, at a size that the model fixes.
-_FIXED = ("input_features", "input_values", "pixel_values")
-_LABELS = ("labels", "shift_labels")
-_JOINABLE = (RaggedBatch, PackedRows, PaddedBatch)
+# Makes the error for a field, the batch positions at fault, the reason and the advice.
+Refusal = Callable[[str, list[int], str, str], CollateError]
+
+# What is wrong with the `seq_lengths` of trl's packing, and the fix.
+PACKED_LENGTHS = (
+    "it marks the documents of packed samples, and a model does not read it, so they would see "
+    "each other"
+)
+POSITIONS_RECIPE = """Turn it into position_ids, and use padding_free=True:
+  def positions(row):
+      return {"position_ids": [p for n in row["seq_lengths"] for p in range(n)]}
+  table = table.map(positions, remove_columns="seq_lengths")"""
 
 
-def to_transformers(
-    batch: Mapping[str, Any],
-    *,
-    causal: bool = True,
-    dtype: torch.dtype = torch.float32,
-    attention: Literal["mask", "varlen"] = "mask",
-    language_model: bool = True,
-) -> dict[str, Any]:
-    """Return a collated batch as keyword arguments for `model(**inputs)`, with attention masks.
-
-    >>> from padcollate import Collate
-    >>> inputs = to_transformers(Collate()([{"input_ids": [5, 6]}, {"input_ids": [7]}]))
-    >>> inputs["attention_mask"]
-    tensor([[1, 1],
-            [1, 0]])
-
-    `labels` and `shift_labels` become -100 on padding. Raises `CollateError` if the batch has no
-    model input, such as `input_ids`, or if its per-token fields do not line up.
-
-    Packed rows get `position_ids`, and an additive 4D mask that stops documents from attending to
-    each other. That mask works with eager and sdpa attention, and replaces the one that the model
-    would build.
-
-    Args:
-        batch: A dict of fields, as `Collate` returns it.
-        causal: Whether the model's attention is causal. Pass False for an encoder such as BERT.
-        dtype: The dtype of the attention mask for packed rows. It should be the model's dtype.
-        attention: "mask" returns an attention mask. "varlen" returns one padding-free row instead,
-            which not every model supports: check yours with `testing.assert_isolated`.
-        language_model: Whether a causal model predicts each label from the tokens before it. If so,
-            a sample's first label becomes -100 wherever it would be predicted from padding or from
-            another sample. Pass False for token classification.
-
-    This function does not see the model, so it cannot check that the layout suits it:
-
-    - For an encoder or an encoder-decoder, pass `causal=False`, and pad on the right.
-    - For a decoder with a classification head, pad `input_ids` with
-      `Pad(value=model.config.pad_token_id)`.
-    - For packed rows in an encoder, use transformers 5, because version 4 rejects the 4D mask.
-      RoBERTa also needs `position_start=2` on the rule.
-    - For packed rows in half precision, pass the model's dtype as `dtype`.
-    - For Whisper, use `TransformersCollate` with `fields=`. This function does not see the
-      tokenizer, and so leaves the start token in the labels, where it would be doubled.
-    """
-    check_choice("attention", attention, ("mask", "varlen"))
-    if not isinstance(batch, Mapping):
-        raise CollateError(
-            f"to_transformers takes a dict of fields, not a {type(batch).__name__}. "
-            'Name the field: to_transformers({"input_ids": batch}).'
+def check_keeps_documents_apart(model: ModelFacts | None, layout: str) -> None:
+    """Raise unless several documents may share a row. `layout` is the user's word for that."""
+    if model is None:
+        raise CollateError(f"{layout} needs model=, to check that it keeps documents apart.")
+    require_transformers(layout)
+    if not model.leak:
+        return
+    advice = "Pad the samples instead."
+    if model.task not in (Task.PER_SAMPLE, Task.MULTIPLE_CHOICE):
+        advice += (
+            " Or use transformers' DataCollatorWithFlattening, if it passes "
+            "padcollate.testing.assert_isolated(model, collator, samples)."
         )
-    skips_firsts = causal and language_model
-    if attention == "varlen":
-        return _varlen(batch, skips_firsts)
-    batch = _without_single_choice(batch)
-    lead = _lead(batch)
-    inputs = {
-        key: value.data if isinstance(value, PaddedBatch | PackedRows) else value
-        for key, value in batch.items()
-    }
-    if isinstance(batch[lead], PackedRows):
-        _mask_packed(inputs, batch[lead], causal, dtype)
-        _ignore_packed_labels(inputs, batch, skips_firsts)
-    else:
-        shifted = _mask_padded(inputs, batch, lead, causal)
-        _ignore_padded_labels(inputs, batch, shifted if skips_firsts else None)
-    return inputs
+    raise CollateError(f"{layout} is refused for {model.name}: {model.leak}.\n{advice}")
 
 
-def _mask_packed(
-    inputs: dict[str, Any], main: PackedRows, causal: bool, dtype: torch.dtype
-) -> None:
-    inputs.setdefault("position_ids", main.position_ids)
-    mask = main.attention_mask(causal=causal, dtype=dtype)
-    if "attention_mask" in inputs:
-        hidden = (inputs["attention_mask"] == 0) & (main.segment_ids > 0)
-        mask.masked_fill_(hidden[:, None, None, :], torch.finfo(dtype).min)
-    inputs["attention_mask"] = mask
+def signed(labels: Tensor) -> Tensor:
+    """The labels in a dtype that can hold `IGNORED`."""
+    return labels if labels.is_floating_point() else labels.long()
 
 
-def _ignore_packed_labels(
-    inputs: dict[str, Any], batch: Mapping[str, Any], skips_firsts: bool
-) -> None:
-    for key in _LABELS:
-        if isinstance(labels := batch.get(key), PackedRows):
-            ignored = labels.segment_ids == 0
-            if skips_firsts and key == "labels":
-                ignored |= _firsts(labels.segment_ids)
-            inputs[key] = _ignoring(inputs[key], ignored)
+def ignoring(labels: Tensor, ignored: Tensor) -> Tensor:
+    """A copy with `IGNORED` at these tokens. Each token's label may be a vector."""
+    return signed(labels).masked_fill(_for_each_entry(ignored, labels), IGNORED)
 
 
-def _mask_padded(
-    inputs: dict[str, Any], batch: Mapping[str, Any], lead: str, causal: bool
-) -> Tensor | None:
-    """Add the masks. If padding has shifted a causal model's tokens, return where they are."""
-    main, shifted = batch[lead], None
-    if isinstance(main, PaddedBatch):
-        real = _real_tokens(main) if lead == "input_ids" else main.mask()
-        _check_aligned(batch, lead, real, causal)
-        inputs["attention_mask"] = inputs.get("attention_mask", 1) * real.long()
-        if causal and main._side == "left" and lead in _INPUTS[:2]:
-            inputs.setdefault("position_ids", (real.cumsum(-1) - 1).clamp(min=0))
-            shifted = real
-    if isinstance(decoder := batch.get("decoder_input_ids"), PaddedBatch):
-        given = inputs.get("decoder_attention_mask", 1)
-        inputs["decoder_attention_mask"] = given * decoder.mask().long()
-    return shifted
+@dataclass(frozen=True)
+class ModelInputs:
+    """Completes fields that have an entry for each token, and that bear the model's own names."""
 
+    model: ModelFacts | None
+    # Whether each label is predicted from the tokens before it.
+    predicts_next: bool
+    refuse: Refusal
 
-def _ignore_padded_labels(
-    inputs: dict[str, Any], batch: Mapping[str, Any], shifted: Tensor | None
-) -> None:
-    """Labels that line up with `shifted` tokens also lose their first."""
-    for key in _LABELS:
-        if isinstance(labels := batch.get(key), PaddedBatch):
-            real = _real_tokens(labels)
-            ignored = ~real
-            if key == "labels" and shifted is not None and torch.equal(real, shifted):
-                ignored |= _firsts(real.long())  # it would be predicted from padding
-            inputs[key] = _ignoring(inputs[key], ignored)
+    def padded(self, fields: dict[str, Tensor], *, is_left: bool, has_own_mask: bool) -> None:
+        """Complete rows of one sample each, whose labels are `IGNORED` on the batch's padding.
 
+        `has_own_mask` says that the attention mask may hide more, as for samples that came padded.
+        The mask may be absent only from right-padded rows with no `position_ids`.
+        """
+        if "position_ids" in fields:
+            self._refuse_packed(fields["position_ids"], fields["attention_mask"] != 0)
+        if has_own_mask:
+            hidden = fields["attention_mask"] == 0
+            self._ignore_hidden_tokens(fields, hidden)
+            is_left = is_left or bool((hidden[..., :1] & ~hidden.all(-1, keepdim=True)).any())
+        if is_left:
+            self._allow_for_left_padding(fields)
+        if self.model and self.model.counts_first_label and "labels" in fields:
+            fields["labels"][..., :1] = IGNORED
 
-def _real_tokens(field: PaddedBatch) -> Tensor:
-    """`mask()`, but with the axis that counts a sample's choices."""
-    if field._axes == (1,) and field.data.ndim == 3:
-        return real_entries(field).expand_as(field.data)
-    return field.mask()
+    def joined(self, fields: dict[str, Tensor], lengths: Tensor, rows: int = 1) -> dict[str, Any]:
+        """Rows with no mask, from samples of these `lengths` that are joined on axis 0.
 
-
-def _without_single_choice(batch: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A tokenizer gives one text as `[1, T]`, which pads to `[B, 1, T]`."""
-
-    def is_wrapped(field: Any) -> bool:
-        is_padded = isinstance(field, PaddedBatch) and field._axes == (1,)
-        return is_padded and field.data.ndim == 3 and field.data.shape[1] == 1
-
-    if not is_wrapped(batch.get("input_ids")):
-        return batch
-    return {
-        key: PaddedBatch(v.data[:, 0], v.lengths, side=v._side) if is_wrapped(v) else v
-        for key, v in batch.items()
-    }
-
-
-def _varlen(batch: Mapping[str, Any], language_model: bool) -> dict[str, Any]:
-    joined = {key: _joined(key, v) for key, v in batch.items() if isinstance(v, _JOINABLE)}
-    lead = next((key for key in _INPUTS[:2] if key in joined), None)
-    if lead is None:
-        raise CollateError(
-            'attention="varlen" needs a ragged or packed field named input_ids or inputs_embeds. '
-            f"The fields are: {', '.join(map(repr, batch))}. Collate them with Ragged()."
-        )
-    lengths = joined[lead].lengths
-
-    def refuse(key: str, positions: list[int], reason: str, advice: str) -> CollateError:
-        column = Column((key,), lengths.tolist(), Context.start(lengths.tolist()))
-        lines = column.describe_samples(positions)
-        return column.make_error(ShapeMismatchError, reason, lines, advice=advice)
-
-    reason = f"in a padding-free row it needs an entry for each token of {lead!r}"
-    for key in batch.keys() - joined.keys():
-        if key in (*_LABELS, *_PER_TOKEN) or getattr(batch[key], "ndim", 0) > 1:
-            raise refuse(key, [], reason, "Collate it with Ragged(), or pad every field.")
-    for key, field in joined.items():
-        if not torch.equal(field.lengths, lengths):
-            odd = (field.lengths != lengths).nonzero()[:, 0].tolist()
-            raise refuse(key, odd, reason, "Truncate both to one length, or pad every field.")
-    fields = {key: field.values for key, field in joined.items()}
-    main = batch[lead]
-    if isinstance(main, PackedRows):
-        fields.setdefault("position_ids", main.position_ids[main.segment_ids > 0])
-    row = one_row(fields, lengths, language_model=language_model, refuse=refuse)
-    return row | {key: value for key, value in batch.items() if key not in joined}
-
-
-def _joined(key: str, field: RaggedBatch | PackedRows | PaddedBatch) -> RaggedBatch:
-    if isinstance(field, PackedRows):
-        values = as_signed(field.data)[field.segment_ids > 0]
-        is_same = values.dtype is field.data.dtype
-        return RaggedBatch(values if is_same else values.view(field.data.dtype), field.lengths)
-    ragged = field.to_ragged() if isinstance(field, PaddedBatch) else field
-    if ragged._axes == (0,):
-        return ragged
-    if ragged.values.shape[:-1] == (1,):
-        return RaggedBatch(ragged.values[0], ragged.lengths)
-    raise CollateError(
-        f"Field {key!r} has several rows of tokens per sample, so it must be padded."
-    )
-
-
-def _lead(batch: Mapping[str, Any]) -> str:
-    """The field that the attention mask describes."""
-    for key, value in batch.items():
-        if isinstance(value, RaggedBatch):
-            raise CollateError(
-                f'Field {key!r} is ragged. Pass attention="varlen", or collate it with Pad().'
+        The labels in `fields` are changed in place.
+        """
+        assert self.model is not None
+        if not len(next(iter(fields.values()))):
+            raise CollateError("Every sample in this batch is empty, and a model needs a token.")
+        mask = fields.pop("attention_mask", None)
+        if mask is not None and not mask.all():
+            raise self.refuse(
+                "attention_mask",
+                _owners(mask == 0, lengths),
+                "a padding-free row has no mask, and this one hides some tokens",
+                "Tokenize with padding=False.",
             )
-    lead = next((k for k in _INPUTS if isinstance(batch.get(k), PaddedBatch | PackedRows)), None)
-    lead = lead or next((k for k in _FIXED if isinstance(batch.get(k), Tensor)), None)
-    if lead is None:
-        raise CollateError(
-            f"to_transformers needs a padded or packed field named one of {', '.join(_INPUTS)}, "
-            f"with its lengths. The fields are: {', '.join(map(repr, batch))}."
-        )
-    _check_packed_alike(batch, lead)
-    return lead
+        if "position_ids" in fields:
+            lengths = self._documents(fields["position_ids"], lengths)
+        sizes = [size for size in lengths.tolist() if size]
+        device = lengths.device
+        # NumPy does these small steps several times faster than torch.
+        starts = np.fromiter(accumulate(sizes, initial=0), np.int64)
+        numbers = np.arange(len(sizes), dtype=np.int32).repeat(sizes)
+        fields["seq_idx"] = torch.from_numpy(numbers).to(device, copy=True)
+        fields["position_ids"] = _positions(sizes, self.model.first_position).to(device)
+        if self.predicts_next and "labels" in fields:
+            # Each document's first label would be predicted from the previous document.
+            fields["labels"].index_fill_(0, torch.from_numpy(starts[:-1]).to(device), IGNORED)
+        bounds = torch.from_numpy(starts).to(device, torch.int32)
+        return {key: value.unflatten(0, (rows, -1)) for key, value in fields.items()} | {
+            "cu_seq_lens_q": bounds,
+            "cu_seq_lens_k": bounds,
+            "max_length_q": max(sizes),
+            "max_length_k": max(sizes),
+            # With a cache, transformers would not look for documents in the positions.
+            "use_cache": False,
+        }
 
+    def _ignore_hidden_tokens(self, fields: dict[str, Tensor], hidden: Tensor) -> None:
+        if self.model is None and not self.predicts_next and "labels" in fields:
+            self._ignore_copied_padding(fields, hidden)
+        elif "labels" in fields:
+            fields["labels"] = ignoring(fields["labels"], hidden)
+        if "shift_labels" in fields:
+            next_is_hidden = torch.nn.functional.pad(hidden[..., 1:], (0, 1))
+            fields["shift_labels"] = ignoring(fields["shift_labels"], hidden | next_is_hidden)
+        if self.model and self.model.pools_by_pad_id and "input_ids" in fields:
+            fields["input_ids"] = fields["input_ids"].masked_fill(hidden, self.model.pad_id())
 
-def _check_packed_alike(batch: Mapping[str, Any], lead: str) -> None:
-    packed = isinstance(batch[lead], PackedRows)
-    for key, value in batch.items():
-        per_token = key in ("labels", "attention_mask") or isinstance(value, PaddedBatch)
-        if isinstance(value, PackedRows) != packed and (per_token or not packed):
-            raise CollateError(
-                f"Only one of the fields {lead!r} and {key!r} is packed, so their rows do not "
-                "line up. Give both one value per token and the same PackRows, or pad both."
+    def _ignore_copied_padding(self, fields: dict[str, Tensor], hidden: Tensor) -> None:
+        """With no model, other labels there may be a decoder's, padded to the inputs' length."""
+        labels = fields["labels"]
+        if "input_ids" in fields and labels.shape == hidden.shape:
+            fields["labels"] = labels = ignoring(labels, hidden & (labels == fields["input_ids"]))
+        unsure = _for_each_entry(hidden, labels) & (labels != IGNORED)
+        if unsure.any():
+            raise self.refuse(
+                "labels",
+                _rows(unsure),
+                "some stand where the attention mask is 0, and may be padding or a decoder's",
+                "Pass model=, or tokenize with padding=False.",
             )
 
+    def _allow_for_left_padding(self, fields: dict[str, Tensor]) -> None:
+        name = "input_ids" if "input_ids" in fields else "attention_mask"
+        if self.model is None:
+            reason = "it is padded on the left, which changes the results of many models"
+            raise self.refuse(name, [], reason, "Pass model=, or pad on the right.")
+        if not self.model.takes_left_padding:
+            reason = f"it is padded on the left, which may change the results of {self.model.name}"
+            raise self.refuse(name, [], reason, "Pad on the right.")
+        require_transformers("Left padding")
+        real = fields["attention_mask"] != 0
+        counts = real.cumsum(-1)
+        if self.model.needs_positions and "position_ids" not in fields:
+            fields["position_ids"] = (counts - 1).clamp_(min=0)
+        if self.predicts_next and "labels" in fields:
+            # The first label would be predicted from padding.
+            fields["labels"][..., 1:].masked_fill_((real & (counts == 1))[..., 1:], IGNORED)
 
-def _check_aligned(batch: Mapping[str, Any], lead: str, real: Tensor, causal: bool) -> None:
-    main = batch[lead]
-    for key, value in batch.items():
-        if key in _PER_TOKEN or (key in _LABELS and causal and lead in _INPUTS[:2]):
-            padded = isinstance(value, PaddedBatch)
-            other_side = padded and value._side != main._side
-            shape = getattr(value.data if padded else value, "shape", None)
-            if other_side or (key not in _LABELS and shape != real.shape):
-                raise CollateError(
-                    f"The fields {lead!r} and {key!r} are padded differently, so their tokens do "
-                    "not line up. Give both the same rule. For an encoder-decoder model, whose "
-                    "labels have their own length, pass causal=False."
-                )
+    def _refuse_packed(self, positions: Tensor, real: Tensor) -> None:
+        if positions.shape != real.shape:
+            return
+        is_first = positions[..., 1:] <= (self.model.first_position if self.model else 0)
+        goes_back = positions[..., 1:] < positions[..., :-1]
+        restarts = (is_first | goes_back) & real[..., 1:] & real[..., :-1]
+        if restarts.any():
+            raise self.refuse(
+                "position_ids",
+                _rows(restarts),
+                "a sample holds several documents, which would see each other in a padded batch",
+                'Use padding_free=True, or attention="varlen" in to_transformers, with model=.',
+            )
+
+    def _documents(self, positions: Tensor, lengths: Tensor) -> Tensor:
+        """The lengths of the documents. A sample that was packed beforehand holds several."""
+        positions = positions.long()
+        firsts = positions == positions.min()
+        follows = positions.diff(prepend=positions[:1]) == 1
+        follows[running_total(lengths)[:-1][lengths > 0]] = False
+        if not (firsts | follows).all():
+            raise self.refuse(
+                "position_ids",
+                _owners(~(firsts | follows), lengths),
+                "a model finds documents by their positions, which must start from the same number "
+                "in each and rise by 1",
+                "Leave position_ids out, and they will be generated.",
+            )
+        starts = firsts.nonzero()[:, 0]
+        return starts.diff(append=starts.new_tensor([len(positions)]))
 
 
-def _firsts(ids: Tensor) -> Tensor:
-    """True at each sample's first token."""
-    return ids != torch.nn.functional.pad(ids, (1, 0))[..., :-1]
+def _positions(sizes: list[int], first: int) -> Tensor:
+    steps = np.arange(first, first + max(sizes))
+    out = allocate((sum(sizes),), torch.int64, field="position_ids")
+    np.concatenate([steps[:size] for size in sizes], out=numpy_view(out))
+    return out
 
 
-def _ignoring(labels: Tensor, ignored: Tensor) -> Tensor:
-    ignored = ignored.reshape(*ignored.shape, *[1] * (labels.ndim - ignored.ndim))
-    return signed(labels).masked_fill(ignored, IGNORED)
+def _for_each_entry(marked: Tensor, labels: Tensor) -> Tensor:
+    return marked.reshape(*marked.shape, *[1] * (labels.ndim - marked.ndim))
+
+
+def _rows(marked: Tensor) -> list[int]:
+    """The rows that have a marked token."""
+    rows: list[int] = marked.flatten(1).any(1).nonzero()[:, 0].tolist()
+    return rows
+
+
+def _owners(marked: Tensor, lengths: Tensor) -> list[int]:
+    """The samples that have a marked token."""
+    return sorted(set(torch.repeat_interleave(lengths)[marked].tolist()))

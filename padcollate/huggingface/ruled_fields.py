@@ -1,7 +1,10 @@
 """The `fields` option: collate a field by the user's rule, and give the model a plain tensor."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from padcollate.collate import build
 from padcollate.collate.field_tree import leaf
@@ -11,12 +14,13 @@ from padcollate.fields.column import Column
 from padcollate.huggingface import sample_fields
 from padcollate.huggingface.audio_fields import AUDIO_FIELDS, without_batch_axis
 from padcollate.huggingface.collate_setup import Setup
-from padcollate.huggingface.padding_free import IGNORED, signed
+from padcollate.huggingface.model_facts import IGNORED
+from padcollate.huggingface.model_inputs import signed
 from padcollate.huggingface.sample_fields import IDS, Fields
 from padcollate.huggingface.tokens import Tokens
 from padcollate.results import PaddedBatch
 from padcollate.results.padded import real_entries
-from padcollate.rules import ArrayRule, Rule
+from padcollate.rules import ArrayRule, Pad, Rule
 from padcollate.structure.kinds import RATE_KEYS
 
 _LABELS = ("labels", "shift_labels")
@@ -41,7 +45,14 @@ def checked_rules(
             "with the other per-token fields. To choose all their rules, pass a Collate's batch "
             "through to_transformers."
         )
-    return dict(zip(names, map(resolve, given.values())))
+    return {name: _with_lengths(resolve(rule)) for name, rule in zip(names, given.values())}
+
+
+def _with_lengths(rule: Rule) -> Rule:
+    """The model gets a plain tensor anyway, and the lengths tell where its padding is."""
+    if isinstance(rule, Pad) and not rule.return_lengths:
+        return dataclasses.replace(rule, return_lengths=True)
+    return rule
 
 
 def take_ruled(fields: Fields, rules: Mapping[str, Rule], setup: Setup) -> dict[str, Any]:
@@ -64,7 +75,7 @@ def take_ruled(fields: Fields, rules: Mapping[str, Rule], setup: Setup) -> dict[
         batch[name] = sample_fields.plain(result)
         if isinstance(result, PaddedBatch):
             _check_audio_shape(column, result, setup)
-            _check_side(column, result, fields.get(IDS), setup)
+            _check_follows_tokens(column, result, fields, setup)
             batch |= _for_padding(name, result, fields, setup)
     return batch
 
@@ -79,12 +90,18 @@ def _check_may_be_absent(name: str, rule: Rule, fields: Fields) -> None:
         )
 
 
-def _check_side(column: Column, result: PaddedBatch, ids: Column | None, setup: Setup) -> None:
-    if ids is None or setup.tokenizer is None:
+def _check_follows_tokens(
+    column: Column, result: PaddedBatch, fields: Fields, setup: Setup
+) -> None:
+    if IDS not in fields or setup.tokenizer is None:
         return
-    lengths = Tokens(ids).lengths
-    is_per_token = len(set(lengths)) > 1 and result.lengths.tolist() == lengths
-    if is_per_token and (setup.padding_free or result._side != setup.side):
+    lengths = Tokens(fields[IDS]).lengths
+    if result.lengths.tolist() != lengths:
+        return
+    is_elsewhere = len(set(lengths)) > 1 and (setup.padding_free or result._side != setup.side)
+    # Labels that came padded must be ignored where the mask is 0.
+    mask = fields.get("attention_mask") if column.path[0] in _LABELS else None
+    if is_elsewhere or (mask and not all(np.all(np.asarray(row)) for row in mask.values)):
         raise column.make_error(
             CollateError,
             "it has an entry for each token, and its rule lays it out otherwise than the tokens",

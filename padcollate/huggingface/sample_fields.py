@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -38,10 +38,13 @@ LABEL_NAMES = ("labels", "label", "label_ids")
 _LISTS = ("word_ids", "sequence_ids")
 
 
-def split_fields(context: Context, optional: Sequence[str]) -> Fields:
+def split_fields(
+    context: Context, optional: Sequence[str], only: Collection[str] | None = None
+) -> Fields:
     """Return the fields by name. The labels are under "labels", but their path keeps their name.
 
-    A sample that lacks an `optional` field, which another has, gets None for it.
+    A sample that lacks an `optional` field, which another has, gets None for it. With `only`, any
+    other fields are left out.
     """
     samples = context.samples
     whole = Column((), samples, context)
@@ -54,8 +57,11 @@ def split_fields(context: Context, optional: Sequence[str]) -> Fields:
             whole.describe_samples(odd, lambda i: f"has type {type_name(samples[i])}"),
             advice="Return what the tokenizer gives, or {'input_ids': ids}.",
         )
-    keys, values = _split(whole, optional)
-    fields = {key: Column((key,), column, context) for key, column in zip(keys, values)}
+    fields = {
+        key: Column((key,), column, context)
+        for key, column in zip(*_split(whole, optional, only))
+        if only is None or key in only
+    }
     labels = [fields.pop(name) for name in LABEL_NAMES if name in fields]
     labels = [column for column in labels if column.types != {type(None)}]
     if len(labels) > 1:
@@ -66,14 +72,15 @@ def split_fields(context: Context, optional: Sequence[str]) -> Fields:
     return fields | ({"labels": labels[0]} if labels else {})
 
 
-def _split(whole: Column, optional: Sequence[str]) -> tuple[Keys, list[Sequence[Any]]]:
+def _split(
+    whole: Column, optional: Sequence[str], only: Collection[str] | None
+) -> tuple[Keys, list[Sequence[Any]]]:
     container = container_of(whole.examples[0])
     with contextlib.suppress(StructureMismatchError):
         return columns.split(whole, container)
-    present = {key for sample in whole.values for key in container_of(sample).keys(sample)}
-    return columns.split_optional(
-        whole, container, [key for key in dict.fromkeys(optional) if key in present]
-    )
+    present = dict.fromkeys(key for row in whole.values for key in container_of(row).keys(row))
+    may_lack = [key for key in present if key in optional or (only and key not in only)]
+    return columns.split_optional(whole, container, may_lack)
 
 
 def owner_of_labels(fields: Fields) -> str:

@@ -4,14 +4,20 @@ from typing import Any
 
 import torch
 
+from padcollate.errors import CollateError, ShapeMismatchError
 from padcollate.fields.column import Column, shape_of
 from padcollate.huggingface import sample_fields
 from padcollate.huggingface.audio_fields import without_batch_axis
 from padcollate.huggingface.collate_setup import Setup
-from padcollate.huggingface.model_facts import Task
-from padcollate.huggingface.padding_free import IGNORED
+from padcollate.huggingface.model_facts import IGNORED, Task
 from padcollate.huggingface.sample_fields import IDS, Fields, label_dtype, not_flattened, stacked
 from padcollate.huggingface.tokens import Tokens
+
+_WHISPER_TARGETS = 448
+_FIXED_SIZE = (
+    "A sample's label is a number, or a vector of a fixed size. To pad labels of their own length, "
+    'such as a spectrogram, pass fields={"labels": Pad(dim=0)}.'
+)
 
 
 def take_targets(fields: Fields, setup: Setup) -> dict[str, Any]:
@@ -32,17 +38,26 @@ def take_targets(fields: Fields, setup: Setup) -> dict[str, Any]:
 def _are_per_token(labels: Column, ids: Column | None, setup: Setup) -> bool:
     if ids is None or not any(labels.shapes()):
         return False
-    if ids.path != (IDS,) or setup.task in (Task.LANGUAGE_MODEL, Task.PER_TOKEN):
+    if ids.path != (IDS,) or setup.task in (Task.LANGUAGE_MODEL, Task.UNSHIFTED, Task.PER_TOKEN):
         return True
     if setup.task not in (Task.UNKNOWN, Task.BASE) or setup.has_decoder:
         return False
     tokens = Tokens(ids)
     misfits = len(tokens.misfits(tokens.rows(labels)))
+    is_float = label_dtype(labels).is_floating_point
+    if not sample_fields.have_one_shape(labels):
+        return not (is_float and misfits == len(tokens.lengths))
     # Vectors of one size, as for multi-label classification, are floats or are named "label".
-    is_vector = label_dtype(labels).is_floating_point or (
-        labels.path == ("label",) and misfits == len(tokens.lengths)
-    )
-    return not (misfits and is_vector and sample_fields.have_one_shape(labels))
+    if misfits:
+        return not is_float and not (labels.path == ("label",) and misfits == len(tokens.lengths))
+    if is_float and (setup.multiple_of or setup.boundaries) and not setup.padding_free:
+        raise labels.make_error(
+            CollateError,
+            "it may be one vector for each sample, or one number for each token, to be padded",
+            advice="Pass a model with its head as model=. Or give it a rule: "
+            'fields={"labels": Stack()} for a vector, or a Pad that rounds as the tokens are.',
+        )
+    return True
 
 
 def _collated(labels: Column, setup: Setup, *, has_ids: bool) -> dict[str, Any]:
@@ -52,16 +67,36 @@ def _collated(labels: Column, setup: Setup, *, has_ids: bool) -> dict[str, Any]:
     is_sequence = any(labels.shapes()) and not dtype.is_floating_point
     is_target = setup.has_decoder or not has_ids
     if setup.task in (Task.PER_SAMPLE, Task.MULTIPLE_CHOICE) or not (is_sequence and is_target):
-        found = stacked(labels, "A sample's label is a number, or a vector of a fixed size.")
+        found = stacked(labels, _FIXED_SIZE)
         return {"labels": found.to(torch.float32 if found.is_floating_point() else dtype)}
     labels = _without_start_token(without_batch_axis(labels, 1), setup)
+    _check_fits_decoder(labels, setup)
     # Pad on the right whatever the tokenizer says, because no mask hides a decoder's padding.
     data = sample_fields.padded(
         labels, IGNORED, "right", setup.multiple_of, dtype, setup.boundaries
     ).data
+    pad = getattr(setup.tokenizer, "pad_token_id", None)
+    if pad is not None and pad != setup.tokenizer.eos_token_id:
+        # The targets may have come padded, by the tokenizer.
+        is_padding = (data == pad) | (data == IGNORED)
+        data.masked_fill_(is_padding.flip(1).cumprod(1).flip(1).bool(), IGNORED)
     if setup.model is None or setup.model.shift is None:
         return {"labels": data}
     return {"labels": data, "decoder_input_ids": setup.model.shift(data)}
+
+
+def _check_fits_decoder(labels: Column, setup: Setup) -> None:
+    limit = setup.model and getattr(setup.model.config, "max_target_positions", None)
+    if setup.model is None and type(setup.tokenizer).__name__.startswith("Whisper"):
+        limit = _WHISPER_TARGETS
+    lengths = [shape[0] if shape else 0 for shape in labels.shapes()]
+    if limit and (long := [position for position, n in enumerate(lengths) if n > limit]):
+        raise labels.make_error(
+            ShapeMismatchError,
+            f"the model's decoder takes at most {limit} tokens",
+            labels.describe_samples(long, lambda position: f"has {lengths[position]}"),
+            advice="Leave that sample out, or cut it into shorter ones.",
+        )
 
 
 def _without_start_token(labels: Column, setup: Setup) -> Column:

@@ -3,19 +3,17 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from padcollate.errors import CollateError
 from padcollate.fields.column import Column
 from padcollate.huggingface import sample_fields
 from padcollate.huggingface.collate_setup import Setup
-from padcollate.huggingface.model_facts import Task
-from padcollate.huggingface.padding_free import IGNORED
+from padcollate.huggingface.model_facts import IGNORED, Task
+from padcollate.huggingface.model_inputs import PACKED_LENGTHS, POSITIONS_RECIPE
 from padcollate.huggingface.sample_fields import (
     IDS,
     MASKS,
     Fields,
-    Side,
     label_dtype,
     not_flattened,
 )
@@ -36,10 +34,10 @@ _OWN_LENGTH = (
     "If they are a decoder's targets, or one vector for each sample, pass the model so that they "
     "are recognised: TransformersCollate(tokenizer, model=model)."
 )
-_POSITIONS_RECIPE = """Turn it into position_ids, and use padding_free=True:
-  def positions(row):
-      return {"position_ids": [p for n in row["seq_lengths"] for p in range(n)]}
-  table = table.map(positions, remove_columns="seq_lengths")"""
+_WORD_LEVEL = (
+    "If there is one for each word, give each token its word's label:\n"
+    "  labels = [-100 if word is None else tags[word] for word in encoding.word_ids()]"
+)
 
 
 def id_fields(fields: Fields) -> list[str]:
@@ -52,7 +50,7 @@ def take_tokens(fields: Fields, setup: Setup, *, predicts_next: bool) -> dict[st
     """`predicts_next` says that each label is predicted from the tokens before it."""
     batch: dict[str, Any] = {}
     owner = sample_fields.owner_of_labels(fields)
-    _refuse_packed_lengths(fields, setup)
+    _refuse_packed_lengths(fields)
     # Plain "input_ids" comes last, since it takes any per-token field that is left.
     for name in sorted(id_fields(fields), key=IDS.__eq__):
         batch |= _take_one(name, fields, setup, name == owner, predicts_next)
@@ -77,18 +75,24 @@ def _take_one(
         if key in fields:
             found[role] = _known_field(tokens, fields.pop(key), role, pads[role], setup)
     found |= _other_fields(tokens, fields)
-    layout = TokenLayout(tokens, found, setup.multiple_of, setup.boundaries, predicts_next)
+    layout = TokenLayout(tokens, found, setup, predicts_next)
     if setup.padding_free:
-        return _one_row(layout, setup)
-    out = _padded(layout, "right" if name.startswith("decoder") else setup.side, setup)
+        return layout.one_row()
+    if "labels" not in found and not name.startswith("decoder"):
+        _check_last_token(found[IDS].rows, setup)
+    out = layout.padded("right" if name.startswith("decoder") else setup.side)
     return {keys.get(role, role): tensor for role, tensor in out.items()}
 
 
 def _known_field(tokens: Tokens, column: Column, role: str, pad: int, setup: Setup) -> TokenField:
     rows, is_labels = tokens.rows(column), role == "labels"
     if tokens.misfits(rows):
-        is_unsure = is_labels and setup.model is None
-        raise tokens.misfit_error(rows, _OWN_LENGTH if is_unsure else _SAME_LENGTH)
+        advice = _SAME_LENGTH
+        if is_labels and setup.model is None:
+            advice = f"{_OWN_LENGTH}\n{_WORD_LEVEL}"
+        elif is_labels and setup.task is Task.PER_TOKEN:
+            advice = _WORD_LEVEL
+        raise tokens.misfit_error(rows, advice)
     return TokenField(rows, pad, label_dtype(rows) if is_labels else torch.int64)
 
 
@@ -115,36 +119,27 @@ def _other_fields(tokens: Tokens, fields: Fields) -> dict[Any, TokenField]:
     return found
 
 
-def _padded(layout: TokenLayout, side: Side, setup: Setup) -> dict[str, Tensor]:
-    model = setup.model
-    needs_mask = side == "left" if model is None else model.takes_mask
-    out = layout.padded(
-        side,
-        with_mask=needs_mask or "attention_mask" in setup.tokenizer.model_input_names,
-        with_positions=model is not None and model.needs_positions,
-    )
-    if model is not None and model.counts_first_label and "labels" in out:
-        out["labels"][..., :1] = IGNORED
-    return out
+def _check_last_token(ids: Column, setup: Setup) -> None:
+    """Tokens with no labels of their own are for a model that may read each row's last token."""
+    if setup.may_pool_by_pad_id:
+        raise ids.make_error(
+            CollateError,
+            "a decoder with a classification head finds the last token by its own pad id, which "
+            "may not be the tokenizer's",
+            advice="Pass the model: TransformersCollate(tokenizer, model=model).",
+        )
+    may_pad = len(ids.values) > 1 or setup.multiple_of or setup.boundaries
+    if setup.model and setup.model.generates and setup.has_changed_side and may_pad:
+        raise ids.make_error(
+            CollateError,
+            f"left padding may change the results of {setup.model.name}, and after right padding "
+            "it would generate from the padding",
+            advice="To generate, give it one prompt at a time, with no rounding. For anything "
+            'else, set tokenizer.padding_side = "right".',
+        )
 
 
-def _one_row(layout: TokenLayout, setup: Setup) -> dict[str, Any]:
-    out = layout.one_row()
-    if setup.model and setup.model.first_position:
-        positions = out["position_ids"]
-        positions += setup.model.first_position - positions.min()
-    return out
-
-
-def _refuse_packed_lengths(fields: Fields, setup: Setup) -> None:
-    """trl's packing marks documents with `seq_lengths`, which no model reads."""
+def _refuse_packed_lengths(fields: Fields) -> None:
     column = fields.get("seq_lengths")
-    may_be_packed = setup.model is None or setup.model.is_decoder or setup.padding_free
-    if column is None or IDS not in fields or not may_be_packed or not any(column.shapes()):
-        return
-    raise column.make_error(
-        CollateError,
-        "it marks the documents of packed samples, and a model does not read it, so they would "
-        "see each other",
-        advice=_POSITIONS_RECIPE,
-    )
+    if column is not None and IDS in fields and any(column.shapes()):
+        raise column.make_error(CollateError, PACKED_LENGTHS, advice=POSITIONS_RECIPE)

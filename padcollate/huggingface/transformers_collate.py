@@ -1,6 +1,8 @@
 """`TransformersCollate`: a data collator that knows the tokenizer and the model."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import copy
+import dataclasses
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from padcollate._util.checks import check_choice, check_int
@@ -15,18 +17,21 @@ from padcollate.huggingface.audio_fields import AUDIO_FIELDS, take_audio
 from padcollate.huggingface.collate_setup import Setup
 from padcollate.huggingface.image_families import PIXELS
 from padcollate.huggingface.images import IMAGE_FIELDS, take_images
-from padcollate.huggingface.label_count import label_count
+from padcollate.huggingface.label_count import UnknownLossError, labelled_share, token_labels
 from padcollate.huggingface.labels import DEFAULT_MLM_PROBABILITY, LabelChoice, Labeller
-from padcollate.huggingface.model_facts import read_model
+from padcollate.huggingface.model_facts import Task
 from padcollate.huggingface.ruled_fields import checked_rules, take_ruled
-from padcollate.huggingface.sample_fields import IDS, Fields, not_flattened
+from padcollate.huggingface.sample_fields import IDS, LABEL_NAMES, MASKS, Fields, not_flattened
 from padcollate.huggingface.targets import take_targets
 from padcollate.huggingface.token_fields import id_fields, take_tokens
 from padcollate.memory.allocate import in_worker
 from padcollate.memory.transport import sendable
 from padcollate.rules import Bucket
 from padcollate.rules.rounding import Rounding
-from padcollate.structure.kinds import Sample
+from padcollate.structure.kinds import RATE_KEYS, Sample
+
+# What the collator reads, or gives a model, although a trainer may not know of it.
+_READ = (*LABEL_NAMES, *MASKS, *IMAGE_FIELDS, "attention_mask", "position_ids", "seq_lengths")
 
 
 class TransformersCollate:
@@ -34,15 +39,16 @@ class TransformersCollate:
 
     It returns a dict of plain tensors. A sample is a dict or `BatchEncoding` of lists, arrays or
     tensors. A field of shape `[1, T]` is treated as `[T]`, and multiple-choice samples become
-    `[B, N, T]`. Under `Trainer`, an iterable dataset of single samples needs
+    `[B, N, T]`. Under a `Trainer` without `TrainerMixin`, an iterable dataset needs
     `accelerator_config={"dispatch_batches": False}`.
 
     Args:
         tokenizer: A tokenizer, a processor or a feature extractor. It supplies the pad token id and
             the padding side, and is kept as the `tokenizer` attribute.
         model: The model to be run, inside its PEFT wrapper if it has one. It determines which
-            padding is correct, and whether labels are per-token or a decoder's targets. No
-            reference to its weights is kept.
+            padding is correct, and whether labels are per-token or a decoder's targets. Left
+            padding needs it, and so does a decoder's tokenizer unless each token has a label. It
+            may be a module of your own. No reference to its weights is kept.
         padding_free: Concatenate the samples into one row, with no padding. This needs `model`, and
             raises `ValueError` for a model that might let one sample attend to another. Samples
             that are already packed, with `position_ids` that restart at each document, need it.
@@ -65,6 +71,7 @@ class TransformersCollate:
       are each padded with the value that transformers uses. The attention mask is added if the
       tokenizer or the model uses one.
     - `labels` and `shift_labels` are padded with -100, or stacked if there is one label per sample.
+      They also become -100 on any padding that the samples came with.
       `label` and `label_ids` are renamed to `labels`. For a language model, a sample's first label
       becomes -100 if it follows padding or another document. For models such as GPT-2, where
       `Trainer` would count that label when it averages the loss, it always does.
@@ -84,9 +91,9 @@ class TransformersCollate:
     per-token if its length equals the number of tokens in every sample of the batch. In a batch of
     one, that can happen by chance.
 
-    If the tokenizer pads on the left and you pass `model`, the collator adds the `position_ids`
-    that the model needs. If left padding would still change the model's results, it warns and pads
-    on the right.
+    If the tokenizer pads on the left, the collator adds the `position_ids` that the model needs. If
+    left padding would still change the model's results, it warns and pads on the right. A language
+    model's batch with no labels is then an error, since `generate` would continue the padding.
 
     **Labels**
 
@@ -96,20 +103,19 @@ class TransformersCollate:
     - "causal" trains on every token. It is an error if an `assistant_masks` or `completion_mask`
       field reaches the collator.
     - "assistant_masks" and "completion_mask" train on the tokens where that field is 1, and leave
-      the field out of the batch. A batch with no label gives a warning.
-    - "mlm" chooses `mlm_probability` of the tokens, and never a special one. Of those, 80% are
-      masked and 10% are replaced at random, from torch's global generator.
+      the field out of the batch. A batch in which it marks no token is an error.
+    - "mlm" chooses `mlm_probability` of the tokens, at least one in each batch, and never a special
+      one. Of those, 80% are masked and 10% are replaced at random, from torch's global generator.
 
-    If samples have a mask that their own labels contradict, and `labels=` does not name it, a
-    warning says that the model trains on the prompts.
+    If samples have a mask that their own labels contradict, and `labels=` does not name it, that
+    is an error. So is `labels=` for a model whose loss does not shift them, as `BartForCausalLM`.
 
     **Padding-free models and adapters**
 
     `padding_free=True` accepts about fifty families of attention-only decoders, and BERT, RoBERTa,
-    XLM-R, CamemBERT and ELECTRA with a head for each token. Each is tested. It needs transformers
-    5.3 or later, or 5.27 for the encoders and a few decoders. Any other model, or a custom
-    attention kernel, raises an error. To train such a model without padding, use
-    `to_transformers(..., attention="varlen")`, after checking it with `testing.assert_isolated`.
+    XLM-R, CamemBERT and ELECTRA with an output for each token. Each is tested. The encoders and a
+    few decoders need transformers 5.27. Any other model, or a custom attention kernel, raises an
+    error. For those, check transformers' own collator with `testing.assert_isolated`.
 
     Prompt tuning, p-tuning and prefix tuning put virtual tokens before each row, so they are padded
     on the right, and refused with `padding_free=True`. Activated LoRA is refused there too.
@@ -126,6 +132,10 @@ class TransformersCollate:
     if its feature extractor would add it. A `sample_rate` field that reaches the collator is
     checked against the model's rate.
     """
+
+    # Under `TrainerMixin`: the only fields to read, and those of them that the model does not take.
+    _columns: Collection[str] | None = None
+    _withheld: Collection[str] = ()
 
     def __init__(
         self,
@@ -145,8 +155,7 @@ class TransformersCollate:
         steps = None if boundaries is None else Bucket(boundaries)._boundaries(0)
         # `Trainer` saves this beside the model.
         self.tokenizer = tokenizer
-        facts = None if model is None else read_model(model)
-        self._setup = Setup.of(tokenizer, facts, bool(padding_free), multiple_of, steps)
+        self._setup = Setup.of(tokenizer, model, bool(padding_free), multiple_of, steps)
         self._labeller = Labeller(labels, mlm_probability, self._setup)
         self._rules = checked_rules(fields, self._setup, labels)
         self._setup.check()
@@ -154,9 +163,11 @@ class TransformersCollate:
     def __call__(self, samples: Iterable[Sample]) -> dict[str, Any]:
         """Return the model's keyword arguments for these samples, or raise `CollateError`."""
         context = Context.start(as_batch(samples))
-        fields = sample_fields.split_fields(context, optional=(*IMAGE_FIELDS, *self._rules))
+        fields = sample_fields.split_fields(context, (*IMAGE_FIELDS, *self._rules), self._columns)
         order = list(fields)
         batch = self._collate(fields)
+        for key in self._withheld:
+            batch.pop(key, None)
         batch = {key: batch[key] for key in order if key in batch} | batch
         if in_worker():
             batch = sendable(batch)
@@ -170,7 +181,20 @@ class TransformersCollate:
         token. A head with one label, or one vector, for each sample counts the samples. It raises
         `ValueError` if the loss cannot be told, as without `model=` it often cannot.
         """
-        return label_count(batch, self._setup, self._labeller)
+        labels = batch.get("labels", batch.get("start_positions", batch.get("shift_labels")))
+        if labels is None:
+            raise ValueError(
+                f"count_labels needs 'labels', and the batch has: {', '.join(map(repr, batch))}. "
+                "Give the samples labels, or accumulate a count function of your own."
+            )
+        try:
+            tokens = token_labels(batch, self._task(), self._setup.model)
+        except UnknownLossError as error:
+            raise ValueError(
+                f"{error} Give TransformersCollate a model with its head, as model=model. Or give "
+                "accumulate a count function of your own."
+            ) from None
+        return round(len(labels) * labelled_share(batch)) if tokens is None else tokens
 
     def __repr__(self) -> str:
         setup, labeller = self._setup, self._labeller
@@ -187,13 +211,48 @@ class TransformersCollate:
         parts += [f"{key}={value!r}" for key, value in options.items() if value]
         return f"TransformersCollate({', '.join(parts)})"
 
-    def _rounds(self) -> bool:
+    def _task(self) -> Task:
+        """The model's, or else what the options and the tokenizer imply."""
+        if self._setup.task not in (Task.UNKNOWN, Task.BASE):
+            return self._setup.task
+        if self._labeller.choice is not None:
+            return Task.LANGUAGE_MODEL if self._labeller.predicts_next else Task.PER_TOKEN
+        is_seq2seq = self._setup.has_decoder and not self._setup.has_model
+        return Task.SEQ2SEQ if is_seq2seq else Task.UNKNOWN
+
+    def _for_trainer(self, model: Any, inputs: Collection[str] | None) -> "TransformersCollate":
+        """A copy for the trainer's model, which may have been wrapped since. It takes `inputs`."""
+        twin, old, labeller = copy.copy(self), self._setup, self._labeller
+        setup = Setup.of(self.tokenizer, model, old.padding_free, old.multiple_of, old.boundaries)
+        if old.has_model and not hasattr(model, "config"):
+            setup = old  # the user has chosen among the parts of a model of their own
+        elif setup.padding_free:
+            setup.check()
+        twin._setup = setup
+        twin._labeller = Labeller(labeller.choice, labeller.mlm_probability, setup)
+        twin._labeller.allows_unlabelled = True
+        if inputs is not None:
+            read = {*_READ, *self._rules, *(RATE_KEYS if self._rules else ())}
+            read |= {"special_tokens_mask"} if labeller.choice == "mlm" else set()
+            twin._columns = {*inputs, *read}
+            twin._withheld = {*MASKS, *RATE_KEYS, "seq_lengths"} - {*inputs}
+        return twin
+
+    def _pad_instead(self) -> None:
+        """For evaluation. The boundaries were those of a whole padding-free row."""
+        self._setup = dataclasses.replace(self._setup, padding_free=False, boundaries=None)
+
+    def _row_rounding(self) -> dict[str, Any]:
+        """The options with which a sampler counts the padding of each row."""
         setup = self._setup
-        rounds_rows = bool(setup.multiple_of or setup.boundaries) and not setup.padding_free
-        return rounds_rows or any(rule._rounds() for rule in self._rules.values())
+        options = {"multiple_of": setup.multiple_of, "boundaries": setup.boundaries}
+        return {} if setup.padding_free else {key: v for key, v in options.items() if v}
+
+    def _rounds(self) -> bool:
+        return bool(self._row_rounding()) or any(rule._rounds() for rule in self._rules.values())
 
     def _sample_roundings(self, sample: Sample) -> list[Rounding]:
-        fields = sample_fields.split_fields(Context.start([sample]), optional=())
+        fields = sample_fields.split_fields(Context.start([sample]), (), self._columns)
         setup, tokens, found = self._setup, (*id_fields(fields), "labels"), []
         for key, column in fields.items():
             shape = column.shapes()[0]

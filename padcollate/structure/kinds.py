@@ -169,5 +169,5 @@ class StreamBatch(list[Any]):
     BATCHED_AGAIN = (
         "This stream makes its own batches, and the DataLoader is batching them again. "
         "Use make_loader(stream, collate), or DataLoader(stream, batch_size=None, collate_fn=...). "
-        "For transformers' Trainer, follow the manual's recipe for a stream."
+        "For transformers' Trainer, add TrainerMixin."
     )

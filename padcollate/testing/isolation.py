@@ -10,7 +10,7 @@ from torch import Tensor
 
 from padcollate._util.checks import check_positive
 from padcollate.device.prefetcher import prefetch
-from padcollate.huggingface.padding_free import IGNORED
+from padcollate.huggingface.model_facts import IGNORED
 from padcollate.structure.kinds import Batch, Kind, Sample, kind_of, type_name
 
 _OUTPUTS = ("logits", "start_logits", "last_hidden_state")

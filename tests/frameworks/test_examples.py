@@ -10,6 +10,7 @@ import transformers
 
 from examples import chat_finetune, finetune_whisper, speaker_id
 from tests.audio.recordings import record
+from tests.huggingface.tiny_models import tiny_model
 from tests.processes import ROOT, python, torchrun
 
 EXAMPLES = ROOT / "examples"
@@ -58,6 +59,26 @@ def test_chat_finetuning_runs_with_no_arguments_and_learns_the_answers(tmp_path)
     assert "Beep!" not in before
     assert after.startswith("'Beep!")
     assert (tmp_path / "chat-out" / "adapter_model.safetensors").exists()
+
+
+def test_chat_finetuning_killed_on_two_ranks_resumes_to_the_unbroken_runs_loss(tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer.save_pretrained(tmp_path / "model")
+    model = tiny_model("llama", vocab_size=len(tokenizer), attention_dropout=0.1)
+    model.save_pretrained(tmp_path / "model")
+    options = ["--model=model", "--epochs=2"]
+    killed = torchrun(ROOT / "tests" / "jobs" / "chats.py", *options, cwd=tmp_path, check=False)
+    assert "SIGKILL" in killed.stderr, killed.stderr[-3000:]
+    assert not (tmp_path / "chat-out" / "adapter_model.safetensors").exists()
+    resumed = torchrun(EXAMPLES / "chat_finetune.py", *options, "--resume", cwd=tmp_path)
+
+    (unbroken,) = re.findall(r"The held-out loss is .*", killed.stdout)
+    assert unbroken in resumed.stdout
+    assert (
+        0 < resumed.stdout.count("grad_norm") < killed.stdout.split(unbroken)[0].count("grad_norm")
+    )
+    adapters = [tmp_path / out / "adapter_model.safetensors" for out in ("unbroken", "chat-out")]
+    assert adapters[0].read_bytes() == adapters[1].read_bytes()
 
 
 def test_chat_finetuning_marks_exactly_the_assistants_turns():

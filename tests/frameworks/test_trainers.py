@@ -12,7 +12,7 @@ from tests.frameworks.test_lightning import interrupted
 from tests.jobs import speech
 from tests.jobs.with_lightning import Model
 from tests.oracles import flat
-from tests.processes import ROOT, python, torchrun
+from tests.processes import ROOT, torchrun
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
@@ -104,8 +104,3 @@ def test_streams_killed_on_three_ranks_resume_on_two_with_other_workers(tmp_path
 
 def test_accelerate_on_two_processes_and_never_sharded_twice(tmp_path):
     assert_trained_on_everything(on_processes(2, "with_accelerate.py", tmp_path))
-
-
-@pytest.mark.parametrize(("launch", "ranks"), [(python, 1), (torchrun, 2)])
-def test_the_trainer_recipes_resume_to_the_same_weights(tmp_path, launch, ranks):
-    assert launch(JOBS / "with_trainer.py", tmp_path, ranks).returncode == 0

@@ -6,7 +6,7 @@ import torch
 
 import padcollate as pc
 from padcollate.testing import assert_isolated
-from tests.huggingface.test_transformers_collate import PLAIN, TINY
+from tests.huggingface.test_transformers_collate import LABELLED, PLAIN, TINY
 from tests.huggingface.tiny_models import tiny_model, tiny_tokenizer
 
 TASK = {"task_type": "CAUSAL_LM"}
@@ -58,5 +58,5 @@ def test_virtual_tokens_are_padded_on_the_right(name):
     model = adapted(PROMPTS[name]())
     with pytest.warns(UserWarning, match="padded on the right"):
         collate = pc.TransformersCollate(tiny_tokenizer("left"), model=model)
-    assert_isolated(model, collate, PLAIN)
-    assert "position_ids" not in collate(PLAIN)
+    assert_isolated(model, collate, LABELLED)
+    assert "position_ids" not in collate(LABELLED)

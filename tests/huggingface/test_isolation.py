@@ -20,24 +20,30 @@ TOKENIZER = tiny_tokenizer()
 ROUTES = [pc.Pad(value=PAD), pc.Pad(value=PAD, side="left"), pc.PackRows(20), pc.Ragged()]
 HEADS = {"bert": "ForMaskedLM", "t5": "ForSeq2SeqLM"}
 TABLE = re.findall(
-    r"^\| [^|]*`(\w+)`[^|]* \|((?: (?:exact|wrong|error) \|){4})$",
+    r"^\| [^|]*`(\w+)`[^|]* \|((?: (?:exact|refused) \|){4})$",
     (ROOT / "docs" / "transformers.md").read_text(),
     re.MULTILINE,
 )
 
 
-def route(rule, causal=True):
+def route(rule, model):
     attention = "varlen" if isinstance(rule, pc.Ragged) else "mask"
-    return lambda samples: pc.to_transformers(rule(samples), causal=causal, attention=attention)
+    return lambda samples: pc.to_transformers(rule(samples), model=model, attention=attention)
+
+
+def unchecked_rows(samples):
+    """Packed by hand, with a mask over each row."""
+    rows = pc.PackRows(20)(samples)["input_ids"]
+    mask = rows.attention_mask()
+    return {"input_ids": rows.data, "position_ids": rows.position_ids, "attention_mask": mask}
 
 
 def outcome(model, collate):
     try:
-        assert_isolated(model, collate, SAMPLES)
-    except AssertionError:
-        return "wrong"
-    except (RuntimeError, ValueError, TypeError):
-        return "error"
+        collate(SAMPLES)
+    except pc.CollateError:
+        return "refused"
+    assert_isolated(model, collate, SAMPLES)
     return "exact"
 
 
@@ -48,10 +54,10 @@ def test_the_table_has_every_family():
 @pytest.mark.parametrize(("family", "cells"), TABLE, ids=[row[0] for row in TABLE])
 def test_the_manuals_table_is_true(family, cells):
     model = tiny_model(family, HEADS.get(family, "ForCausalLM"))
-    found = [outcome(model, route(rule, family not in HEADS)) for rule in ROUTES]
+    found = [outcome(model, route(rule, model)) for rule in ROUTES]
     assert found == cells.replace("|", " ").split()
     if found[-1] != "exact":
-        with pytest.raises(ValueError, match=r"(?s)To pad instead.*assert_isolated"):
+        with pytest.raises(ValueError, match=r"(?s)Pad the samples instead.*assert_isolated"):
             pc.TransformersCollate(TOKENIZER, model=model, padding_free=True)
 
 
@@ -69,6 +75,7 @@ def test_each_accepted_family_is_isolated_by_masks_and_by_a_kernel(family):
     model = tiny_model(family)
     collate = pc.TransformersCollate(TOKENIZER, model=model, padding_free=True)
     assert_isolated(model, collate, SAMPLES)
+    assert_isolated(model, route(pc.PackRows(12, rows=3), model), SAMPLES)
     transformers.AttentionInterface.register("by_document", by_document)
     model = tiny_model(family, attention="by_document")
     with torch.no_grad():
@@ -90,21 +97,21 @@ def test_each_accepted_encoder_is_isolated_in_a_row_longer_than_its_positions(fa
     torch.testing.assert_close(found[:, :95], alone, rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize(("family", "head"), [("modernbert", "ForMaskedLM"), ("bert", "")])
-def test_other_encoders_and_pooled_outputs_are_refused(family, head):
+def test_another_encoder_is_refused():
     with pytest.raises(ValueError, match="not among the families"):
-        pc.TransformersCollate(TOKENIZER, model=tiny_model(family, head), padding_free=True)
+        model = tiny_model("modernbert", "ForMaskedLM")
+        pc.TransformersCollate(TOKENIZER, model=model, padding_free=True)
 
 
 @pytest.mark.parametrize("family", ["lfm2", "qwen3_next"])
 def test_a_leak_shows_with_the_usual_small_weights(family):
     with pytest.raises(AssertionError, match="sample 1 differ"):
-        assert_isolated(tiny_model(family, initializer_range=0.02), route(ROUTES[2]), SAMPLES)
+        assert_isolated(tiny_model(family, initializer_range=0.02), unchecked_rows, SAMPLES)
 
 
 def test_any_order_is_followed_and_the_model_is_left_as_it_was():
     model = tiny_model("gpt2").train()
-    assert_isolated(model, lambda samples: route(ROUTES[2])(samples[::-1]), SAMPLES)
+    assert_isolated(model, lambda samples: unchecked_rows(samples[::-1]), SAMPLES)
     assert all(module.training for module in model.modules())
 
 
@@ -114,7 +121,8 @@ def test_faults_that_a_batch_of_one_would_share_are_found():
     with pytest.raises(AssertionError, match="sample 0 differ"):
         assert_isolated(tiny_model("gpt2"), stock, samples)
     with pytest.raises(AssertionError, match="each row as one sample"):
-        assert_isolated(tiny_model("llama", "ForSequenceClassification"), route(ROUTES[3]), samples)
+        joined = route(ROUTES[3], tiny_model("llama"))
+        assert_isolated(tiny_model("llama", "ForSequenceClassification"), joined, samples)
     with pytest.raises(ValueError, match="at least two"):
         assert_isolated(tiny_model("gpt2"), stock, samples[:1])
 
@@ -134,12 +142,20 @@ def test_the_collators_own_mask_is_not_trusted(form):
         assert_isolated(tiny_model("bert", "ForSequenceClassification"), unmasked, samples)
     right = pc.TransformersCollate(TOKENIZER, model=llama, padding_free=True, multiple_of=8)
     assert_isolated(llama, lambda samples: right(rows(samples)), samples)
-    assert_isolated(llama, lambda samples: route(ROUTES[2])(rows(samples)), samples)
+    assert_isolated(llama, lambda samples: route(ROUTES[2], llama)(rows(samples)), samples)
 
 
-@pytest.mark.parametrize(("family", "version"), [("opt", "5.3.0"), ("llama", "4.57.1")])
-def test_a_transformers_that_may_leak_is_refused(family, version, monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "version", "options"),
+    [
+        ("opt", "5.6.0", {"padding_free": True}),
+        ("ministral3", "5.3.0", {"padding_free": True}),
+        ("gpt2", "4.57.1", {"tokenizer": tiny_tokenizer("left")}),
+    ],
+)
+def test_a_transformers_that_may_be_wrong_is_refused(family, version, options, monkeypatch):
     model = tiny_model(family)
     monkeypatch.setattr(sys.modules["transformers"], "__version__", version)
-    with pytest.raises(ValueError, match="or later"):
-        pc.TransformersCollate(TOKENIZER, model=model, padding_free=True)
+    with pytest.raises(ValueError, match=rf"transformers 5\.\d+ or later, and this is {version}"):
+        pc.TransformersCollate(**{"tokenizer": TOKENIZER, "model": model} | options)
+    assert_isolated(model, pc.TransformersCollate(TOKENIZER, model=model), SAMPLES)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers as hf
 import trl
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
@@ -37,7 +37,6 @@ def test_causal_keeps_given_labels_and_end_tokens_and_ignores_given_padding():
     ]
 
 
-@pytest.mark.filterwarnings("ignore:.*no token of this batch")
 @pytest.mark.parametrize("name", MASKS)
 @pytest.mark.parametrize("layout", ["right", "left", "padding-free"])
 @given(
@@ -49,6 +48,7 @@ def test_causal_keeps_given_labels_and_end_tokens_and_ignores_given_padding():
 def test_each_target_is_a_masked_in_token_with_its_own_context(
     name, layout, masks, form, has_labels, multiple_of
 ):
+    assume(any(any(mask[1:]) for mask in masks))
     rows = [[10 * number + at + 4 for at in range(len(mask))] for number, mask in enumerate(masks)]
     samples = [{"input_ids": form(ids), name: form(mask)} for ids, mask in zip(rows, masks)]
     samples = [s | {"labels": s["input_ids"]} if has_labels else s for s in samples]
@@ -69,10 +69,10 @@ LEFT = tiny_tokenizer("left")
 
 
 @pytest.mark.parametrize("name", MASKS)
-def test_labels_that_contradict_a_mask_warn_and_the_advice_cures_it(name):
+def test_labels_that_contradict_a_mask_are_refused_and_the_advice_cures_it(name):
     samples = [{"input_ids": [5, 6, 7], "labels": [5, 6, 7], name: [0, 0, 1]}]
-    with pytest.warns(UserWarning, match=f"trains on the prompts.*labels='{name}'"):
-        assert pc.TransformersCollate(TINY)(samples)["labels"].tolist() == [[5, 6, 7]]
+    with pytest.raises(pc.CollateError, match=f"(?s)train on the prompts.*labels='{name}'"):
+        pc.TransformersCollate(TINY)(samples)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         batch = pc.TransformersCollate(TINY, labels=name)(samples)
@@ -80,22 +80,16 @@ def test_labels_that_contradict_a_mask_warn_and_the_advice_cures_it(name):
         pc.TransformersCollate(TINY)([samples[0] | {"labels": [-100, -100, 7]}])
 
 
-@pytest.mark.parametrize(
-    ("labels", "extra", "words"),
-    [
-        ("assistant_masks", {"assistant_masks": [1, 0]}, r"assistant_masks'\).*{% generation %}"),
-        (None, {"labels": [-100, -100]}, "truncation"),
-    ],
-)
-def test_a_batch_with_nothing_to_learn_warns(labels, extra, words):
-    collate = pc.TransformersCollate(TINY, model=LLAMA, labels=labels)
-    with pytest.warns(UserWarning, match=f"no token of this batch has a label.*{words}"):
-        collate([{"input_ids": [5, 6]} | extra])
+def test_own_labels_with_nothing_to_learn_warn():
+    with pytest.warns(UserWarning, match=r"no token of this batch has a label.*truncation"):
+        pc.TransformersCollate(TINY, model=LLAMA)([{"input_ids": [5, 6], "labels": [-100, -100]}])
 
 
 @pytest.mark.parametrize(
     ("labels", "extra", "words"),
     [
+        ("assistant_masks", {"assistant_masks": [0, 0, 0]}, "{% generation %}"),
+        ("completion_mask", {"completion_mask": [1, 0, 0]}, "marks none.\n  batch position 0"),
         ("completion_mask", {}, "remove_unused_columns=False"),
         ("completion_mask", {"completion_mask": [0, 1]}, "position 0 has 2 entries for 3 tokens"),
         (None, {"completion_mask": [0, 1]}, "position 0 has 2 entries for 3 tokens"),
@@ -155,6 +149,15 @@ def test_mlm_masks_in_the_stock_collators_proportions(probability, padding_free)
     assert set(batch["input_ids"][original >= 5].tolist()) == set(range(4, 64))
 
 
+def test_mlm_always_hides_a_token_and_never_a_special_one():
+    collate, hidden = pc.TransformersCollate(MASKING, labels="mlm"), set()
+    for _ in range(100):
+        labels = collate([{"input_ids": [2, *range(10, 18), 3]}])["labels"]
+        assert (labels != -100).any()
+        hidden.update(labels.flatten().tolist())
+    assert hidden == {-100, *range(10, 18)}
+
+
 def test_mlm_follows_torchs_seed_and_leaves_the_samples_alone():
     collate = pc.TransformersCollate(MASKING, labels="mlm")
     samples = [{"input_ids": torch.full((300,), 9)}]
@@ -173,7 +176,7 @@ def test_mlm_respects_the_samples_own_masks_and_labels():
     batch = collate([sample])
     assert batch["labels"].tolist() == [[-100, -100, 7, -100]]
     assert "special_tokens_mask" not in batch
-    assert "other labels than their ids" in refusal(collate, [sample | {"labels": [0, 1, 1, 0]}])
+    assert "other labels than their ids" in refusal(collate, [sample | {"labels": [0, 1, 1, 8]}])
 
 
 @pytest.mark.parametrize("padding_free", [False, True])

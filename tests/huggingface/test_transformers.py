@@ -26,7 +26,7 @@ def test_logits_and_loss_equal_each_document_alone(name, rule, attention):
         DECODERS[name](), attn_implementation=attention
     ).eval()
     batch = rule(SAMPLES)
-    output = model(**pc.to_transformers(batch))
+    output = model(**pc.to_transformers(batch, model=model))
     alone = [model(input_ids=torch.tensor([d]), labels=torch.tensor([d])) for d in DOCUMENTS]
     for got, wanted in zip(batch["input_ids"]._replace(data=output.logits).unbind(), alone):
         torch.testing.assert_close(got, wanted.logits[0], rtol=1e-4, atol=1e-4)
@@ -39,13 +39,18 @@ def test_logits_and_loss_equal_each_document_alone(name, rule, attention):
 
 
 @pytest.mark.parametrize(
-    ("config", "start"), [(transformers.BertConfig, 0), (transformers.RobertaConfig, 2)]
+    ("config", "start"),
+    [
+        (transformers.BertConfig, 0),
+        (transformers.RobertaConfig, 2),
+        (transformers.RobertaConfig, 0),
+    ],
 )
 @torch.no_grad()
 def test_encoders_see_whole_documents(config, start):
     model = transformers.AutoModel.from_config(config(**SIZES, intermediate_size=32)).eval()
     batch = pc.PackRows(9, position_start=start)([{"input_ids": d} for d in DOCUMENTS])
-    hidden = model(**pc.to_transformers(batch, causal=False)).last_hidden_state
+    hidden = model(**pc.to_transformers(batch, model=model)).last_hidden_state
     for got, document in zip(batch["input_ids"]._replace(data=hidden).unbind(), DOCUMENTS):
         torch.testing.assert_close(got, model(torch.tensor([document])).last_hidden_state[0])
 
@@ -93,7 +98,7 @@ def test_trainer_learns_from_a_datasets_table(tmp_path):
 
     def collate(samples):
         seen.append([sample["input_ids"] for sample in samples])
-        return pc.to_transformers(sampler.rule()(samples))
+        return pc.to_transformers(sampler.rule()(samples), model=trainer.model)
 
     class Trainer(transformers.Trainer):
         def get_train_dataloader(self):

@@ -13,8 +13,6 @@ from padcollate.testing import assert_isolated
 from tests.huggingface.tiny_models import tiny_model, tiny_tokenizer
 from tests.oracles import refusal
 
-pytestmark = pytest.mark.filterwarnings("ignore:The tokenizer pads on the left")
-
 DOCUMENTS = [[5, 6, 7], [8, 9, 10, 11, 12, 13, 14, 15, 16], [20], [17, 18, 19, 21, 22, 23]]
 PLAIN = [{"input_ids": ids} for ids in DOCUMENTS]
 LABELLED = [{"input_ids": ids, "labels": ids} for ids in DOCUMENTS]
@@ -27,10 +25,9 @@ def assert_same(ours, theirs):
     torch.testing.assert_close(ours, dict(theirs), rtol=0, atol=0)
 
 
-@pytest.fixture(params=["right", "left"])
-def bert(request):
-    name = "google-bert/bert-base-uncased"
-    return hf.AutoTokenizer.from_pretrained(name, padding_side=request.param, pad_token="[MASK]")
+@pytest.fixture(scope="module")
+def bert():
+    return hf.AutoTokenizer.from_pretrained("google-bert/bert-base-uncased", pad_token="[MASK]")
 
 
 @pytest.mark.parametrize("multiple_of", [None, 8])
@@ -76,7 +73,9 @@ def test_padding_free_equals_flattening_and_is_small():
     stock = hf.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
     batches = [collate(samples)]
     for rule in (pc.Ragged(), pc.PackRows(12), pc.Pad(side="left")):
-        batches.append(pc.to_transformers(rule(samples), attention="varlen"))
+        batches.append(
+            pc.to_transformers(rule(samples), model=tiny_model("llama"), attention="varlen")
+        )
     for batch in batches:
         assert batch.pop("use_cache") is False
         assert_same(batch, stock(samples))
@@ -113,7 +112,7 @@ def test_only_a_language_model_loses_its_first_labels(padding_free, head, first)
     samples = [sample | {"shift_labels": sample["labels"]} for sample in LABELLED[1:3]]
     batch = pc.TransformersCollate(tiny_tokenizer("left"), **options)(samples)
     rule = pc.PackRows(12) if padding_free else pc.Pad(side="left")
-    converted = pc.to_transformers(rule(samples), language_model=first < 0)
+    converted = pc.to_transformers(rule(samples), model=options["model"])
     for found in (batch, converted):
         assert found["labels"][-1, 9 if padding_free else -1] == first
         shifted = found["shift_labels"]
@@ -132,7 +131,7 @@ def test_a_model_that_left_padding_would_change_is_padded_on_the_right(family, h
     model = tiny_model(family, head)
     with pytest.warns(UserWarning, match="padded on the right"):
         collate = pc.TransformersCollate(tiny_tokenizer("left"), model=model)
-    assert_isolated(model, collate, PLAIN)
+    assert_isolated(model, collate, LABELLED)
 
 
 def test_pairs_and_the_users_own_fields():
@@ -270,7 +269,7 @@ def test_a_real_model_has_one_loss_padded_packed_and_padding_free(tmp_path):
     options = {"max_steps": 1, "learning_rate": 0, "save_strategy": "no", "use_cpu": True}
     for collate in (
         pc.TransformersCollate(tokenizer, model=model),
-        lambda samples: pc.to_transformers(pc.PackRows(16)(samples)),
+        lambda samples: pc.to_transformers(pc.PackRows(16)(samples), model=model),
         pc.TransformersCollate(tokenizer, model=model, padding_free=True),
     ):
         arguments = hf.TrainingArguments(tmp_path, optim="sgd", report_to=[], **options)

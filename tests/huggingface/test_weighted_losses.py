@@ -3,11 +3,9 @@
 import numpy as np
 import pytest
 import torch
-import transformers
 
 import padcollate as pc
 from tests.huggingface.tiny_models import tiny_model, tiny_tokenizer
-from tests.processes import recipe
 
 LENGTHS = np.random.default_rng(0).integers(2, 20, 30).tolist()
 ROWS = [[4 + (start + i) % 50 for i in range(n)] for start, n in enumerate(LENGTHS)]
@@ -76,27 +74,3 @@ def test_boundaries_change_no_result_and_a_longer_row_is_refused(padding_free):
     torch.testing.assert_close(model(**batch).loss, model(**plain).loss)
     with pytest.raises(pc.CollateError, match=r"last boundary|at most 48 long"):
         rounding([{"input_ids": [5] * 49}])
-
-
-class Bias(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.bias = torch.nn.Parameter(torch.zeros(2))
-
-    def forward(self, input_ids, attention_mask=None, labels=None):
-        logits = self.bias.expand(len(input_ids), 2)
-        return transformers.modeling_outputs.SequenceClassifierOutput(logits=logits)
-
-
-@pytest.mark.parametrize("batches", [1, 3])
-def test_the_manuals_trainer_learns_a_balanced_dataset_as_balanced(batches, tmp_path):
-    samples = [{"input_ids": [5] * length, "label": int(length > 8)} for length in [8, 64] * 256]
-    collate, model = pc.TransformersCollate(tiny_tokenizer()), Bias()
-    loader = pc.make_loader(samples, collate, lengths="input_ids", budget=512, shuffle=True)
-    names = {"transformers": transformers}
-    exec(recipe("transformers.md", "def weighted_trainer"), names)
-    options = {"optim": "sgd", "learning_rate": 0.05, "max_grad_norm": 0, "num_train_epochs": 10}
-    options |= {"gradient_accumulation_steps": batches, "save_strategy": "no", "use_cpu": True}
-    result = names["weighted_trainer"](model, loader, output_dir=tmp_path, **options).train()
-    assert model.bias.softmax(0)[1].item() == pytest.approx(0.5, abs=0.03)
-    assert result.training_loss == pytest.approx(np.log(2), abs=0.03)

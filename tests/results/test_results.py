@@ -159,8 +159,7 @@ def test_a_subclass_may_use_the_names_axes_and_side_for_itself(side):
     for found in (batch, pickle.loads(pickle.dumps(batch))):
         assert (found.axes, found.side) == ("time", "left")
         assert found.unbind()[0].tolist() == ([1] if side == "right" else [3])
-    inputs = pc.to_transformers({"input_ids": batch})
-    assert ("position_ids" in inputs) == (side == "left")
+    assert batch.mask().tolist() == [[side == "right", False, side == "left"]]
 
 
 def test_an_instance_of_a_subclass_may_have_its_own_side():

@@ -1,0 +1,1 @@
+"""`TrainerMixin`: a loader, fair losses and exact evaluation for the trainers of transformers."""
