@@ -141,8 +141,7 @@ def test_the_manuals_table_keeps_its_images_and_one_that_lost_them_is_noticed():
     assert_same(batch, family.whole_batch(counts))
     lost = list(names["table"].remove_columns(["pixel_values", "image_grid_thw"]))
     assert "no sample has a tensor of them" in refusal(names["collate"], lost)
-    with pytest.warns(UserWarning, match="no sample has a tensor of them"):
-        collate_for(family)(lost)
+    assert "no sample has a tensor of them" in refusal(collate_for(family), lost)
 
 
 def test_a_missing_field_is_named():
