@@ -22,7 +22,7 @@ def token_labels(batch: Mapping[str, Any], task: Task, model: ModelFacts | None)
     if task in (Task.PER_SAMPLE, Task.MULTIPLE_CHOICE):
         return None
     if task is Task.LANGUAGE_MODEL:
-        return _count(labels[..., 1:])
+        return _count(labels if model and model.has_soft_prompt else labels[..., 1:])
     if task in (Task.PER_TOKEN, Task.UNSHIFTED, Task.SEQ2SEQ):
         return _count(labels)
     if labels.is_floating_point() or labels.ndim > 2 or (model and model.is_ctc):

@@ -11,6 +11,7 @@ from padcollate.fields.column import Column
 from padcollate.huggingface.collate_setup import Setup
 from padcollate.huggingface.images import check_images_arrived, placeholder_ids
 from padcollate.huggingface.model_facts import IGNORED, Task, require_transformers
+from padcollate.huggingface.model_inputs import UNSHIFTED, check_labels, refusal_for
 from padcollate.huggingface.sample_fields import IDS, MASKS, Fields, is_numeric
 
 LabelChoice = Literal["causal", "assistant_masks", "completion_mask", "mlm"]
@@ -19,10 +20,6 @@ DEFAULT_MLM_PROBABILITY = 0.15
 # BERT hides 80% of the chosen tokens, swaps 10% for random ones, and leaves the rest as they are.
 _HIDDEN, _HIDDEN_OR_SWAPPED = 0.8, 0.9
 
-_UNSHIFTED = (
-    "The loss of {} does not shift its labels, so it would learn to copy its input. Leave labels= "
-    'out, and give each sample "labels": input_ids[1:] + [-100].'
-)
 _CUT_OFF = "Leave out the samples whose answers truncation has cut off"
 NO_LABELS = (
     f"{_CUT_OFF}. If that is not the cause, check that the chat template marks the answers with "
@@ -81,19 +78,7 @@ class Labeller:
         labels = batch.get("labels")
         if not isinstance(labels, Tensor) or labels.shape != batch[IDS].shape:
             return
-        for name in MASKS:
-            mask = batch.get(name)
-            is_per_token = isinstance(mask, Tensor) and mask.shape == labels.shape
-            if is_per_token and ((mask == 0) & (labels != IGNORED)).any():
-                raise ids.make_error(
-                    CollateError,
-                    f"some tokens have a label where {name!r} is 0, so the model would train on "
-                    "the prompts",
-                    advice=f"To leave those out, pass labels={name!r}. To train on them, leave the "
-                    "mask out of the samples.",
-                )
-        if self._model is not None and self._model.task is Task.UNSHIFTED:
-            _refuse_copies(labels, batch[IDS], self._model.name)
+        check_labels(batch, self._model, refusal_for(ids))
         if (self.choice is not None or self.predicts_next) and not self.allows_unlabelled:
             self._check_has_label(labels, ids)
 
@@ -194,12 +179,6 @@ class _Masker:
         labels[places] = originals
 
 
-def _refuse_copies(labels: Tensor, ids: Tensor, model: str) -> None:
-    is_labelled = labels != IGNORED
-    if is_labelled.sum() > len(labels) and torch.equal(labels[is_labelled], ids[is_labelled]):
-        raise CollateError(f"The labels are the input ids. {_UNSHIFTED.format(model)}")
-
-
 def _holds_numbers(column: Column) -> bool:
     return any(column.shapes()) and is_numeric(column)
 
@@ -215,7 +194,7 @@ def _check_model(choice: LabelChoice, setup: Setup) -> None:
     if model is None or model.task in (Task.UNKNOWN, Task.BASE):
         return
     if choice != "mlm" and model.task is Task.UNSHIFTED:
-        raise ValueError(_UNSHIFTED.format(model.name))
+        raise ValueError(UNSHIFTED.format(model.name))
     is_masked_lm = model.task is Task.PER_TOKEN and "ForTokenClassification" not in model.name
     if choice == "mlm" and not is_masked_lm:
         raise ValueError(f'labels="mlm" is for a masked language model, and this is {model.name}.')

@@ -94,6 +94,8 @@ class ModelFacts:
     shift: Shift | None
     # Why its documents might not stay apart in one row, if there is any such reason.
     leak: str | None
+    # Whether an adapter puts embeddings before each row, whose outputs the head then sees.
+    has_soft_prompt: bool
     # The position of a document's first token.
     first_position: int = 0
 
@@ -154,7 +156,11 @@ def read_model(given: Any) -> ModelFacts | None:
     needs_positions, takes_left_padding = _positions(given, model) if is_decoder else (False, False)
     if _adds_virtual_tokens(given):  # padding would come between them and the sample
         needs_positions = takes_left_padding = False
-    is_language_model = task is Task.LANGUAGE_MODEL
+    has_soft_prompt = any(
+        config.is_prompt_learning and config.peft_type not in ("PREFIX_TUNING", "CARTRIDGE")
+        for config in _adapter_configs(given)
+    )
+    skips_first_label = task is Task.LANGUAGE_MODEL and not has_soft_prompt
     return ModelFacts(
         name=name,
         config=model.config,
@@ -164,9 +170,10 @@ def read_model(given: Any) -> ModelFacts | None:
         # An answer's positions count from the start of its sample.
         takes_left_padding=takes_left_padding and "ForQuestionAnswering" not in name,
         takes_mask=_takes(model, "attention_mask") and _passes_keywords(given, "attention_mask"),
-        counts_first_label=is_language_model and getattr(model, "loss_type", None) != "ForCausalLM",
+        counts_first_label=skips_first_label and getattr(model, "loss_type", None) != "ForCausalLM",
         shift=_shift(model) if task is Task.SEQ2SEQ else None,
         leak=_adapter_leak(given) or _leak(given, model, task),
+        has_soft_prompt=has_soft_prompt,
         first_position=_first_position(model),
     )
 

@@ -3,7 +3,7 @@
 `TransformersCollate` and `to_transformers` both end here.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from padcollate.errors import CollateError
+from padcollate.fields.column import Column
 from padcollate.huggingface.model_facts import IGNORED, ModelFacts, Task, require_transformers
+from padcollate.huggingface.sample_fields import MASKS
 from padcollate.memory.allocate import allocate
 from padcollate.memory.views import numpy_view
 from padcollate.results.base import running_total
@@ -21,6 +23,10 @@ from padcollate.results.base import running_total
 # Makes the error for a field, the batch positions at fault, the reason and the advice.
 Refusal = Callable[[str, list[int], str, str], CollateError]
 
+UNSHIFTED = (
+    "The loss of {} does not shift its labels, so it would learn to copy its input. Leave labels= "
+    'out, and give each sample "labels": input_ids[1:] + [-100].'
+)
 # What is wrong with the `seq_lengths` of trl's packing, and the fix.
 PACKED_LENGTHS = (
     "it marks the documents of packed samples, and a model does not read it, so they would see "
@@ -35,7 +41,9 @@ POSITIONS_RECIPE = """Turn it into position_ids, and use padding_free=True:
 def check_keeps_documents_apart(model: ModelFacts | None, layout: str) -> None:
     """Raise unless several documents may share a row. `layout` is the user's word for that."""
     if model is None:
-        raise CollateError(f"{layout} needs model=, to check that it keeps documents apart.")
+        raise CollateError(
+            f"{layout} needs model=, a transformers model, to check that it keeps documents apart."
+        )
     require_transformers(layout)
     if not model.leak:
         return
@@ -48,6 +56,17 @@ def check_keeps_documents_apart(model: ModelFacts | None, layout: str) -> None:
     raise CollateError(f"{layout} is refused for {model.name}: {model.leak}.\n{advice}")
 
 
+def refusal_for(column: Column) -> Refusal:
+    """Errors that name the samples of this column's batch, for any of its fields."""
+
+    def refuse(key: str, positions: list[int], reason: str, advice: str) -> CollateError:
+        field = Column((key,), column.values, column.context)
+        lines = field.describe_samples(positions)
+        return field.make_error(CollateError, reason, lines, advice=advice)
+
+    return refuse
+
+
 def signed(labels: Tensor) -> Tensor:
     """The labels in a dtype that can hold `IGNORED`."""
     return labels if labels.is_floating_point() else labels.long()
@@ -56,6 +75,44 @@ def signed(labels: Tensor) -> Tensor:
 def ignoring(labels: Tensor, ignored: Tensor) -> Tensor:
     """A copy with `IGNORED` at these tokens. Each token's label may be a vector."""
     return signed(labels).masked_fill(_for_each_entry(ignored, labels), IGNORED)
+
+
+def without_target_padding(labels: Tensor, special: Any, refuse: Refusal) -> Tensor:
+    """A decoder's targets may have come padded. `special` is a tokenizer or a model's config."""
+    pad = getattr(special, "pad_token_id", None)
+    if pad is None or labels.ndim != 2 or labels.is_floating_point():
+        return labels
+    is_blank = (labels == pad) | (labels == IGNORED)
+    is_trailing = is_blank.flip(1).cumprod(1).flip(1).bool()
+    if pad == getattr(special, "eos_token_id", None):
+        is_end = (is_trailing & (labels == pad)).cumsum(1) == 1
+        return labels.masked_fill(is_trailing & ~is_end, IGNORED)
+    if rows := _rows((labels[:, :1] == pad) & ~is_trailing[:, :1]):
+        reason = "it is padded on the left, and no mask hides that from a decoder"
+        raise refuse("labels", rows, reason, "Tokenize with padding=False.")
+    return labels.masked_fill(is_trailing, IGNORED)
+
+
+def check_labels(batch: Mapping[str, Any], model: ModelFacts | None, refuse: Refusal) -> None:
+    """Refuse labels with which a language model would learn its prompts, or to copy."""
+    labels, ids = batch.get("labels"), batch.get("input_ids")
+    if not isinstance(labels, Tensor) or ids is None or labels.shape != ids.shape:
+        return
+    for name in MASKS:
+        mask = batch.get(name)
+        is_per_token = isinstance(mask, Tensor) and mask.shape == labels.shape
+        if is_per_token and ((mask == 0) & (labels != IGNORED)).any():
+            raise refuse(
+                "labels",
+                [],
+                f"some stand where {name!r} is 0, so the model would train on the prompts",
+                f"To leave those out, give TransformersCollate labels={name!r}. To train on them, "
+                "leave the mask out of the samples.",
+            )
+    if model is not None and model.task is Task.UNSHIFTED:
+        is_labelled = labels != IGNORED
+        if is_labelled.sum() > len(labels) and (labels == ids)[is_labelled].all():
+            raise refuse("labels", [], "they are the input ids", UNSHIFTED.format(model.name))
 
 
 @dataclass(frozen=True)
@@ -81,6 +138,8 @@ class ModelInputs:
             is_left = is_left or bool((hidden[..., :1] & ~hidden.all(-1, keepdim=True)).any())
         if is_left:
             self._allow_for_left_padding(fields)
+        if self.model is not None and (has_own_mask or self.model.has_soft_prompt):
+            self._check_row_ends(self.model, fields, is_left)
         if self.model and self.model.counts_first_label and "labels" in fields:
             fields["labels"][..., :1] = IGNORED
 
@@ -97,18 +156,20 @@ class ModelInputs:
             raise self.refuse(
                 "attention_mask",
                 _owners(mask == 0, lengths),
-                "a padding-free row has no mask, and this one hides some tokens",
+                "a packed or padding-free row has no mask, and this one hides some tokens",
                 "Tokenize with padding=False.",
             )
+        first = self.model.first_position
         if "position_ids" in fields:
             lengths = self._documents(fields["position_ids"], lengths)
+            first = first or int(fields["position_ids"].long().min())
         sizes = [size for size in lengths.tolist() if size]
         device = lengths.device
         # NumPy does these small steps several times faster than torch.
         starts = np.fromiter(accumulate(sizes, initial=0), np.int64)
         numbers = np.arange(len(sizes), dtype=np.int32).repeat(sizes)
         fields["seq_idx"] = torch.from_numpy(numbers).to(device, copy=True)
-        fields["position_ids"] = _positions(sizes, self.model.first_position).to(device)
+        fields["position_ids"] = _positions(sizes, first).to(device)
         if self.predicts_next and "labels" in fields:
             # Each document's first label would be predicted from the previous document.
             fields["labels"].index_fill_(0, torch.from_numpy(starts[:-1]).to(device), IGNORED)
@@ -134,10 +195,11 @@ class ModelInputs:
             fields["input_ids"] = fields["input_ids"].masked_fill(hidden, self.model.pad_id())
 
     def _ignore_copied_padding(self, fields: dict[str, Tensor], hidden: Tensor) -> None:
-        """With no model, other labels there may be a decoder's, padded to the inputs' length."""
+        """With no model, labels that are not the ids may be a decoder's, of the inputs' length."""
         labels = fields["labels"]
-        if "input_ids" in fields and labels.shape == hidden.shape:
-            fields["labels"] = labels = ignoring(labels, hidden & (labels == fields["input_ids"]))
+        is_aligned = "input_ids" in fields and labels.shape == hidden.shape
+        if is_aligned and ((labels == fields["input_ids"]) | (labels == IGNORED)).all():
+            fields["labels"] = labels = ignoring(labels, hidden)
         unsure = _for_each_entry(hidden, labels) & (labels != IGNORED)
         if unsure.any():
             raise self.refuse(
@@ -151,7 +213,9 @@ class ModelInputs:
         name = "input_ids" if "input_ids" in fields else "attention_mask"
         if self.model is None:
             reason = "it is padded on the left, which changes the results of many models"
-            raise self.refuse(name, [], reason, "Pass model=, or pad on the right.")
+            raise self.refuse(
+                name, [], reason, "Pass model=, a transformers model, or pad on the right."
+            )
         if not self.model.takes_left_padding:
             reason = f"it is padded on the left, which may change the results of {self.model.name}"
             raise self.refuse(name, [], reason, "Pad on the right.")
@@ -163,6 +227,20 @@ class ModelInputs:
         if self.predicts_next and "labels" in fields:
             # The first label would be predicted from padding.
             fields["labels"][..., 1:].masked_fill_((real & (counts == 1))[..., 1:], IGNORED)
+
+    def _check_row_ends(self, model: ModelFacts, fields: dict[str, Tensor], is_left: bool) -> None:
+        """For a model that reads each row's last cell, whether or not that is padding."""
+        if is_left and model.generates and "labels" not in fields:
+            reason = "the model would generate from the padding that a sample ends with"
+            advice = "Tokenize with padding=False."
+        elif model.pools_by_pad_id and (model.has_soft_prompt or "inputs_embeds" in fields):
+            reason = f"given embeddings, as by prompt tuning, {model.name} scores the padding"
+            advice = "Use one sample in a batch, or an adapter such as LoRA or prefix tuning."
+        else:
+            return
+        real = fields.get("attention_mask", torch.ones(1, 1)) != 0
+        if rows := _rows(~real[..., -1:] & real.any(-1, keepdim=True)):
+            raise self.refuse("attention_mask", rows, reason, advice)
 
     def _refuse_packed(self, positions: Tensor, real: Tensor) -> None:
         if positions.shape != real.shape:

@@ -10,6 +10,7 @@ from padcollate.huggingface import sample_fields
 from padcollate.huggingface.audio_fields import without_batch_axis
 from padcollate.huggingface.collate_setup import Setup
 from padcollate.huggingface.model_facts import IGNORED, Task
+from padcollate.huggingface.model_inputs import refusal_for, without_target_padding
 from padcollate.huggingface.sample_fields import IDS, Fields, label_dtype, not_flattened, stacked
 from padcollate.huggingface.tokens import Tokens
 
@@ -75,11 +76,7 @@ def _collated(labels: Column, setup: Setup, *, has_ids: bool) -> dict[str, Any]:
     data = sample_fields.padded(
         labels, IGNORED, "right", setup.multiple_of, dtype, setup.boundaries
     ).data
-    pad = getattr(setup.tokenizer, "pad_token_id", None)
-    if pad is not None and pad != setup.tokenizer.eos_token_id:
-        # The targets may have come padded, by the tokenizer.
-        is_padding = (data == pad) | (data == IGNORED)
-        data.masked_fill_(is_padding.flip(1).cumprod(1).flip(1).bool(), IGNORED)
+    data = without_target_padding(data, setup.tokenizer, refusal_for(labels))
     if setup.model is None or setup.model.shift is None:
         return {"labels": data}
     return {"labels": data, "decoder_input_ids": setup.model.shift(data)}

@@ -1,6 +1,6 @@
 """`to_transformers`: hand a batch from `Collate` to the code that lays out a model's inputs."""
 
-import functools
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -8,17 +8,20 @@ import torch
 from torch import Tensor
 
 from padcollate._util.checks import check_choice
-from padcollate.errors import CollateError, ShapeMismatchError
+from padcollate.errors import CollateError
 from padcollate.fields.column import Column
 from padcollate.fields.context import Context
-from padcollate.huggingface.model_facts import Task, read_model
+from padcollate.huggingface.model_facts import ModelFacts, Task, read_model
 from padcollate.huggingface.model_inputs import (
     PACKED_LENGTHS,
     POSITIONS_RECIPE,
     ModelInputs,
     check_keeps_documents_apart,
+    check_labels,
     ignoring,
+    refusal_for,
     signed,
+    without_target_padding,
 )
 from padcollate.results import PackedRows, PaddedBatch, RaggedBatch
 from padcollate.results.padded import as_signed, real_entries
@@ -48,10 +51,10 @@ def to_transformers(
     tensor([[1, 1],
             [1, 0]])
 
-    Masks, positions and labels are those that `TransformersCollate` gives. Packed rows keep their
-    shape, and their documents are marked as in a padding-free row. It raises `CollateError` if the
-    batch has no model input, if its per-token fields do not line up, or if its layout is not exact
-    for the model. For Whisper use `TransformersCollate`, which also removes the start token.
+    It adds masks and positions, and ignores labels, as `TransformersCollate` does. Packed rows keep
+    their shape, and their documents are marked as in a padding-free row. It raises `CollateError`
+    if the batch has no model input, if its per-token fields do not line up, or if its layout is not
+    exact for the model. For Whisper use `TransformersCollate`, which also removes the start token.
 
     Args:
         batch: A dict of fields, as `Collate` returns it.
@@ -74,33 +77,43 @@ def to_transformers(
         predicts_next = facts.is_decoder and language_model
     batch = _without_single_choice(batch)
     lead = _lead(batch)
-    inputs = ModelInputs(facts, predicts_next, functools.partial(_refusal, batch[lead]))
+    samples = [None] * len(getattr(batch[lead], "lengths", batch[lead]))
+    refuse = refusal_for(Column((lead,), samples, Context.start(samples)))
     lengths = batch.get("seq_lengths")
     if isinstance(lengths, _WITH_LENGTHS) or getattr(lengths, "ndim", 0) > 1:
-        raise inputs.refuse("seq_lengths", [], PACKED_LENGTHS, POSITIONS_RECIPE)
+        raise refuse("seq_lengths", [], PACKED_LENGTHS, POSITIONS_RECIPE)
+
+    inputs = ModelInputs(facts, predicts_next, refuse)
     if attention == "varlen":
         check_keeps_documents_apart(facts, 'attention="varlen"')
-        return _from_joined(batch, lead, inputs)
-    if ragged := [key for key, value in batch.items() if isinstance(value, RaggedBatch)]:
+        out = _from_joined(batch, lead, inputs)
+    elif ragged := [key for key, value in batch.items() if isinstance(value, RaggedBatch)]:
         raise CollateError(
             f'Field {ragged[0]!r} is ragged. Pass attention="varlen", or collate it with Pad().'
         )
-    _check_packed_alike(batch, lead)
-    if isinstance(batch[lead], PackedRows):
+    elif _is_packed(batch, lead):
         check_keeps_documents_apart(facts, "Packing with PackRows")
-        return _from_packed(batch, lead, inputs)
-    has_targets = facts.config.is_encoder_decoder if facts else not causal
-    return _from_padded(batch, lead, inputs, has_targets)
+        out = _from_packed(batch, lead, inputs)
+    else:
+        out = _from_padded(batch, lead, inputs, causal)
+    check_labels(out, facts, refuse)
+    return out
 
 
 def _from_padded(
-    batch: Mapping[str, Any], lead: str, inputs: ModelInputs, has_targets: bool
+    batch: Mapping[str, Any], lead: str, inputs: ModelInputs, causal: bool
 ) -> dict[str, Any]:
-    main = batch[lead]
-    out = {key: v.data if isinstance(v, PaddedBatch) else v for key, v in batch.items()}
-    labels = [key for key in _LABELS if isinstance(batch.get(key), PaddedBatch)]
+    main, model = batch[lead], inputs.model
+    out = {key: _plain(key, value) for key, value in batch.items()}
+    labels = [key for key in _LABELS if getattr(out.get(key), "ndim", 0) > 1]
     for key in labels:
-        out[key] = ignoring(out[key], ~_real_tokens(batch[key]))
+        is_padded = isinstance(batch[key], PaddedBatch)
+        out[key] = ignoring(out[key], ~_real_tokens(batch[key])) if is_padded else out[key].clone()
+    if model is not None and model.task is Task.SEQ2SEQ and "labels" in labels:
+        if getattr(batch["labels"], "_side", None) == "left":
+            reason = "it is padded on the left, and no mask hides that from a decoder"
+            raise inputs.refuse("labels", [], reason, "Pad it on the right.")
+        out["labels"] = without_target_padding(signed(out["labels"]), model.config, inputs.refuse)
     if isinstance(decoder := batch.get("decoder_input_ids"), PaddedBatch):
         out["decoder_attention_mask"] = out.get("decoder_attention_mask", 1) * decoder.mask().long()
     if not isinstance(main, PaddedBatch):
@@ -108,28 +121,54 @@ def _from_padded(
 
     real = _real_tokens(main) if lead == "input_ids" else main.mask()
     per_token = [key for key in _PER_TOKEN if key in batch]
-    if lead in _TOKENS and not has_targets:
-        per_token += [key for key in labels if torch.equal(batch[key].lengths, main.lengths)]
+    if lead in _TOKENS:
+        per_token += [key for key in labels if _follows_tokens(batch[key], main, model, causal)]
     for key in per_token:
-        is_other_side = isinstance(batch[key], PaddedBatch) and batch[key]._side != main._side
-        if is_other_side or out[key].shape[: real.ndim] != real.shape:
+        if out[key].shape[: real.ndim] != real.shape or not _is_alike(batch[key], main):
             raise CollateError(
-                f"The fields {lead!r} and {key!r} are padded differently, so their tokens do not "
-                "line up. Give both the same rule. For an encoder-decoder, pass model=."
+                f"The fields {lead!r} and {key!r} are padded differently or have other lengths, so "
+                "their tokens do not line up. Give both one entry for each token, and the same "
+                "rule. For an encoder-decoder, pass model=."
             )
     out["attention_mask"] = out.get("attention_mask", 1) * real.long()
     if lead not in _TOKENS:
         return out
     tokens = {key: out[key] for key in (lead, "attention_mask", *per_token)}
-    has_own_mask = "attention_mask" in batch or inputs.model is not None
+    has_own_mask = "attention_mask" in batch or model is not None
     inputs.padded(tokens, is_left=main._side == "left", has_own_mask=has_own_mask)
     return out | tokens
+
+
+def _follows_tokens(labels: Any, main: PaddedBatch, model: ModelFacts | None, causal: bool) -> bool:
+    """Whether there is a label for each token, and not a decoder's target or a vector."""
+    if model is not None and model.task not in (Task.BASE, Task.UNKNOWN):
+        return model.task in (Task.LANGUAGE_MODEL, Task.UNSHIFTED, Task.PER_TOKEN)
+    data = _plain("labels", labels)
+    is_aligned = data.shape[:2] == main.data.shape[:2] and _is_alike(labels, main)
+    if data.is_floating_point():
+        return is_aligned and isinstance(labels, PaddedBatch) and len(main.lengths.unique()) > 1
+    has_lengths = isinstance(labels, PaddedBatch) and torch.equal(labels.lengths, main.lengths)
+    return is_aligned or (has_lengths and causal)
+
+
+def _is_alike(field: Any, main: PaddedBatch) -> bool:
+    if not isinstance(field, PaddedBatch):
+        return True
+    return field._side == main._side and torch.equal(field.lengths, main.lengths)
+
+
+def _plain(key: str, field: Any) -> Any:
+    """The tensor. No model takes ids or masks of torch's wider unsigned types."""
+    data = field.data if isinstance(field, PaddedBatch | PackedRows) else field
+    is_unsigned = getattr(data, "dtype", None) in (torch.uint16, torch.uint32)
+    return data.long() if is_unsigned and key in ("input_ids", *_PER_TOKEN, *_LABELS) else data
 
 
 def _from_packed(batch: Mapping[str, Any], lead: str, inputs: ModelInputs) -> dict[str, Any]:
     """Each cell of padding becomes a document of its own, with no label."""
     main: PackedRows = batch[lead]
-    fields = {key: v.data.flatten(0, 1) for key, v in batch.items() if isinstance(v, PackedRows)}
+    packed = [key for key, value in batch.items() if isinstance(value, PackedRows)]
+    fields = {key: _plain(key, batch[key]).flatten(0, 1) for key in packed}
     others = {key: value for key, value in batch.items() if key not in fields}
     is_padding = main.segment_ids.flatten() == 0
     positions = fields.get("position_ids", main.position_ids.flatten())
@@ -139,7 +178,9 @@ def _from_packed(batch: Mapping[str, Any], lead: str, inputs: ModelInputs) -> di
     for key in fields.keys() & _LABELS:
         fields[key] = ignoring(fields[key], is_padding)
     rows, capacity = main.segment_ids.shape
-    return inputs.joined(fields, main.lengths.new_full((rows,), capacity), rows) | others
+    # An error would take these rows for samples, so it names none.
+    by_rows = dataclasses.replace(inputs, refuse=lambda key, _, *why: inputs.refuse(key, [], *why))
+    return by_rows.joined(fields, main.lengths.new_full((rows,), capacity), rows) | others
 
 
 def _from_joined(batch: Mapping[str, Any], lead: str, inputs: ModelInputs) -> dict[str, Any]:
@@ -157,7 +198,7 @@ def _from_joined(batch: Mapping[str, Any], lead: str, inputs: ModelInputs) -> di
             odd = (field.lengths != lengths).nonzero()[:, 0].tolist()
             advice = "Truncate both to one length, or pad every field."
             raise inputs.refuse(key, odd, reason, advice)
-    fields = {key: field.values for key, field in joined.items()}
+    fields = {key: _plain(key, field.values) for key, field in joined.items()}
     if "labels" in fields:
         fields["labels"] = signed(fields["labels"]).clone()
     return inputs.joined(fields, lengths) | others
@@ -190,15 +231,22 @@ def _lead(batch: Mapping[str, Any]) -> str:
     return found[0]
 
 
-def _check_packed_alike(batch: Mapping[str, Any], lead: str) -> None:
-    packed = isinstance(batch[lead], PackedRows)
+def _is_packed(batch: Mapping[str, Any], lead: str) -> bool:
+    """It raises unless all the per-token fields are packed alike, or none is."""
+    main = batch[lead]
+    is_packed = isinstance(main, PackedRows)
     for key, value in batch.items():
-        per_token = key in ("labels", "attention_mask") or isinstance(value, PaddedBatch)
-        if isinstance(value, PackedRows) != packed and (per_token or not packed):
+        if isinstance(value, PackedRows):
+            fits = is_packed and torch.equal(value.segment_ids, main.segment_ids)
+        else:
+            is_per_token = key in ("labels", "attention_mask") or isinstance(value, PaddedBatch)
+            fits = not (is_packed and is_per_token)
+        if not fits:
             raise CollateError(
-                f"Only one of the fields {lead!r} and {key!r} is packed, so their rows do not "
+                f"The fields {lead!r} and {key!r} are packed differently, so their rows do not "
                 "line up. Give both one value per token and the same PackRows, or pad both."
             )
+    return is_packed
 
 
 def _real_tokens(field: PaddedBatch) -> Tensor:
@@ -221,11 +269,3 @@ def _without_single_choice(batch: Mapping[str, Any]) -> Mapping[str, Any]:
         key: PaddedBatch(v.data[:, 0], v.lengths, side=v._side) if is_wrapped(v) else v
         for key, v in batch.items()
     }
-
-
-def _refusal(main: Any, key: str, positions: list[int], reason: str, advice: str) -> CollateError:
-    samples = getattr(main, "lengths", main).tolist()
-    column = Column((key,), samples, Context.start(samples))
-    # In packed rows, the positions are those of rows.
-    lines = [] if isinstance(main, PackedRows) else column.describe_samples(positions)
-    return column.make_error(ShapeMismatchError, reason, lines, advice=advice)

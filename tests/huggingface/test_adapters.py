@@ -60,3 +60,30 @@ def test_virtual_tokens_are_padded_on_the_right(name):
         collate = pc.TransformersCollate(tiny_tokenizer("left"), model=model)
     assert_isolated(model, collate, LABELLED)
     assert "position_ids" not in collate(LABELLED)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_virtual_tokens_predict_the_first_label_only_if_they_are_embeddings(family, kind):
+    config = kind(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    model = peft.get_peft_model(tiny_model(family), config).eval()
+    collate = pc.TransformersCollate(TINY, model=model)
+    batches = [collate([sample]) for sample in LABELLED[:2]]
+    ids = [torch.tensor([sample["labels"]]) for sample in LABELLED[:2]]
+    losses = [model(input_ids=row, attention_mask=row > 0, labels=row).loss for row in ids]
+    counts = list(map(collate.count_labels, batches))
+    wanted = sum(loss * count for loss, count in zip(losses, counts)) / sum(counts)
+    torch.testing.assert_close(model(**collate(LABELLED[:2])).loss, wanted)
+
+
+def test_a_prompt_tuned_classifier_that_would_score_the_padding_is_refused():
+    def collate_and_model(kind):
+        model = tiny_model("llama", "ForSequenceClassification")
+        model = peft.get_peft_model(model, kind(task_type="SEQ_CLS", num_virtual_tokens=2))
+        return model, pc.TransformersCollate(TINY, model=model)
+
+    _, collate = collate_and_model(peft.PromptTuningConfig)
+    with pytest.raises(pc.CollateError, match="scores the padding"):
+        collate(PLAIN)
+    assert collate(PLAIN[:1])["input_ids"].shape == (1, 3)
+    assert_isolated(*collate_and_model(peft.PrefixTuningConfig), PLAIN)

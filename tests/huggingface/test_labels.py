@@ -176,7 +176,7 @@ def test_mlm_respects_the_samples_own_masks_and_labels():
     batch = collate([sample])
     assert batch["labels"].tolist() == [[-100, -100, 7, -100]]
     assert "special_tokens_mask" not in batch
-    assert "other labels than their ids" in refusal(collate, [sample | {"labels": [0, 1, 1, 8]}])
+    assert "other labels than their ids" in refusal(collate, [sample | {"labels": [0, 1, 1, -100]}])
 
 
 @pytest.mark.parametrize("padding_free", [False, True])

@@ -1,5 +1,6 @@
 """Inputs that a model would misread in silence are put right, or refused with a fix that works."""
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -67,8 +68,56 @@ def test_a_decoders_targets_keep_their_tokens_and_lose_their_own_padding():
     sample = PADDED | {"labels": [7, 8, 9, 1]}
     for collate in doors():
         assert "Pass model=" in refusal(collate, [sample])
-    collate = pc.TransformersCollate(TINY, model=tiny_model("t5", "ForSeq2SeqLM"))
-    assert collate([sample])["labels"].tolist() == [[7, 8, 9, -100]]
+    model = tiny_model("t5", "ForSeq2SeqLM")
+    for collate in doors(model):
+        assert collate([sample])["labels"].tolist() == [[7, 8, 9, -100]]
+        assert "padded on the left" in refusal(collate, [sample | {"labels": [1, 7]}])
+    batch = pc.Collate({"labels": pc.Pad(side="left")}, default="auto")(LABELLED)
+    assert "on the right" in refusal(lambda batch: pc.to_transformers(batch, model=model), batch)
+    ending = pc.TransformersCollate(tiny_tokenizer(pad="3", eos_token="3"), model=model)
+    samples = [sample | {"labels": labels} for labels in ([7, 3, 3, 3], [7, 3], [7, 8])]
+    assert ending(samples)["labels"].tolist() == [[7, n, -100, -100] for n in (3, 3, 8)]
+
+
+def test_with_no_model_targets_are_not_masked_by_their_sources_padding():
+    sample = {"input_ids": [5, 6, 7, 1], "attention_mask": [1, 1, 1, 0], "labels": [8, 1, 1, 1]}
+    for collate in doors():
+        assert "Pass model=" in refusal(collate, [sample])
+
+
+def test_to_transformers_knows_which_labels_follow_the_tokens():
+    vectors = [PADDED | {"labels": [1.0, 0.0, 1.0, 1.0]}]
+    for model in (None, tiny_model("bert", "ForSequenceClassification", num_labels=4)):
+        assert doors(model)[1](vectors)["labels"].tolist() == [[1, 0, 1, 1]]
+    llama, stacked = tiny_model("llama"), pc.Collate({"input_ids": pc.Pad()})([PADDED])
+    for options in ({"model": llama}, {"causal": False}):
+        assert pc.to_transformers(stacked, **options)["labels"].tolist() == [[5, 6, -100, -100]]
+    assert stacked["labels"].tolist() == [[5, 6, 0, 0]]
+    short = pc.Pad(multiple_of=8)([{"input_ids": [5, 6, 7], "labels": [5, 6]}])
+    assert "do not line up" in refusal(lambda b: pc.to_transformers(b, model=llama), short)
+    masked = {"input_ids": [5, 6], "labels": [5, 6], "assistant_masks": [0, 1]}
+    assert "train on the prompts" in refusal(doors(llama)[1], [masked])
+    assert "learn to copy" in refusal(doors(tiny_model("bart"))[1], LABELLED)
+
+
+@pytest.mark.parametrize("rule", [pc.Pad(), pc.PackRows(9), pc.Ragged()], ids=repr)
+def test_unsigned_tokens_and_the_samples_own_positions_reach_the_model(rule):
+    model = tiny_model("gpt2")
+    rows = {"input_ids": [5, 6, 7], "attention_mask": [1, 1, 1], "position_ids": [10, 11, 12]}
+    samples = [{key: np.array(row, np.uint16) for key, row in rows.items()}] * 2
+    attention = "varlen" if isinstance(rule, pc.Ragged) else "mask"
+    wanted = model(**{key: torch.tensor([row]) for key, row in rows.items()}).logits[0]
+    for inputs in (
+        pc.to_transformers(rule(samples), model=model, attention=attention),
+        pc.TransformersCollate(TINY, model=model, padding_free=True)(samples),
+    ):
+        torch.testing.assert_close(model(**inputs).logits.flatten(0, 1)[3:6], wanted)
+
+
+def test_a_prompt_that_came_padded_on_the_right_is_not_continued():
+    collate = pc.TransformersCollate(LEFT, model=tiny_model("llama"))
+    prompt = {key: PADDED[key] for key in ("input_ids", "attention_mask")}
+    assert "generate from the padding" in refusal(collate, [prompt])
 
 
 def test_a_rule_that_returns_no_lengths_still_ignores_its_padding():

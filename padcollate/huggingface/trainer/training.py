@@ -41,7 +41,7 @@ class TrainingEpoch:
         self._loader = loader
         self._training_step = trainer.training_step
         self._steps = iter(accumulate(loader, trainer.args.gradient_accumulation_steps))
-        self._weights: list[_Weight] = []
+        self._weights: list[_Weight | None] = []
         # The trainer's count of steps when it took its latest batches, and the loader's place then.
         self._step_begun: int | None = None
         self._rewind: Callable[[], None] | None = None
@@ -66,16 +66,20 @@ class TrainingEpoch:
         restore()
         return state
 
-    def _next_step(self, *_: Any) -> tuple[list[Any], None]:
+    def _next_step(self, stand_in: Any, expected: int, device: Any) -> tuple[list[Any], None]:
         trainer = self._trainer
         self._rewind = None if self._step_begun is None else self._loader._bookmark()
         step = next(self._steps, [])
         self._step_begun = trainer.state.global_step if step else None
-        if step:
-            self._weights = self._weighed(step)
-        else:  # a stream has ended
+        if not step:  # a stream has ended
             trainer.control.should_epoch_stop = True
-        return [batch for batch, _ in step], None
+            return [], None
+        # Before 5.27.1, the trainer takes no optimizer step for fewer batches than it expects. So a
+        # stream's last step begins with empty ones, which never reach the model.
+        missing = expected - len(step)
+        empty = {key: value[:0] for key, value in step[0][0].items() if getattr(value, "ndim", 0)}
+        self._weights = [*[None] * missing, *self._weighed(step)]
+        return [empty] * missing + [batch for batch, _ in step], None
 
     def _weighed(self, step: Step) -> list[_Weight]:
         """`step` has the weights by samples, which are 0 for a copy."""
@@ -92,5 +96,7 @@ class TrainingEpoch:
         return [_Weight(count, count * ranks / max(1, total)) for count in counts]
 
     def _weighted_step(self, model: Any, batch: Any, *others: Any) -> Any:
-        with batch_loss(self._trainer, batch, *self._weights.pop(0)):
+        if (weight := self._weights.pop(0)) is None:
+            return torch.zeros((), device=self._trainer.args.device)
+        with batch_loss(self._trainer, batch, *weight):
             return self._training_step(model, batch, *others)
