@@ -31,7 +31,7 @@ from padcollate.rules.rounding import Rounding
 from padcollate.structure.kinds import RATE_KEYS, Sample
 
 # What the collator reads, or gives a model, although a trainer may not know of it.
-_READ = (*LABEL_NAMES, *MASKS, *IMAGE_FIELDS, "attention_mask", "position_ids", "seq_lengths")
+_READ = (*LABEL_NAMES, *IMAGE_FIELDS, "attention_mask", "position_ids", "seq_lengths")
 
 
 class TransformersCollate:
@@ -220,7 +220,9 @@ class TransformersCollate:
         is_seq2seq = self._setup.has_decoder and not self._setup.has_model
         return Task.SEQ2SEQ if is_seq2seq else Task.UNKNOWN
 
-    def _for_trainer(self, model: Any, inputs: Collection[str] | None) -> "TransformersCollate":
+    def _for_trainer(
+        self, model: Any, inputs: Collection[str] | None, checks_masks: bool
+    ) -> "TransformersCollate":
         """A copy for the trainer's model, which may have been wrapped since. It takes `inputs`."""
         twin, old, labeller = copy.copy(self), self._setup, self._labeller
         setup = Setup.of(self.tokenizer, model, old.padding_free, old.multiple_of, old.boundaries)
@@ -233,6 +235,7 @@ class TransformersCollate:
         twin._labeller.allows_unlabelled = True
         if inputs is not None:
             read = {*_READ, *self._rules, *(RATE_KEYS if self._rules else ())}
+            read.update(name for name in MASKS if checks_masks or name == labeller.choice)
             read |= {"special_tokens_mask"} if labeller.choice == "mlm" else set()
             twin._columns = {*inputs, *read}
             twin._withheld = {*MASKS, *RATE_KEYS, "seq_lengths"} - {*inputs}

@@ -72,6 +72,32 @@ def test_trl_on_two_ranks_equals_one_batch_and_keeps_its_budget(name, batching, 
             torch.testing.assert_close(trained, weights, rtol=1e-3, atol=1e-4)
 
 
+def scores_and_accuracy(folder, batching):
+    trainer = trl_trainer("Reward", folder, batching)
+    scores = trainer.predict(trainer.eval_dataset).predictions
+    sides = [row[f"{side}_ids"] for row in trainer.eval_dataset for side in ("chosen", "rejected")]
+    alone = torch.cat([trainer.model(torch.tensor([ids])).logits for ids in sides]).detach()
+    torch.testing.assert_close(torch.tensor(scores), alone, rtol=1e-4, atol=1e-5)
+    # One pair has the same text on both sides.
+    others = trainer.eval_dataset.select([n for n in range(37) if n != 18] + [0])
+    wins = (alone[::2] > alone[1::2]).flatten().float()
+    wanted = (wins.sum() - wins[18] + wins[0]) / 37
+    trainer.eval_dataset = others
+    assert trainer.evaluate()["eval_accuracy"] == pytest.approx(wanted.item())
+
+
+def test_a_reward_models_scores_come_in_pairs_and_its_accuracy_is_over_all_of_them(tmp_path):
+    in_job(2, scores_and_accuracy, tmp_path, {"budget": 170})
+
+
+def test_trl_may_choose_to_train_on_the_prompts(tmp_path):
+    found = [
+        trl_trainer("SFT", tmp_path, batching, collator=collator, completion_only_loss=False)
+        for batching, collator in ((None, None), ({"budget": 140}, {}))
+    ]
+    assert found[1].evaluate()["eval_loss"] == pytest.approx(found[0].evaluate()["eval_loss"])
+
+
 def sentence_trainer(folder, batching, loss=losses.CosineSimilarityLoss, **options):
     model = st.SentenceTransformer(
         modules=[modules.Transformer(str(folder / "bert")), modules.Pooling(32)], device="cpu"
@@ -122,8 +148,10 @@ def contrast(folder):
     batching = {"batch_size": 4, "distinct": "anchor"}
     trainer = sentence_trainer(folder, batching, loss, learning_rate=0.01, eval_strategy="epoch")
     trainer.train()
-    for batch in trainer.get_train_dataloader():
+    trainer.eval_dataset = trainer.eval_dataset.sort("anchor")
+    for batch in (*trainer.get_train_dataloader(), *trainer.get_eval_dataloader()):
         assert len(batch["anchor_input_ids"][:, 0].unique()) == len(batch["label"])
+    assert trainer.evaluation_loop(trainer.get_eval_dataloader(), "Evaluation").num_samples == 37
     return [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
 
 

@@ -187,9 +187,12 @@ def test_short_and_long_samples_weigh_the_same_across_steps(tmp_path):
     samples = [{"input_ids": [5] * length, "label": int(length > 8)} for length in [8, 64] * 256]
     options = {"optim": "sgd", "learning_rate": 0.05, "max_grad_norm": 0, "num_train_epochs": 10}
     collate, model = pc.TransformersCollate(TOKENIZER), Bias()
-    args = arguments(tmp_path, **options)
-    Trainer(model, args, collate, samples, batching={"budget": 512}).train()
+    args = arguments(tmp_path, logging_steps=1, **options)
+    trainer = Trainer(model, args, collate, samples, batching={"budget": 512})
+    trainer.train()
     assert model.bias.softmax(0)[1].item() == pytest.approx(0.5, abs=0.03)
+    logged = [entry["loss"] for entry in trainer.state.log_history[:-1]]
+    assert logged == pytest.approx([np.log(2)] * len(logged), abs=0.25)
 
 
 def test_a_loss_that_is_not_known_is_refused_with_a_method_that_works(tmp_path):
@@ -232,6 +235,8 @@ def test_the_seed_workers_and_batch_size_come_from_the_arguments(tmp_path):
     options = {"per_device_train_batch_size": 5, "train_sampling_strategy": "sequential"}
     assert firsts(None, **options)[:2] == [[4, 5, 6, 7, 8], [9, 10, 11, 12, 13]]
     assert list(map(len, firsts(None, dataloader_drop_last=True))) == [8] * 4
+    grouped = epoch_of(tmp_path, None, train_sampling_strategy="group_by_length")
+    assert sum(map(torch.numel, grouped)) < 0.85 * sum(map(torch.numel, epoch_of(tmp_path, None)))
 
 
 @pytest.mark.parametrize("streams", [False, True])
@@ -265,6 +270,8 @@ def test_a_budget_counts_every_choice_and_lengths_may_be_a_field_or_a_function(t
         for loader in (trainer.get_train_dataloader(), trainer.get_eval_dataloader(rows)):
             assert 60 < max(batch["input_ids"].numel() for batch in loader) <= 90
             assert "cost" not in next(iter(loader))
+    trainer = Trainer(*given, rows, batching=BUDGET | {"lengths": "cost"})
+    assert len(trainer.predict([{"input_ids": row["input_ids"]} for row in rows]).predictions) == 37
 
 
 def test_the_collators_columns_are_kept_and_a_sample_with_no_answer_weighs_nothing(tmp_path):
@@ -329,7 +336,12 @@ def test_bad_settings_are_refused_before_the_first_step(batching, options, words
         trainer_for("causal", tmp_path, batching, kind=NoStep, **options).train()
 
 
-def test_data_parallel_and_a_mixin_that_comes_last_are_refused(tmp_path, monkeypatch):
+def test_data_parallel_and_classes_that_would_be_ignored_are_refused(tmp_path, monkeypatch):
+    sampling = type("Sampling", (Trainer,), {"_get_train_sampler": None})
+    loading = type("Loading", (hf.Trainer,), {"get_train_dataloader": None})
+    for kind in (sampling, type("Mixed", (pc.TrainerMixin, loading), {})):
+        with pytest.raises(TypeError, match=r"would ignore \w+ing\.\w*get_train"):
+            trainer_for("causal", tmp_path, None, kind=kind)
     with pytest.raises(TypeError, match="must come before"):
 
         class Backwards(hf.Trainer, pc.TrainerMixin): ...

@@ -43,7 +43,9 @@ class Feed:
         self.is_iterable = isinstance(dataset, IterableDataset)
         columns = self._model_columns()
         if isinstance(self.collate, TransformersCollate):
-            self.collate = self.collate._for_trainer(trainer.model, columns)
+            # trl has made the labels, by the masks or, if it was told so, against them.
+            checks_masks = not settings.is_from(trainer, "trl")
+            self.collate = self.collate._for_trainer(trainer.model, columns, checks_masks)
             columns = self.collate._columns
         elif columns is not None:
             self.collate = private(trainer, "_get_collator_with_removed_columns")(self.collate)
@@ -104,6 +106,8 @@ class Feed:
             return self._measured(_each(lengths)) if callable(lengths) else None
         if lengths == "input_ids":
             return self._collated_lengths()
+        if lengths.partition(".")[0] not in self._first:
+            return None
         return measure_fields(self.dataset, [lengths], self._workers())[lengths]
 
     @functools.cached_property
@@ -125,7 +129,9 @@ class Feed:
     def _model_columns(self) -> list[str] | None:
         """Those that the trainer would keep, or None for all."""
         trainer = self.trainer
-        if not trainer.args.remove_unused_columns or settings.is_sentence_trainer(trainer):
+        if not trainer.args.remove_unused_columns or settings.is_from(
+            trainer, "sentence_transformers"
+        ):
             return None
         private(trainer, "_set_signature_columns_if_needed")()
         return list(private(trainer, "_signature_columns"))
@@ -137,6 +143,7 @@ class Feed:
             return
         named = [self.batching.get(option) for option in ("lengths", "groups", "distinct")]
         named += list(named[0].values()) if isinstance(named[0], Mapping) else []
+        named.append(self.trainer.args.length_column_name)
         if any(map(callable, named)):
             return
         kept = {*columns, *(name.partition(".")[0] for name in named if isinstance(name, str))}
@@ -160,6 +167,10 @@ class Feed:
         is_sequential = settings.is_sequential(trainer.args)
         options.setdefault("shuffle", not is_sequential)
         may_bucket = self.batching and self._tokenized() and not is_sequential
+        if settings.groups_by_length(trainer.args) and not counts_tokens:
+            may_bucket = True
+            if trainer.args.length_column_name in self._first:
+                options.setdefault("lengths", trainer.args.length_column_name)
         if "lengths" not in options and (counts_tokens or may_bucket):
             options["lengths"] = self._only_padded_field() or self._collated_lengths()
             if not isinstance(options["lengths"], str) and "capacity" not in options:
@@ -218,7 +229,7 @@ def _cells(collate: Any, samples: list[Sample]) -> int:
     if not keys:
         raise ValueError(
             f"The collator gives {list(batch)!r:.200}, and none is input_ids to count for the "
-            'budget. Say what to count, as in batching={"lengths": "duration", ...}.'
+            'budget. Add "lengths" to batching: a field\'s name, or a function of a sample.'
         )
     return len(keys) * max(int(batch[key].numel()) for key in keys)
 

@@ -45,7 +45,8 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
     By default a sample's length is the number of token ids that the collator makes of it, so a
     budget counts both sides of a preference pair, every choice, and any rounding. If there are
     several fields of ids, each counts as the longest. `lengths` may also be a function of a sample.
-    Without `batching`, or for raw text with no `budget`, batches are random and not bucketed.
+    Without `batching`, or for raw text with no `budget`, batches are bucketed only if the
+    arguments ask for "group_by_length".
 
     **Losses**
 
@@ -57,10 +58,11 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
     **Evaluation**
 
     Its batches are padded, and keep the dataset's order. Each has at most
-    `per_device_eval_batch_size` samples, and fits the budget or the capacity if the lengths are the
-    default or a field's name. Every sample counts once, and the loss is the mean over all samples
-    or label tokens. An iterable dataset gets no budget, and on several ranks or workers only
-    `predict` keeps its order, by reading it into memory.
+    `per_device_eval_batch_size` samples, and fits the budget or the capacity if that dataset's
+    lengths can be measured. Every sample counts once, and the loss is the mean over all samples or
+    label tokens. A preference pair gives two rows of outputs, the chosen first. An iterable dataset
+    gets no budget, and on several ranks or workers only `predict` keeps its order, by reading it
+    into memory. Under sentence-transformers, `distinct` and `groups` take the place of the order.
 
     **Columns**
 
@@ -73,7 +75,11 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
     steps follow. With other ranks or limits, each sample that is left of the epoch comes once, and
     the run's number of steps changes to fit `num_train_epochs`.
 
-    It refuses `DataParallel`, and tensor, context and sequence parallelism.
+    **Refused**
+
+    `DataParallel`, and tensor, context and sequence parallelism. `split_batches` and
+    `dispatch_batches`. `auto_find_batch_size` beside a limit in `batching`, and "sequential" beside
+    a budget. `include_for_metrics=["loss"]`. A sampler of your own, such as `_get_train_sampler`.
     """
 
     _resume: checkpoints.Resume | None = None

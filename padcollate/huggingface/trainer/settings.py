@@ -34,8 +34,12 @@ def checked_batching(batching: Mapping[str, Any] | None) -> dict[str, Any]:
     return dict(batching or {})
 
 
-def is_sentence_trainer(trainer: Any) -> bool:
-    return any(base.__module__.startswith("sentence_transformers.") for base in type(trainer).mro())
+def is_from(trainer: Any, library: str) -> bool:
+    return any(base.__module__.partition(".")[0] == library for base in type(trainer).__mro__)
+
+
+def groups_by_length(args: Any) -> bool:
+    return args.train_sampling_strategy in ("group_by_length", "batch_rebalance")
 
 
 def is_sequential(args: Any) -> bool:
@@ -70,11 +74,31 @@ def check_trainer(trainer: Any, batching: Mapping[str, Any]) -> None:
             'include_for_metrics=["loss"] would give each sample the mean of its batch. Leave it '
             "out: the metrics have the exact mean loss."
         )
-    if is_sentence_trainer(trainer) and args.batch_sampler != "batch_sampler":
+    if is_from(trainer, "sentence_transformers") and args.batch_sampler != "batch_sampler":
         raise ValueError(
             "TrainerMixin chooses the batches, so leave batch_sampler out of the arguments. To "
-            'keep duplicates apart, name their column: batching={"distinct": "anchor"}.'
+            'keep duplicates apart, name their column: batching={"distinct": "anchor"}. For any '
+            "other batch_sampler, use the trainer without the mixin."
         )
+    _check_overrides(type(trainer))
+
+
+def _check_overrides(kind: type) -> None:
+    """Those that the mixin would never call."""
+    bases = list(kind.__mro__)
+    mixin = next(base for base in bases if base.__module__.startswith("padcollate."))
+    for base in bases:
+        if base.__module__.partition(".")[0] in ("transformers", "sentence_transformers"):
+            continue
+        names = {"_get_train_sampler", "_get_eval_sampler", "get_batch_sampler"}
+        if bases.index(base) > bases.index(mixin):
+            names |= {"get_train_dataloader", "get_eval_dataloader", "get_test_dataloader"}
+        if unused := names & vars(base).keys():
+            raise TypeError(
+                f"TrainerMixin chooses the batches, and would ignore {base.__name__}.{min(unused)}."
+                ' Remove that, and use options such as batching={"weights": ...} in its place. Or '
+                "use the trainer without the mixin."
+            )
 
 
 def with_an_order(dataset: Any) -> Any:

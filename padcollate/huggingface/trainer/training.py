@@ -19,6 +19,8 @@ class _Weight(NamedTuple):
     # None if the loss is a mean over samples.
     tokens: int | None
     weight: float
+    # Makes the logged loss the step's mean. Weights by samples add up to 1 only on average.
+    for_logging: float = 1.0
 
 
 def prepare_again_for_training(trainer: Any) -> None:
@@ -85,18 +87,27 @@ class TrainingEpoch:
         """`step` has the weights by samples, which are 0 for a copy."""
         trainer = self._trainer
         counts = [trainer.count_labels(batch) for batch, _ in step]
+        ranks = trainer.accelerator.num_processes
         if None in counts:
-            return [_Weight(None, weight * labelled_share(batch)) for batch, weight in step]
+            weights = [weight * labelled_share(batch) for batch, weight in step]
+            total = self._over_ranks(sum(weights))
+            return [_Weight(None, weight, ranks / (total or 1)) for weight in weights]
         counts = [int(count) if weight else 0 for count, (_, weight) in zip(counts, step)]
-        own = torch.tensor(sum(counts), device=trainer.args.device)
-        total = int(trainer.accelerator.reduce(own, "sum"))
+        total = self._over_ranks(sum(counts))
         if not total and not trainer.state.global_step:
             raise ValueError(f"No token of the first step has a label. {NO_LABELS}")
-        ranks = trainer.accelerator.num_processes
-        return [_Weight(count, count * ranks / max(1, total)) for count in counts]
+        return [_Weight(count, count * ranks / (total or 1)) for count in counts]
+
+    def _over_ranks(self, own: float) -> float:
+        trainer = self._trainer
+        if trainer.accelerator.num_processes == 1:
+            return own
+        return float(
+            trainer.accelerator.reduce(torch.tensor(own, device=trainer.args.device), "sum")
+        )
 
     def _weighted_step(self, model: Any, batch: Any, *others: Any) -> Any:
         if (weight := self._weights.pop(0)) is None:
             return torch.zeros((), device=self._trainer.args.device)
-        with batch_loss(self._trainer, batch, *weight):
-            return self._training_step(model, batch, *others)
+        with batch_loss(self._trainer, batch, weight.tokens, weight.weight):
+            return self._training_step(model, batch, *others) * weight.for_logging
