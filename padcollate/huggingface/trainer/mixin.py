@@ -149,6 +149,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
+        """The trainer's own loop, with each sample once and the true mean loss."""
         loop = super().evaluation_loop
 
         def run() -> Any:
@@ -162,6 +163,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         return evaluated(self, dataloader, run, f"{metric_key_prefix}_loss")
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
+        """As the trainer's own. A checkpoint's samples that are done do not come again."""
         self._checkpoint = resume_from_checkpoint
         prepare_again_for_training(self)
         return super().train(resume_from_checkpoint, *arguments, **options)
