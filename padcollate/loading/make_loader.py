@@ -14,7 +14,7 @@ from padcollate.loading.rule_rounding import rounding_options
 from padcollate.loading.streaming.loader import stream_loader
 from padcollate.rules import Rule
 from padcollate.sampling.lengths import Oversized, as_fields
-from padcollate.sampling.planners.planner import Method
+from padcollate.sampling.plan import Method
 from padcollate.sampling.ranks import LoaderRanks
 from padcollate.sampling.samplers import EpochSampler, plain_schedule
 from padcollate.structure.kinds import Batch, Sample

@@ -7,9 +7,8 @@ from typing import Any
 from padcollate.frameworks import accelerate, lightning, torchdata
 from padcollate.loading.draws import BaseSeed
 from padcollate.sampling import states
-from padcollate.sampling.resume import Epochs
 from padcollate.sampling.schedule import Schedule
-from padcollate.sampling.states import Pass
+from padcollate.sampling.states import Epochs, Pass
 
 
 class LoadedState:

@@ -1,10 +1,10 @@
 """Choose which samples share a batch."""
 
 from padcollate.sampling.boundaries import bucket_boundaries
-from padcollate.sampling.planners.packing import pack_lengths
-from padcollate.sampling.resume import BatchIterator
+from padcollate.sampling.packing import pack_lengths
 from padcollate.sampling.samplers import BucketBatchSampler, PackingBatchSampler
 from padcollate.sampling.schedule import Stats
+from padcollate.sampling.states import BatchIterator
 
 __all__ = [
     "BatchIterator",

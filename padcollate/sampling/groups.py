@@ -3,17 +3,29 @@
 import contextlib
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from padcollate.sampling.keys import Keys
-from padcollate.sampling.lengths import Indices, longest_first, total
-from padcollate.sampling.plan import Plan, Random, random_for
-from padcollate.sampling.planners.planner import Draft, Layout, MakePlanner, TooFewSamplesError
+from padcollate.sampling.bucketing import BucketPlanner, PlainPlanner
+from padcollate.sampling.lengths import Indices, Keys, longest_first, total
+from padcollate.sampling.packing import Packer, PackingPlanner
+from padcollate.sampling.plan import Draft, Plan, Random, TooFewSamplesError, random_for
+from padcollate.sampling.sizes import Sizes
 from padcollate.sampling.weights import WeightedDraw, Weights
+
+# How large the samples are, and the batches that are made of them.
+Layout = Sizes | Packer
+# A planner's `draft` groups samples that are given from the longest down, and are at least as many
+# as the ranks. `load` is how many batches they would fill if no space were lost, and `full_rows` is
+# the batch size if nothing else limits a batch.
+Planner = BucketPlanner | PackingPlanner | PlainPlanner
+# It is made from `longest`, and from whether a sample can come more than once in an epoch. Those
+# samples stand for any epoch: none has an n-th sample that is longer than their n-th.
+MakePlanner = Callable[[Indices, bool], Planner]
 
 # The number of steps comes from trial epochs: at most so many, with about so many samples in all.
 _MOST_TRIALS = 8

@@ -1,15 +1,22 @@
-"""A plan is one pass's batches, held in two arrays."""
+"""A plan is one pass's batches, held in two arrays. A draft is a plan that may yet be split."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from padcollate.sampling.lengths import Indices, Lengths, positions
 
 Random = np.random.RandomState
+Method = Literal["tight", "fast"]
+METHODS = ("tight", "fast")
+
+
+class TooFewSamplesError(ValueError):
+    """The samples cannot give every rank a batch in every step."""
 
 
 def random_for(*key: int) -> Random:
@@ -92,6 +99,31 @@ class Plan(NamedTuple):
             cuts = plan.offsets[chosen] + sizes[chosen] // 2 * unit
             plan = Plan(plan.indices, np.insert(plan.offsets, chosen + 1, cuts))
         return plan
+
+
+@dataclass
+class Draft:
+    """Some samples in as few steps as they fit.
+
+    Bucketing and packing have drafts that can be split, to give every epoch the same number.
+    """
+
+    plan: Plan
+    ranks: int
+
+    @property
+    def steps(self) -> range:
+        """The numbers of steps that it can be split into with no needless batch of one."""
+        steps = self.plan.batches // self.ranks
+        return range(steps, steps + 1)
+
+    def spare_steps(self) -> int:
+        """How many steps to add, to pad less and to allow for other shuffles."""
+        return 0
+
+    def batches(self, steps: int) -> Plan:
+        """A batch for each rank in the first step, then in the second, and so on."""
+        return self.plan
 
 
 def shuffled(random: Random | None, total: int, without: Indices | None = None) -> Indices:

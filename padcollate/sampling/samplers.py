@@ -15,18 +15,15 @@ from padcollate._compat import callers
 from padcollate._util.checks import check_choice
 from padcollate.frameworks import accelerate
 from padcollate.rules import PackRows
-from padcollate.sampling.keys import as_keys
-from padcollate.sampling.lengths import Fields, Indices, Oversized, as_fields, as_lengths
-from padcollate.sampling.plan import shuffled
-from padcollate.sampling.planners.bucketing import BucketPlanner
-from padcollate.sampling.planners.packing import Packer, PackingLimits, PackingPlanner
-from padcollate.sampling.planners.plain import PlainPlanner
-from padcollate.sampling.planners.planner import METHODS, Method
+from padcollate.sampling.bucketing import BucketPlanner, PlainPlanner
+from padcollate.sampling.lengths import Fields, Indices, Oversized, as_fields, as_keys, as_lengths
+from padcollate.sampling.packing import Packer, PackingLimits, PackingPlanner
+from padcollate.sampling.plan import METHODS, Method, shuffled
 from padcollate.sampling.ranks import Ranks, refuse_second_sharding
 from padcollate.sampling.restoring import restored
-from padcollate.sampling.resume import BatchIterator, Epochs
 from padcollate.sampling.schedule import Data, Schedule, Stats
 from padcollate.sampling.sizes import DEFAULT_POOL_BATCHES, BucketLimits, Sizes, limits_by_field
+from padcollate.sampling.states import BatchIterator, Epochs
 from padcollate.sampling.weights import as_weights
 
 T = TypeVar("T")

@@ -12,11 +12,9 @@ from numpy.typing import NDArray
 
 from padcollate._util.checks import check_choice, check_int
 from padcollate._util.formatting import listed
-from padcollate.sampling.groups import Shuffling, make_groups
-from padcollate.sampling.keys import Keys
-from padcollate.sampling.lengths import Fields, Indices, digest, positions
-from padcollate.sampling.plan import Plan, shuffled
-from padcollate.sampling.planners.planner import Layout, MakePlanner, TooFewSamplesError
+from padcollate.sampling.groups import Layout, MakePlanner, Shuffling, make_groups
+from padcollate.sampling.lengths import Fields, Indices, Keys, digest, positions
+from padcollate.sampling.plan import Plan, TooFewSamplesError, shuffled
 from padcollate.sampling.ranks import Place, Ranks
 from padcollate.sampling.weights import Weights
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from padcollate.sampling.lengths import Indices, Lengths, positions
+from padcollate.sampling.orders import pool_count, pooled_batches
+from padcollate.sampling.packing import Packer, PackingLimits
 from padcollate.sampling.plan import Plan, Random, shuffled
-from padcollate.sampling.planners.packing import Packer, PackingLimits
-from padcollate.sampling.planners.pools import pool_count, pooled_batches
 from padcollate.sampling.sizes import BucketLimits, Sizes
 from padcollate.streams.shares import Cuts, Share
 from padcollate.structure.kinds import Sample, StreamBatch

@@ -9,7 +9,7 @@ from padcollate._util.checks import check_choice, check_int
 from padcollate.frameworks import torchdata
 from padcollate.rules import PackRows
 from padcollate.sampling.lengths import Oversized
-from padcollate.sampling.planners.packing import PackingLimits
+from padcollate.sampling.packing import PackingLimits
 from padcollate.sampling.ranks import LoaderRanks, refuse_second_sharding
 from padcollate.sampling.sizes import BucketLimits
 from padcollate.streams.batchers import Batcher, BucketBatcher, PackingBatcher

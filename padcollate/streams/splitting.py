@@ -9,8 +9,8 @@ import numpy as np
 
 from padcollate.errors import CollateError
 from padcollate.sampling.lengths import Namer
+from padcollate.sampling.packing import PackingLimits
 from padcollate.sampling.plan import Plan, shuffled
-from padcollate.sampling.planners.packing import PackingLimits
 from padcollate.streams.batchers import Batcher, Batches, Buffer
 from padcollate.streams.shares import Cuts, cuts_of
 from padcollate.structure.kinds import NUMBERS, Sample, StreamBatch, has_axes

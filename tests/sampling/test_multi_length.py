@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import padcollate as pc
-from tests.sampling.planners.test_tight import repeat, waste
+from tests.sampling.test_tight import repeat, waste
 
 RANDOM = np.random.default_rng(0)
 AUDIO = RANDOM.integers(100, 1600, 8000)

@@ -1,21 +1,27 @@
-"""Plan steps of samples of similar length: put them in order, and cut the order into steps."""
+"""Plan steps whose batches have equal rows: put the samples in order, and cut that into steps."""
 
 import numpy as np
 
-from padcollate.sampling.keys import Keys, equal_keys_together
-from padcollate.sampling.lengths import Indices, Lengths, longest_first, positions, total
-from padcollate.sampling.plan import Plan, Random, shuffled
-from padcollate.sampling.planners.cutting import Blocks, Cutter
-from padcollate.sampling.planners.dealing import BucketDraft
-from padcollate.sampling.planners.noisy_sort import NoisySort, noisy_order
-from padcollate.sampling.planners.planner import Method, TooFewSamplesError
-from padcollate.sampling.planners.pools import pool_count
-from padcollate.sampling.planners.strips import Strips
+from padcollate.sampling.cutting import Blocks, BucketDraft, Cutter
+from padcollate.sampling.lengths import (
+    Indices,
+    Keys,
+    Lengths,
+    equal_keys_together,
+    longest_first,
+    positions,
+    total,
+)
+from padcollate.sampling.orders import NoisySort, Strips, noisy_order, pool_count
+from padcollate.sampling.plan import Draft, Method, Plan, Random, TooFewSamplesError, shuffled
 from padcollate.sampling.sizes import Sizes
 
 
 class BucketPlanner:
-    """Orders here are of positions in an epoch's samples, which run from the longest down."""
+    """Batches of samples of similar length.
+
+    Orders here are of positions in an epoch's samples, which run from the longest down.
+    """
 
     has_equal_rows = True
 
@@ -74,10 +80,10 @@ class BucketPlanner:
             sizes[-blocks.steps[-1] :].sort()
         is_pooled = isinstance(self._mixing, int) and random is not None
         draft = BucketDraft(
-            samples,
-            self._widths,
             Plan.of_sizes(order, sizes),
             ranks,
+            samples,
+            self._widths,
             deals_in_turn=in_turn,
             seeks_cuts=not (in_turn or is_pooled),
             has_fixed_rows=self._has_buckets or self.full_rows is not None,
@@ -163,3 +169,33 @@ def _in_turns(order: Indices, keys: Indices | None, blocks: Blocks, ranks: int) 
     place = positions(len(order)) - blocks.edges[block]
     step = (blocks.steps.cumsum() - blocks.steps)[block] + place // ranks % blocks.steps[block]
     return order[longest_first(step.max() - step)]
+
+
+class PlainPlanner:
+    """Batches of a fixed size, whatever the lengths, in the dataset's order or at random.
+
+    On one rank these are torch's own batches. On several, each takes a run of every step.
+    """
+
+    has_equal_rows = True
+
+    def __init__(self, batch_size: int, longest: Indices, has_copies: bool) -> None:
+        self.full_rows: int | None = batch_size
+        self.load = len(longest) / batch_size
+        self._batch_size = batch_size
+
+    def draft(self, samples: Indices, longest: Indices, ranks: int, random: Random | None) -> Draft:
+        full_step = ranks * self._batch_size
+        steps = np.minimum(len(samples) - np.arange(0, len(samples), full_step), full_step)
+        # A short last step takes rows from those before it, to give every rank two, or else one.
+        least = ranks * (2 if ranks > 1 and self._batch_size > 2 else 1)
+        for donor in reversed(range(max(0, len(steps) - 3), len(steps) - 1)):
+            while steps[-1] < least < steps[donor]:
+                steps[donor] -= ranks
+                steps[-1] += ranks
+        if steps.min() < ranks:
+            raise TooFewSamplesError
+        rows, extra = np.divmod(steps[:, None], ranks)
+        sizes = (rows + (positions(ranks) < extra)).reshape(-1)
+        order = samples if random is None else random.permutation(samples)
+        return Draft(Plan.of_sizes(order, sizes), ranks)

@@ -5,28 +5,36 @@ import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from padcollate._util.checks import check_choice, check_int, check_positive
 from padcollate.rules import PackRows
-from padcollate.sampling.keys import Keys, equal_keys_together
+from padcollate.sampling.bin_packing import Strategy, best_strategy, tight_fit
 from padcollate.sampling.lengths import (
     OVERSIZED,
     Indices,
+    Keys,
     Lengths,
     Namer,
     Oversized,
     as_lengths,
     by_index,
+    equal_keys_together,
     longest_first,
     set_aside,
     total,
 )
-from padcollate.sampling.plan import Plan, Random, shuffled
-from padcollate.sampling.planners.bin_packing import Strategy, best_strategy, tight_fit
-from padcollate.sampling.planners.planner import METHODS, Method, TooFewSamplesError
+from padcollate.sampling.plan import (
+    METHODS,
+    Draft,
+    Method,
+    Plan,
+    Random,
+    TooFewSamplesError,
+    shuffled,
+)
 
 
 def pack_lengths(lengths: Iterable[float], capacity: float, *, method: Method = "tight") -> Indices:
@@ -131,10 +139,9 @@ class Packer:
         return dataclasses.asdict(self.limits)
 
 
-class PackingDraft(NamedTuple):
+@dataclass
+class PackingDraft(Draft):
     packer: Packer
-    plan: Plan
-    ranks: int
     # Whether another shuffle may need another number of batches.
     varies: bool
 
@@ -176,7 +183,7 @@ class PackingPlanner:
         for pools in (self._pools, 1) if random else (1,):
             pack = self._with_keys_apart if is_keyed and len(packed) else self._packer.batches
             plan = pack(packed, random, pools).with_singles(alone)
-            if (draft := PackingDraft(self._packer, plan, ranks, is_keyed or pools > 1)).steps:
+            if (draft := PackingDraft(plan, ranks, self._packer, is_keyed or pools > 1)).steps:
                 return draft
         raise TooFewSamplesError
 

@@ -1,1 +1,0 @@
-"""Ways to group samples into batches, and the batches into steps."""
