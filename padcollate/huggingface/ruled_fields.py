@@ -98,7 +98,7 @@ def _check_follows_tokens(
     lengths = Tokens(fields[IDS]).lengths
     if result.lengths.tolist() != lengths:
         return
-    is_elsewhere = len(set(lengths)) > 1 and (setup.padding_free or result._side != setup.side)
+    is_elsewhere = len(set(lengths)) > 1 and (setup.padding_free or result.side != setup.side)
     # Labels that came padded must be ignored where the mask is 0.
     mask = fields.get("attention_mask") if column.path[0] in _LABELS else None
     if is_elsewhere or (mask and not all(np.all(np.asarray(row)) for row in mask.values)):

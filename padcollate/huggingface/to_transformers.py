@@ -110,7 +110,7 @@ def _from_padded(
         is_padded = isinstance(batch[key], PaddedBatch)
         out[key] = ignoring(out[key], ~_real_tokens(batch[key])) if is_padded else out[key].clone()
     if model is not None and model.task is Task.SEQ2SEQ and "labels" in labels:
-        if getattr(batch["labels"], "_side", None) == "left":
+        if getattr(batch["labels"], "side", None) == "left":
             reason = "it is padded on the left, and no mask hides that from a decoder"
             raise inputs.refuse("labels", [], reason, "Pad it on the right.")
         out["labels"] = without_target_padding(signed(out["labels"]), model.config, inputs.refuse)
@@ -135,7 +135,7 @@ def _from_padded(
         return out
     tokens = {key: out[key] for key in (lead, "attention_mask", *per_token)}
     has_own_mask = "attention_mask" in batch or model is not None
-    inputs.padded(tokens, is_left=main._side == "left", has_own_mask=has_own_mask)
+    inputs.padded(tokens, is_left=main.side == "left", has_own_mask=has_own_mask)
     return out | tokens
 
 
@@ -154,7 +154,7 @@ def _follows_tokens(labels: Any, main: PaddedBatch, model: ModelFacts | None, ca
 def _is_alike(field: Any, main: PaddedBatch) -> bool:
     if not isinstance(field, PaddedBatch):
         return True
-    return field._side == main._side and torch.equal(field.lengths, main.lengths)
+    return field.side == main.side and torch.equal(field.lengths, main.lengths)
 
 
 def _plain(key: str, field: Any) -> Any:
@@ -210,7 +210,7 @@ def _joined(key: str, field: RaggedBatch | PackedRows | PaddedBatch) -> RaggedBa
         is_same = values.dtype is field.data.dtype
         return RaggedBatch(values if is_same else values.view(field.data.dtype), field.lengths)
     ragged = field.to_ragged() if isinstance(field, PaddedBatch) else field
-    if ragged._axes == (0,):
+    if ragged.axes == (0,):
         return ragged
     if ragged.values.shape[:-1] == (1,):
         return RaggedBatch(ragged.values[0], ragged.lengths)
@@ -251,7 +251,7 @@ def _is_packed(batch: Mapping[str, Any], lead: str) -> bool:
 
 def _real_tokens(field: PaddedBatch) -> Tensor:
     """`mask()`, but with the axis that counts a sample's choices."""
-    if field._axes == (1,) and field.data.ndim == 3:
+    if field.axes == (1,) and field.data.ndim == 3:
         return real_entries(field).expand_as(field.data)
     return field.mask()
 
@@ -260,12 +260,12 @@ def _without_single_choice(batch: Mapping[str, Any]) -> Mapping[str, Any]:
     """A tokenizer gives one text as `[1, T]`, which pads to `[B, 1, T]`."""
 
     def is_wrapped(field: Any) -> bool:
-        is_padded = isinstance(field, PaddedBatch) and field._axes == (1,)
+        is_padded = isinstance(field, PaddedBatch) and field.axes == (1,)
         return is_padded and field.data.ndim == 3 and field.data.shape[1] == 1
 
     if not is_wrapped(batch.get("input_ids")):
         return batch
     return {
-        key: PaddedBatch(v.data[:, 0], v.lengths, side=v._side) if is_wrapped(v) else v
+        key: PaddedBatch(v.data[:, 0], v.lengths, side=v.side) if is_wrapped(v) else v
         for key, v in batch.items()
     }

@@ -15,8 +15,7 @@ from padcollate.fields.context import Context
 from padcollate.huggingface import sample_fields
 from padcollate.huggingface.audio_fields import AUDIO_FIELDS, take_audio
 from padcollate.huggingface.collate_setup import Setup
-from padcollate.huggingface.image_families import PIXELS
-from padcollate.huggingface.images import IMAGE_FIELDS, take_images
+from padcollate.huggingface.images import IMAGE_FIELDS, PIXELS, take_images
 from padcollate.huggingface.label_count import UnknownLossError, labelled_share, token_labels
 from padcollate.huggingface.labels import DEFAULT_MLM_PROBABILITY, LabelChoice, Labeller
 from padcollate.huggingface.model_facts import Task

@@ -1,7 +1,7 @@
 """What the result types share: their layout, moves, pickling and misuse errors."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar
 
 import torch
 
@@ -13,7 +13,6 @@ FORMAT_VERSION = 1
 _INLINE_BYTES = 32 * 1024
 
 R = TypeVar("R", bound="Result")
-T = TypeVar("T")
 
 _layouts: dict[tuple[type, tuple[int, ...], str], type] = {}
 # What `_restore` makes for each name in a saved batch, given the axes and the side.
@@ -31,8 +30,8 @@ class Result:
     __slots__ = ()
 
     # The axes of a sample that vary in size, and the side that is padded.
-    _axes: ClassVar[tuple[int, ...]] = (0,)
-    _side: ClassVar[str] = "right"
+    axes: ClassVar[tuple[int, ...]] = (0,)
+    side: ClassVar[str] = "right"
     # The class that a layout's subclass was made from.
     _plain: ClassVar[type]
 
@@ -48,9 +47,9 @@ class Result:
             cls._plain = cls
         if Result in cls.__bases__:
             restore_as(cls.__name__, lambda axes, side: with_layout(cls, axes, side))
-        _layouts[cls._plain, cls._axes, cls._side] = cls
+        _layouts[cls._plain, cls.axes, cls.side] = cls
         package = "padcollate" if _is_ours(cls) else cls.__module__
-        register_named_tuple(cls, f"{package}.{cls.__name__}{list(cls._axes)}{cls._side}")
+        register_named_tuple(cls, f"{package}.{cls.__name__}{list(cls.axes)}{cls.side}")
 
     def to(self: R, *args: Any, **kwargs: Any) -> R:
         """Return the batch moved or cast, with the arguments of `Tensor.to`.
@@ -65,9 +64,9 @@ class Result:
     def __reduce__(self) -> tuple[Any, ...]:
         parts: tuple[Any, ...] = tuple(self)
         if _is_ours(type(self)):
-            return saved_as(type(self).__name__, self._axes, self._side, parts)
+            return saved_as(type(self).__name__, self.axes, self.side, parts)
         state = getattr(self, "__dict__", None) or None
-        return _restore_subclass, (self._plain, self._axes, self._side, parts), state
+        return _restore_subclass, (self._plain, self.axes, self.side, parts), state
 
     @classmethod
     def _advice(cls) -> str:
@@ -98,18 +97,6 @@ class Result:
             raise TypeError(cls._advice())
 
 
-class Overridable(Generic[T]):
-    """A read-only property that a subclass or an instance may override with an attribute."""
-
-    def __init__(self, attribute: str, doc: str) -> None:
-        self._attribute = attribute
-        self.__doc__ = doc
-
-    def __get__(self, batch: Any, owner: type | None = None) -> T:
-        value: T = getattr(owner if batch is None else batch, self._attribute)
-        return value
-
-
 def _is_ours(cls: type[Result]) -> bool:
     return Result in cls._plain.__bases__
 
@@ -123,7 +110,7 @@ def with_layout(kind: type[R], axes: tuple[int, ...], side: str) -> type[R]:
 def _add_layout(plain: type, axes: tuple[int, ...], side: str) -> None:
     if (plain, axes, side) not in _layouts:
         check_choice("side", side, ("right", "left"))
-        layout = {"_axes": axes, "_side": side, "_plain": plain}
+        layout = {"axes": axes, "side": side, "_plain": plain}
         type(plain.__name__, (plain,), {"__slots__": (), "__module__": plain.__module__, **layout})
 
 

@@ -13,7 +13,6 @@ from padcollate._util.checks import check_choice
 from padcollate.errors import CollateError, ShapeMismatchError
 from padcollate.results import outputs
 from padcollate.results.base import (
-    Overridable,
     Result,
     copied_to,
     running_total,
@@ -22,8 +21,6 @@ from padcollate.results.base import (
 )
 from padcollate.results.filler import filler
 from padcollate.results.pooling import How, pool_padded, pool_ragged
-
-_AXES_DOC = "The axes of a sample that vary in size, as a tuple of non-negative numbers."
 
 # torch lacks indexing kernels for these dtypes and 8-bit floats, so they are viewed as signed
 # integers.
@@ -60,9 +57,6 @@ class PaddedBatch(Result, _Padded):  # type: ignore[misc]
 
     __slots__ = ()
 
-    axes = Overridable[tuple[int, ...]]("_axes", _AXES_DOC)
-    side = Overridable[str]("_side", 'The side that is padded: "right" or "left".')
-
     def __new__(
         cls,
         data: Tensor,
@@ -73,8 +67,8 @@ class PaddedBatch(Result, _Padded):  # type: ignore[misc]
     ) -> PaddedBatch:
         if dim is None and side is None:
             return tuple.__new__(cls, (data, lengths))
-        axes = cls._axes if dim is None else sample_axes(dim, data.ndim - 1)
-        return tuple.__new__(with_layout(cls, axes, side or cls._side), (data, lengths))
+        axes = cls.axes if dim is None else sample_axes(dim, data.ndim - 1)
+        return tuple.__new__(with_layout(cls, axes, side or cls.side), (data, lengths))
 
     def mask(self) -> Tensor:
         """Return a bool mask that is True on real data and False on padding.
@@ -82,16 +76,16 @@ class PaddedBatch(Result, _Padded):  # type: ignore[misc]
         Its shape is `[B, *padded axes]`, with the axes in the same order as in `data`. Raises
         `ShapeMismatchError` if the lengths are on the CPU and do not fit the data.
         """
-        count = len(self._axes)
-        outputs.check_fit(self.lengths, [self.data.shape[axis + 1] for axis in self._axes])
+        count = len(self.axes)
+        outputs.check_fit(self.lengths, [self.data.shape[axis + 1] for axis in self.axes])
         lengths = copied_to(self.lengths, self.data.device).reshape(self.data.shape[0], count)
         mask = None
-        for place, axis in enumerate(sorted(self._axes)):
+        for place, axis in enumerate(sorted(self.axes)):
             size = self.data.shape[axis + 1]
             steps = torch.arange(size, device=self.data.device)
-            if self._side == "left":
+            if self.side == "left":
                 steps = size - 1 - steps
-            real = steps < lengths[:, self._axes.index(axis), None]
+            real = steps < lengths[:, self.axes.index(axis), None]
             real = real.reshape(real.shape[0], *[size if i == place else 1 for i in range(count)])
             mask = real if mask is None else mask & real
         assert mask is not None
@@ -119,16 +113,16 @@ class PaddedBatch(Result, _Padded):  # type: ignore[misc]
                 channels before it.
         """
         outputs.check_tensor(output, 2)
-        axes = sample_axes(self._axes if dim is None else dim, output.ndim - 1)
-        if output.shape[0] != self.data.shape[0] or len(axes) != len(self._axes):
+        axes = sample_axes(self.axes if dim is None else dim, output.ndim - 1)
+        if output.shape[0] != self.data.shape[0] or len(axes) != len(self.axes):
             raise ShapeMismatchError(
-                f"The batch has {self.data.shape[0]} samples with {len(self._axes)} padded axes, "
+                f"The batch has {self.data.shape[0]} samples with {len(self.axes)} padded axes, "
                 f"and the output has shape {list(output.shape)} with {len(axes)}. Put its batch "
                 "axis first, as batch_first=True does."
             )
-        before = [self.data.shape[axis + 1] for axis in self._axes]
+        before = [self.data.shape[axis + 1] for axis in self.axes]
         after = [output.shape[axis + 1] for axis in axes]
-        if before != after and self._side == "left":
+        if before != after and self.side == "left":
             raise outputs.resized(before, after, "pad on the right: here padding shifts the result")
         if before != after and lengths is None:
             raise outputs.resized(before, after, "pass the new lengths")
@@ -136,16 +130,16 @@ class PaddedBatch(Result, _Padded):  # type: ignore[misc]
         if dim is None and len(axes) == 1 and before != after:
             outputs.check_axis(self.lengths, before[0], lengths, output.shape[1:], axes[0])
         outputs.check_fit(lengths, after)
-        return with_layout(type(self), axes, self._side)(output, lengths)
+        return with_layout(type(self), axes, self.side)(output, lengths)
 
     def unbind(self) -> list[Tensor]:
         """Return the samples as a list of views of `data`, without their padding."""
         samples = []
-        outputs.check_fit(self.lengths, [self.data.shape[axis + 1] for axis in self._axes])
-        lengths = self.lengths.reshape(len(self.data), len(self._axes)).tolist()
+        outputs.check_fit(self.lengths, [self.data.shape[axis + 1] for axis in self.axes])
+        lengths = self.lengths.reshape(len(self.data), len(self.axes)).tolist()
         for sample, sizes in zip(self.data.unbind(), lengths):
-            for axis, size in zip(self._axes, sizes):
-                start = sample.shape[axis] - size if self._side == "left" else 0
+            for axis, size in zip(self.axes, sizes):
+                start = sample.shape[axis] - size if self.side == "left" else 0
                 sample = sample.narrow(axis, start, size)
             samples.append(sample)
         return samples
@@ -158,19 +152,19 @@ class PaddedBatch(Result, _Padded):  # type: ignore[misc]
 
         An empty sample gives 0. Integers give a float32 mean and an int64 sum.
         """
-        return pool_padded(self.data, real_entries(self), [axis + 1 for axis in self._axes], how)
+        return pool_padded(self.data, real_entries(self), [axis + 1 for axis in self.axes], how)
 
     def to_ragged(self) -> RaggedBatch:
         """Return the samples as a `RaggedBatch`, joined along the padded axis without padding.
 
         Raises `CollateError` if several axes are padded, or if `lengths` does not match `data`.
         """
-        if len(self._axes) > 1:
+        if len(self.axes) > 1:
             raise CollateError(
-                f"This batch is padded on axes {self._axes}, and only one axis can be ragged or "
+                f"This batch is padded on axes {self.axes}, and only one axis can be ragged or "
                 "packed. Use unbind() to get the samples."
             )
-        (axis,) = self._axes
+        (axis,) = self.axes
         lengths, width = self.lengths.reshape(-1), self.data.shape[axis + 1]
         rows = as_signed(self.data).movedim(0, axis).flatten(axis, axis + 1)
         if torch.compiler.is_compiling():
@@ -182,7 +176,7 @@ class PaddedBatch(Result, _Padded):  # type: ignore[misc]
                     f"lengths must give each of {len(self.data)} samples 0 to {width} entries, "
                     f"and it has {len(lengths)} numbers from {shortest} to {longest}."
                 )
-            places = _places(lengths, width, total, self._side, rows.device)
+            places = _places(lengths, width, total, self.side, rows.device)
         values = rows.index_select(axis, places)
         return RaggedBatch(_as_dtype(values, self.data.dtype), lengths, dim=axis)
 
@@ -211,8 +205,6 @@ class RaggedBatch(Result, _Ragged):  # type: ignore[misc]
 
     __slots__ = ()
 
-    axes = Overridable[tuple[int, ...]]("_axes", _AXES_DOC)
-
     def __new__(cls, values: Tensor, lengths: Tensor, *, dim: int | None = None) -> RaggedBatch:
         if dim is None:
             return tuple.__new__(cls, (values, lengths))
@@ -227,7 +219,7 @@ class RaggedBatch(Result, _Ragged):  # type: ignore[misc]
     @property
     def batch_index(self) -> Tensor:
         """For each entry along the joined axis, the batch position of its sample."""
-        return torch.repeat_interleave(self.lengths, output_size=self.values.shape[self._axes[0]])
+        return torch.repeat_interleave(self.lengths, output_size=self.values.shape[self.axes[0]])
 
     def with_data(
         self, output: Tensor, lengths: Any = None, *, dim: int | None = None
@@ -238,8 +230,8 @@ class RaggedBatch(Result, _Ragged):  # type: ignore[misc]
         size. It is otherwise as `PaddedBatch.with_data`.
         """
         outputs.check_tensor(output, 1)
-        axes = sample_axes(self._axes if dim is None else dim, output.ndim)
-        before, after = self.values.shape[self._axes[0]], output.shape[axes[0]]
+        axes = sample_axes(self.axes if dim is None else dim, output.ndim)
+        before, after = self.values.shape[self.axes[0]], output.shape[axes[0]]
         if before != after and lengths is None:
             raise outputs.resized([before], [after], "pass the new lengths")
         lengths = self.lengths if lengths is None else outputs.as_lengths(lengths, self.lengths)
@@ -248,7 +240,7 @@ class RaggedBatch(Result, _Ragged):  # type: ignore[misc]
 
     def unbind(self) -> list[Tensor]:
         """Return the samples as a list of views of `values`."""
-        return list(self.values.split(self.lengths.tolist(), self._axes[0]))
+        return list(self.values.split(self.lengths.tolist(), self.axes[0]))
 
     def pool(self, how: How) -> Tensor:
         """Return each sample's "mean", "sum" or "max" over the joined axis.
@@ -258,7 +250,7 @@ class RaggedBatch(Result, _Ragged):  # type: ignore[misc]
 
         An empty sample gives 0. Integers give a float32 mean and an int64 sum.
         """
-        values = self.values.movedim(self._axes[0], 0)
+        values = self.values.movedim(self.axes[0], 0)
         outputs.check_total(self.lengths, len(values))
         lengths = copied_to(self.lengths, values.device)
         owners = torch.repeat_interleave(lengths, output_size=len(values))
@@ -271,7 +263,7 @@ class RaggedBatch(Result, _Ragged):  # type: ignore[misc]
         and `CollateError` if `lengths` does not match `values`.
         """
         check_choice("side", side, ("right", "left"))
-        (axis,) = self._axes
+        (axis,) = self.axes
         values = as_signed(self.values).movedim(axis, 0)
         shortest, width, total = _extremes_and_sum(self.lengths)
         if not torch.compiler.is_compiling() and (shortest < 0 or total != len(values)):
@@ -299,7 +291,7 @@ class RaggedBatch(Result, _Ragged):  # type: ignore[misc]
         return torch.nested.nested_tensor_from_jagged(
             self.values,
             offsets,
-            jagged_dim=self._axes[0] + 1,
+            jagged_dim=self.axes[0] + 1,
             min_seqlen=shortest,
             max_seqlen=longest,
         )
@@ -324,7 +316,7 @@ def _places(lengths: Tensor, width: int, total: int, side: str, device: torch.de
 def real_entries(batch: PaddedBatch) -> Tensor:
     """`batch.mask()`, in a shape that broadcasts to the data."""
     sizes = batch.data.shape[1:]
-    shape = [size if axis in batch._axes else 1 for axis, size in enumerate(sizes)]
+    shape = [size if axis in batch.axes else 1 for axis, size in enumerate(sizes)]
     return batch.mask().reshape(batch.data.shape[0], *shape)
 
 
@@ -356,6 +348,6 @@ def pack(batch: RaggedBatch) -> PackedSequence:
     alive = steps < ordered
     sources = (running_total(lengths)[order] + steps)[alive]
     device = batch.values.device
-    values = as_signed(batch.values).movedim(batch._axes[0], 0)
+    values = as_signed(batch.values).movedim(batch.axes[0], 0)
     data = _as_dtype(values.index_select(0, copied_to(sources, device)), batch.values.dtype)
     return PackedSequence(data, alive.sum(1), copied_to(order, device))

@@ -148,21 +148,8 @@ print(torch.export.load("model.pt2").module()(batch).tolist())
     )
 
 
-class Stereo(pc.PaddedBatch):
-    side = "left"
-    axes = "time"
-
-
-@pytest.mark.parametrize("side", ["right", "left"])
-def test_a_subclass_may_use_the_names_axes_and_side_for_itself(side):
-    batch = Stereo(torch.tensor([[1, 2, 3]]), torch.tensor([1]), side=side)
-    for found in (batch, pickle.loads(pickle.dumps(batch))):
-        assert (found.axes, found.side) == ("time", "left")
-        assert found.unbind()[0].tolist() == ([1] if side == "right" else [3])
-    assert batch.mask().tolist() == [[side == "right", False, side == "left"]]
-
-
-def test_an_instance_of_a_subclass_may_have_its_own_side():
-    batch = Mine(torch.tensor([[1, 2, 3]]), torch.tensor([1]))
-    batch.side = "left"
-    assert batch.mask().tolist() == [[True, False, False]]
+def test_the_layout_of_a_batch_cannot_be_changed():
+    batch = pc.Pad(side="left")([[1, 2], [3]])
+    with pytest.raises(AttributeError, match="read-only"):
+        batch.side = "right"
+    assert (batch.axes, batch.side) == ((0,), "left")

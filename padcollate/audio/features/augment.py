@@ -63,9 +63,9 @@ class SpecAugment(torch.nn.Module):
     def forward(self, features: Any, lengths: Any = None) -> Any:
         """The features with random bands masked, in the form and layout that they came in."""
         if isinstance(features, PaddedBatch):
-            data, left = features.data, features._side == "left"
-            frames_first = features._axes == (data.ndim - 3,)
-            if not frames_first and features._axes != (data.ndim - 2,):
+            data, left = features.data, features.side == "left"
+            frames_first = features.axes == (data.ndim - 3,)
+            if not frames_first and features.axes != (data.ndim - 2,):
                 raise AudioError(
                     "SpecAugment needs [..., bins, frames] or [..., frames, bins] features that "
                     "are padded on their frame axis alone."

@@ -32,10 +32,10 @@ def as_waveforms(batch: Result) -> tuple[Tensor, Tensor]:
             "PadFeatures, a PaddedBatch or RaggedBatch of them, such as the one inside it."
         )
     data = batch.data
-    if batch._axes != (data.ndim - 2,):
+    if batch.axes != (data.ndim - 2,):
         raise AudioError(
             f"Time must be the last axis of a batch of waveforms, and the only one that varies. "
-            f"In these {list(data.shape[1:])} clips, axes {list(batch._axes)} vary. Collate "
+            f"In these {list(data.shape[1:])} clips, axes {list(batch.axes)} vary. Collate "
             "[channels, time] clips with Pad(dim=-1)."
         )
     width = data.shape[-1]
@@ -45,7 +45,7 @@ def as_waveforms(batch: Result) -> tuple[Tensor, Tensor]:
         raise AudioError("lengths must count samples, as integers, and not be shares of the width.")
     lengths = checked_lengths(batch.lengths, data, "samples")
     data = _scaled(data)
-    if batch._side == "left" and width:
+    if batch.side == "left" and width:
         places = (torch.arange(width, device=data.device) - lengths[:, None]) % width
         data = data.gather(-1, places.view(-1, *[1] * (data.ndim - 2), width).expand_as(data))
     return data, lengths

@@ -128,7 +128,7 @@ def _with_places(leaf: Leaf, contents: Contents, spreader: Spreader) -> Any:
             return spreader.spread(result, leaf.column)
         if len(values) == spreader.count:
             return result
-        empty = _empty_like(leaf, result._axes)
+        empty = _empty_like(leaf, result.axes)
     padded = [empty] * spreader.count
     for row, value in zip(spreader.rows, values):
         padded[row] = value

@@ -67,7 +67,7 @@ class Spreader:
             self._check_fill(batch.data, column)
             return batch._replace(data=self._rows(batch.data, self.fill, column), lengths=lengths)
         if isinstance(batch, RaggedBatch) and not self.rows:
-            return batch._replace(values=batch.values.narrow(batch._axes[0], 0, 0), lengths=lengths)
+            return batch._replace(values=batch.values.narrow(batch.axes[0], 0, 0), lengths=lengths)
         return batch._replace(lengths=lengths)
 
     def _rows(self, tensor: Tensor, fill: complex, column: Column) -> Tensor:
