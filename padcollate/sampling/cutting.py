@@ -13,7 +13,7 @@ import functools
 import heapq
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -251,30 +251,41 @@ class BucketDraft(Draft):
         if not most:
             return self.plan
         order, offsets = self.plan
+        candidates = longest_first(self._spread)[: _CANDIDATES * most]
+        spans = list(zip(offsets[candidates].tolist(), offsets[candidates + 1].tolist()))
         # Only the candidates' are filled in, each step's from the longest down.
-        widths, heap = np.empty(len(order), self.widths.dtype), []
-        for number in longest_first(self._spread)[: _CANDIDATES * most].tolist():
-            start, end = offsets[number : number + 2].tolist()
+        widths = np.empty(len(order), self.widths.dtype)
+        for start, end in spans:
             widths[start:end] = self.widths[self.samples[np.sort(order[start:end])]]
-            heap.append(self._best_cut(widths, start, end))
-        heapq.heapify(heap)
-
+        cuts = best_cuts(widths, spans, most, least=2 * self.ranks, unit=self.ranks)
         order = order.copy()
-        cuts: list[int] = []
-        while len(cuts) < most and heap[0][0] < 0:
-            _, start, cut, end = heap[0]
-            order[start:end].sort()
-            cuts.append(cut)
-            heapq.heapreplace(heap, self._best_cut(widths, start, cut))
-            heapq.heappush(heap, self._best_cut(widths, cut, end))
-        return Plan(order, np.sort(np.concatenate([offsets, np.array(cuts, np.int64)])))
+        for after in np.unique(np.searchsorted(offsets, cuts)).tolist():
+            order[offsets[after - 1] : offsets[after]].sort()
+        return Plan(order, offsets).with_cuts(cuts)
 
-    def _best_cut(self, widths: Lengths, start: int, end: int) -> tuple[float, int, int, int]:
-        """The change in padding, and the start, best cut and end of one sorted step."""
-        two_rows = 2 * self.ranks
-        places = np.arange(start + two_rows, end - two_rows + 1, self.ranks, dtype=np.int64)
+
+def best_cuts(
+    widths: Lengths, spans: Iterable[tuple[int, int]], most: int, *, least: int, unit: int
+) -> list[int]:
+    """Up to `most` places to cut these sorted spans, each of which then saves the most padding.
+
+    A cut comes after a multiple of `unit` samples, and leaves at least `least` on either side.
+    """
+
+    def best_in(start: int, end: int) -> tuple[float, int, int, int]:
+        """The change in padding, and the span's start, best cut and end."""
+        places = np.arange(start + least, end - least + 1, unit, dtype=np.int64)
         if not len(places):
             return 0.0, start, start, end
-        # A cut lets the rest of the step be padded to the sample after it.
+        # A cut lets the rest of the span be padded to the sample after it.
         gains = (widths[start] - widths[places]) * (end - places + 0.0)
         return -float(gains.max()), start, int(places[gains.argmax()]), end
+
+    heap = sorted(best_in(start, end) for start, end in spans)
+    cuts: list[int] = []
+    while len(cuts) < most and heap[0][0] < 0:
+        _, start, cut, end = heap[0]
+        cuts.append(cut)
+        heapq.heapreplace(heap, best_in(start, cut))
+        heapq.heappush(heap, best_in(cut, end))
+    return cuts

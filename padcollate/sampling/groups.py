@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from padcollate.sampling.bucketing import BucketPlanner, PlainPlanner
-from padcollate.sampling.lengths import Indices, Keys, longest_first, total
+from padcollate.sampling.lengths import Fields, Indices, Keys, longest_first, total
 from padcollate.sampling.packing import Packer, PackingPlanner
 from padcollate.sampling.plan import Draft, Plan, Random, TooFewSamplesError, random_for
 from padcollate.sampling.sizes import Sizes
@@ -34,6 +34,15 @@ _TRIAL_SAMPLES = 16_000
 _DRAWS = 16
 
 
+class Data(NamedTuple):
+    """What the user has said of each sample."""
+
+    fields: Fields
+    weights: Weights | None
+    groups: Keys | None
+    distinct: Keys | None
+
+
 @dataclass(frozen=True)
 class Shuffling:
     shuffle: bool
@@ -52,7 +61,10 @@ class _Length(NamedTuple):
 
 
 class SampleGroup:
-    """`members` run from the longest down. `name` is the key, as errors give it."""
+    """Samples that may share batches, with the same number of steps in every epoch.
+
+    `members` run from the longest down. `name` is the key, as errors give it.
+    """
 
     def __init__(
         self,
@@ -210,13 +222,9 @@ class SampleGroup:
 
 
 def make_groups(
-    layout: Layout,
-    planner: MakePlanner,
-    keys: Keys | None,
-    distinct: Keys | None,
-    weights: Weights | None,
-    shuffling: Shuffling,
+    data: Data, layout: Layout, planner: MakePlanner, shuffling: Shuffling
 ) -> list[SampleGroup]:
+    _, weights, keys, distinct = data
     ranked = longest_first(layout.lengths)
     if len(layout.skipped):
         ranked = ranked[~np.isin(ranked, layout.skipped)]

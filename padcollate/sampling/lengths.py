@@ -34,7 +34,7 @@ def by_index(index: int) -> str:
 
 def as_lengths(given: Any, name: Namer = by_index) -> Lengths:
     """A checked copy of `given`."""
-    lengths = _as_numbers(_as_sequence(given), name)
+    lengths = as_numbers("length", given, "Give one number, such as the sample's len().", name)
     if lengths.dtype.kind == "f":
         lengths = lengths.astype(np.float64, copy=False)
     if len(lengths) and not (lengths.min() >= 0 and lengths.max() <= _LONGEST):
@@ -92,31 +92,37 @@ def _as_table(given: Any) -> Lengths | None:
     return table if table.ndim == 2 else None
 
 
-def _as_sequence(given: Any) -> Any:
+def as_numbers(
+    noun: str, given: Any, advice: str, name: Namer = by_index, *, allow_bools: bool = False
+) -> NDArray[Any]:
+    """Each sample's length or weight, as `noun` says, in an array that may be the user's own."""
+    _check_is_listed(f"{noun}s", "number", given, advice)
     if isinstance(given, torch.Tensor):
-        return given.detach().to("cpu", torch.float64, copy=True)
-    if isinstance(given, str | bytes | Mapping | Set) or not isinstance(given, Iterable):
-        raise ValueError(
-            f"lengths must list one number for each sample, in dataset order, and this is a "
-            f"{type(given).__name__}."
-        )
-    if hasattr(given, "__array__") or isinstance(given, list | tuple):
-        return given
-    return list(given)
-
-
-def _as_numbers(given: Any, name: Namer) -> NDArray[Any]:
+        given = given.detach().to("cpu", torch.float64)
+    if hasattr(given, "__array__"):
+        given = np.asarray(given)
+    elif not isinstance(given, list | tuple):
+        given = list(given)
     with contextlib.suppress(ValueError):  # its items are lists of several lengths
-        lengths = np.asarray(given)
-        if lengths.ndim == 1 and lengths.dtype.kind in "iuf":
-            return lengths
+        array = np.asarray(given)
+        kinds = "biuf" if allow_bools else "iuf"
+        if array.ndim == 1 and array.dtype.kind in kinds:
+            return array
     for index, item in enumerate(given):
-        if isinstance(item, bool) or not isinstance(item, numbers.Real):
+        if not isinstance(item, numbers.Real) or (isinstance(item, bool) and not allow_bools):
             raise ValueError(
-                f"The length of {name(index)} is {item!r:.60}, a {type(item).__name__}. "
-                "Give one number for each sample, such as its len()."
+                f"The {noun} of {name(index)} is {item!r:.60}, a {type(item).__name__}. {advice}"
             )
-    return np.array(list(given), np.float64)
+    return np.array(given, np.float64)
+
+
+def _check_is_listed(option: str, item: str, given: Any, advice: str) -> None:
+    is_single = not isinstance(given, Iterable) or getattr(given, "ndim", None) == 0
+    if is_single or isinstance(given, str | bytes | Mapping | Set):
+        raise ValueError(
+            f"{option} must list one {item} for each sample, in dataset order, and this is a "
+            f"{type(given).__name__}. {advice}"
+        )
 
 
 def positions(count: int) -> Indices:
@@ -215,11 +221,7 @@ def as_keys(option: str, given: Any, count: int) -> Keys | None:
     """Keys are numbered as they first appear, so every process numbers them alike."""
     if given is None:
         return None
-    if isinstance(given, str | bytes | Mapping | Set) or not isinstance(given, Iterable):
-        raise ValueError(
-            f"{option} must list one key for each sample, in dataset order, and this is a "
-            f"{type(given).__name__}. Only make_loader takes a field's name."
-        )
+    _check_is_listed(option, "key", given, "Only make_loader takes a field's name.")
     listed = given.tolist() if hasattr(given, "tolist") else list(given)
     if len(listed) != count:
         raise ValueError(
@@ -229,16 +231,16 @@ def as_keys(option: str, given: Any, count: int) -> Keys | None:
     places: dict[Hashable, int] = {}
     numbers = []
     for index, value in enumerate(listed):
-        key = value if type(value) in (int, str) else _checked(option, index, value)
+        key = value if type(value) in (int, str) else _as_key(option, index, value)
         numbers.append(places.setdefault(key, len(places)))
     return Keys(np.array(numbers, np.int64), list(places))
 
 
-def _checked(option: str, index: int, value: Any) -> Hashable:
+def _as_key(option: str, index: int, value: Any) -> Hashable:
     """Tensors and arrays become tuples of numbers, since they do not compare by value."""
     key = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(key, list | tuple):
-        return tuple(_checked(option, index, part) for part in key)
+        return tuple(_as_key(option, index, part) for part in key)
     if not isinstance(key, Hashable) or (key == key) is not True:  # NaN equals no other key
         raise ValueError(
             f"In {option}, the key of sample {index} is {value!r:.60}. A key must equal itself and "

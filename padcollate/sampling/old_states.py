@@ -7,14 +7,15 @@ arithmetic here, and of what it calls.
 from __future__ import annotations
 
 import functools
-import heapq
 import math
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from padcollate._util.checks import check_int
+from padcollate.sampling.cutting import best_cuts
 from padcollate.sampling.lengths import Floats, Indices, Lengths, longest_first, product, total
 from padcollate.sampling.orders import NoisySort, Strips, noisy_batches, pool_count, pooled_batches
 from padcollate.sampling.packing import Packer, PackingLimits
@@ -87,6 +88,8 @@ def _planner(settings: dict[str, Any], schedule: Schedule) -> OldPlanner:
 
 
 class _OldEpoch:
+    """One epoch, as the old schedule planned it and dealt it to the ranks."""
+
     def __init__(self, planner: OldPlanner, settings: dict[str, Any], epoch: int) -> None:
         self._planner = planner
         self._settings = settings
@@ -99,9 +102,8 @@ class _OldEpoch:
         total, pools = self._total(ranks), self._pools
         for draw in range(1, 65):
             pools = max(1, pools // 2) if draw > 4 else pools
-            if (
-                plan := self._planner.plan(self._random(self._epoch, draw), pools)
-            ).batches <= total:
+            plan = self._planner.plan(self._random(self._epoch, draw), pools)
+            if plan.batches <= total:
                 return self._planner.split(plan, total)
         return self._planner.split(self._planner.plan(None, 1), total)
 
@@ -224,6 +226,8 @@ class OldPacking(OldPlanner):
 
 
 class OldNoisy(OldPlanner):
+    """The planners that sort with noise, for which `pools` says how much."""
+
     pools = _FULL_NOISE
     _noise = 0.0
     _repeat = 1.0
@@ -272,8 +276,7 @@ class OldTight(OldNoisy):
         return len(self._best_cuts(plan, most))
 
     def split(self, plan: Plan, count: int) -> Plan:
-        cuts = np.array(self._best_cuts(plan, count - plan.batches), np.int64)
-        return Plan(plan.indices, np.sort(np.concatenate([plan.offsets, cuts]))).split_to(count)
+        return plan.with_cuts(self._best_cuts(plan, count - plan.batches)).split_to(count)
 
     def _arrange(self, indices: Indices, random: Random | None, noise: float) -> Plan:
         ranked = indices[longest_first(self.sizes.lengths[indices])]
@@ -285,19 +288,7 @@ class OldTight(OldNoisy):
         if not most:
             return []
         widths = self.sizes.widths[0][plan.indices]
-
-        def best_in(start: int, end: int) -> tuple[float, int, int, int]:
-            gains = (widths[start] - widths[start:end]) * np.arange(end - start, 0, -1.0)
-            return -float(gains.max()), start, start + int(gains.argmax()), end
-
-        heap = sorted(map(best_in, plan.offsets[:-1].tolist(), plan.offsets[1:].tolist()))[:most]
-        cuts: list[int] = []
-        while len(cuts) < most and heap[0][0] < 0:
-            _, start, cut, end = heap[0]
-            cuts.append(cut)
-            heapq.heapreplace(heap, best_in(start, cut))
-            heapq.heappush(heap, best_in(cut, end))
-        return cuts
+        return best_cuts(widths, pairwise(plan.offsets.tolist()), most, least=1, unit=1)
 
 
 class OldSeveralLengths(OldNoisy):
@@ -324,7 +315,7 @@ class OldSeveralLengths(OldNoisy):
             best, cut = divmod(int(costs.argmin()), len(members) - 1)
             members[:] = orders[best]
             cuts.append(plan.offsets[number] + cut + 1)
-        return Plan(indices, np.sort(np.array([*plan.offsets, *cuts], np.int64))).split_to(count)
+        return Plan(indices, plan.offsets).with_cuts(cuts).split_to(count)
 
     def _arrange(self, indices: Indices, random: Random | None, noise: float) -> Plan:
         plan = self._strips.batches(indices, random, noise)

@@ -65,15 +65,7 @@ def pooled_batches(sizes: Sizes, shuffled: Indices, pools: int) -> Plan:
     edges = [units * pool // pools * unit for pool in range(pools + 1)]
     parts = [shuffled[start:end] for start, end in pairwise(edges)]
     parts = [part[longest_first(sizes.lengths[part])] for part in parts]
-    counts = []
-    for part in parts:
-        # Each batch's first sample is its longest, and so sets how many it may hold.
-        room = sizes.room[part].data
-        first = 0
-        while first < len(part):
-            counts.append(min(room[first], len(part) - first))
-            first += room[first]
-    return Plan.of_sizes(np.concatenate(parts), counts)
+    return Plan.joined([_full_batches(part, sizes.room[part]) for part in parts])
 
 
 class NoisySort:
@@ -129,11 +121,16 @@ def noisy_order(scale: Floats, random: Random | None, noise: float) -> Indices:
 def noisy_batches(scale: Floats, room: Indices, random: Random | None, noise: float) -> Plan:
     """Batches of positions in `scale` for one rank, to measure how much they change."""
     order = noisy_order(scale, random, noise)
-    # A batch may hold as many as the longest sample still to come allows.
-    allowed = np.minimum.accumulate(room[order][::-1])[::-1].data
-    starts = [0]
-    while (start := starts[-1] + allowed[starts[-1]]) < len(order):
+    return _full_batches(order, room[order])
+
+
+def _full_batches(order: Indices, room: Indices) -> Plan:
+    """Cut an order so that each batch holds as many as the longest sample still to come allows."""
+    allowed = np.minimum.accumulate(room[::-1])[::-1].data
+    starts, start = [], 0
+    while start < len(order):
         starts.append(start)
+        start += allowed[start]
     return Plan(order, np.array([*starts, len(order)], np.int64))
 
 

@@ -89,6 +89,11 @@ class Plan(NamedTuple):
         ends = self.offsets[-1] + 1 + positions(len(indices))
         return Plan(np.concatenate([self.indices, indices]), np.concatenate([self.offsets, ends]))
 
+    def with_cuts(self, cuts: Sequence[int]) -> Plan:
+        """With a new batch starting at each of these places in `indices`."""
+        offsets = np.concatenate([self.offsets, np.array(cuts, np.int64)])
+        return Plan(self.indices, np.sort(offsets))
+
     def split_to(self, count: int, unit: int = 1) -> Plan:
         """Halve the largest batches until there are `count`, at a multiple of `unit` samples."""
         plan = self

@@ -8,12 +8,6 @@ import torch.distributed as dist
 from padcollate._util.checks import check_choice, check_int
 from padcollate.frameworks import accelerate
 
-SAMPLER_ADVICE = (
-    "  shard=True   each rank takes its own batches (torchrun, Lightning)\n"
-    "  shard=False  something else deals the batches out (Accelerate)\n"
-    "The loader from make_loader needs neither."
-)
-
 
 class Place(NamedTuple):
     """`rank` is None where this process sees every rank's batches."""
@@ -23,7 +17,10 @@ class Place(NamedTuple):
 
 
 class Ranks:
-    """Looks at the process group on each use, since trainers often start it after the loader."""
+    """A sampler's place among the ranks.
+
+    It looks at the process group on each use, since trainers often start that after the loader.
+    """
 
     # Whether an unshuffled epoch may give the ranks different numbers of steps, where it must.
     may_be_uneven = False
@@ -31,15 +28,10 @@ class Ranks:
     fills = False
 
     def __init__(
-        self,
-        shard: bool | None,
-        rank: int | None = None,
-        world_size: int | None = None,
-        advice: str = SAMPLER_ADVICE,
+        self, shard: bool | None, rank: int | None = None, world_size: int | None = None
     ) -> None:
         check_choice("shard", shard, (None, True, False))
         self.shard = shard
-        self._advice = advice
         self._given: Place | None = None
         self._seen: Place | None = None
         if (rank is None) != (world_size is None):
@@ -73,7 +65,9 @@ class Ranks:
         if self.shard is None:
             raise ValueError(
                 f"This process is one of {group.world_size} ranks, so shard must be given:\n"
-                f"{self._advice}"
+                "  shard=True   each rank takes its own batches (torchrun, Lightning)\n"
+                "  shard=False  something else deals the batches out (Accelerate)\n"
+                "The loader from make_loader needs neither."
             )
         return Place(None, group.world_size)
 

@@ -16,12 +16,13 @@ from padcollate._util.checks import check_choice
 from padcollate.frameworks import accelerate
 from padcollate.rules import PackRows
 from padcollate.sampling.bucketing import BucketPlanner, PlainPlanner
+from padcollate.sampling.groups import Data
 from padcollate.sampling.lengths import Fields, Indices, Oversized, as_fields, as_keys, as_lengths
 from padcollate.sampling.packing import Packer, PackingLimits, PackingPlanner
 from padcollate.sampling.plan import METHODS, Method, shuffled
 from padcollate.sampling.ranks import Ranks, refuse_second_sharding
 from padcollate.sampling.restoring import restored
-from padcollate.sampling.schedule import Data, Schedule, Stats
+from padcollate.sampling.schedule import Schedule, Stats
 from padcollate.sampling.sizes import DEFAULT_POOL_BATCHES, BucketLimits, Sizes, limits_by_field
 from padcollate.sampling.states import BatchIterator, Epochs
 from padcollate.sampling.weights import as_weights

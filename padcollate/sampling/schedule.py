@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 
 from padcollate._util.checks import check_choice, check_int
 from padcollate._util.formatting import listed
-from padcollate.sampling.groups import Layout, MakePlanner, Shuffling, make_groups
-from padcollate.sampling.lengths import Fields, Indices, Keys, digest, positions
+from padcollate.sampling.groups import Data, Layout, MakePlanner, Shuffling, make_groups
+from padcollate.sampling.lengths import Indices, digest, positions
 from padcollate.sampling.plan import Plan, TooFewSamplesError, shuffled
 from padcollate.sampling.ranks import Place, Ranks
-from padcollate.sampling.weights import Weights
 
 
 class Stats(NamedTuple):
@@ -91,15 +90,6 @@ class Steps:
         return f"{self.numbers.shape[1]}:" + "".join(f"{number:08x}" for number in sums)
 
 
-class Data(NamedTuple):
-    """What the user has said of each sample."""
-
-    fields: Fields
-    weights: Weights | None
-    groups: Keys | None
-    distinct: Keys | None
-
-
 class Schedule:
     """Every epoch of one sampler. It does not know which of them is running."""
 
@@ -126,9 +116,7 @@ class Schedule:
         self.plain_batch_size = plain_batch_size
         self.shuffling = Shuffling(bool(shuffle), check_int("seed", seed, least=0), bool(drop_last))
         self._largest_first = bool(largest_first)
-        self._groups = make_groups(
-            layout, planner, data.groups, data.distinct, data.weights, self.shuffling
-        )
+        self._groups = make_groups(data, layout, planner, self.shuffling)
         self._planned_for: dict[tuple[Place, bool], tuple[int, bool]] = {}
         # The latest epoch that was asked for, and the figures that were asked of it.
         self._latest: tuple[tuple[Any, ...], Steps] | None = None

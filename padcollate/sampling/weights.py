@@ -1,16 +1,19 @@
 """Draw an epoch in which each sample comes in proportion to its weight."""
 
 import math
-import numbers
-from collections.abc import Iterable, Mapping, Set
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 
 from padcollate._util.checks import check_int
-from padcollate.sampling.lengths import Floats, Indices, Lengths, longest_first, positions
+from padcollate.sampling.lengths import (
+    Floats,
+    Indices,
+    Lengths,
+    as_numbers,
+    longest_first,
+    positions,
+)
 from padcollate.sampling.plan import Random, shuffled
 
 # Expected counts are fixed-point numbers, so that they add up exactly.
@@ -102,38 +105,19 @@ def as_weights(
 
 
 def _checked(given: Any, count: int) -> Floats:
-    weights = _as_array(given)
+    advice = "Give numbers. For a weight by class: [by_class[c] for c in labels]."
+    weights = as_numbers("weight", given, advice, allow_bools=True).astype(np.float64)
     if len(weights) != count:
         raise ValueError(
             f"There are {len(weights):,} weights for {count:,} samples. Give one for each "
             "sample, in dataset order, and not one for each class."
         )
-    if weights.ndim != 1 or weights.dtype.kind not in "biuf":
-        for index, item in enumerate(weights):
-            if not isinstance(item, numbers.Real | np.bool_) and getattr(item, "ndim", None) != 0:
-                raise ValueError(f"The weight of sample {index} is {item!r:.60}, not a number.")
-    checked = weights.astype(np.float64)
-    if not (valid := np.isfinite(checked) & (checked >= 0)).all():
+    if not (valid := np.isfinite(weights) & (weights >= 0)).all():
         index = int(valid.argmin())
         raise ValueError(
-            f"The weight of sample {index} is {checked[index]}. weights must be finite and not "
+            f"The weight of sample {index} is {weights[index]}. weights must be finite and not "
             "negative. Give 0 to a sample that should never come."
         )
-    if count and not checked.any():
+    if count and not weights.any():
         raise ValueError("The weights are all zero. Give at least one sample a weight above zero.")
-    return checked
-
-
-def _as_array(given: Any) -> NDArray[Any]:
-    if isinstance(given, torch.Tensor):
-        given = given.detach().to("cpu", torch.float64).numpy()
-    if getattr(given, "ndim", None) == 0:
-        given = given.item()
-    if isinstance(given, str | bytes | Mapping | Set) or not isinstance(given, Iterable):
-        raise ValueError(
-            "weights must list one number for each sample, in dataset order, and this is a "
-            f"{type(given).__name__}. For a weight by class: [by_class[c] for c in labels]."
-        )
-    if hasattr(given, "__array__"):
-        return np.asarray(given)
-    return np.asarray(list(given), object)
+    return weights
