@@ -41,7 +41,7 @@ _HOMES = {
     "Rule": "rules",
     "ShapeMismatchError": "errors",
     "Sparse": "rules",
-    "SparseRows": "loading.sparse_rows",
+    "SparseRows": "loading.array_columns",
     "Stack": "rules",
     "Stats": "sampling",
     "StreamIterator": "streams.iterator",
@@ -96,7 +96,7 @@ if TYPE_CHECKING:
     from padcollate.loading.loader import Loader as Loader
     from padcollate.loading.make_loader import make_loader as make_loader
     from padcollate.loading.measuring import measure_lengths as measure_lengths
-    from padcollate.loading.sparse_rows import SparseRows as SparseRows
+    from padcollate.loading.array_columns import SparseRows as SparseRows
     from padcollate.registry import available as available, register as register
     from padcollate.results import (
         ListBatch as ListBatch,

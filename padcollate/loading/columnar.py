@@ -1,11 +1,10 @@
 """`Columnar`: a dataset that gives a DataLoader whole batches, straight from its columns."""
 
 import array
-import copy
 import functools
 import operator
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,9 +13,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
 from padcollate._util.formatting import listed
-from padcollate.fields import dtypes
-from padcollate.loading.array_columns import ArrayColumn, DenseRows
-from padcollate.loading.sparse_rows import SparseRows
+from padcollate.loading.array_columns import ArrayColumn, SparseRows
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.gathered import Columns, GatheredFields
 from padcollate.structure.kinds import Sample, inherits, type_name
@@ -88,8 +85,8 @@ class Columnar(Dataset[Any]):
     def __getitems__(self, indices: Sequence[int]) -> Sequence[Sample]:
         if type(self).__getitem__ is not Columnar.__getitem__ or not len(indices):
             return [self[index] for index in indices]  # a subclass may change its samples
-        batch = self._reader.batch(self._checked(indices))
-        return list(batch) if isinstance(batch, DenseRows) and not _torch_stacks_rows() else batch
+        batch: Sequence[Sample] = self._reader.batch(self._checked(indices))
+        return batch
 
     @property
     def _table(self) -> Any:
@@ -115,34 +112,31 @@ class Columnar(Dataset[Any]):
         return IndexError(f"There is no row {index:,} among {self._length:,}.")
 
 
-class _Reader(Protocol):
-    def __len__(self) -> int: ...
-
-    def row(self, index: int) -> Sample: ...
-
-    def batch(self, indices: Indices) -> Sequence[Sample]: ...
-
-
-def _reader_for(source: Any) -> _Reader:
+def _reader_for(source: Any) -> Any:
+    """An object with a length, `row(index)` and `batch(indices)`."""
     kind = type(source)
     if inherits(kind, "datasets", "Dataset") or inherits(kind, "pyarrow", "Table"):
         from padcollate.loading import tables  # pyarrow is optional
 
         if inherits(kind, "pyarrow", "Table"):
             return tables.ArrowTable(source)
-        return (
-            tables.DatasetsTable(source) if has_stock_rows(source, "Dataset") else _ByRows(source)
-        )
-    if isinstance(source, TensorDataset):
-        if not has_stock_rows(source, "TensorDataset"):
-            return _ByRows(source)
-        return _Arrays(dict(enumerate(source.tensors)), as_tuples=True)
-    if isinstance(source, SparseRows):
-        return _Sparse(source) if has_stock_rows(source, "SparseRows") else _ByRows(source)
+        if has_stock_rows(source, "Dataset"):
+            return tables.DatasetsTable(source)
+        return _ByRows(source)
+    if has_stock_rows(source, "TensorDataset"):
+        columns = _checked_columns(dict(enumerate(source.tensors)))
+        return _Arrays(columns, example=(None,) * len(columns))
+    if has_stock_rows(source, "SparseRows"):
+        features = SparseRows(source._matrix)
+        if source._targets is None:
+            return _Arrays({0: features}, example=None)
+        return _Arrays({0: features, 1: source._targets}, example=(None, None))
+    if isinstance(source, TensorDataset | SparseRows):
+        return _ByRows(source)
     if inherits(kind, "datasets", "DatasetDict"):
         raise TypeError(f"The source has the splits {listed(source)}. Pass one of them.")
     if isinstance(source, Mapping):
-        return _Arrays(source, as_tuples=False)
+        return _Arrays(_checked_columns(dict(source)), example=dict.fromkeys(source))
     raise TypeError(
         "Columnar takes a datasets.Dataset, a pyarrow.Table, a TensorDataset, a SparseRows, or a "
         f"dict of tensors or arrays, and this is a {type_name(source)}. Put any Subset or "
@@ -162,6 +156,8 @@ def has_stock_rows(dataset: Any, base: str) -> bool:
 
 
 class _ByRows:
+    """A source whose class reads its rows in a way of its own."""
+
     def __init__(self, source: Any) -> None:
         self.source = source
 
@@ -178,27 +174,41 @@ class _ByRows:
 
 
 class _Arrays:
-    def __init__(self, columns: Mapping[Hashable, Any], *, as_tuples: bool) -> None:
-        arrays = dict(columns)
-        self._length = _common_length(arrays)
+    """Equally long columns. A sample is a dict or tuple like `example`, or else column 0's row."""
+
+    def __init__(self, arrays: Mapping[Hashable, Any], example: Any) -> None:
+        self._length = _rows_in(next(iter(arrays.values())))
         self.columns = {key: ArrayColumn(values) for key, values in arrays.items()}
-        self._example = (None,) * len(arrays) if as_tuples else dict.fromkeys(arrays)
+        self._example = example
 
     def __len__(self) -> int:
         return self._length
 
     def row(self, index: int) -> Sample:
         row = {key: column.row(index) for key, column in self.columns.items()}
+        if self._example is None:
+            return row[0]
         return tuple(row.values()) if isinstance(self._example, tuple) else row
 
     def batch(self, indices: Indices) -> Sequence[Sample]:
-        def columns() -> Columns:
-            return {key: column.gather(indices) for key, column in self.columns.items()}
+        if self._example is None:
+            rows = self.columns[0].gather(indices)
+            return rows if _torch_stacks_rows() else list(rows)
+        return GatheredFields(len(indices), self._example, lambda: self._gathered(indices))
 
-        return GatheredFields(len(indices), self._example, columns)
+    def _gathered(self, indices: Indices) -> Columns:
+        columns = {key: column.gather(indices) for key, column in self.columns.items()}
+        if isinstance(self._example, tuple):
+            # As when tuples are transposed. `default_collate` gives strings back in this type.
+            columns |= {key: tuple(rows) for key, rows in columns.items() if type(rows) is list}
+        return columns
 
 
-def _common_length(arrays: Mapping[Hashable, Any]) -> int:
+def _rows_in(values: Any) -> int:
+    return values.size(0) if isinstance(values, Tensor) else len(values)
+
+
+def _checked_columns(arrays: dict[Hashable, Any]) -> dict[Hashable, Any]:
     if not arrays:
         raise ValueError("The source has no columns. Give it at least one tensor or array.")
     for key, values in arrays.items():
@@ -208,51 +218,19 @@ def _common_length(arrays: Mapping[Hashable, Any]) -> int:
                 "or an array with a row for each sample. For lists of different lengths, use "
                 "Columnar(pyarrow.table(columns))."
             )
-    lengths = {
-        key: values.size(0) if isinstance(values, Tensor) else len(values)
-        for key, values in arrays.items()
-    }
-    (first, length), *others = lengths.items()
+    (first, length), *others = ((key, _rows_in(values)) for key, values in arrays.items())
     for key, other in others:
         if other != length:
             raise ValueError(
                 f"The column {first!r:.60} has {length:,} rows, and {key!r:.60} has {other:,}. "
                 "Give every column one row for each sample."
             )
-    return length
-
-
-class _Sparse(_ByRows):
-    def row(self, index: int) -> Sample:
-        return self.batch(np.array([index]))[0]
-
-    def batch(self, indices: Indices) -> Sequence[Sample]:
-        matrix, targets = self.source._matrix, self.source._targets
-        if not matrix.shape[1] or dtypes.from_numpy(matrix.dtype) is None:
-            return super().batch(indices)
-        if targets is None:
-            return DenseRows(matrix, indices)
-
-        def columns() -> Columns:
-            return {0: DenseRows(matrix, indices), 1: _gather_targets(targets, indices)}
-
-        return GatheredFields(len(indices), (None, None), columns)
-
-
-def _gather_targets(targets: Any, indices: Indices) -> Sequence[Any]:
-    if isinstance(targets, SparseRows):
-        return _Sparse(targets).batch(indices)
-    if isinstance(targets, Tensor | np.ndarray):
-        values = ArrayColumn(targets).gather(indices)
-    else:
-        values = [copy.deepcopy(targets[index]) for index in indices.tolist()]
-    # As when tuples are transposed. `default_collate` gives strings back in this type.
-    return tuple(values) if type(values) is list else values
+    return arrays
 
 
 @functools.cache
 def _torch_stacks_rows() -> bool:
-    """Whether torch's own collate can take `DenseRows`. On torch 2.5 it needs a list."""
+    """Whether torch's own collate can take gathered tensors. On torch 2.5 it needs a list."""
     rows: Any = GatheredFields(1, (), dict, lambda: [torch.zeros(1, device="cpu")])
     try:
         torch.stack(rows)

@@ -1,5 +1,6 @@
 """Measure fields by reading each sample, in this process or in workers."""
 
+import functools
 import numbers
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import chain
@@ -45,7 +46,7 @@ def read_fields(
     read: Callable[[Sample, Hashable], Any],
 ) -> list[list[Any]]:
     """For each of these samples, what `read` gives of each field. `workers` are DataLoader's."""
-    measure = _Measure(names, read)
+    measure = functools.partial(_read_each, names, read)
     found: Iterable[list[Any]]
     if workers.get("num_workers"):
         size = max(1, min(_CHUNK, len(indices) // (4 * workers["num_workers"])))
@@ -56,20 +57,14 @@ def read_fields(
         options = {"batch_sampler": chunks, "generator": torch.Generator(), **workers}
         found = chain.from_iterable(DataLoader(dataset, collate_fn=measure, **options))
     else:
-        found = (measure.one(dataset[index]) for index in indices)
+        found = (measure([dataset[index]])[0] for index in indices)
     return list(track(found, f"Measuring {listed(names)}", len(indices)))
 
 
-class _Measure:
-    def __init__(self, names: Sequence[Hashable], read: Callable[[Sample, Hashable], Any]) -> None:
-        self._names = names
-        self._read = read
-
-    def __call__(self, samples: Iterable[Sample]) -> list[list[Any]]:
-        return list(map(self.one, samples))
-
-    def one(self, sample: Sample) -> list[Any]:
-        return [self._read(sample, name) for name in self._names]
+def _read_each(
+    names: Sequence[Hashable], read: Callable[[Sample, Hashable], Any], samples: Iterable[Sample]
+) -> list[list[Any]]:
+    return [[read(sample, name) for name in names] for sample in samples]
 
 
 def shape_in(sample: Sample, name: Hashable) -> list[Any] | _Fault:
