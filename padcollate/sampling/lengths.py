@@ -93,9 +93,12 @@ def _as_table(given: Any) -> Lengths | None:
 
 
 def as_numbers(
-    noun: str, given: Any, advice: str, name: Namer = by_index, *, allow_bools: bool = False
+    noun: str, given: Any, advice: str, name: Namer = by_index, *, kinds: str = "iuf"
 ) -> NDArray[Any]:
-    """Each sample's length or weight, as `noun` says, in an array that may be the user's own."""
+    """Each sample's length or weight, as `noun` says, in an array that may be the user's own.
+
+    `kinds` are the kinds of NumPy dtype that count as numbers.
+    """
     _check_is_listed(f"{noun}s", "number", given, advice)
     if isinstance(given, torch.Tensor):
         given = given.detach().to("cpu", torch.float64)
@@ -105,11 +108,10 @@ def as_numbers(
         given = list(given)
     with contextlib.suppress(ValueError):  # its items are lists of several lengths
         array = np.asarray(given)
-        kinds = "biuf" if allow_bools else "iuf"
         if array.ndim == 1 and array.dtype.kind in kinds:
             return array
     for index, item in enumerate(given):
-        if not isinstance(item, numbers.Real) or (isinstance(item, bool) and not allow_bools):
+        if not isinstance(item, numbers.Real) or (isinstance(item, bool) and "b" not in kinds):
             raise ValueError(
                 f"The {noun} of {name(index)} is {item!r:.60}, a {type(item).__name__}. {advice}"
             )

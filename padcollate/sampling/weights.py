@@ -106,7 +106,7 @@ def as_weights(
 
 def _checked(given: Any, count: int) -> Floats:
     advice = "Give numbers. For a weight by class: [by_class[c] for c in labels]."
-    weights = as_numbers("weight", given, advice, allow_bools=True).astype(np.float64)
+    weights = as_numbers("weight", given, advice, kinds="biuf").astype(np.float64)
     if len(weights) != count:
         raise ValueError(
             f"There are {len(weights):,} weights for {count:,} samples. Give one for each "
