@@ -20,9 +20,8 @@ from benchmarks.measure import race
 from benchmarks.revision import RELEASE, package_at
 from benchmarks.steps import CONTEXT, cost
 from padcollate.loading.streaming.positions import Position, saved, settings_of
-from padcollate.streams.dealing import work_left
 from padcollate.streams.reading import Seat, ShareReader
-from padcollate.streams.shares import ShareMark
+from padcollate.streams.shares import work_left
 
 _SAMPLES, _FILES = 40_000, 8
 
@@ -124,11 +123,11 @@ def _state() -> None:
 
         recipe = pc.BucketStream(range(count), abs, reader=read, budget=16_384)._recipe
         layout = recipe.layout(seats[0], 0, 0)
-        work = recipe.whole_work(layout)
+        work = None
         for name in (f"{count:,} of {size:,} samples", "The same, dealt a second time"):
             marks = []
             for seat in seats:
-                start = ShareMark.before(recipe.share(layout, work, seat, 0))
+                start = recipe.first_mark(layout, seat, 0, work)
                 reader, given = ShareReader(recipe, start, seat, 0), 0
                 while given < 15_000:
                     given += len(reader.next_batch() or ())

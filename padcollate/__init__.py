@@ -53,7 +53,7 @@ _HOMES = {
     "bucket_boundaries": "sampling",
     "check_dataset": "check",
     "default_collate": "collate",
-    "even_steps": "streams.even.steps",
+    "even_steps": "streams.even",
     "Loader": "loading.loader",
     "make_loader": "loading.make_loader",
     "measure_lengths": "loading.measuring",
@@ -129,7 +129,7 @@ if TYPE_CHECKING:
         BucketStream as BucketStream,
         PackingStream as PackingStream,
     )
-    from padcollate.streams.even.steps import even_steps as even_steps
+    from padcollate.streams.even import even_steps as even_steps
     from padcollate.streams.iterator import StreamIterator as StreamIterator
 else:
     __all__ = list(_HOMES)

@@ -15,7 +15,7 @@ from padcollate.loading.loader import Loader
 from padcollate.loading.streaming.loader import StreamLoader
 from padcollate.sampling.lengths import Indices, positions
 from padcollate.sampling.samplers import EpochSampler
-from padcollate.streams.even.exchange import Exchange, place_in
+from padcollate.streams.exchange import Exchange, place_in
 from padcollate.structure.kinds import Batch, type_name
 
 Step = list[tuple[Batch, float]]

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from padcollate.loading.meeting import meeting_for
 from padcollate.sampling import restoring
 from padcollate.sampling.schedule import Schedule
-from padcollate.streams.even.exchange import deserialized
+from padcollate.streams.exchange import deserialized
 
 
 def restored_on_ranks(schedule: Schedule, outputs: Any) -> Any:

@@ -1,7 +1,5 @@
 """Turn one buffer of a stream's samples into batches, and choose what waits for the next."""
 
-import dataclasses
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +20,8 @@ _MOST_BUFFERS_WAITED = 4
 
 
 class Buffer(NamedTuple):
+    """The samples that one reader batches together."""
+
     samples: list[Sample]
     lengths: Lengths
     share: Share
@@ -58,7 +58,7 @@ class Batches:
     fields: Any = None
 
     def __init__(self, buffer: Buffer, plan: Plan, waiting: list[int]) -> None:
-        self._buffer = buffer
+        self.buffer = buffer
         self._samples = buffer.samples
         self.plan = plan
         self.waiting = waiting
@@ -72,7 +72,7 @@ class Batches:
 
     def finishing(self) -> dict[int, list[Any]]:
         """For each batch, the files that it finishes, with the lengths of their samples here."""
-        share = self._buffer.share
+        share = self.buffer.share
         ended = {p.file for p in (*share.parts, *share.closed) if p.is_at_end and not p.earlier}
         ended -= {share.files[place] for place in self.waiting}
         finishing: dict[int, list[Any]] = {}
@@ -85,67 +85,30 @@ class Batches:
         names, starts = np.unique(files[order], return_index=True)
         for file, places in zip(names.tolist(), np.split(order, starts[1:])):
             if file in ended:
-                entry = [file, self._buffer.lengths[places].tolist()]
+                entry = [file, self.buffer.lengths[places].tolist()]
                 finishing.setdefault(int(last_batches[places].max()), []).append(entry)
         return finishing
 
 
-class Batcher(ABC):
-    # Whether the samples that wait count towards `buffer_size`.
-    counts_waiting = True
-
-    @abstractmethod
-    def batches(self, buffer: Buffer) -> Batches: ...
-
-    @abstractmethod
-    def settings(self) -> dict[str, Any]: ...
-
-
-@dataclasses.dataclass
-class FixedBatcher:
-    """The limits for a plain iterable dataset, whose samples are batched as they come."""
-
-    batch_size: int
-    drop_last: bool
-
-    def settings(self) -> dict[str, Any]:
-        return {"stream": "plain", **vars(self)}
+def bucketed(limits: BucketLimits, buffer: Buffer) -> Batches:
+    sizes = Sizes({None: [buffer.lengths]}, {None: limits}, buffer.name)
+    indices = shuffled(buffer.random, len(sizes.lengths), sizes.oversized)
+    pools = pool_count(np.delete(sizes.room, sizes.oversized), limits.pool_batches)
+    plan = pooled_batches(sizes, indices, pools if buffer.random else 1)
+    plan = plan.with_singles(sizes.alone)
+    fullness = plan.sizes / plan.reduce(np.minimum, limits.room(sizes.widths[0]))
+    costs = plan.sizes * np.square(plan.reduce(np.maximum, sizes.widths[0]), dtype=float)
+    return _ordered(buffer, plan, fullness, costs, may_wait=True)
 
 
-@dataclasses.dataclass
-class BucketBatcher(Batcher):
-    limits: BucketLimits
-
-    def batches(self, buffer: Buffer) -> Batches:
-        limits = self.limits
-        sizes = Sizes({None: [buffer.lengths]}, {None: limits}, buffer.name)
-        indices = shuffled(buffer.random, len(sizes.lengths), sizes.oversized)
-        pools = pool_count(np.delete(sizes.room, sizes.oversized), limits.pool_batches)
-        plan = pooled_batches(sizes, indices, pools if buffer.random else 1)
-        plan = plan.with_singles(sizes.alone)
-        fullness = plan.sizes / plan.reduce(np.minimum, limits.room(sizes.widths[0]))
-        costs = plan.sizes * np.square(plan.reduce(np.maximum, sizes.widths[0]), dtype=float)
-        return _ordered(buffer, plan, fullness, costs, may_wait=True)
-
-    def settings(self) -> dict[str, Any]:
-        return {"stream": "bucket", **dataclasses.asdict(self.limits)}
-
-
-@dataclasses.dataclass
-class PackingBatcher(Batcher):
-    limits: PackingLimits
-
-    def batches(self, buffer: Buffer) -> Batches:
-        packer = Packer(buffer.lengths, self.limits, buffer.name)
-        indices = shuffled(buffer.random, len(packer.lengths), packer.oversized)
-        pools = packer.pools_for(np.sort(indices)) if buffer.random else 1
-        plan = packer.batches(indices, buffer.random, pools).with_singles(packer.alone)
-        may_wait = buffer.share.buffers % _MOST_BUFFERS_WAITED > 0 or buffer.share.layout.is_old
-        fullness = plan.reduce(np.add, packer.lengths)
-        return _ordered(buffer, plan, fullness, packer.attention(plan), may_wait=may_wait)
-
-    def settings(self) -> dict[str, Any]:
-        return {"stream": "packing", **dataclasses.asdict(self.limits), "split": False}
+def packed(limits: PackingLimits, buffer: Buffer) -> Batches:
+    packer = Packer(buffer.lengths, limits, buffer.name)
+    indices = shuffled(buffer.random, len(packer.lengths), packer.oversized)
+    pools = packer.pools_for(np.sort(indices)) if buffer.random else 1
+    plan = packer.batches(indices, buffer.random, pools).with_singles(packer.alone)
+    may_wait = buffer.share.buffers % _MOST_BUFFERS_WAITED > 0 or buffer.share.layout.is_old
+    fullness = plan.reduce(np.add, packer.lengths)
+    return _ordered(buffer, plan, fullness, packer.attention(plan), may_wait=may_wait)
 
 
 def _ordered(buffer: Buffer, plan: Plan, fullness: Any, costs: Any, *, may_wait: bool) -> Batches:

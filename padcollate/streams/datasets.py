@@ -1,6 +1,8 @@
 """Bucket and pack data that does not fit in memory."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -12,23 +14,27 @@ from padcollate.sampling.lengths import Oversized
 from padcollate.sampling.packing import PackingLimits
 from padcollate.sampling.ranks import LoaderRanks, refuse_second_sharding
 from padcollate.sampling.sizes import BucketLimits
-from padcollate.streams.batchers import Batcher, BucketBatcher, PackingBatcher
-from padcollate.streams.iterator import ReplayedIterator, StreamIterator
+from padcollate.streams.batchers import Batches, Buffer, bucketed, packed
+from padcollate.streams.iterator import StreamIterator
+from padcollate.streams.old_states import ReplayedIterator
 from padcollate.streams.passes import Passes
 from padcollate.streams.reading import Recipe
 from padcollate.streams.source import Source
-from padcollate.streams.splitting import Splitter
+from padcollate.streams.splitting import split_into_rows
 from padcollate.structure.kinds import Sample
 
 Samples = Iterable[Any] | Callable[[], Iterable[Any]]
 
 
 class Stream(IterableDataset[list[Any]]):
+    """What `BucketStream` and `PackingStream` share: all but how a buffer becomes batches."""
+
     def __init__(
         self,
         source: Source,
         length_fn: Callable[[Sample], float],
-        batcher: Batcher,
+        batcher: Callable[[Buffer], Batches],
+        limits: dict[str, Any],
         ranks: LoaderRanks,
         *,
         buffer_size: int,
@@ -51,6 +57,7 @@ class Stream(IterableDataset[list[Any]]):
             source=source,
             length_fn=length_fn,
             batcher=batcher,
+            limits=limits,
             buffer_size=check_int("buffer_size", buffer_size),
             shuffle=bool(shuffle),
             seed=check_int("seed", seed, least=0),
@@ -186,7 +193,8 @@ class BucketStream(Stream):
         super().__init__(
             Source(source, reader, is_own=shard is False, forward_epoch=forward_epoch),
             length_fn,
-            BucketBatcher(limits),
+            partial(bucketed, limits),
+            {"stream": "bucket", **dataclasses.asdict(limits)},
             _ranks(shard, rank, world_size),
             buffer_size=buffer_size,
             shuffle=shuffle,
@@ -236,7 +244,8 @@ class PackingStream(Stream):
         super().__init__(
             Source(source, reader, is_own=shard is False, forward_epoch=forward_epoch),
             length_fn,
-            Splitter(self._limits) if split else PackingBatcher(self._limits),
+            partial(split_into_rows if split else packed, self._limits),
+            {"stream": "packing", **dataclasses.asdict(self._limits), "split": bool(split)},
             _ranks(shard, rank, world_size),
             buffer_size=buffer_size,
             shuffle=shuffle,

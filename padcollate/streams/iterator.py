@@ -16,7 +16,7 @@ from padcollate.errors import CollateError
 from padcollate.sampling.saved import check_format, check_settings, plain
 from padcollate.streams import old_states
 from padcollate.streams.reading import Recipe, Seat, ShareReader
-from padcollate.streams.shares import Share, ShareMark
+from padcollate.streams.shares import ShareMark
 from padcollate.streams.sightings import Sightings
 from padcollate.streams.source import START_ANEW
 from padcollate.structure.kinds import StreamBatch
@@ -53,7 +53,8 @@ class StreamIterator:
                 raise CollateError(StreamBatch.BATCHED_AGAIN)
             self._epoch = self._recipe.passes.epoch(self._token)
             self._recipe.passes.set_next(self._epoch + 1, self._token)
-            self._reader = self._reader_from(self._start(self._epoch, warns=True))
+            mark = self._start(self._epoch, warns=True)
+            self._reader = ShareReader(self._recipe, mark, self._seat, self._epoch)
         try:
             batch = self._reader.next_batch()
             self._compare_with_other_workers(self._reader)
@@ -101,7 +102,7 @@ class StreamIterator:
         if saved["rank"] != self._seat.rank and not self._recipe.source.is_own:
             mark = self._counted_mark(saved)
         self._epoch, self._loaded, self._is_closed = saved["epoch"], saved, False
-        self._reader = self._reader_from(mark)
+        self._reader = ShareReader(self._recipe, mark, self._seat, self._epoch)
         # Counting goes on from the state's epoch, unless a later one has been chosen.
         self._recipe.passes.set_next(max(self._epoch + 1, self._recipe.passes.chosen() or 0))
 
@@ -126,13 +127,10 @@ class StreamIterator:
             return info.seed - info.id
         return int(torch.randint(2**62, (), device="cpu"))
 
-    def _reader_from(self, mark: ShareMark) -> ShareReader:
-        return ShareReader(self._recipe, mark, self._seat, self._epoch)
-
     def _start(self, epoch: int, *, warns: bool = False) -> ShareMark:
         recipe, seat = self._recipe, self._seat
         if self._is_old:
-            return ShareMark.before(old_states.old_share(recipe, seat, epoch, {}))
+            return old_states.first_mark(recipe, seat, epoch, {})
         layout = recipe.layout(seat, epoch, self._base_seed if recipe.shuffle else 0)
         is_dealt_whole = recipe.source.file_count(layout) >= seat.ranks * max(1, seat.workers)
         must_agree = seat.ranks > 1 and layout.owner is None
@@ -146,17 +144,16 @@ class StreamIterator:
                     "make_loader, or call stream.set_epoch(epoch) before each pass.",
                     stacklevel=3,
                 )
-        return ShareMark.before(recipe.share(layout, recipe.whole_work(layout), seat, epoch))
+        return recipe.first_mark(layout, seat, epoch)
 
     def _counted_mark(self, saved: dict[str, Any]) -> ShareMark:
         """A trainer may save one rank's state for all. The others have given as many batches."""
+        epoch, replay = saved["epoch"], [saved["batches"], None, None]
         if saved["version"] < FORMAT_VERSION:
-            share = old_states.old_share(self._recipe, self._seat, saved["epoch"], saved)
+            mark = old_states.first_mark(self._recipe, self._seat, epoch, saved, replay)
         else:
-            layout = Share.of_text(ShareMark.of_text(saved["mark"]).share).layout
-            work = self._recipe.whole_work(layout)
-            share = self._recipe.share(layout, work, self._seat, saved["epoch"])
-        mark = ShareMark.before(share._replace(replay=[saved["batches"], None, None]))
+            layout = ShareMark.of_text(saved["mark"]).layout()
+            mark = self._recipe.first_mark(layout, self._seat, epoch, replay=replay)
         return mark._replace(is_last=True) if saved["ended"] and self._seat.workers < 2 else mark
 
     def _check_in_step(self, saved: dict[str, Any], reader: ShareReader, batch: Any) -> None:
@@ -175,40 +172,20 @@ class StreamIterator:
                 Sightings().add(self._recipe.passes.posted(key))
 
 
-class ReplayedIterator:
-    """A pass that has no `state_dict` until it starts, so that torchdata skips to its position."""
-
-    def __init__(self, batches: StreamIterator) -> None:
-        self._batches = batches
-
-    def __iter__(self) -> ReplayedIterator:
-        return self
-
-    def __next__(self) -> list[Any]:
-        self.state_dict = self._batches.state_dict
-        self.load_state_dict = self._batches.load_state_dict
-        return next(self._batches)
-
-
 def saved_mark(recipe: Recipe, seat: Seat, state: dict[str, Any]) -> ShareMark:
     """Where the worker was that saved this state, of any version."""
     settings, saved = _settings(recipe, seat), dict(state["settings"])
     is_old = state["version"] < FORMAT_VERSION
     if is_old:
-        saved.pop("forward_epoch", None)
         saved = old_states.comparable(saved, settings)
     advice = f"Build the stream and its loader as before, or {START_ANEW}"
     check_settings(saved, settings, "The saved position belongs to another stream", advice)
     for key in ("rank", "epoch", "batches"):
         check_int(f"The state's {key}", state[key], least=0)
-    if not is_old:
-        recipe.source.check_sizes(state.get("sizes"))
-        return ShareMark.of_text(state.get("mark"))
-    share = old_states.old_share(recipe, seat, state["epoch"], state)
-    mark = ShareMark.before(
-        share._replace(replay=[state["batches"], *old_states.old_digests(state)])
-    )
-    return mark._replace(is_last=True) if state["ended"] else mark
+    if is_old:
+        return old_states.saved_mark(recipe, seat, state)
+    recipe.source.check_sizes(state.get("sizes"))
+    return ShareMark.of_text(state.get("mark"))
 
 
 def _settings(recipe: Recipe, seat: Seat) -> dict[str, Any]:

@@ -12,11 +12,10 @@ from padcollate._util.generators import KeptGenerators, hashed
 from padcollate.sampling.lengths import Lengths, as_lengths, digest
 from padcollate.sampling.plan import Random, random_for
 from padcollate.sampling.ranks import LoaderRanks
-from padcollate.streams.batchers import Batches, Buffer, FixedBatcher, sample_name
-from padcollate.streams.dealing import Work
-from padcollate.streams.parts import Cursor, changed_error
+from padcollate.streams.batchers import Batches, Buffer, sample_name
+from padcollate.streams.files import Cursor, changed_error
 from padcollate.streams.passes import Passes
-from padcollate.streams.shares import Share, ShareMark, SourceLayout, listed_cuts
+from padcollate.streams.shares import Share, ShareMark, SourceLayout, Work, listed_cuts
 from padcollate.streams.sightings import SAMPLES_COMPARED, Sighting, content_digest
 from padcollate.streams.source import Source
 from padcollate.structure.kinds import Sample
@@ -44,7 +43,10 @@ class Recipe(NamedTuple):
 
     source: Source
     length_fn: Callable[[Sample], float]
-    batcher: Any  # a Batcher, or a FixedBatcher
+    # None for a plain iterable dataset, whose every buffer is one batch.
+    batcher: Callable[[Buffer], Batches] | None
+    # The batcher's options, as a state names them.
+    limits: dict[str, Any]
     buffer_size: int
     shuffle: bool
     seed: int
@@ -52,31 +54,42 @@ class Recipe(NamedTuple):
     ranks: LoaderRanks
     passes: Passes
 
+    @property
+    def counts_waiting(self) -> bool:
+        """Whether the samples that wait from the last buffer count towards `buffer_size`."""
+        return not self.limits.get("split")
+
     def settings(self) -> dict[str, Any]:
         """What the batches depend on, besides the source and the readers."""
         names = ("buffer_size", "shuffle", "seed", "interleave")
-        limits: dict[str, Any] = self.batcher.settings()
-        return limits | {name: getattr(self, name) for name in names}
+        return self.limits | {name: getattr(self, name) for name in names}
 
     def layout(self, seat: Seat, epoch: int, base_seed: Any) -> SourceLayout:
         """Readers that share a file must give the same epoch and base seed."""
         layout = self.source.layout(seat.rank, seat.ranks, seat.workers)
         key = hashed(self.seed, base_seed, epoch if self.shuffle else 0)
-        is_fixed = isinstance(self.batcher, FixedBatcher)
-        chunk = self.buffer_size if is_fixed else self.buffer_size // _TURNS
+        chunk = self.buffer_size if self.batcher is None else self.buffer_size // _TURNS
         return layout._replace(
             epoch=self.source.epoch_for(epoch) if self.shuffle else None,
             seed=int.from_bytes(key[:4], "little") >> 2,
             chunk=min(max(chunk, SAMPLES_COMPARED), _LONGEST_TURN),
         )
 
-    def whole_work(self, layout: SourceLayout) -> Work:
-        return Work([], range(self.source.file_count(layout)), {})
+    def first_mark(
+        self,
+        layout: SourceLayout,
+        seat: Seat,
+        epoch: int,
+        work: Work | None = None,
+        batches: int = 0,
+        replay: Any = None,
+    ) -> ShareMark:
+        """Where this reader starts on its share of the work, which by default is a whole epoch's.
 
-    def share(
-        self, layout: SourceLayout, work: Work, seat: Seat, epoch: int, batches: int = 0
-    ) -> Share:
-        """This reader's part of the work. `batches` have been given before it is dealt."""
+        `batches` have been given before it is dealt. For `replay`, see `Share`.
+        """
+        if work is None:
+            work = Work([], range(self.source.file_count(layout)), {})
         rank, ranks = (seat.rank, seat.ranks) if layout.owner is None else (0, 1)
         readers = ranks * max(1, seat.workers)
         if layout.workers or layout.nodes:  # two workers would each make all of a piece's samples
@@ -90,15 +103,8 @@ class Recipe(NamedTuple):
         interleave = self.interleave or (_INTERLEAVE if self.shuffle else 1)
         if not self.source.has_files:  # its pieces may never end
             interleave = len(parts) + len(files)
-        state = _saved(random)
-        return Share(layout, interleave, parts, queue, state, batches, cuts=listed_cuts(cuts))
-
-    def first_marks(
-        self, layout: SourceLayout, work: Work, seat: Seat, epoch: int, batches: int = 0
-    ) -> list[ShareMark]:
-        """Where each of this rank's readers starts on its share."""
-        shares = (self.share(layout, work, each, epoch, batches) for each in seat.of_workers())
-        return list(map(ShareMark.before, shares))
+        share = Share(layout, interleave, parts, queue, _saved(random), batches)
+        return ShareMark.before(share._replace(cuts=listed_cuts(cuts), replay=replay))
 
 
 class ShareReader:
@@ -113,7 +119,6 @@ class ShareReader:
         self._phase = None
         if seat.ranks > 1 and not self._share.layout.is_old:
             self._phase = random_for(recipe.seed, epoch * recipe.shuffle, seat.worker).rand()
-        self._buffer: Buffer | None = None
         self._batches: Batches | None = None
         # The number of samples in this buffer's batches, and the number of those.
         self.planned = (0, 0)
@@ -126,13 +131,14 @@ class ShareReader:
         return self._share.batches + self.mark.batches
 
     def take_sightings(self) -> list[Sighting]:
-        sightings, self._cursor.sightings = self._cursor.sightings, []
+        sightings = self._cursor.sightings.copy()
+        self._cursor.sightings.clear()
         return sightings
 
     def next_batch(self) -> list[Sample] | None:
         """None at the end."""
-        if isinstance(self._recipe.batcher, FixedBatcher):
-            return self._next_fixed(self._recipe.batcher)
+        if self._recipe.batcher is None:
+            return self._next_fixed()
         if self._share.replay:
             self._replay(*self._share.replay)
         while not self.mark.is_last:
@@ -142,23 +148,23 @@ class ShareReader:
                 self._read_on()
             else:
                 return self._take(self._batches)
-        self._buffer = self._batches = None
+        self._batches = None
         return None
 
-    def __del__(self) -> None:
-        self._cursor.close()
-
-    def _next_fixed(self, batcher: FixedBatcher) -> list[Sample] | None:
+    def _next_fixed(self) -> list[Sample] | None:
         """A plain dataset's next samples are its next batch, so it needs no buffer."""
+        size = self._recipe.buffer_size
         with self._reading():
-            samples, _, _ = self._cursor.take(batcher.batch_size, batcher.batch_size)
+            samples, _, _ = self._cursor.take(size, size)
             is_last = self._cursor.has_ended()
         left = self._cursor.left([], [])
         self._share = self._share._replace(batches=self._share.batches + 1, **left)
         self.mark = ShareMark(self._share.text(), 0, (), (), {}, is_last)
-        is_kept = len(samples) >= (batcher.batch_size if batcher.drop_last else 1)
-        self.planned = (len(samples), 1) if is_kept else (0, 0)
-        return samples if is_kept else None
+        is_dropped = len(samples) < size and self._recipe.limits["drop_last"]
+        if is_dropped or not samples:
+            return None
+        self.planned = len(samples), 1
+        return samples
 
     def _take(self, batches: Batches) -> list[Sample]:
         share, number, done, finished, cuts, _ = self.mark
@@ -170,8 +176,8 @@ class ShareReader:
 
     def _plan(self, samples: list[Sample], lengths: Lengths) -> Batches:
         random = self._random if self._recipe.shuffle else None
-        self._buffer = Buffer(samples, lengths, self._share, random, self._phase)
-        batches: Batches = self._recipe.batcher.batches(self._buffer)
+        assert self._recipe.batcher is not None
+        batches = self._recipe.batcher(Buffer(samples, lengths, self._share, random, self._phase))
         self._batches = batches
         self.planned = len(batches.plan.indices), batches.plan.batches
         self._is_source_done &= not batches.waiting
@@ -195,11 +201,13 @@ class ShareReader:
 
     def _read_on(self) -> None:
         last, recipe = self._share, self._recipe
-        waiting = self._batches.waiting if self._batches else []
-        samples = [self._buffer.samples[place] for place in waiting if self._buffer]
-        self._buffer = self._batches = None  # free them before the next are read
+        waiting, samples = [], []
+        if self._batches is not None:
+            waiting = self._batches.waiting
+            samples = [self._batches.buffer.samples[place] for place in waiting]
+            self._batches = None  # free the others before the next are read
 
-        wanted = recipe.buffer_size - len(waiting) * recipe.batcher.counts_waiting
+        wanted = recipe.buffer_size - len(waiting) * recipe.counts_waiting
         turn = 1 if last.layout.is_old else min(1 + recipe.buffer_size // _TURNS, _LONGEST_TURN)
         with self._reading():
             new, files, indices = self._cursor.take(wanted, turn)
@@ -246,11 +254,12 @@ class ShareReader:
         given = sum(self.next_batch() is not None for _ in range(batches))
         if lengths is None:
             return
-        if given < batches or self._buffer is None:
+        if given < batches or self._batches is None:
             raise changed_error("The source")
-        first = 0 if self._recipe.batcher.counts_waiting else self._share.held
-        has_contents = contents in (None, content_digest(self._buffer.samples[first:]))
-        if digest(self._buffer.lengths[first:]) != lengths or not has_contents:
+        buffer = self._batches.buffer
+        first = 0 if self._recipe.counts_waiting else self._share.held
+        has_contents = contents in (None, content_digest(buffer.samples[first:]))
+        if digest(buffer.lengths[first:]) != lengths or not has_contents:
             raise changed_error("The source")
 
 

@@ -1,7 +1,5 @@
-"""A stream's source: how it can be shared out, and how one of its files is opened."""
+"""A stream's source: how it can be shared out, and what tells it from another."""
 
-import contextlib
-import copy
 import hashlib
 import json
 import os
@@ -9,14 +7,12 @@ import sys
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sized
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset
 
 from padcollate._compat import datasets_private
-from padcollate._compat.torch_private import replaced_worker
 from padcollate._util.checks import check_choice
 from padcollate.streams.passes import shared
 from padcollate.streams.shares import SourceLayout, packed, unpacked
@@ -28,6 +24,8 @@ _GIVEN_EPOCH = "_padcollate_epoch"
 
 
 class Source:
+    """An iterable, a function that returns one, or a list of files with their reader."""
+
     def __init__(
         self,
         source: Any,
@@ -41,8 +39,10 @@ class Source:
         check_choice("forward_epoch", forward_epoch, (None, True, False))
         if reader is not None and not isinstance(source, list | tuple):
             source = sorted(source)  # each process may list a folder in its own way
-        self._source = _in_one_order(source)
-        self._reader = reader
+        self.data = in_one_order(source)
+        self.reader = reader
+        # What has the `set_epoch`, if anything does.
+        self._producer = self.data if reader is None else reader
         self.is_own = is_own
         self.forward_epoch = forward_epoch
         if forward_epoch and is_iterable(source):
@@ -52,26 +52,26 @@ class Source:
 
     @property
     def has_files(self) -> bool:
-        return self._reader is not None
+        return self.reader is not None
 
     @property
     def is_table(self) -> bool:
-        return is_table(self._source)
+        return is_table(self.data)
 
     @property
     def is_container(self) -> bool:
         """Whether it holds its samples, as a list does, and so cannot split itself."""
-        is_indexed = hasattr(self._source, "__getitem__") and isinstance(self._source, Sized)
-        return is_indexed and not self.has_files and not isinstance(self._source, IterableDataset)
+        is_indexed = hasattr(self.data, "__getitem__") and isinstance(self.data, Sized)
+        return is_indexed and not self.has_files and not isinstance(self.data, IterableDataset)
 
     def layout(self, rank: int, ranks: int, workers: int) -> SourceLayout:
         """Who splits the source in an epoch that these readers begin."""
-        if _is_one_shot(self._source) and workers > 1:
-            raise _read_twice(self._source)
+        if _is_one_shot(self.data) and workers > 1:
+            raise _read_twice(self.data)
         if self.is_table:
             return self._table_layout(rank, ranks, workers)
-        splits_by_node = ranks == 1 or _has_stage(self._source, "split_by_node")
-        if splits_by_node and _has_stage(self._source, "split_by_worker"):
+        splits_by_node = ranks == 1 or _has_stage(self.data, "split_by_node")
+        if splits_by_node and _has_stage(self.data, "split_by_worker"):
             return SourceLayout(rank, workers, 0)
         if not self.is_own:
             return SourceLayout(None, 0, 0)
@@ -94,130 +94,22 @@ class Source:
 
     def file_count(self, layout: SourceLayout) -> int:
         if self.has_files:
-            return len(self._source)
+            return len(self.data)
         return max(1, layout.workers) * max(1, layout.nodes)
 
     def set_epoch(self, epoch: int) -> None:
-        if not self.is_table:  # only its copies are read
-            self._forward(self._producer, epoch)
+        # Only a table's copies are read, and a function gives the epoch to what it returns.
+        if not self.is_table and hasattr(self._producer, "set_epoch"):
+            self.give_epoch(self._producer, epoch)
 
-    def open(self, layout: SourceLayout, file: int, state: str | None) -> Iterable[Any]:
-        """A file's samples, from its start or from a bookmark's state."""
-        if self._reader is not None:
-            self._forward(self._reader, layout.epoch)
-            items: Any = self._reader(self._source[file])
-        else:
-            items = self._opened(layout, file)
-        if state is not None:
-            # On a copy, since it may be wrong, or the source may start every later pass from it.
-            items = datasets_private.copied(items) if is_table(items) else copy.deepcopy(items)
-            items.load_state_dict(json.loads(state))
-        return _in_one_order(items)  # type: ignore[no-any-return]
-
-    def shown_worker(
-        self, layout: SourceLayout, file: int
-    ) -> contextlib.AbstractContextManager[None]:
-        """The context to read a file in. A source that we split must not split itself as well."""
-        if not layout.workers:
-            return replaced_worker(None)
-        if layout.seed is None:
-            return contextlib.nullcontext()
-        worker = file // max(1, layout.nodes)
-        dataset = getattr(get_worker_info(), "dataset", self._source)
-        facts = {"id": worker, "num_workers": layout.workers, "seed": layout.seed + worker}
-        return replaced_worker(SimpleNamespace(dataset=dataset, **facts))
-
-    def check_not_spent(self, file: int, is_empty: bool) -> None:
-        """For each time that a file is read from its start."""
-        if self._was_read[file] and _is_one_shot(self._source):
-            raise _read_twice(self._source)
-        if self._was_read[file] and is_empty:
-            raise ValueError(
-                f"{self.name(file)} is empty now, and has given samples before. An open file or a "
-                "generator can be read only once, by one process. Pass a function that opens it "
-                "anew on each call."
-            )
-        self._was_read[file] = not is_empty
-
-    def name(self, file: int) -> str:
-        return f"The file {self._source[file]!r:.200}" if self.has_files else "The source"
-
-    def first_bytes(self, file: int) -> int | None:
-        """A checksum of a file's start, if it is on a disk."""
-        if not self.has_files or _size(self._source[file]) is None:
-            return None
-        with open(self._source[file], "rb") as opened:
-            return zlib.crc32(opened.read(4096))
-
-    def identity(self) -> dict[str, Any]:
-        """What the numbers of its files depend on. All the files may move to another folder."""
-        files = order = None
-        if self.has_files:
-            whole = [os.fsdecode(path) for path in self._source if _is_path(path)]
-            # Not commonpath, which refuses relative paths beside absolute ones, and rewrites URLs.
-            folder = os.path.commonprefix(whole).rfind(os.sep) + 1  # noqa: RUF071
-            names = os.fsencode("\0".join(path[folder:] for path in whole))
-            files = f"{len(self._source)}:{hashlib.sha256(names).hexdigest()[:16]}"
-        if self.is_table:
-            order = zlib.crc32(repr(datasets_private.shuffle_seeds(self._source)).encode())
-        return {"files": files, "the seed of the table's shuffle()": order}
-
-    def sizes(self) -> str:
-        """Those of the files that are on a disk, for a saved state."""
-        return packed(json.dumps(list(map(_size, self._source if self.has_files else []))).encode())
-
-    def check_sizes(self, saved: Any) -> None:
-        """A file may have gone, since one that is finished is not needed."""
-        for file, size in enumerate(json.loads(unpacked(saved))):
-            if size is not None and _size(self._source[file]) not in (None, size):
-                raise ValueError(
-                    f"{self.name(file)} has changed since the state was saved, when it had "
-                    f"{size:,} bytes. Put it back, or {START_ANEW}"
-                )
-
-    @property
-    def _producer(self) -> Any:
-        return self._source if self._reader is None else self._reader
-
-    def _table_layout(self, rank: int, ranks: int, workers: int) -> SourceLayout:
-        nodes = datasets_private.node_count(self._source)
-        counts_rows = datasets_private.counts_rows(self._source)
-        workers = 0 if counts_rows else workers
-        if nodes == ranks:
-            return SourceLayout(None, workers, nodes)
-        if self.is_own or (nodes and ranks == 1):
-            return SourceLayout(rank, workers, 0)
-        if nodes > 1:
-            raise ValueError(
-                f"The table was split between {nodes} nodes, and there are {ranks} ranks. Leave "
-                "split_dataset_by_node out, or give the stream the same rank and world_size."
-            )
-        # It deals its shards to as many workers as it is shown, so it is shown those of all ranks.
-        pieces = min(self._source.n_shards, ranks * max(1, workers))
-        return SourceLayout(None, 0 if pieces == 1 or counts_rows else pieces, 1)
-
-    def _opened(self, layout: SourceLayout, file: int) -> Any:
-        items = self._source if is_iterable(self._source) else self._source()
-        if is_table(items) and layout.nodes:
-            items = datasets_private.as_node(items, file % layout.nodes, layout.nodes)
-        elif is_table(items):
-            _check_is_split_once(items, layout)
-            items = datasets_private.copied(items)
-        elif layout.workers > 1 and items is self._source:
-            items = copy.copy(items)  # one reader may have several of its pieces open
+    def give_epoch(self, items: Any, epoch: int | None) -> None:
+        """Call `set_epoch` on the reader, or on what the source has given, if that is safe."""
         if self.forward_epoch:
             _check_takes_epoch(items)
-        self._forward(items, layout.epoch)
-        return items
-
-    def _forward(self, items: Any, epoch: int | None) -> None:
         if epoch is None or self.forward_epoch is False or not hasattr(items, "set_epoch"):
             return
-        if (
-            is_table(items)
-            and not self.forward_epoch
-            and datasets_private.rows_depend_on_epoch(items)
-        ):
+        is_unasked_table = is_table(items) and not self.forward_epoch
+        if is_unasked_table and datasets_private.rows_depend_on_epoch(items):
             if epoch != items.epoch and datasets_private.shuffle_seeds(items):
                 warnings.warn(
                     "This table repeats its order, since in another epoch skip, take or "
@@ -229,6 +121,71 @@ class Source:
         if _own_epoch(items) != epoch and hasattr(items, "__dict__"):
             vars(items)[_GIVEN_EPOCH] = epoch
         items.set_epoch(epoch)
+
+    def check_not_spent(self, file: int, is_empty: bool) -> None:
+        """For each time that a file is read from its start."""
+        if self._was_read[file] and _is_one_shot(self.data):
+            raise _read_twice(self.data)
+        if self._was_read[file] and is_empty:
+            raise ValueError(
+                f"{self.name(file)} is empty now, and has given samples before. An open file or a "
+                "generator can be read only once, by one process. Pass a function that opens it "
+                "anew on each call."
+            )
+        self._was_read[file] = not is_empty
+
+    def name(self, file: int) -> str:
+        return f"The file {self.data[file]!r:.200}" if self.has_files else "The source"
+
+    def first_bytes(self, file: int) -> int | None:
+        """A checksum of a file's start, if it is on a disk."""
+        if not self.has_files or _size(self.data[file]) is None:
+            return None
+        with open(self.data[file], "rb") as opened:
+            return zlib.crc32(opened.read(4096))
+
+    def identity(self) -> dict[str, Any]:
+        """What the numbers of its files depend on. All the files may move to another folder."""
+        files = order = None
+        if self.has_files:
+            whole = [os.fsdecode(path) for path in self.data if _is_path(path)]
+            # Not commonpath, which refuses relative paths beside absolute ones, and rewrites URLs.
+            folder = os.path.commonprefix(whole).rfind(os.sep) + 1  # noqa: RUF071
+            names = os.fsencode("\0".join(path[folder:] for path in whole))
+            files = f"{len(self.data)}:{hashlib.sha256(names).hexdigest()[:16]}"
+        if self.is_table:
+            order = zlib.crc32(repr(datasets_private.shuffle_seeds(self.data)).encode())
+        return {"files": files, "the seed of the table's shuffle()": order}
+
+    def sizes(self) -> str:
+        """Those of the files that are on a disk, for a saved state."""
+        return packed(json.dumps(list(map(_size, self.data if self.has_files else []))).encode())
+
+    def check_sizes(self, saved: Any) -> None:
+        """A file may have gone, since one that is finished is not needed."""
+        for file, size in enumerate(json.loads(unpacked(saved))):
+            if size is not None and _size(self.data[file]) not in (None, size):
+                raise ValueError(
+                    f"{self.name(file)} has changed since the state was saved, when it had "
+                    f"{size:,} bytes. Put it back, or {START_ANEW}"
+                )
+
+    def _table_layout(self, rank: int, ranks: int, workers: int) -> SourceLayout:
+        nodes = datasets_private.node_count(self.data)
+        counts_rows = datasets_private.counts_rows(self.data)
+        workers = 0 if counts_rows else workers
+        if nodes == ranks:
+            return SourceLayout(None, workers, nodes)
+        if self.is_own or (nodes and ranks == 1):
+            return SourceLayout(rank, workers, 0)
+        if nodes > 1:
+            raise ValueError(
+                f"The table was split between {nodes} nodes, and there are {ranks} ranks. Leave "
+                "split_dataset_by_node out, or give the stream the same rank and world_size."
+            )
+        # It deals its shards to as many workers as it is shown, so it is shown those of all ranks.
+        pieces = min(self.data.n_shards, ranks * max(1, workers))
+        return SourceLayout(None, 0 if pieces == 1 or counts_rows else pieces, 1)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -242,14 +199,6 @@ def is_iterable(source: Any) -> bool:
 
 def is_table(source: Any) -> bool:
     return inherits(type(source), "datasets", "IterableDataset")
-
-
-def _check_is_split_once(table: Any, layout: SourceLayout) -> None:
-    if layout.owner is None and not layout.is_old and datasets_private.node_count(table) > 1:
-        raise ValueError(
-            "The function gave a table that split_dataset_by_node has split, and the stream would "
-            "split it again. Pass the table itself, or shard=False."
-        )
 
 
 def _has_stage(source: Any, name: str) -> bool:
@@ -283,7 +232,7 @@ def _read_twice(source: Any) -> ValueError:
     )
 
 
-def _in_one_order(items: Any) -> Any:
+def in_one_order(items: Any) -> Any:
     """A set's order depends on hashes, which differ between processes."""
     if not isinstance(items, set | frozenset):
         return items

@@ -1,17 +1,15 @@
 """Cut a stream's samples so that they fill every row."""
 
-import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from padcollate.errors import CollateError
-from padcollate.sampling.lengths import Namer
 from padcollate.sampling.packing import PackingLimits
 from padcollate.sampling.plan import Plan, shuffled
-from padcollate.streams.batchers import Batcher, Batches, Buffer
+from padcollate.streams.batchers import Batches, Buffer
 from padcollate.streams.shares import Cuts, cuts_of
 from padcollate.structure.kinds import NUMBERS, Sample, StreamBatch, has_axes
 from padcollate.structure.paths import FieldPath, path_label
@@ -23,70 +21,59 @@ _ENOUGH = 4
 # So many batches are ordered by cost at a time. Each can leave a cut that a state must record.
 _WINDOW = 64
 
-
 # A sample's place in the buffer, and the start and the end of some of its tokens.
 Piece = tuple[int, int, int]
 
 
-@dataclasses.dataclass
-class Splitter(Batcher):
-    """Lays samples end to end. Those of the batch that is not yet full wait."""
+def split_into_rows(limits: PackingLimits, buffer: Buffer) -> Batches:
+    """Lay samples end to end. Those of the batch that is not yet full wait."""
+    if len(buffer.lengths) and buffer.lengths.dtype.kind != "i":
+        raise CollateError("split=True cuts between tokens, so lengths must be whole numbers.")
+    *batches, unfilled = _laid_out(limits, buffer)
+    if buffer.share.is_last_buffer and unfilled:
+        batches, unfilled = [*batches, unfilled], []
+    if buffer.phase is not None:
+        costs = np.array([sum((end - start) ** 2 for _, start, end in batch) for batch in batches])
+        firsts = range(0, len(batches), _WINDOW)
+        orders = [n + buffer.cost_order(costs[n : n + _WINDOW], n) for n in firsts]
+        batches = [batches[number] for order in orders for number in order]
+    return SplitBatches(buffer, batches, list(dict.fromkeys(place for place, _, _ in unfilled)))
 
-    limits: PackingLimits
-    counts_waiting = False
 
-    def batches(self, buffer: Buffer) -> Batches:
-        if len(buffer.lengths) and buffer.lengths.dtype.kind != "i":
-            raise CollateError("split=True cuts between tokens, so lengths must be whole numbers.")
-        *batches, unfilled = self._laid_out(buffer)
-        if buffer.share.is_last_buffer and unfilled:
-            batches, unfilled = [*batches, unfilled], []
-        if buffer.phase is not None:
-            costs = np.array(
-                [sum((end - start) ** 2 for _, start, end in batch) for batch in batches]
-            )
-            firsts = range(0, len(batches), _WINDOW)
-            orders = [n + buffer.cost_order(costs[n : n + _WINDOW], n) for n in firsts]
-            batches = [batches[number] for order in orders for number in order]
-        return SplitBatches(buffer, batches, list(dict.fromkeys(place for place, _, _ in unfilled)))
-
-    def settings(self) -> dict[str, Any]:
-        return {"stream": "packing", **dataclasses.asdict(self.limits), "split": True}
-
-    def _laid_out(self, buffer: Buffer) -> list[list[Piece]]:
-        """The full batches, and then one that is not."""
-        share, sizes, capacity = buffer.share, buffer.lengths.tolist(), int(self.limits.capacity)
-        cuts, room = cuts_of(share.cuts), capacity * self.limits.rows
-        new = share.held + shuffled(buffer.random, len(sizes) - share.held)
-        batches: list[list[Piece]] = [[]]
-        used = 0
-        for place in (*range(share.held), *new.tolist()):
-            whole = [(0, sizes[place])]
-            for start, stop in cuts.get((share.files[place], share.indices[place]), whole):
-                while True:
-                    end = min(stop, start + capacity - used % capacity)
-                    batches[-1].append((place, start, end))
-                    used += end - start
-                    if used == room:
-                        batches.append([])
-                        used = 0
-                    if (start := end) == stop:
-                        break
-        return batches
+def _laid_out(limits: PackingLimits, buffer: Buffer) -> list[list[Piece]]:
+    """The full batches, and then one that is not."""
+    share, sizes, capacity = buffer.share, buffer.lengths.tolist(), int(limits.capacity)
+    cuts, room = cuts_of(share.cuts), capacity * limits.rows
+    new = share.held + shuffled(buffer.random, len(sizes) - share.held)
+    batches: list[list[Piece]] = [[]]
+    used = 0
+    for place in (*range(share.held), *new.tolist()):
+        whole = [(0, sizes[place])]
+        for start, stop in cuts.get((share.files[place], share.indices[place]), whole):
+            while True:
+                end = min(stop, start + capacity - used % capacity)
+                batches[-1].append((place, start, end))
+                used += end - start
+                if used == room:
+                    batches.append([])
+                    used = 0
+                if (start := end) == stop:
+                    break
+    return batches
 
 
 class SplitBatches(Batches):
+    """Batches of pieces, which are cut from their samples as each batch is taken."""
+
     def __init__(self, buffer: Buffer, batches: list[list[Piece]], waiting: list[int]) -> None:
         places = np.array([place for batch in batches for place, _, _ in batch], np.int64)
         super().__init__(buffer, Plan.of_sizes(places, list(map(len, batches))), waiting)
         self._batches = batches
         self._sizes: list[int] = buffer.lengths.tolist()
-        known = TokenFields(*buffer.share.fields or ((), ()))
-        self._cut_paths = known.find(buffer.samples, self._sizes, buffer.name)
-        self.fields = [sorted(known.others), sorted(known.followers)]
+        self._cut_paths, self.fields = _token_fields(buffer, self._sizes)
 
     def take(self, number: int, cuts: Cuts) -> tuple[list[Sample], bytes, Cuts]:
-        batch, done, cuts, share = StreamBatch(), [], dict(cuts), self._buffer.share
+        batch, done, cuts, share = StreamBatch(), [], dict(cuts), self.buffer.share
         for place, start, end in self._batches[number]:
             size = self._sizes[place]
             if end - start == size:
@@ -99,7 +86,7 @@ class SplitBatches(Batches):
             }
             if not cut:
                 raise CollateError(
-                    f"split=True cannot cut {self._buffer.name(place)}: no field's first axis has "
+                    f"split=True cannot cut {self.buffer.name(place)}: no field's first axis has "
                     f"its length, {size}. Make length_fn the len() of the tokens."
                 )
             batch.append(_piece(self._samples[place], cut, start, end))
@@ -116,51 +103,37 @@ def _without(spans: list[tuple[int, int]], start: int, end: int) -> list[tuple[i
     return [(a, b) for a, b in sides if a < b]
 
 
-class TokenFields:
-    """Learns which fields have an entry for each token. It knows each by its path's repr."""
-
-    def __init__(self, others: Sequence[str], followers: Sequence[str]) -> None:
-        # Those that have been seen with another length than their sample's, and those that have
-        # followed samples of several lengths.
-        self.others = set(others)
-        self.followers = set(followers)
-
-    def find(self, samples: Sequence[Sample], sizes: list[int], name: Namer) -> set[FieldPath]:
-        """The fields to cut in these samples."""
-        seen = _field_lengths(leaves(sample, _is_container) for sample in samples)
-        for path, counts in seen.items():
-            self._classify(path, counts, sizes, name)
-        return {path for path in seen if repr(path) not in self.others}
-
-    def _classify(
-        self, path: FieldPath, counts: dict[int, int], sizes: list[int], name: Namer
-    ) -> None:
-        """Note whether a field follows its samples' lengths, and refuse one that nearly does."""
+def _token_fields(buffer: Buffer, sizes: list[int]) -> tuple[set[FieldPath], list[list[str]]]:
+    """The fields that have an entry for each token, and what the share is to remember of them."""
+    # By their paths' reprs: those that have been seen with another length than their sample's, and
+    # those that have followed samples of several lengths.
+    others, followers = map(set, buffer.share.fields or ((), ()))
+    seen = _field_lengths(buffer.samples)
+    for path, counts in seen.items():
         key = repr(path)
         odd = [index for index, count in counts.items() if count != sizes[index]]
-        may_follow = len(set(counts.values())) > 1 and key not in self.others
+        may_follow = len(set(counts.values())) > 1 and key not in others
         if not odd:
             if may_follow and len(counts) >= _ENOUGH:
-                self.followers.add(key)
-            return
+                followers.add(key)
+            continue
         mostly_follows = may_follow and 2 * len(odd) < len(counts)
-        if mostly_follows or key in self.followers or path[-1:] in _ALWAYS_CUT:
+        if mostly_follows or key in followers or path[-1:] in _ALWAYS_CUT:
             index = odd[0]
             raise CollateError(
                 f"split=True cuts all per-token fields alike, and {path_label(path)} has "
-                f"{counts[index]} entries for {sizes[index]} tokens in {name(index)}. "
+                f"{counts[index]} entries for {sizes[index]} tokens in {buffer.name(index)}. "
                 "Fix that sample."
             )
-        self.others.add(key)
+        others.add(key)
+    return {path for path in seen if repr(path) not in others}, [sorted(others), sorted(followers)]
 
 
-def _field_lengths(
-    fields: Iterable[Iterable[tuple[FieldPath, Any]]],
-) -> dict[FieldPath, dict[int, int]]:
+def _field_lengths(samples: Sequence[Sample]) -> dict[FieldPath, dict[int, int]]:
     """For each field that could be cut, its length by sample."""
     lengths: dict[FieldPath, dict[int, int]] = {}
-    for index, found in enumerate(fields):
-        for path, value in found:
+    for index, sample in enumerate(samples):
+        for path, value in leaves(sample, _is_container):
             is_whole_text = not path and isinstance(value, str | bytes)
             if is_whole_text or has_axes(value) or isinstance(value, range):
                 lengths.setdefault(path, {})[index] = len(value)

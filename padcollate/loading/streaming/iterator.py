@@ -14,10 +14,9 @@ from padcollate.loading.streaming.positions import Position, settings_of
 from padcollate.loading.streaming.progress import StreamPass, StreamProgress
 from padcollate.loading.streaming.workers import Start, Ticket, Workers
 from padcollate.sampling.ranks import Place, process_group
-from padcollate.streams.even.balancing import NO_BATCH, BalancedStep, Ending
-from padcollate.streams.even.exchange import Exchange
+from padcollate.streams.exchange import NO_BATCH, BalancedStep, Ending, Exchange
 from padcollate.streams.reading import Recipe, Seat
-from padcollate.streams.shares import Share, ShareMark
+from padcollate.streams.shares import ShareMark
 from padcollate.streams.sightings import Sightings
 from padcollate.structure.kinds import Batch
 
@@ -131,7 +130,7 @@ class StreamLoaderIterator(PassIterator):
             marks[rank], turns[rank] = opening["marks"], opening["turn"]
             sources[rank] = opening["source"] or sources[0]
             self._sightings.add(opening["sightings"])
-        is_own = Share.of_text(marks[seat.rank][0].share).layout.owner is not None
+        is_own = marks[seat.rank][0].layout().owner is not None
         samples = sum(samples for opening in openings.values() for samples, _ in opening["planned"])
         batches = sum(batches for opening in openings.values() for _, batches in opening["planned"])
         self._position = self._position._replace(
@@ -149,9 +148,9 @@ class StreamLoaderIterator(PassIterator):
             marks, turn, mean = self._loaded.start(recipe, seat)
         else:
             layout = recipe.layout(seat, epoch, base_seed)
-            marks = recipe.first_marks(layout, recipe.whole_work(layout), seat, epoch)
+            marks = [recipe.first_mark(layout, each, epoch) for each in seat.of_workers()]
             turn, mean = 0, None
-        layout = Share.of_text(marks[0].share).layout
+        layout = marks[0].layout()
         if layout.epoch is not None:  # here first, since workers may share the source's epoch
             recipe.source.set_epoch(layout.epoch)
 

@@ -18,9 +18,8 @@ from padcollate.loading.streaming.iterator import StreamLoaderIterator
 from padcollate.loading.streaming.positions import Position, SavedPosition
 from padcollate.loading.streaming.progress import StreamProgress
 from padcollate.sampling.ranks import LoaderRanks
-from padcollate.streams.batchers import FixedBatcher
 from padcollate.streams.datasets import Stream
-from padcollate.streams.even.exchange import place_in
+from padcollate.streams.exchange import place_in
 from padcollate.streams.passes import Passes
 from padcollate.streams.reading import Recipe, Seat
 from padcollate.streams.source import Source, is_table
@@ -143,9 +142,9 @@ def stream_loader(
         keeps_order = shuffle is False or (is_table(dataset) and not shuffle_seeds(dataset))
         forward_epoch = False if keeps_order else None
         source = Source(dataset, is_own=ranks.is_whole, forward_epoch=forward_epoch)
-        batcher = FixedBatcher(batch_size, options["drop_last"])
+        limits = {"stream": "plain", "batch_size": batch_size, "drop_last": options["drop_last"]}
         ranks = LoaderRanks(None) if ranks.is_whole else ranks
-        recipe = Recipe(source, _one, batcher, batch_size, True, seed, None, ranks, Passes())
+        recipe = Recipe(source, _one, None, limits, batch_size, True, seed, None, ranks, Passes())
     stream_options = StreamOptions(recipe, shuffle)
     return StreamLoader(dataset, stream_options=stream_options, batch_size=batch_size, **options)
 

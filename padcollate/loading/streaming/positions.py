@@ -11,9 +11,8 @@ from padcollate.frameworks import torchdata
 from padcollate.loading.streaming.workers import Ticket
 from padcollate.sampling.saved import DAMAGED, check_format, check_settings, plain
 from padcollate.streams import iterator
-from padcollate.streams.dealing import work_left
 from padcollate.streams.reading import Recipe, Seat
-from padcollate.streams.shares import Share, ShareMark
+from padcollate.streams.shares import ShareMark, work_left
 from padcollate.streams.source import START_ANEW
 
 FORMAT_VERSION = 3
@@ -123,7 +122,7 @@ class SavedPosition:
         if self._workers:
             return self._checkpoints_marks(recipe, seat), position.turns[0], None
         known = [mark for own in position.marks for mark in own]
-        is_own = Share.of_text(known[0].share).layout.owner is not None
+        is_own = known[0].layout().owner is not None
         if is_own and len(position.marks) != seat.ranks:
             raise ValueError(
                 f"The state was saved on {len(position.marks)} ranks, each with a source of its "
@@ -141,8 +140,10 @@ class SavedPosition:
         if is_same:
             return needed[0], position.turns[seat.rank], position.mean_batch_size
         work = work_left(mark for own in needed for mark in own)
-        layout, batches = Share.of_text(needed[0][0].share).layout, position.steps * len(known)
-        return recipe.first_marks(layout, work, seat, position.epoch, batches), 0, None
+        layout, batches = needed[0][0].layout(), position.steps * len(known)
+        seats = seat.of_workers()
+        marks = [recipe.first_mark(layout, each, position.epoch, work, batches) for each in seats]
+        return marks, 0, None
 
     def _check_source(self, recipe: Recipe, seat: Seat) -> None:
         if sources := self.position.sources:

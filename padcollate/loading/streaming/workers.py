@@ -17,7 +17,7 @@ from padcollate._util.generators import KeptGenerators, hashed, seed_generators,
 from padcollate.collate import Collate
 from padcollate.loading.reader import Reader
 from padcollate.rules import Bucket, Keep, PackRows, Pad, Ragged, Stack
-from padcollate.streams.even.balancing import NO_BATCH
+from padcollate.streams.exchange import NO_BATCH
 from padcollate.streams.reading import Recipe, Seat, ShareReader
 from padcollate.streams.shares import ShareMark
 from padcollate.streams.sightings import Sighting

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Subset
 
 import padcollate as pc
-from padcollate.streams.even import exchange
+from padcollate.streams import exchange
 from tests.oracles import lists
 from tests.processes import on_ranks
 

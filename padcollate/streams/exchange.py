@@ -1,11 +1,14 @@
-"""What the ranks send each other: a short message each, a batch, or an error."""
+"""Keep the ranks in step: they exchange a short message, and those with batches give to the rest.
+
+Every rank works out who gives to whom from the same messages, so nothing need be negotiated.
+"""
 
 import contextlib
 import io
 import pickle
 import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,6 +19,13 @@ from padcollate.errors import CollateError
 from padcollate.structure.kinds import Batch
 
 T = TypeVar("T")
+
+NO_BATCH: Any = object()
+
+# What becomes of a last step with fewer batches than ranks.
+Ending = Literal["fill", "drop", "uneven"]
+# Gives this rank's next batch or `NO_BATCH`, and a note for all the ranks.
+Read = Callable[[], tuple[Batch, Any]]
 
 # The bytes that every rank sends in a step, the first of which hold its message's size. A longer
 # message takes a second round.
@@ -32,21 +42,11 @@ def place_in(group: Any) -> tuple[int, int]:
     return dist.get_rank(group), dist.get_world_size(group)
 
 
-def check_group(group: Any) -> None:
-    if not isinstance(group, dist.ProcessGroup):
-        raise TypeError(
-            f"group must be a process group that this rank is in, not {group!r:.60}. Make it with "
-            'dist.new_group(ranks, backend="gloo").'
-        )
-    if "cpu:gloo" not in (backends := dist.get_backend_config(group)):
-        raise ValueError(
-            f"Batches travel between CPUs, so group must use gloo, and it uses {backends}. Make "
-            'another with dist.new_group(ranks, backend="gloo").'
-        )
-
-
 class Exchange:
-    """Gloo keeps this off the GPU, so that no step waits for the model's kernels."""
+    """Sends messages, batches and errors between ranks.
+
+    Gloo keeps this off the GPU, so that no step waits for the model's kernels.
+    """
 
     def __init__(self, group: Any) -> None:
         if group is None:
@@ -56,7 +56,7 @@ class Exchange:
             group = _shared_groups[dist.group.WORLD]
         self._group = group
         self.rank, self.size = place_in(group)
-        self._usual = _Rows(self.size, _ROOM)
+        self._processes = self.size
         self._peers = list(range(self.size))
 
     def join_as(self, rank: int, ranks: int) -> None:
@@ -104,35 +104,25 @@ class Exchange:
 
     def _all_bytes(self, own: bytes) -> list[bytearray]:
         sized = len(own).to_bytes(_SIZE, "little") + own
-        rows = self._usual.swapped(sized, self._group)
+        rows = self._swapped(sized, _ROOM)
         ends = [_SIZE + int.from_bytes(row[:_SIZE], "little") for row in rows]
         if max(ends) > _ROOM:
-            rows = _Rows(len(rows), max(ends)).swapped(sized, self._group)
+            rows = self._swapped(sized, max(ends))
         return [row[_SIZE:end] for row, end in zip(rows, ends)]
 
-
-class _Rows:
-    """Room for some bytes to go from each process to each."""
-
-    def __init__(self, processes: int, width: int) -> None:
-        self._processes = processes
-        self._width = width
-        self._sent = bytearray(processes * width)
-        self._received = bytearray(processes * width)
+    def _swapped(self, own: bytes, width: int) -> list[bytearray]:
+        """So many bytes from each process. Gloo's `all_gather` takes three times as long."""
+        sent = bytearray(own[:width].ljust(width) * self._processes)
+        received = bytearray(len(sent))
         # Gloo writes from another thread, which is not in inference mode.
         with torch.inference_mode(False):
-            self._input = torch.frombuffer(self._sent, dtype=torch.uint8)
-            self._output = torch.frombuffer(self._received, dtype=torch.uint8)
-
-    def swapped(self, own: bytes, group: Any) -> list[bytearray]:
-        """Gloo's `all_gather` passes round a ring, and takes three times as long as this."""
-        width = self._width
-        self._sent[:] = own[:width].ljust(width) * self._processes
-        dist.all_to_all_single(self._output, self._input, group=group)
-        return [self._received[n * width : (n + 1) * width] for n in range(self._processes)]
+            source = torch.frombuffer(sent, dtype=torch.uint8)
+            target = torch.frombuffer(received, dtype=torch.uint8)
+        dist.all_to_all_single(target, source, group=self._group)
+        return [received[start : start + width] for start in range(0, len(sent), width)]
 
 
-def serialized(batch: Batch) -> bytes:
+def _serialized(batch: Batch) -> bytes:
     """What `send` takes."""
     data = io.BytesIO()
     try:
@@ -171,3 +161,79 @@ def _raise_from(rank: int, data: bytes | None, text: str) -> NoReturn:
     if data is None:
         raise origin
     raise pickle.loads(data) from origin
+
+
+class BalancedStep:
+    """One step on all ranks. Those that have run out get batches from those that have not."""
+
+    def __init__(self, read: Read, exchange: Exchange, number: int, ending: Ending) -> None:
+        """`number` steps have come before it."""
+        self._read = read
+        self._exchange = exchange
+        self._number = number
+        # The rank and the note of every read.
+        self.notes: list[tuple[int, Any]] = []
+
+        self.batch, holders = self._collect(read)
+        needy = sorted(set(range(exchange.size)) - set(holders))
+        if holders and needy:
+            needy = self._give_spare_batches(holders, needy)
+        # Whether all ranks have run out, and whether this one's batch is also another's.
+        self.is_last = bool(needy)
+        self.is_copy = False
+        if holders and needy and ending == "drop":
+            self.batch = NO_BATCH
+        elif holders and needy and ending == "fill":
+            self._give_copies(needy)
+
+    def _give_spare_batches(self, holders: list[int], needy: list[int]) -> list[int]:
+        """Return the ranks that still have none."""
+        # The first donor changes with each step, so that no one loader does all the extra work.
+        first = self._number % len(holders)
+        donors = holders[first:] + holders[:first]
+        while needy and donors:
+            asked = donors[: len(needy)]
+            giving = self._hand_over(self._read, asked, needy)
+            donors = donors[len(asked) :] + giving
+            needy = needy[len(giving) :]
+        return needy
+
+    def _give_copies(self, needy: list[int]) -> None:
+        """The highest ranks give to the lowest, so that the first ranks hold each batch once."""
+        own = self.batch
+        holders = sorted(set(range(self._exchange.size)) - set(needy), reverse=True)
+        while needy:
+            giving = self._hand_over(lambda: (own, None), holders[: len(needy)], needy)
+            needy = needy[len(giving) :]
+        self.is_copy = self._exchange.rank >= len(holders)
+
+    def _hand_over(self, find: Read, asked: list[int], needy: list[int]) -> list[int]:
+        """Each of `asked` that finds a batch sends it to the next of `needy`. Return those."""
+        rank = self._exchange.rank
+
+        def gift() -> tuple[Any, Any]:
+            batch, note = find() if rank in asked else (NO_BATCH, None)
+            if batch is NO_BATCH:
+                return batch, note
+            return _serialized(batch), note
+
+        data, giving = self._collect(gift)
+        for donor, receiver in zip(giving, needy):
+            if rank == donor:
+                self._exchange.send(data, receiver)
+            elif rank == receiver:
+                self.batch = self._exchange.receive(donor)
+        return giving
+
+    def _collect(self, find: Read) -> tuple[Any, list[int]]:
+        """Call `find` on every rank. Return what it found here, and where it found something."""
+        found = NO_BATCH
+
+        def message() -> tuple[bool, Any]:
+            nonlocal found
+            found, note = find()
+            return found is not NO_BATCH, note
+
+        messages = self._exchange.gather(self._number + 1, message)
+        self.notes += [(rank, note) for rank, (_, note) in enumerate(messages) if note]
+        return found, [rank for rank, (has_one, _) in enumerate(messages) if has_one]

@@ -1,24 +1,31 @@
-"""`even_steps`, the iterable that it returns, and that iterable's saved state."""
+"""`even_steps`: give every rank the same number of steps, whatever its loader."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
+
+import torch.distributed as dist
+from torch.utils.data import DistributedSampler, IterableDataset, Subset
 
 from padcollate._util.checks import check_choice, check_int
 from padcollate._util.loader_wrapper import LoaderWrapper
 from padcollate.frameworks import accelerate
+from padcollate.sampling.ranks import Place
+from padcollate.sampling.samplers import EpochSampler
 from padcollate.sampling.saved import check_format, check_settings, plain
-from padcollate.streams.even.balancing import NO_BATCH, BalancedStep
-from padcollate.streams.even.exchange import Exchange, check_group, place_in
-from padcollate.streams.even.sharding import check_sharding, check_stream
+from padcollate.streams.datasets import Stream
+from padcollate.streams.exchange import NO_BATCH, BalancedStep, Ending, Exchange, place_in
+from padcollate.streams.sightings import Sighting, Sightings
 from padcollate.streams.source import is_iterable
 from padcollate.structure.kinds import Batch, type_name
 
 FORMAT_VERSION = 1
 
 _KEYS = {"version", "loader", "steps", "ran_out", "settings"}
+# The step before the first.
+_START = 0
 
 
 def even_steps(loader: Iterable[Batch], *, drop_last: bool = False, group: Any = None) -> EvenSteps:
@@ -76,11 +83,13 @@ def even_steps(loader: Iterable[Batch], *, drop_last: bool = False, group: Any =
         )
     check_choice("drop_last", drop_last, (False, True))
     if group is not None:
-        check_group(group)
+        _check_group(group)
     if hasattr(type(loader), "_with_even_steps"):
         return loader._with_even_steps(bool(drop_last), group)  # type: ignore[attr-defined,no-any-return]
-    kind = _StatefulEvenSteps if hasattr(loader, "state_dict") else EvenSteps
-    return kind(loader, bool(drop_last), group)
+    ending: Ending = "drop" if drop_last else "fill"
+    if hasattr(loader, "state_dict"):
+        return _StatefulEvenSteps(loader, ending, group)
+    return EvenSteps(loader, ending, group)
 
 
 @dataclass
@@ -95,11 +104,11 @@ class PassProgress:
 class EvenSteps(LoaderWrapper):
     """The iterable that `even_steps` returns."""
 
-    __slots__ = ("_drop_last", "_group", "_may_be_at_end", "_progress", "_resumes")
+    __slots__ = ("_ending", "_group", "_may_be_at_end", "_progress", "_resumes")
 
-    def __init__(self, loader: Any, drop_last: bool, group: Any) -> None:
+    def __init__(self, loader: Any, ending: Ending, group: Any) -> None:
         self._loader = loader
-        self._drop_last = drop_last
+        self._ending = ending
         self._group = group
         self._progress = PassProgress()
         # Whether the next pass goes on from `_progress`.
@@ -123,7 +132,7 @@ class EvenSteps(LoaderWrapper):
 
     def _balanced(self, progress: PassProgress) -> Iterator[Batch]:
         exchange, batches = Exchange(self._group), self._own_batches()
-        check_sharding(self._loader, exchange)
+        _check_sharding(self._loader, exchange)
 
         def read() -> tuple[Batch, None]:
             batch = NO_BATCH if progress.ran_out else next(batches, NO_BATCH)
@@ -131,13 +140,11 @@ class EvenSteps(LoaderWrapper):
             return batch, None
 
         while True:
-            step = BalancedStep(
-                read, exchange, progress.steps, "drop" if self._drop_last else "fill"
-            )
+            step = BalancedStep(read, exchange, progress.steps, self._ending)
             if step.batch is NO_BATCH:
                 return
             if not progress.steps:
-                check_stream(self._loader, exchange)
+                _check_stream(self._loader, exchange)
             progress.steps += 1
             yield step.batch
             del step  # before the next is read
@@ -157,7 +164,7 @@ class EvenSteps(LoaderWrapper):
 
 
 class _StatefulEvenSteps(EvenSteps):
-    """A separate class, since `isinstance` checks for a protocol do not call `__getattr__`."""
+    """For a loader with a state. `isinstance` checks for a protocol do not call `__getattr__`."""
 
     __slots__ = ()
 
@@ -192,3 +199,105 @@ class _StatefulEvenSteps(EvenSteps):
     def _settings(self) -> dict[str, int]:
         rank, world_size = place_in(self._group)
         return {"rank": rank, "world_size": world_size}
+
+
+def _check_group(group: Any) -> None:
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(
+            f"group must be a process group that this rank is in, not {group!r:.60}. Make it with "
+            'dist.new_group(ranks, backend="gloo").'
+        )
+    if "cpu:gloo" not in (backends := dist.get_backend_config(group)):
+        raise ValueError(
+            f"Batches travel between CPUs, so group must use gloo, and it uses {backends}. Make "
+            'another with dist.new_group(ranks, backend="gloo").'
+        )
+
+
+def _check_sharding(loader: Any, exchange: Exchange) -> None:
+    """Raise `ValueError` on every rank if they would train on the same samples."""
+    found = exchange.gather(_START, lambda: _facts(loader, exchange.size))
+    numbers = [share[0] for share, _ in found if share is not None]
+    identities = {identity for _, identity in found}
+    if len(set(numbers)) < len(numbers):
+        raise ValueError(
+            f"The ranks of even_steps read the shares {numbers!r:.80} of the data, so some read "
+            "the same samples. Give each stream or sampler its own process's rank."
+        )
+    if len(identities) == 1 and None not in identities:
+        raise ValueError(
+            f"even_steps got a loader that is not sharded: all {exchange.size} ranks would read "
+            f"the same {len(loader.dataset):,} samples, and no trainer can shard it from outside "
+            "even_steps. Give it a DistributedSampler, or leave out make_loader's shard=False. "
+            "If each rank has a dataset of its own, pass iter(loader) in each epoch."
+        )
+
+
+def _check_stream(loader: Any, exchange: Exchange) -> None:
+    """After the first batch: compare what the ranks' streams have found in their sources."""
+    stream = getattr(loader, "dataset", loader)
+    recipe = stream._recipe if isinstance(stream, Stream) else None
+
+    def found() -> tuple[Any, list[Sighting]]:
+        if recipe is None:
+            return None, []
+        is_shared = recipe.source.is_shared(exchange.size)
+        return recipe.source.identity() if is_shared else None, recipe.passes.posted()
+
+    sources, sightings = zip(*exchange.gather(_START, found))
+    advice = "Give every rank the same files in the same order, and seed a table's shuffle()."
+    for source in filter(None, sources):
+        check_settings(sources[0] or source, source, "The ranks' sources differ", advice)
+    Sightings().add(seen for own in sightings for seen in own)
+
+
+def _facts(loader: Any, ranks: int) -> tuple[tuple[int, int] | None, Any]:
+    """The loader's share, or what tells its dataset from others if it reads all of that."""
+    share = _share(loader)
+    # Ranks that hold parts of one model must get the same batches, and so must not trade.
+    if share is not None and share[1] != ranks:
+        raise ValueError(
+            f"The data is sharded for {share[1]} ranks, and even_steps would share batches between "
+            f"{ranks}. Pass the data-parallel ranks as "
+            'group=dist.new_group(ranks, backend="gloo").'
+        )
+    if share is not None or not _samples_every_index(loader):
+        return share, None
+    # This tells most ranks' own datasets apart without reading a sample.
+    dataset = loader.dataset
+    indices = dataset.indices[:8] if isinstance(dataset, Subset) else []
+    return None, (len(dataset), *map(int, indices))
+
+
+def _share(loader: Any) -> tuple[int, int] | None:
+    """Which share of how many the loader reads, where a known stream or sampler cuts several."""
+    dataset, sampler = getattr(loader, "dataset", loader), _sampler(loader)
+    if isinstance(sampler, DistributedSampler):
+        rank, ranks = Place(sampler.rank, sampler.num_replicas)
+    elif isinstance(dataset, Stream) and not dataset._recipe.source.is_own:
+        rank, ranks = dataset._recipe.ranks.place()
+    elif isinstance(sampler, EpochSampler):
+        rank, ranks = sampler._schedule.ranks.place()
+    else:
+        return None
+    return None if rank is None or ranks == 1 else (rank, ranks)
+
+
+def _samples_every_index(loader: Any) -> bool:
+    """For a loader that has no known share."""
+    dataset, sampler = getattr(loader, "dataset", None), _sampler(loader)
+    if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
+        return False
+    if isinstance(sampler, EpochSampler | DistributedSampler):
+        return True
+    return isinstance(sampler, Sized) and len(sampler) == len(dataset)
+
+
+def _sampler(loader: Any) -> Any:
+    """What chooses the loader's samples."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    if batch_sampler is None:
+        return getattr(loader, "sampler", None)
+    # Anyone else's batch sampler may shard the batches itself.
+    is_torchs = type(batch_sampler).__module__.partition(".")[0] in ("torch", "torchdata")
+    return batch_sampler.sampler if is_torchs else batch_sampler

@@ -1,1 +1,0 @@
-"""Give every rank the same number of steps: `even_steps`."""
