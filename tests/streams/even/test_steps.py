@@ -286,6 +286,7 @@ def test_all_the_loops_of_a_job_share_one_group_with_the_jobs_timeout():
 
 
 def in_a_mesh(rank, folder):
+    dist.barrier()  # the other rank may still be connecting to this one
     dist.destroy_process_group()
     dist.init_process_group(store=dist.FileStore(str(folder / "store"), 2), rank=rank, world_size=2)
     group = init_device_mesh("cpu", (2,)).get_group()
