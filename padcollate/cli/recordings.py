@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from padcollate._util.explanation import Explanation, Offer
+from padcollate.audio.corpora.files import UncheckedFiles
 from padcollate.audio.corpora.options import ManifestOptions
-from padcollate.audio.corpora.unchecked import UncheckedFiles
 from padcollate.audio.reading.damage import Unreadable
 from padcollate.audio.reading.decode import Samples
 from padcollate.audio.reading.limits import AudioLimits

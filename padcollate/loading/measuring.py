@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,20 @@ from padcollate.loading.sample_shapes import UNKNOWN, Shapes, as_shapes, read_fi
 from padcollate.rules import Keep
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.kinds import inherits, type_name
+
+
+@runtime_checkable
+class Corpus(Protocol):
+    """A dataset of recordings that can describe its items without decoding them."""
+
+    def is_as_listed(self) -> bool:
+        """Whether the other methods describe the items that indexing gives."""
+
+    def listed_item(self, index: int) -> dict[str, Any]:
+        """An item without its "audio". It has a "sample_rate"."""
+
+    def audio_shapes(self, indices: Indices) -> Shapes | None:
+        """The shapes of these items' "audio", or None if only decoding would show them."""
 
 
 def measure_lengths(dataset: Any, field: Hashable, *, num_workers: int = 0) -> NDArray[Any]:
@@ -118,11 +132,14 @@ def _parts(dataset: Any, rows: Indices, places: Indices) -> Iterator[_Part]:
     yield _Part(dataset, rows, places)
 
 
+def _is_corpus(source: Any) -> bool:
+    # By its class, since a wrapper that forwards attributes to a corpus may change the items.
+    return issubclass(type(source), Corpus)
+
+
 def _warn_of_mixed_rates(parts: list[_Part]) -> None:
-    corpora = [
-        part.source for part in parts if inherits(type(part.source), "padcollate", "AudioFiles")
-    ]
-    if len(rates := sorted({corpus.sample_rate for corpus in corpora})) > 1:
+    items = [part.source.listed_item(part.rows[0]) for part in parts if _is_corpus(part.source)]
+    if len(rates := sorted({item["sample_rate"] for item in items})) > 1:
         warnings.warn(
             f"The dataset joins audio at {listed(rates)} Hz, so batches will mix those rates. "
             f"Give each AudioFiles the same one, such as sample_rate={rates[-1]}.",
@@ -184,8 +201,8 @@ def _known_shapes(part: _Part, name: Hashable) -> Shapes | None:
     """The shapes, if they are known without reading any sample."""
     source = part.source
     shapes = None
-    if has_stock_rows(source, "AudioFiles"):
-        return None if source._maps else _corpus_shapes(part, name)
+    if _is_corpus(source) and source.is_as_listed():
+        return _corpus_shapes(part, name)
     if has_stock_rows(source, "Columnar"):
         shapes = source._array_shapes(name)
     elif _is_table(source):
@@ -197,8 +214,8 @@ def _known_shapes(part: _Part, name: Hashable) -> Shapes | None:
 
 def _known_keys(part: _Part, name: Hashable) -> list[Any] | None:
     source, rows = part.source, part.rows.tolist()
-    if has_stock_rows(source, "AudioFiles") and not source._maps:
-        return [sample_shapes.key_in(source._labels_at(row), name) for row in rows]
+    if _is_corpus(source) and source.is_as_listed():
+        return [sample_shapes.key_in(source.listed_item(row), name) for row in rows]
     if not _is_table(source) or name not in source.column_names:
         return None
     table = source.with_format("arrow") if hasattr(source, "with_format") else source
@@ -207,11 +224,11 @@ def _known_keys(part: _Part, name: Hashable) -> list[Any] | None:
 
 
 def _corpus_shapes(part: _Part, name: Hashable) -> Shapes | None:
-    source = part.source
+    source: Corpus = part.source
     path = Route.start(name, Keep()).literal_path()
     if path[:1] in ((), ("audio",)):
-        return source._audio_shapes(part.rows) if len(path) == 1 else None
-    found = [sample_shapes.shape_in(source._labels_at(row), name) for row in part.rows.tolist()]
+        return source.audio_shapes(part.rows) if len(path) == 1 else None
+    found = [sample_shapes.shape_in(source.listed_item(row), name) for row in part.rows.tolist()]
     return as_shapes(found, part.places.tolist(), name)
 
 

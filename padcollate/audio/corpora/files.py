@@ -15,19 +15,15 @@ from padcollate._util.checks import check_choice, check_int
 from padcollate._util.explanation import Explanation, Offer
 from padcollate._util.formatting import listed
 from padcollate._util.progress import track
-from padcollate.audio.corpora import survey
-from padcollate.audio.corpora.clip_reading import ClipReader
-from padcollate.audio.corpora.column_roles import find_key, renamed_column
-from padcollate.audio.corpora.discover import list_clips
+from padcollate.audio.corpora.clips import ClipReader, Survey, is_misstated
+from padcollate.audio.corpora.columns import find_key, renamed_column
 from padcollate.audio.corpora.options import ManifestOptions, Segment, Types, Unit, offer
+from padcollate.audio.corpora.sources import list_clips
 from padcollate.audio.corpora.subsets import Crop, chosen_indices
 from padcollate.audio.features.waveform import expected_rate
 from padcollate.audio.reading import decode
 from padcollate.audio.reading.damage import Unreadable
-from padcollate.audio.reading.limits import (
-    AudioLimits,
-    check_limits,
-)
+from padcollate.audio.reading.limits import AudioLimits, check_limits
 from padcollate.audio.reading.segments import Window
 from padcollate.errors import AudioError
 from padcollate.fields import dtypes
@@ -111,9 +107,9 @@ class AudioFiles(Dataset[dict[str, Any]]):
           their types, and must pickle.
         - A DataFrame gives its rows, with a named index as a column, and None for missing values.
 
-        Any manifest may be gzipped. One that unpacks to over 256 MiB and 200 times its size is
-        refused. A column named `audio`, `sample_rate` or `path` that is not the path gets the
-        prefix `manifest_`, twice if that name is taken.
+        Any manifest may be gzipped, with a name that ends in `.gz`. One that unpacks to over 256
+        MiB and 200 times its size is refused. A column named `audio`, `sample_rate` or `path` that
+        is not the path gets the prefix `manifest_`, twice if that name is taken.
     """
 
     _warned = _warned_of_clipping = False
@@ -160,35 +156,36 @@ class AudioFiles(Dataset[dict[str, Any]]):
             segment=segment,
             unit=unit,
         )
-        self._listing, doubt = list_clips(source, options)
-        if doubt:
-            warnings.warn(doubt.text(), stacklevel=2)
-        self._measure(sample_rate, skips=unreadable != "error", progress=progress)
+        self._listing = list_clips(source, options)
+        if self._listing.warning:
+            warnings.warn(self._listing.warning.text(), stacklevel=2)
+        # 0 until it is known, which reads each file at its own rate.
+        self._rate = sample_rate or 0
+        self._measure(skips=unreadable != "error", progress=progress)
         if expected_rate(transform) not in (None, self._rate):
             raise AudioError(
                 f"The audio is at {self._rate} Hz and the transform expects "
                 f"{expected_rate(transform)} Hz. Give both the same sample_rate."
             )
 
-    def _measure(self, sample_rate: int | None, *, skips: bool, progress: bool) -> None:
-        listing, trusts = self._listing, sample_rate is not None and not skips
-        prober = survey.Prober(listing, self._limits, sample_rate)
-        found = survey.survey(listing, prober, trust_durations=trusts, progress=progress)
+    def _measure(self, *, skips: bool, progress: bool) -> None:
+        listing, trusts = self._listing, self._rate > 0 and not skips
+        found = Survey(self._reader(), trust_durations=trusts, progress=progress)
         if found.unreadable:
-            report = survey.unreadable_lines(listing, found)
+            report = found.unreadable_report()
             if len(found.unreadable) == len(listing):
                 raise AudioError(report)
             if not skips:
                 raise AudioError(f"{report}\n{offer('To leave them out', unreadable='skip')}")
             warnings.warn(f"{report}\nThey are left out, and listed in .skipped.", stacklevel=3)
-        if found.overrun:
-            warnings.warn(f"{found.overrun} Such clips stop at the file's end.", stacklevel=3)
+        if found.first_overrun:
+            warnings.warn(f"{found.first_overrun} Such clips stop at the file's end.", stacklevel=3)
         self._skipped = found.unreadable
-        self._rate = sample_rate or survey.common_rate(listing, found)
+        self._rate = self._rate or found.common_rate()
         self._rows = np.delete(np.arange(len(listing)), list(found.unreadable))
-        lengths = decode.resampled_length(found.frames, np.maximum(found.rates, 1), self._rate)
-        # Each listed clip's channels and frames by its header, or 0 channels if that was not read.
-        self._shapes: NDArray[np.int64] = np.stack([found.channels, lengths], 1)
+        # Each listed clip's channels and length by its header, or 0 channels if that was not read.
+        self._shapes = found.shapes
+        lengths = found.shapes[:, 1]
         if listing.durations and not listing.has_segments:
             stated = np.rint(np.array(listing.durations) * self._rate)
             lengths = np.where(np.isnan(stated), lengths, stated).astype(np.int64)
@@ -216,19 +213,12 @@ class AudioFiles(Dataset[dict[str, Any]]):
         """Every item's value under `name`, with None where a row has none. No audio is read."""
         if name == "audio":
             raise AudioError('column() reads no audio. Use item["audio"] for each item.')
-        seen: dict[Any, None] = {}
-        values, key = [], None
-        for row, length in zip(self._rows.tolist(), self._lengths.tolist()):
-            item = self._labels(row, length / self._rate, self._rate)
-            if name in item:
-                key = name
-            elif key is None and not item.keys() <= seen.keys():
-                seen.update(dict.fromkeys(item))
-                key = find_key(name, list(item)) if isinstance(name, str) else None
-            values.append(None if key is None else item.get(key))
-        if key is None and values:
-            raise AudioError(f"There is no column {name!r:.60}. There are {listed(seen, 20)}.")
-        return values
+        listing = self._listing
+        if (key := find_key(name, listing.column_names)) is None:
+            known = listed(listing.column_names, 20)
+            raise AudioError(f"There is no column {name!r:.60}. There are {known}.")
+        clips = zip(self._rows.tolist(), self._lengths.tolist())
+        return [listing.labels(row, length, self._rate).get(key) for row, length in clips]
 
     def select(self: Clips, indices_or_mask: Iterable[int] | Iterable[bool]) -> Clips:
         """The clips at these indices, in that order, or those for which this mask is True."""
@@ -266,7 +256,8 @@ class AudioFiles(Dataset[dict[str, Any]]):
         """
         clips = copy.copy(self)
         clips._crop = Crop.of(seconds, step, self._rate, self._crop)
-        longest = self._longest_length()
+        # By the manifest, and by the headers that have been read.
+        longest = int(np.maximum(self._lengths, self._shapes[self._rows, 1]).max(initial=0))
         if 0 < longest <= clips._crop.length:
             warnings.warn(
                 f"crop({seconds:g}) crops nothing: the longest clip lasts "
@@ -281,13 +272,18 @@ class AudioFiles(Dataset[dict[str, Any]]):
     def __getitem__(self, index: int) -> Any:
         row = int(self._rows[operator.index(index)])
         try:
-            item = self._whole_item(row) if self._crop is None else self._cropped(index, self._crop)
+            if self._crop is None:
+                item = self._whole_item(row)
+            else:
+                item = self._cropped_item(index, self._crop)
         except Unreadable as cause:
             self._report(row, cause)
             return None
         for function in self._maps:
+            if item is None:
+                break
             try:
-                item = None if item is None else function(item)
+                item = function(item)
             except Exception as error:
                 raise AudioError(
                     f"The function given to map raised {type(error).__name__} on "
@@ -295,18 +291,14 @@ class AudioFiles(Dataset[dict[str, Any]]):
                 ) from error
         return item
 
-    def _whole_item(self, row: int) -> dict[str, Any]:
-        listing = self._listing
+    def _whole_item(self, row: int) -> Any:
         samples, rate = self._read(row)
-        if (duration := listing.duration(row)) is not None and not listing.has_segments:
-            self._check_duration(row, duration, samples.shape[1] / rate)
-            if listing.always_cuts:
-                # Resampling may round the cut up, and a budget relies on the listed length.
-                samples = np.ascontiguousarray(samples[:, : round(duration * rate)])
-        labels = self._labels(row, samples.shape[1] / rate, rate)
-        return {"audio": self._as_audio(samples, row), **labels}
+        length = samples.shape[1]
+        if (duration := self._listing.duration(row)) is not None and not self._listing.has_segments:
+            self._check_duration(row, duration, length / rate)
+        return {"audio": self._as_audio(samples, row), **self._listing.labels(row, length, rate)}
 
-    def _cropped(self, index: int, crop: Crop) -> dict[str, Any]:
+    def _cropped_item(self, index: int, crop: Crop) -> Any:
         row, listed = int(self._rows[index]), int(self._lengths[index])
         total = self._length_to_crop(row, listed)
         window = crop.draw(total)
@@ -316,17 +308,10 @@ class AudioFiles(Dataset[dict[str, Any]]):
             window = crop.draw(total)
             samples, _ = self._read(row, window._replace(length=min(total, crop.length)))
         self._check_duration(row, listed / self._rate, total / self._rate)
-        labels = self._labels(row, total / self._rate, self._rate)
+        labels = self._listing.labels(row, total, self._rate)
         if "crop_start" in labels:
             labels[renamed_column("crop_start", labels)] = labels["crop_start"]
         return {"audio": self._as_audio(samples, row), **labels, "crop_start": window.start}
-
-    def _longest_length(self) -> int:
-        """By the manifest, and by the headers that have been read."""
-        longest = int(self._lengths.max(initial=0))
-        if self._listing.always_cuts:
-            return longest
-        return int(self._shapes[self._rows, 1].max(initial=longest))
 
     def _length_to_crop(self, row: int, listed: int) -> int:
         """The clip's real length where that is cheap to find, and otherwise the listed one."""
@@ -342,14 +327,8 @@ class AudioFiles(Dataset[dict[str, Any]]):
         return listed
 
     def _measured_length(self, row: int) -> int:
-        channels, frames = self._shapes[row].tolist()
-        if not channels:
-            prober = survey.Prober(self._listing, self._limits, self._rate)
-            rate, frames, _, _ = prober.measure(row)
-            frames = decode.resampled_length(frames, rate, self._rate)
-        if self._listing.always_cuts and (duration := self._listing.duration(row)) is not None:
-            return min(frames, round(duration * self._rate))
-        return int(frames)
+        channels, length = self._shapes[row].tolist()
+        return int(length) if channels else self._reader().measure(row).length
 
     def _as_audio(self, samples: decode.Samples, row: int) -> Any:
         is_int16 = self._dtype is torch.int16
@@ -365,44 +344,56 @@ class AudioFiles(Dataset[dict[str, Any]]):
                 )
         return result
 
-    def _labels(self, row: int, seconds: float, rate: int) -> dict[str, Any]:
-        listing = self._listing
-        return {"sample_rate": rate, "path": listing.paths[row], **listing.columns_of(row, seconds)}
+    # The next three are what `measure_lengths` asks of a corpus, so that it reads no audio.
+
+    def is_as_listed(self) -> bool:
+        """Whether items are as `listed_item` says, with no `map` or subclass to change them.
+
+        :meta private:
+        """
+        readers = ("__getitem__", "__getitems__", "__len__")
+        is_stock = all(
+            getattr(type(self), name, None) is vars(AudioFiles).get(name) for name in readers
+        )
+        return is_stock and not self._maps
+
+    def listed_item(self, index: int) -> dict[str, Any]:
+        """An item without its audio.
+
+        :meta private:
+        """
+        return self._listing.labels(int(self._rows[index]), int(self._lengths[index]), self._rate)
+
+    def audio_shapes(self, indices: NDArray[np.int64]) -> NDArray[np.int64] | None:
+        """These items' audio shapes by their headers, or None if a transform may change them.
+
+        :meta private:
+        """
+        if self._transform is not None:
+            return None
+        reader, rows = self._reader(), self._rows[indices]
+        shapes = self._shapes[rows]
+        unread = np.flatnonzero(shapes[:, 0] == 0).tolist()
+        for position in track(unread, "Reading audio headers", len(unread)):
+            try:
+                found = reader.measure(rows[position])
+            except Unreadable as cause:
+                raise self._cannot_read(rows[position], cause) from None
+            shapes[position] = found.channels, found.length
+        if self._crop is not None:
+            shapes[:, 1] = shapes[:, 1].clip(max=self._crop.length)
+        return shapes[:, 1:] if self._mono else shapes
 
     def _path_at(self, index: int) -> str:
         """The path of an item, without reading it."""
         return self._listing.paths[int(self._rows[index])]
 
-    def _labels_at(self, index: int) -> dict[str, Any]:
-        """An item without its audio."""
-        return self._labels(
-            int(self._rows[index]), int(self._lengths[index]) / self._rate, self._rate
-        )
-
-    def _audio_shapes(self, indices: NDArray[np.int64]) -> NDArray[np.int64] | None:
-        """These items' audio shapes by their headers, or None if a transform may change them."""
-        if self._transform is not None:
-            return None
-        listing, rows = self._listing, self._rows[indices]
-        shapes = self._shapes[rows]
-        prober = survey.Prober(listing, self._limits, self._rate)
-        unread = np.flatnonzero(shapes[:, 0] == 0).tolist()
-        for position in track(unread, "Reading audio headers", len(unread)):
-            try:
-                rate, frames, channels, _ = prober.measure(rows[position])
-            except Unreadable as cause:
-                raise self._cannot_read(rows[position], cause) from None
-            shapes[position] = channels, decode.resampled_length(frames, rate, self._rate)
-        if listing.always_cuts:  # as _whole_item does
-            stated = np.rint(np.asarray(listing.durations)[rows] * self._rate)
-            shapes[:, 1] = np.fmin(shapes[:, 1], stated)
-        if self._crop is not None:
-            shapes[:, 1] = shapes[:, 1].clip(max=self._crop.length)
-        return shapes[:, 1:] if self._mono else shapes
+    def _reader(self) -> ClipReader:
+        keep_int16 = self._dtype is torch.int16
+        return ClipReader(self._listing, self._rate or None, self._mono, keep_int16, self._limits)
 
     def _read(self, row: int, window: Window | None = None) -> tuple[decode.Samples, int]:
-        options = (self._rate or None, self._mono, self._dtype is torch.int16, self._limits)
-        return ClipReader(self._listing, *options).read(row, window)
+        return self._reader().read(row, window)
 
     def _rounded(self, samples: decode.Samples, where: str) -> NDArray[np.int16]:
         peak = float(np.abs(samples).max(initial=0))
@@ -433,7 +424,7 @@ class AudioFiles(Dataset[dict[str, Any]]):
         raise error from None
 
     def _check_duration(self, row: int, stated: float, real: float) -> None:
-        if survey.is_misstated(stated, real):
+        if is_misstated(stated, real):
             fact = f"{self._listing.where(row)} lasts {real:.2f} s, and is listed as {stated:g} s."
             cut = offer("To cut each file at its duration, as NeMo does", segment="nemo")
             self._misstated(fact, [cut] if real > stated else [])
@@ -443,6 +434,47 @@ class AudioFiles(Dataset[dict[str, Any]]):
             self._warned = True
             advice = "Batch budgets rely on the durations. padcollate check lists all such rows."
             warnings.warn(Explanation(f"{fact} {advice}", advice=offers).text(), stacklevel=5)
+
+
+class UncheckedFiles(AudioFiles):
+    """Every listed file, readable or not, for `padcollate check` to report on.
+
+    Without `sample_rate`, each is read at its own rate. `notes` holds advice about the manifest.
+    """
+
+    def __init__(
+        self,
+        source: decode.FilePath,
+        options: ManifestOptions,
+        *,
+        sample_rate: int | None,
+        mono: bool,
+        dtype: torch.dtype,
+        limits: AudioLimits,
+    ) -> None:
+        self._listing = list_clips(source, options)
+        self.notes = []
+        if self._listing.warning:
+            self.notes.append(self._listing.warning)
+        if misplaced := self._listing.misplaced_files():
+            self.notes.append(Explanation(misplaced))
+        self._rows = np.arange(len(self._listing))
+        self._rate = sample_rate or 0
+        self._mono = mono
+        self._dtype = dtype
+        self._limits = limits
+        self._transform = None
+        self._unreadable = "error"
+        self._measurer = self._reader()
+
+    def _read(self, row: int, window: Window | None = None) -> tuple[decode.Samples, int]:
+        if self._listing.has_segments and (overrun := self._measurer.measure(row).overrun):
+            raise AudioError(overrun)
+        return super()._read(row, window)
+
+    def _misstated(self, fact: str, offers: list[Offer]) -> None:
+        headline = f"{fact} Fix the duration, or the offset."
+        raise Explanation(headline, advice=offers).as_error(AudioError)
 
 
 def _is_float_waveform(result: Any, audio: torch.Tensor) -> bool:

@@ -1,25 +1,28 @@
-"""Add rows of any origin to a listing: find each one's files and times, and pack the rest."""
+"""Make a listing of rows of any origin: find each one's files and times, and pack the rest."""
 
 import functools
 import math
 import os
 import pickle
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from padcollate._util.explanation import Explanation
+from padcollate._util.explanation import Advice, Explanation
 from padcollate._util.formatting import listed
-from padcollate.audio.corpora import column_roles, folders, hints
-from padcollate.audio.corpora.cells import BadCell, convert, is_blank, parse_time
-from padcollate.audio.corpora.column_roles import Roles, Time
-from padcollate.audio.corpora.listing import Listing
-from padcollate.audio.corpora.options import ManifestOptions
-from padcollate.audio.corpora.tables import Rows
-from padcollate.audio.corpora.text import BadRow
+from padcollate.audio.corpora import columns
+from padcollate.audio.corpora.clips import TEMPLATE, Listing, is_audio
+from padcollate.audio.corpora.columns import BadCell, Roles, Time, is_blank, parse_time
+from padcollate.audio.corpora.manifests import BadRow, Rows
+from padcollate.audio.corpora.options import ManifestOptions, offer
 from padcollate.errors import AudioError
 
 _PER_SECOND = {"s": 1, "ms": 1000}
+_UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "samples": "samples"}
 _TO_THE_END = ("-1", "-1.0", "-1.00", "-1.000")
+_LARGE_COUNT = re.compile(r"\d{3,}(\.0)?")
+# How SpeechBrain's manifests write the corpus's folder.
+_ROOT_VARIABLE = re.compile(r"\A(\$?\{data_(root|folder)\}|\$data_(root|folder))/+")
 
 
 class Origin(NamedTuple):
@@ -30,16 +33,41 @@ class Origin(NamedTuple):
     folders: list[str]  # where relative paths start
     delimiter: str | None = None
 
+    def locate(self, path: str) -> str:
+        """Where a listed path leads: the first reading of it that exists, or else the first."""
+        portable = _ROOT_VARIABLE.sub("", path.replace("\\", "/"))
+        if path.startswith("~"):
+            portable = os.path.expanduser(portable)
+        if portable == path and len(self.folders) == 1:
+            return os.path.join(self.folders[0], path)
+        spellings = dict.fromkeys([portable, path])
+        places = [os.path.join(folder, name) for name in spellings for folder in self.folders]
+        return next(filter(os.path.exists, places), places[0])
+
+    def audio_column(self, row: Mapping[Any, Any]) -> str | None:
+        """The first column that names an audio file that exists."""
+        for key, cell in row.items():
+            is_name = isinstance(key, str) and isinstance(cell, str) and is_audio(cell)
+            if is_name and key and os.path.isfile(self.locate(cell)):
+                return str(key)
+        return None
+
+    def path_advice(self, row: Mapping[Any, Any]) -> Advice:
+        """What to pass for a row none of whose columns has a known name for a path."""
+        if column := self.audio_column(row):
+            return offer("To say where the audio is", path=column)
+        return f"Give path the column that names each file, or {TEMPLATE}."
+
 
 class RowReader:
+    """Adds rows to a listing."""
+
     def __init__(self, listing: Listing, options: ManifestOptions, origin: Origin) -> None:
         self._listing = listing
         self._options = options
         self._origin = origin
         self._roles = functools.lru_cache(maxsize=256)(self._assign_roles)
         self._keys: dict[Any, None] = {}
-        self._known_unit: str | None = None
-        self.warning: Explanation | None = None
         listing.has_segments = isinstance(options.segment, tuple)
         listing.in_frames = options.unit == "samples"
         listing.always_cuts = options.segment == "nemo"
@@ -53,96 +81,87 @@ class RowReader:
                     raise BadRow(number, *fault.args) from None
         except BadRow as fault:
             raise fault.at(f"{self._origin.name}, {self._origin.counted}") from None
-        if len(self._listing):
-            self._check_named_columns()
+        if not len(self._listing):
+            raise AudioError(f"{self._origin.name} has no rows.")
+        # Some rows may lack a column, but an option that matches none is a mistake.
+        for option in ("types", "segment"):
+            names = getattr(self._options, option)
+            for name in names if isinstance(names, dict | tuple) else ():
+                if name and columns.find_key(name, self._keys) is None:
+                    raise AudioError(
+                        f"{self._origin.name}: {option} names the column {name!r:.60}, and the "
+                        f"columns are {listed(self._keys, 20)}."
+                    )
 
     def _assign_roles(self, keys: tuple[Any, ...]) -> Roles:
+        roles = Roles(keys, self._options)
         self._keys.update(dict.fromkeys(keys))
-        return column_roles.assign_roles(keys, self._options)
-
-    def _check_named_columns(self) -> None:
-        """Some rows may lack a column, but an option that matches none is a mistake."""
-        segment, keys = self._options.segment, list(self._keys)
-        named = [("types", name) for name in self._options.types]
-        named += [("segment", n) for n in segment if n] if isinstance(segment, tuple) else []
-        for option, name in named:
-            if column_roles.find_key(name, keys) is None:
-                raise AudioError(f"{self._origin.name}: {hints.no_such_column(option, name, keys)}")
+        self._listing.column_names.update(dict.fromkeys(roles.item_keys))
+        return roles
 
     def _add(self, number: int, row: dict[Any, Any]) -> None:
         listing, roles = self._listing, self._roles(tuple(row))
         if roles.path is not None and type(row[roles.path]) is dict:
-            row, roles = self._flatten(row, roles.path)
-        if roles.looks_like_segment and self.warning is None:
-            self._consider_warning(row, roles)
+            _flatten(row, roles.path)
+            roles = self._roles(tuple(row))
+        pair = roles.suspected_segment
+        if pair and listing.warning is None and not all(is_blank(row.get(key)) for key in pair):
+            listing.warning = self._segment_warning(row, pair, cuts=roles.offset is not None)
         # A template is filled in first, so that "007" stays so in a column of integers.
-        path = _fill(roles.template, row) if roles.template else None
+        path = _fill(roles.template, row)
         for key, kind in roles.types:
-            row[key] = convert(row[key], kind, key, self._origin.delimiter)
+            row[key] = columns.convert(row[key], kind, key, self._origin.delimiter)
         paths = [path] if path else self._pop_paths(row, roles.path)
-        read_times = self._segment_times if listing.has_segments else self._listed_times
-        offset, duration = read_times(row, roles)
+        if listing.has_segments:
+            offset, duration = self._segment_times(row, roles)
+        else:
+            offset, duration = self._listed_times(row, roles)
         if roles.renamed:
             row = {roles.renamed.get(key, key): value for key, value in row.items()}
+        files = list(map(self._origin.locate, paths))
         try:
-            listing.values.append(row)
+            listing.add_row(files, number, row, offset, duration)
         except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
             raise BadCell(
                 f"it holds a value that cannot be pickled for workers ({error!s:.100}). "
                 "Keep to text, numbers, arrays and shallow lists or dicts"
             ) from None
-        listing.add_files([folders.locate(path, self._origin.folders) for path in paths])
-        listing.lines.append(number)
-        listing.durations.append(duration)
-        listing.offsets.append(offset)
 
-    def _flatten(self, row: dict[Any, Any], key: str) -> tuple[dict[Any, Any], Roles]:
-        """Make columns of SpeechBrain's `{"file", "start", "stop"}` or of `{"path", "bytes"}`."""
-        cell = dict(row[key])
-        if cell.pop("bytes", None) is not None or "array" in cell:
-            raise BadCell(
-                f"{key} holds the audio itself, and AudioFiles reads files. "
-                'Decode it with pc.audio.load(io.BytesIO(cell["bytes"]))'
-            )
-        inner = next((name for name in ("file", "files", "path") if name in cell), None)
-        if inner is None:
-            return row, self._roles(tuple(row))
-        row[key] = cell.pop(inner)
-        if "start" in cell or "stop" in cell:
-            # SpeechBrain counts samples, and reads to the end unless the stop is past the start.
-            self._known_unit, start = "samples", cell.setdefault("start", 0)
-            if cell.get("stop", start) == start:
-                cell["stop"] = -1
-        row.update({f"{key}_{k}" if k in row else k: value for k, value in cell.items()})
-        return row, self._roles(tuple(row))
-
-    def _consider_warning(self, row: Mapping[Any, Any], roles: Roles) -> None:
-        if (pair := roles.looks_like_segment) and not all(is_blank(row.get(key)) for key in pair):
-            unit, cuts = (
-                self._known_unit or column_roles.stated_unit(pair[0]),
-                roles.offset is not None,
-            )
-            self.warning = hints.for_segment(row, pair, unit, self._origin.name, cuts=cuts)
+    def _segment_warning(
+        self, row: Mapping[Any, Any], pair: tuple[str, str | None], *, cuts: bool
+    ) -> Explanation:
+        """The warning for columns that look like a segment. `cuts` if an offset is applied."""
+        cells = {key: row[key] for key in pair if key}
+        values = " and ".join(f"{key!r} is {cell!r:.30}" for key, cell in cells.items())
+        result = "read to the end of its file" if cuts else "read whole"
+        stated = columns.stated_unit(pair[0])
+        units = [stated or "s"]
+        if not stated and any(_LARGE_COUNT.fullmatch(str(cell)) for cell in cells.values()):
+            units = ["samples", "ms", "s"]
+        offers = [
+            offer(f"To cut them, if they count {_UNIT_NAMES[unit]}", segment=pair, unit=unit)
+            for unit in units
+        ]
+        return Explanation(
+            f"{self._origin.name} seems to list segments ({values} in one row), but each clip is "
+            f"{result}.",
+            advice=[*offers, offer("If the files are cut already", segment=False)],
+        )
 
     def _pop_paths(self, row: dict[Any, Any], key: str | None) -> list[str]:
-        if key is None:
-            if self._listing.lines:
-                names = f"one of {column_roles.PATH_COLUMNS}"
-                raise BadCell(f"it has no path. Put one under {names}, or delete it")
-            raise BadCell(
-                f"it has no column of paths among {listed(row)}",
-                hints.for_no_path(row),
-            )
-        value = row.pop(key)
+        if key is None and not len(self._listing):
+            advice = self._origin.path_advice(row)
+            raise BadCell(f"it has no column of paths among {listed(row)}", advice)
+        value = row.pop(key) if key else None
         if type(value) is str and value:
             return [value]
         if is_blank(value):
-            raise BadCell(f"it has no path. Put one under {key}, or delete it")
+            raise BadCell(f"it has no path. Put one under {key or 'path'}, or delete it")
         paths = list(value) if isinstance(value, list | tuple) else [value]
         if not paths or not all(isinstance(p, str | bytes | os.PathLike) and p for p in paths):
             raise BadCell(
                 f"{key} is {value!r:.60}, which is not a path or a list of a path for each "
-                'channel. To make one of it, give a template such as path="wavs/{id}.wav"'
+                f"channel. To make one of it, give path {TEMPLATE}"
             )
         return [os.fsdecode(path) for path in paths]
 
@@ -152,13 +171,13 @@ class RowReader:
         if time := roles.duration:
             column = self._listing.duration_column or (time.key, _PER_SECOND[time.unit])
             self._listing.duration_column = column
-            # A row that has another name for it than the first keeps that column too.
-            cell = row.pop(time.key) if time.key == column[0] else row[time.key]
-            duration = parse_time(cell, time.key, time.unit, self._origin.delimiter)
+            duration = parse_time(row[time.key], time, self._origin.delimiter)
             duration = duration / _PER_SECOND[time.unit] or math.nan  # as in NeMo, 0 is to the end
-        if roles.offset:
-            self._listing.offset_column = roles.offset
-            offset = parse_time(row.pop(roles.offset), roles.offset, "s", self._origin.delimiter)
+            # A row that has another name for it than the first keeps that column too.
+            row.pop(column[0], None)
+        if time := roles.offset:
+            self._listing.offset_column = time.key
+            offset = parse_time(row.pop(time.key), time, self._origin.delimiter)
         return offset, duration
 
     def _segment_times(self, row: dict[Any, Any], roles: Roles) -> tuple[float, float]:
@@ -175,7 +194,7 @@ class RowReader:
             row[end.key] = -1 if end.unit == "samples" else -1.0
             return first / per_second, math.nan
         last = self._store(row, end)
-        if not column_roles.is_duration(end.key):
+        if not end.is_length:
             return first / per_second, (last - first) / per_second
         if (end.unit == "samples") != self._listing.in_frames:
             raise BadCell(
@@ -184,14 +203,31 @@ class RowReader:
         return first / per_second, last / _PER_SECOND.get(end.unit, 1) or math.nan
 
     def _store(self, row: dict[Any, Any], time: Time, blank: float = math.nan) -> float:
-        # A segment's times choose the audio, so only a semicolon proves that 1,250 ms is 1.25 ms.
-        is_unclear = time.unit == "ms" and self._origin.delimiter != ";"
-        delimiter = None if is_unclear else self._origin.delimiter
-        number = parse_time(row[time.key], time.key, time.unit, delimiter)
-        number = blank if math.isnan(number) else number
+        """Replace a cell with its number, which is also returned."""
+        number = parse_time(row[time.key], time, self._origin.delimiter)
+        if math.isnan(number):
+            number = blank
         kind = int if time.unit == "samples" else float
         row[time.key] = None if math.isnan(number) else kind(number)
         return number
+
+
+def _flatten(row: dict[Any, Any], key: str) -> None:
+    """Make columns of SpeechBrain's `{"file", "start", "stop"}` or of `{"path", "bytes"}`."""
+    cell = dict(row[key])
+    if cell.pop("bytes", None) is not None or "array" in cell:
+        raise BadCell(
+            f"{key} holds the audio itself, and AudioFiles reads files. "
+            'Decode it with pc.audio.load(io.BytesIO(cell["bytes"]))'
+        )
+    if inner := next((name for name in ("file", "files", "path") if name in cell), None):
+        row[key] = cell.pop(inner)
+        if "start" in cell or "stop" in cell:
+            # SpeechBrain reads to the end unless the stop is past the start.
+            start = cell.setdefault("start", 0)
+            if cell.get("stop", start) == start:
+                cell["stop"] = -1
+        row.update({f"{key}_{k}" if k in row else k: value for k, value in cell.items()})
 
 
 def _fill(template: list[tuple[str, str | None]], row: Mapping[Any, Any]) -> str:

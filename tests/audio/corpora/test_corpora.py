@@ -82,12 +82,12 @@ def test_an_offset_in_another_unit_or_beside_an_end_warns(talk, text, stop):
 
 
 def test_speechbrains_nested_segments_count_samples(talk):
-    cells = [{"start": 8, "stop": 80}, {"start": 800}, {"start": 16, "stop": 16}]
+    cells = [{"start": 8, "stop": 880}, {"start": 800}, {"start": 16, "stop": 16}]
     rows = {f"u{n}": {"wav": {"file": "talk.wav", **cell}} for n, cell in enumerate(cells)}
     with pytest.warns(UserWarning, match="seems to list segments") as caught:
         AudioFiles(save(json.dumps(rows)))
     clips = AudioFiles("list.csv", **offers(caught[0].message)[0])
-    assert_audio(clips, [talk[:, 8:80], talk[:, 800:], talk[:, 16:]])
+    assert_audio(clips, [talk[:, 8:880], talk[:, 800:], talk[:, 16:]])
 
 
 @pytest.mark.parametrize("offset", [{}, {"offset": ""}, {"offset": None}])
@@ -217,6 +217,12 @@ def test_a_template_uses_cells_as_written_and_keeps_its_columns():
     assert labels(clips) == [{"clip_id": 7, "manifest_path": "elsewhere"}]
 
 
+def test_a_file_that_is_not_there_is_not_offered_as_the_path():
+    with pytest.raises(AudioError, match="Give path the column") as caught:
+        AudioFiles(save("sound,label\ngone.wav,dog\n"))
+    assert offers(caught.value) == []
+
+
 def test_path_chooses_among_several_columns_of_paths():
     clean = record("clean.wav")
     clips = AudioFiles(save("file,target\ntalk.wav,clean.wav\n"), path="target")
@@ -247,8 +253,8 @@ def test_a_manifest_that_is_refused_loads_with_the_option_that_the_error_shows(t
         ("LJ1|Printing, in the, only|x\nLJ1|and more|y\n", "also give names"),
         ("/data/corpus\n1-A.wav\t8000\n", "pass them as rows"),
         ("# Made today\n# a=1, b=2\n# YTID, start, end\nx, 0, 10\n", "pass them as rows"),
-        ("1 id1/a.wav id1/b.wav\n0 id1/a.wav id2/c.wav\n", "separated by spaces"),
-        ("3 id1/a.wav\n1 id1/b.wav\n", "separated by spaces"),
+        ("1 id1/a.wav id1/b.wav\n0 id1/a.wav id2/c.wav\n", "pass them as rows"),
+        ("3 id1/a.wav\n1 id1/b.wav\n", "pass them as rows"),
         ("path\nhttps://example.org/1-A.wav\n", "are URLs"),
     ],
 )
@@ -261,13 +267,9 @@ def test_an_option_that_the_manifest_does_not_show_is_named_and_not_guessed(text
 @pytest.mark.parametrize(
     ("kind", "cells", "values"),
     [
-        (
-            int,
-            ["007", "-3", "3.0", "1e3", "1\xa0200", "", "NA"],
-            [7, -3, 3, 1000, 1200, None, None],
-        ),
+        (int, ["007", "-3", "3.0", "1e3", "", "NA"], [7, -3, 3, 1000, None, None]),
         (int, [str(2**53 + 1), f"{2**53 + 1}.0", 3.0, None], [2**53 + 1, 2**53 + 1, 3, None]),
-        (float, ["1.5", "1,5", "\N{MINUS SIGN}2", 3, "NaN"], [1.5, 1.5, -2.0, 3.0, None]),
+        (float, ["1.5", "1,5", "-2", 3, "NaN"], [1.5, 1.5, -2.0, 3.0, None]),
         (bool, ["False", "TRUE", "0", "yes", 1, False], [False, True, False, True, True, False]),
         (str, [7, "", None], ["7", "", None]),
         (str.split, ["a b", ""], [["a", "b"], []]),
@@ -287,6 +289,9 @@ def test_types_convert_a_column(kind, cells, values):
         (int, "1.200"),
         (int, "1e999999999"),
         (int, "inf"),
+        (int, "1_2"),
+        (int, "1 200"),
+        (float, "\N{MINUS SIGN}2"),
         (float, "1,250"),
         (bool, "maybe"),
         (bool, 2),
@@ -493,7 +498,7 @@ def test_a_kaldi_segments_fifth_field_is_its_channel(mono):
     wanted = [call[1:, 4000:8000], call[:1, :8000], call[:, 8000:]]
     assert_audio(clips, [audio.mean(0) if mono else audio for audio in wanted])
     assert clips.column("channel") == [1, 0, None]
-    assert clips._audio_shapes(np.arange(3)).tolist() == [list(c["audio"].shape) for c in clips]
+    assert clips.audio_shapes(np.arange(3)).tolist() == [list(c["audio"].shape) for c in clips]
 
 
 @pytest.mark.parametrize(

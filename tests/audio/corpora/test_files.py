@@ -167,7 +167,7 @@ def test_a_manifest_gives_the_same_items_however_it_was_saved(manifest, tmp_path
         (CLEAN.replace("text", "Label"), "'label' appears twice"),
         ("path\n", "no rows"),
         ('{"path": "b.wav"}\n{"path": \n', "line 2: it is not JSON"),
-        (b"PK\x03\x04\x00\x00", "not text"),
+        (b"PK\x03\x04\x14\x00\xff\xfe", "not utf-8 text.*CSV UTF-8"),
     ],
 )
 @pytest.mark.parametrize("rate", [None, 8000])

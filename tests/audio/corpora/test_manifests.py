@@ -24,12 +24,12 @@ def folder(tmp_path, monkeypatch):
     record("a.wav")
 
 
-def read(content, **options):
-    Path("list").write_bytes(content.encode() if isinstance(content, str) else content)
-    return labels(AudioFiles("list", **options))
+def read(content, name="list", **options):
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return labels(AudioFiles(name, **options))
 
 
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize(("pack", "name"), [(bytes, "list"), (gzip.compress, "list.gz")])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32-le"])
 @pytest.mark.parametrize(
     "text",
@@ -43,8 +43,8 @@ def read(content, **options):
     ],
     ids=["lines", "joined", "list", "indented list", "jq", "csv"],
 )
-def test_every_form_of_the_same_rows_gives_the_same_items(text, encoding, pack):
-    assert read(pack(text.encode(encoding))) == [{"text": row["text"]} for row in ROWS]
+def test_every_form_of_the_same_rows_gives_the_same_items(text, encoding, pack, name):
+    assert read(pack(text.encode(encoding)), name) == [{"text": row["text"]} for row in ROWS]
 
 
 @pytest.mark.parametrize("indent", [None, 2])
@@ -138,21 +138,33 @@ def test_a_time_with_a_thousands_separator_is_not_read_as_a_fraction(unit, delim
         ("[]", "has no rows"),
         ('{"path": "a.wav"}\n{"path": "a.wav"\n{"path": "a.wav"}\n', "line 2: it is not JSON"),
         ('{"path": "a.wav",\n{"path": "a.wav"}\n', "line 1: it is not JSON"),
-        ('{\n "u": {\n  "wav": "a.wav",\n  text: 1\n }\n}', "line 4: it is not JSON"),
+        ('{\n "u": {\n  "wav": "a.wav",\n  text: 1\n }\n}', "not JSON.*line 4 column 3"),
         ('{"path": "a.wav"}\n[1]\n', "line 2: it is not a JSON object"),
         ('[{"path": "a.wav"}, {"text": "x"}]', "entry 2: it has no path"),
         ('[{"path": "a.wav"}, {"path": "b.wav"}]', r"b\.wav \(entry 2 of the manifest\)"),
         ('{"u": {"wav": "a.wav"}, "u": {"wav": "a.wav"}}', "the id 'u' twice"),
-        ('// clips\n{"path": "a.wav"}', "line 1: it is not JSON, which begins on line 2"),
         ('{"path": "https://example.invalid/a.wav"}', "paths are URLs"),
-        (gzip.compress(LINES.encode(), mtime=0)[:-9], "gzip file that is damaged or cut short"),
-        (b"PK\x03\x04\x14\x00\x06\x00\xff\xfe", "not text"),
     ],
 )
 def test_a_faulty_manifest_gets_its_true_cause(content, words):
     with pytest.raises(AudioError, match=words) as caught:
         read(content)
     assert "Excel" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("list.jsonl", '// clips\n{"path": "a.wav"}', "line 1: it is not JSON"),
+        ("list.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "not a whole gzip file"),
+        ("list.gz", LINES, r"take \.gz off its name"),
+        ("list", gzip.compress(LINES.encode(), mtime=0), r'end its name with "\.gz"'),
+        ("list.xlsx", b"PK\x03\x04\x14\x00\x06\x00\xff\xfe", '"CSV UTF-8" in Excel'),
+    ],
+)
+def test_a_manifest_that_is_not_what_its_name_says_gets_the_fix(name, content, words):
+    with pytest.raises(AudioError, match=words):
+        read(content, name)
 
 
 def test_reading_leaves_the_csv_modules_limit_as_it_was():
@@ -165,9 +177,9 @@ UNDER_A_CAP = r"""
 import gzip, json, resource, sys, time
 from padcollate.audio import AudioError, AudioFiles
 
-def items(content, **options):
-    open("list", "wb").write(content.encode() if isinstance(content, str) else content)
-    return list(AudioFiles("list", progress=False, **options))
+def items(content, name="list", **options):
+    open(name, "wb").write(content.encode() if isinstance(content, str) else content)
+    return list(AudioFiles(name, progress=False, **options))
 
 long, wide = "x" * 200_000, [f"column {n:060}" for n in range(60_000)]
 deep = lambda depth: '{"path": "a.wav", "x": ' + "[" * depth + "]" * depth + "}"
@@ -185,7 +197,7 @@ CASES = {
     "many keys, no path": lambda: items(json.dumps(dict.fromkeys(wide, "v"))),
     "many quotes": lambda: items("path,text\na.wav," + '" ' * 200_001),
     "deep JSON": lambda: items(deep(200_000)),
-    "gzip of nothing much": lambda: items(gzip.compress(b" " * 2**24) * 64),
+    "gzip of nothing much": lambda: items(gzip.compress(b" " * 2**24) * 64, "list.gz"),
 }
 if sys.platform == "linux":
     mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
@@ -210,12 +222,12 @@ def test_an_outsized_manifest_is_read_or_gets_a_short_cause_under_a_cap_on_memor
         "long path": "cannot be opened",
         "long duration": "duration is 'xxx",
         "long number": "cannot be converted by int",
-        "long digits in JSON": "number",
+        "long digits in JSON": "digits",
         "long line": "no column of paths",
         "many columns, no path": "no column of paths",
         "many keys, no path": "no column of paths",
         "many quotes": "a quote opens",
-        "deep JSON": "nested too deeply",
+        "deep JSON": "recursion depth",
         "gzip of nothing much": "over 200 times its size",
     }
     assert results.keys() == causes.keys()

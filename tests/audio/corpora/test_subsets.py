@@ -133,6 +133,31 @@ def test_lengths_are_measured_through_a_map_and_without_reading_through_a_crop(m
     assert pc.measure_lengths(cropped, "audio").tolist() == [400, 2000]
 
 
+class Halved(AudioFiles):
+    def __getitem__(self, index):
+        return halved(super().__getitem__(index))
+
+
+class Wrapper:
+    def __init__(self, clips):
+        self.clips = clips
+
+    def __getattr__(self, name):
+        return getattr(self.clips, name)
+
+    def __len__(self):
+        return len(self.clips)
+
+    def __getitem__(self, index):
+        return halved(self.clips[index])
+
+
+def test_a_subclass_or_wrapper_that_changes_the_items_is_measured_by_reading_them():
+    subclass = Halved([{"path": f"{n}.wav", "label": n} for n in range(5)], mono=True)
+    for clips in (subclass, Wrapper(corpus())):
+        assert pc.measure_lengths(clips, "audio").tolist() == [(size + 1) // 2 for size in SIZES]
+
+
 def test_every_start_is_drawn_and_workers_and_epochs_differ():
     clips = corpus().select([2] * 200).crop(0.1, step=200)
     assert {item["crop_start"] for item in clips} == {0, 200, 400, 600, 800}
