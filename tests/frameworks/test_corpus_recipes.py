@@ -344,21 +344,22 @@ def test_a_data_frame_keeps_its_types_its_named_index_and_its_gaps():
 
 
 @pytest.mark.parametrize(
-    "save",
+    ("name", "options"),
     [
-        lambda frame: frame.to_csv("list"),
-        lambda frame: frame.to_csv("list", sep="\t", index=False, compression="gzip"),
-        lambda frame: frame.to_csv("list", sep="|", index=False),
-        lambda frame: frame.to_csv("list", sep=";", decimal=",", encoding="utf-16"),
-        lambda frame: frame.to_json("list", orient="records", indent=1),
-        lambda frame: frame.to_json("list", orient="records", lines=True),
+        ("list.csv", {}),
+        ("list.tsv.gz", {"sep": "\t", "index": False}),
+        ("list.txt", {"sep": "|", "index": False}),
+        ("list.csv", {"sep": ";", "decimal": ",", "encoding": "utf-16"}),
+        ("list.json", {"orient": "records", "indent": 1}),
+        ("list.json", {"orient": "records", "lines": True}),
     ],
 )
-def test_what_pandas_writes_reads_back_as_the_frame(save):
+def test_what_pandas_writes_reads_back_as_the_frame(name, options):
     record("a.wav")
     texts = ['"quoted", he said', "a\ttab|a bar;\na line", "plain"]
     frame = pd.DataFrame({"path": "a.wav", "text": texts, "label": [1, None, 3], "score": 0.125})
-    save(frame)
+    save = frame.to_json if "orient" in options else frame.to_csv
+    save(name, **options)
     types = {"label": int, "score": float}
-    assert labels(AudioFiles("list", types=types)) == labels(AudioFiles(frame, types=types))
-    assert AudioFiles("list", types=types).column("label") == [1, None, 3]
+    assert labels(AudioFiles(name, types=types)) == labels(AudioFiles(frame, types=types))
+    assert AudioFiles(name, types=types).column("label") == [1, None, 3]

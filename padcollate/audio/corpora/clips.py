@@ -91,14 +91,14 @@ class Listing:
         self.paths.append(files[0])
         for file in files[1:]:
             self._more_paths.append(file)
-        self._more_ends.append(len(self._more_paths))
+        self._more_ends.append(self._more_ends[-1] + len(files) - 1)
         self.lines.append(line)
         self._offsets.append(offset)
         self.durations.append(duration)
 
     def files(self, row: int) -> list[str]:
         """The clip's file, or its file for each channel."""
-        if not len(self._more_paths):
+        if not self._more_ends[-1]:
             return [self.paths[row]]
         more = range(self._more_ends[row], self._more_ends[row + 1])
         return [self.paths[row], *(self._more_paths[index] for index in more)]
@@ -313,7 +313,7 @@ def _check_has_channel(channels: int, wanted: int) -> None:
 
 
 class Survey:
-    """Every listed clip's rate and shape, or 0 where its file was not opened.
+    """Every listed clip's rate, and channels and length, or 0 where its file was not opened.
 
     With `trust_durations`, a file whose duration is listed need only exist.
     """
@@ -321,8 +321,8 @@ class Survey:
     def __init__(self, reader: ClipReader, *, trust_durations: bool, progress: bool) -> None:
         self._listing = listing = reader.listing
         self._rates = np.zeros(len(listing), np.int64)
-        # Each clip's channels and length.
         self.shapes: NDArray[np.int64] = np.zeros((len(listing), 2), np.int64)
+        channels, lengths = self.shapes.T
         self.unreadable: dict[int, str] = {}
         self.first_overrun: str | None = None
         # Segments are always measured, since that is what shows a wrong unit.
@@ -333,10 +333,8 @@ class Survey:
                 if trusts and listing.duration(row) is not None:
                     _each_file(listing.files(row), check_exists)
                 else:
-                    found = reader.measure(row)
-                    self._rates[row] = found.file_rate
-                    self.shapes[row] = found.channels, found.length
-                    self.first_overrun = self.first_overrun or found.overrun
+                    self._rates[row], channels[row], lengths[row], overrun = reader.measure(row)
+                    self.first_overrun = self.first_overrun or overrun
             except Unreadable as cause:
                 self.unreadable[row] = str(cause)
 

@@ -80,7 +80,11 @@ def _read_bytes(path: str) -> bytes:
 
 def split_lines(text: str) -> Iterator[str]:
     """Each line with its newline. Unlike `splitlines`, it leaves U+2028 and the like in a cell."""
-    return (line[0] for line in re.finditer(r".+\n?|\n", text))
+    start = 0
+    while start < len(text):
+        end = text.find("\n", start) + 1 or len(text)
+        yield text[start:end]
+        start = end
 
 
 def is_json(text: str) -> bool:
@@ -262,29 +266,18 @@ def _needs_quoting(cells: list[str], delimiter: str, width: int) -> bool:
 
 
 def _quoted(body: str, delimiter: str) -> Lines:
-    record: list[str] = []
-
-    def remembered() -> Iterator[str]:
-        for line in split_lines(body):
-            record.append(line)
-            yield line
-
+    # Only a strict reader refuses a stray quote, which would vanish or swallow the rows after it.
+    # It refuses spaces after a quoted cell too, so those go first.
+    quoted_cell = f"(?<![^{delimiter}\n]) *({_QUOTED.pattern})(?: +(?![^{delimiter}\n]))?"
+    lines = split_lines(re.sub(quoted_cell, r"\1", body))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     number = 1
     try:
-        for cells in csv.reader(remembered(), delimiter=delimiter, skipinitialspace=True):
-            if '"' in record[0]:
-                _check_closed("".join(record), delimiter)
+        for cells in reader:
             yield number, cells
-            number += len(record)
-            record.clear()
+            number = reader.line_num + 1
     except csv.Error:
         raise BadRow(number, _UNCLOSED) from None
-
-
-def _check_closed(record: str, delimiter: str) -> None:
-    """Raise `csv.Error` for a stray quote, which would vanish or swallow the rows after it."""
-    tight = re.sub(f'" +(?=[{delimiter}\n]|$)', '"', record)
-    list(csv.reader(io.StringIO(tight), delimiter=delimiter, skipinitialspace=True, strict=True))
 
 
 def _records(lines: Lines, names: list[str], named_by: str) -> Rows:

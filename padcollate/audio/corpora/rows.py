@@ -35,9 +35,11 @@ class Origin(NamedTuple):
 
     def locate(self, path: str) -> str:
         """Where a listed path leads: the first reading of it that exists, or else the first."""
-        portable = _ROOT_VARIABLE.sub("", path.replace("\\", "/"))
-        if path.startswith("~"):
+        portable = path.replace("\\", "/")
+        if path[0] == "~":
             portable = os.path.expanduser(portable)
+        elif path[0] in "${":
+            portable = _ROOT_VARIABLE.sub("", portable)
         if portable == path and len(self.folders) == 1:
             return os.path.join(self.folders[0], path)
         spellings = dict.fromkeys([portable, path])
@@ -84,14 +86,15 @@ class RowReader:
         if not len(self._listing):
             raise AudioError(f"{self._origin.name} has no rows.")
         # Some rows may lack a column, but an option that matches none is a mistake.
-        for option in ("types", "segment"):
-            names = getattr(self._options, option)
-            for name in names if isinstance(names, dict | tuple) else ():
-                if name and columns.find_key(name, self._keys) is None:
-                    raise AudioError(
-                        f"{self._origin.name}: {option} names the column {name!r:.60}, and the "
-                        f"columns are {listed(self._keys, 20)}."
-                    )
+        named = dict.fromkeys(self._options.types, "types")
+        if isinstance(self._options.segment, tuple):
+            named |= dict.fromkeys(filter(None, self._options.segment), "segment")
+        for name, option in named.items():
+            if columns.find_key(name, self._keys) is None:
+                raise AudioError(
+                    f"{self._origin.name}: {option} names the column {name!r:.60}, and the "
+                    f"columns are {listed(self._keys, 20)}."
+                )
 
     def _assign_roles(self, keys: tuple[Any, ...]) -> Roles:
         roles = Roles(keys, self._options)
@@ -108,7 +111,7 @@ class RowReader:
         if pair and listing.warning is None and not all(is_blank(row.get(key)) for key in pair):
             listing.warning = self._segment_warning(row, pair, cuts=roles.offset is not None)
         # A template is filled in first, so that "007" stays so in a column of integers.
-        path = _fill(roles.template, row)
+        path = roles.template and _fill(roles.template, row)
         for key, kind in roles.types:
             row[key] = columns.convert(row[key], kind, key, self._origin.delimiter)
         paths = [path] if path else self._pop_paths(row, roles.path)
@@ -149,14 +152,16 @@ class RowReader:
         )
 
     def _pop_paths(self, row: dict[Any, Any], key: str | None) -> list[str]:
-        if key is None and not len(self._listing):
+        if key is None:
+            if len(self._listing):
+                raise BadCell("it has no path. Add one as the rows above do, or delete it")
             advice = self._origin.path_advice(row)
             raise BadCell(f"it has no column of paths among {listed(row)}", advice)
-        value = row.pop(key) if key else None
+        value = row.pop(key)
         if type(value) is str and value:
             return [value]
         if is_blank(value):
-            raise BadCell(f"it has no path. Put one under {key or 'path'}, or delete it")
+            raise BadCell(f"it has no path. Put one under {key}, or delete it")
         paths = list(value) if isinstance(value, list | tuple) else [value]
         if not paths or not all(isinstance(p, str | bytes | os.PathLike) and p for p in paths):
             raise BadCell(

@@ -82,6 +82,13 @@ def test_a_quoted_cell_may_hold_a_line_that_looks_like_a_row():
     assert read('path|text\na.wav|"one\ntwo|three"\n') == [{"text": "one\ntwo|three"}]
 
 
+def test_spaces_go_from_around_a_quoted_cell_and_stay_inside_it():
+    rows = read('path,x,y\na.wav, "a"" ,b" ,5" nail\na.wav,"c\n ""d"" \ne" ,"f" ')
+    assert rows == [{"x": 'a" ,b', "y": '5" nail'}, {"x": 'c\n "d" \ne', "y": "f"}]
+    with pytest.raises(AudioError, match="line 4: a quote opens"):
+        read('path,x\na.wav,"one\ntwo"\na.wav,"a" "b"\n')
+
+
 def test_a_quoted_tab_is_kept_where_the_last_cell_is_empty():
     assert read('path\ttext\tnote\na.wav\t"a\tb"\t\n') == [{"text": "a\tb", "note": ""}]
 
