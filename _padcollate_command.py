@@ -4,7 +4,7 @@ This lies outside the package, because importing that imports torch, and `--help
 """
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import Any
 
@@ -17,15 +17,16 @@ _LIMITS = {
 _TYPES = {"int": int, "float": float, "bool": bool, "str": str}
 
 
-def main() -> int:
-    options = parser(metadata.version("padcollate")).parse_args()
+def main(arguments: Sequence[str] | None = None, *, version: str | None = None) -> int:
+    """Run the command, and return its exit status. `version` defaults to the installed one."""
+    options = _parser(version or metadata.version("padcollate")).parse_args(arguments)
 
     from padcollate.cli import run
 
     return run(options)
 
 
-def parser(version: str) -> argparse.ArgumentParser:
+def _parser(version: str) -> argparse.ArgumentParser:
     main_parser = argparse.ArgumentParser(
         prog="padcollate", description="Batch variable-length data for PyTorch."
     )
@@ -46,8 +47,6 @@ def parser(version: str) -> argparse.ArgumentParser:
     check.add_argument("--json", action="store_true", help="print the whole report as JSON")
     check.add_argument("--plot", metavar="FILE", help="draw lengths and padding (.png, .svg, .pdf)")
     check.add_argument("--html", metavar="FILE", help="save the report as a web page")
-    # This stood for --help before there was --html.
-    check.add_argument("--h", action="help", help=argparse.SUPPRESS)
     check.add_argument(
         "--workers", type=_count(0), default=0, metavar="N", help="read in N processes"
     )

@@ -1,6 +1,7 @@
 import sys
 
-from padcollate.cli import main
+from _padcollate_command import main
+from padcollate import __version__
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(version=__version__))

@@ -26,7 +26,7 @@ def as_python(language, code):
     if language == "python":
         return code
     commands = [shlex.split(line)[1:] for line in code.splitlines()]
-    return "from padcollate.cli import main\n" + "".join(
+    return "from _padcollate_command import main\n" + "".join(
         f"assert main({c}) == 0\n" for c in commands
     )
 

@@ -1,24 +1,16 @@
 """The `padcollate` command. Its arguments are declared in `_padcollate_command.py`."""
 
 import argparse
+import inspect
 import os
 import sys
-from collections.abc import Sequence
 
-from _padcollate_command import parser
-from padcollate import __version__
-from padcollate.cli.usage import Misuse
+from padcollate import registry
 from padcollate.errors import CollateError
-
-__all__ = ["main"]
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Exit status: 0 if all is well, 1 for problems in the data, 2 for misuse."""
-    return run(parser(__version__).parse_args(arguments))
 
 
 def run(options: argparse.Namespace) -> int:
+    """Run a command. The status is 0 if all is well, 1 for problems in the data, 2 for misuse."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # a file name may not fit the terminal's encoding
             stream.reconfigure(errors="backslashreplace")
@@ -31,10 +23,8 @@ def run(options: argparse.Namespace) -> int:
             from padcollate.cli.demo import demo
 
             return demo(options.folder)
-        from padcollate.cli.rules import list_rules
-
-        return list_rules()
-    except (Misuse, CollateError) as error:
+        return _list_rules()
+    except CollateError as error:
         print(f"padcollate: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
@@ -42,3 +32,14 @@ def run(options: argparse.Namespace) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+def _list_rules() -> int:
+    names = registry.available()
+    for name in names:
+        try:
+            summary = (inspect.getdoc(registry.lookup(name)) or "").partition("\n")[0]
+        except CollateError as error:
+            summary = str(error)
+        print(f"{name:{max(map(len, names))}}  {summary}".rstrip())
+    return 0

@@ -1,19 +1,25 @@
-"""`padcollate check`."""
+"""`padcollate check`: find the dataset that the command line names, and report on it."""
 
 import argparse
 import contextlib
+import difflib
+import functools
+import importlib
+import importlib.util
 import json
 import os
 import sys
+import traceback
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 from rich.console import Console
 
 from padcollate._util.checks import require
 from padcollate.check import check_dataset
-from padcollate.cli import audio_flags
-from padcollate.cli.targets import resolve
-from padcollate.cli.usage import Misuse
+from padcollate.check.scan import is_dataset
+from padcollate.cli.recordings import AUDIO_OPTIONS, flag, open_recordings
 from padcollate.errors import CollateError
 
 _PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
@@ -28,13 +34,16 @@ def check(options: argparse.Namespace) -> int:
         _check_plot(options.plot)
     if options.html:
         _check_html(options.html)
+    audio_options = {name: value for name, value in vars(options).items() if name in AUDIO_OPTIONS}
     # What the user's code prints must not end up in the JSON.
     with contextlib.redirect_stdout(sys.stderr):
-        dataset = resolve(options.target, audio_flags.given(options))
+        dataset = _find_dataset(options.target, audio_options)
         try:
             report = check_dataset(dataset, num_workers=options.workers, limit=options.limit)
         except Exception as error:  # from the dataset's __len__, or a worker that died
-            raise Misuse(f"The dataset cannot be read: {type(error).__name__}: {error}") from None
+            raise CollateError(
+                f"The dataset cannot be read: {type(error).__name__}: {error}"
+            ) from None
     if options.json:
         print(json.dumps(report.to_dict(), indent=2))
     else:
@@ -43,33 +52,113 @@ def check(options: argparse.Namespace) -> int:
         try:
             report.plot().savefig(options.plot)
         except (OSError, CollateError) as error:
-            raise Misuse(f"Cannot write {options.plot}: {error}") from None
+            raise CollateError(f"Cannot write {options.plot}: {error}") from None
     if options.html:
         try:
             Path(options.html).write_text(_PAGE.format(report._repr_html_()), "utf-8")
         except OSError as error:
-            raise Misuse(f"Cannot write {options.html}: {error}") from None
+            raise CollateError(f"Cannot write {options.html}: {error}") from None
     return 0 if report.ok else 1
 
 
 def _check_plot(file: str) -> None:
     """Fail now, and not after a long scan."""
     if not file.lower().endswith(_PICTURES):
-        raise Misuse(f"--plot needs a name that ends in one of: {' '.join(_PICTURES)}")
+        raise CollateError(f"--plot needs a name that ends in one of: {' '.join(_PICTURES)}")
     _check_folder(file)
     try:
         require("matplotlib", extra="plot", purpose="--plot")
     except ImportError as error:
-        raise Misuse(str(error)) from None
+        raise CollateError(str(error)) from None
 
 
 def _check_html(file: str) -> None:
     # Or a slip such as "check --html list.csv" would overwrite the manifest.
     if not file.lower().endswith((".html", ".htm")):
-        raise Misuse("--html needs a name that ends in .html")
+        raise CollateError("--html needs a name that ends in .html")
     _check_folder(file)
 
 
 def _check_folder(file: str) -> None:
     if not os.path.isdir(os.path.dirname(file) or "."):
-        raise Misuse(f"Cannot write {file}: its folder does not exist.")
+        raise CollateError(f"Cannot write {file}: its folder does not exist.")
+
+
+def _find_dataset(target: str, audio_options: dict[str, Any]) -> Any:
+    if os.path.exists(target) and not target.endswith(".py"):
+        return open_recordings(target, audio_options)
+    source, name = _split(target)
+    if audio_options:
+        raise CollateError(
+            f"{flag(next(iter(audio_options)))} is for a folder or manifest of audio, and {target} "
+            "names a dataset in Python. Give the option to AudioFiles there."
+        )
+    found = _look_up(source, name)
+    if callable(found) and not is_dataset(found):
+        try:
+            found = found()
+        except Exception as error:
+            raise CollateError(f"Calling {name}() failed: {_summary(error)}") from None
+    if not is_dataset(found):
+        raise CollateError(f"{target} gives a {type(found).__name__}, which is not a dataset.")
+    if _holds_datasets(found):
+        raise CollateError(
+            f"{target} gives a {type(found).__name__} of datasets. Name one of them."
+        )
+    return found
+
+
+def _split(target: str) -> tuple[str, str]:
+    source, _, name = target.rpartition(":")
+    if source and name:
+        return source, name
+    if target.endswith(".py") and os.path.exists(target):
+        raise CollateError(f"Name the dataset in that file: {target}:name")
+    raise CollateError(
+        f"{target} does not exist. Give an audio folder, a manifest, module:name or file.py:name."
+    )
+
+
+def _look_up(source: str, name: str) -> Any:
+    if source.endswith(".py") and not os.path.isfile(source):
+        raise CollateError(f"{source} does not exist.")
+    try:
+        module = _load(source)
+    except (Exception, SystemExit) as error:
+        raise CollateError(f"Importing {source} failed: {_summary(error)}") from None
+    try:
+        return functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        nearest = difflib.get_close_matches(name, list(vars(module)), n=1)
+        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        raise CollateError(f"{source} has nothing named {name!r}.{hint}") from None
+
+
+def _holds_datasets(found: Any) -> bool:
+    """Whether it is a dict or a tuple of splits."""
+    if not isinstance(found, dict) and type(found) is not tuple:
+        return False
+    parts = found.values() if isinstance(found, dict) else found
+    return any(hasattr(part, "__getitem__") and not isinstance(part, str) for part in parts)
+
+
+def _load(source: str) -> ModuleType:
+    if not source.endswith(".py"):
+        sys.path.insert(0, os.getcwd())
+        return importlib.import_module(source)
+    # Under its own name and beside its own imports, so that workers can unpickle its classes.
+    path = Path(source).resolve()
+    sys.path.insert(0, str(path.parent))
+    name = f"_{path.stem}_target" if path.stem in sys.modules else path.stem
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _summary(error: BaseException) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    ours = frame.filename == __file__ or "importlib" in frame.filename
+    place = "" if ours else f" ({frame.filename}, line {frame.lineno})"
+    return f"{type(error).__name__}: {error}{place}"

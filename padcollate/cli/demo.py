@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader, Subset
 
 import padcollate as pc
 from padcollate.audio import AudioFiles, LogMel, PadFeatures
-from padcollate.cli.usage import Misuse
 from padcollate.structure.kinds import Batch, Sample
 
 _RATE = 16_000
@@ -27,7 +26,9 @@ def demo(folder: str | None) -> int:
     console = Console(soft_wrap=True, markup=False, highlight=False, emoji=False)
     if folder is not None:
         if not Path(folder).is_dir():
-            raise Misuse(f"{folder} is not a folder. Give a folder of audio files, or nothing.")
+            raise pc.CollateError(
+                f"{folder} is not a folder. Give a folder of audio files, or nothing."
+            )
         return _show(console, folder)
     with tempfile.TemporaryDirectory(prefix="padcollate-") as temporary:
         _write_clips(Path(temporary))

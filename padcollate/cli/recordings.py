@@ -1,6 +1,8 @@
-"""Open a folder or manifest of audio for `padcollate check`."""
+"""Open a folder or manifest of audio for `padcollate check`, with flags in place of options."""
 
+import shlex
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,9 +14,11 @@ from padcollate.audio.reading.damage import Unreadable
 from padcollate.audio.reading.decode import Samples
 from padcollate.audio.reading.limits import AudioLimits
 from padcollate.audio.reading.segments import Window
-from padcollate.cli.audio_flags import LIMITS, MANIFEST, as_flags
-from padcollate.cli.usage import Misuse
-from padcollate.errors import AudioError
+from padcollate.errors import AudioError, CollateError
+
+MANIFEST = ("root", "path", "names", "types", "encoding", "segment", "unit")
+LIMITS = ("min_sample_rate", "max_sample_rate", "max_channels", "max_decoded_bytes")
+AUDIO_OPTIONS = (*MANIFEST, "sample_rate", "mono", "dtype", *LIMITS)
 
 
 class Recordings(UncheckedFiles):
@@ -49,7 +53,7 @@ def open_recordings(target: str, flags: dict[str, Any]) -> Recordings:
         options = ManifestOptions(**{name: flags[name] for name in MANIFEST if name in flags})
         limits = AudioLimits(**{name: flags[name] for name in LIMITS if name in flags})
     except (TypeError, ValueError) as error:
-        raise Misuse(str(error)) from None
+        raise CollateError(str(error)) from None
     try:
         recordings = Recordings(
             target,
@@ -60,7 +64,25 @@ def open_recordings(target: str, flags: dict[str, Any]) -> Recordings:
             limits=limits,
         )
     except AudioError as error:
-        raise Misuse(_with_flags(Explanation.of(error))) from None
+        raise CollateError(_with_flags(Explanation.of(error))) from None
     for note in recordings.notes:
         print(f"padcollate: {_with_flags(note)}", file=sys.stderr)
     return recordings
+
+
+def flag(option: str) -> str:
+    return f"--{option.replace('_', '-')}"
+
+
+def as_flags(options: Mapping[str, Any]) -> str:
+    """These options of `AudioFiles` or `AudioLimits`, as they are typed in a shell."""
+    words = []
+    for name, value in options.items():
+        words += [flag(name), _argument(value)]
+    return shlex.join(words)
+
+
+def _argument(value: Any) -> str:
+    if isinstance(value, tuple | list):
+        return ",".join(part or "" for part in value)
+    return "false" if value is False else str(value)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from _padcollate_command import main
 from padcollate.audio import AudioFiles, AudioLimits
-from padcollate.cli import main
 from tests.audio.recordings import record
 
 

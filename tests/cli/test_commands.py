@@ -8,7 +8,7 @@ import pytest
 import soundfile
 
 import padcollate as pc
-from padcollate.cli import main
+from _padcollate_command import main
 from tests.processes import python
 
 SOURCE = """

@@ -8,9 +8,9 @@ import pytest
 import soundfile
 
 import padcollate as pc
+from _padcollate_command import main
 from padcollate._util import progress
 from padcollate.audio import AudioError, AudioFiles, LogMel
-from padcollate.cli import main
 
 
 def write(path, frames=800, rate=8000, channels=1):

@@ -1,5 +1,0 @@
-"""Mistakes on the command line."""
-
-
-class Misuse(Exception):
-    """Printed without a traceback."""
