@@ -6,8 +6,9 @@ from torch.utils.data import DataLoader
 
 from padcollate._util.checks import check_int
 from padcollate.check.problems import Problem as Problem
+from padcollate.check.refusals import Trial
 from padcollate.check.report import Report as Report
-from padcollate.check.scan import scan, scan_with
+from padcollate.check.scan import is_dataset, scan
 from padcollate.loading.make_loader import CollateSpec, as_collate
 
 
@@ -27,9 +28,9 @@ def check_dataset(
     (False, 'size', [9])
 
     An exception from reading a sample is reported as a problem, and is not raised. Arrays inside
-    lists and unbatched objects are checked too, for NaN and for rare differences. The report keeps
-    the samples' shapes and ranges, but not their data. An iterable dataset's samples are numbered
-    in the order in which they arrive.
+    lists are checked too, for NaN and for rare differences. The report keeps the samples' shapes
+    and ranges, but not their data. An iterable dataset's samples are numbered in the order in which
+    they arrive.
 
     Args:
         dataset: A map-style or iterable dataset. Given a `DataLoader`, it checks its dataset.
@@ -48,10 +49,16 @@ def check_dataset(
     """
     if isinstance(dataset, DataLoader):
         dataset = dataset.dataset
+    if not is_dataset(dataset):
+        raise TypeError(
+            f"A dataset has __getitem__ and __len__, or __iter__, and this is {dataset!r:.80}. "
+            "For a folder or manifest of audio, pass padcollate.audio.AudioFiles(path)."
+        )
     batch_size = check_int("batch_size", batch_size)
     workers = check_int("num_workers", num_workers, least=0)
     limit = None if limit is None else check_int("limit", limit)
     if collate is None:
         return Report(scan(dataset, workers, limit, progress), batch_size)
-    record, function = scan_with(as_collate(collate), dataset, workers, limit, progress)
-    return Report(record, batch_size, function)
+    trial = Trial(as_collate(collate))
+    record = trial.scan(dataset, workers, limit, progress)
+    return Report(record, batch_size, trial.completed())

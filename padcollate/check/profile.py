@@ -1,16 +1,16 @@
-"""Work out what each field is meant to be: its usual signature and its variable axes."""
+"""Work out what each field is meant to be: its usual signature, sizes, values and partners."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from enum import Enum
 from itertools import permutations
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from padcollate.check.observation import ITEM
-from padcollate.check.record import Group, ScanRecord
-from padcollate.check.signature import OF_OBJECTS, UNEVEN, Mark, ValueSignature, python_signature
+from padcollate.check.describe import ITEM, OF_OBJECTS, UNEVEN, Extent, Signature
+from padcollate.check.scan import Group, ScanRecord
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.kinds import CONTAINERS, Kind
 from padcollate.structure.paths import FieldPath
@@ -19,52 +19,54 @@ from padcollate.structure.paths import FieldPath
 _RARE = 0.05
 _CHANNELS = ({1, 2, 6, 8}, {1, 3, 4})
 _LONG_AXIS = 16
+# A sample is far out if the gap to the others is this many times their whole range.
+_FAR = 10
+_FEWEST_OTHERS = 7
+_IGNORED_LABEL = -100
+_MOST_CLASSES = 256
+# Each mismatch in length must be outweighed by this many matching samples of an uncommon length.
+_EVIDENCE = 4
 
 
 class Role(Enum):
     USUAL = "in the usual structure"
     RARE = "under a key that the usual samples lack"
-    INNER = "inside a list or an object that the report's Collate keeps whole"
+    INNER = "inside a list that the report's Collate keeps whole"
 
 
-@dataclass
 class Profile:
-    path: FieldPath
-    signature: ValueSignature
-    # The samples of the usual signature, and their `[samples, rank]` shapes.
-    indices: Indices
-    shapes: Indices
-    odd: dict[ValueSignature, Group]
-    mixes_numbers: bool = False
-    has_empty_lists: bool = False
-    variable_axes: tuple[int, ...] = ()
-    # The samples whose axes are in another order, and their shapes.
-    swapped: tuple[Indices, Indices] | None = None
+    """One field across the whole dataset: what most samples have there, and which ones differ."""
 
-    role: Role = Role.USUAL
-    # Whether every value is None or a list whose items were seen.
-    has_only_lists: bool = False
-    # How many values have each mark.
-    marked: dict[Mark, int] = field(default_factory=dict)
-
-    def count(self, *, without_none: bool = False) -> int:
-        """How many values were seen, of any signature."""
-        odd = (g.count for s, g in self.odd.items() if not (without_none and s.kind is Kind.NONE))
-        usual = 0 if self.signature.kind is Kind.NONE else len(self.indices)
-        return usual + sum(odd) + (len(self.swapped[0]) if self.swapped else 0)
-
-    def has_none(self) -> bool:
-        return any(other.kind is Kind.NONE for other in self.odd)
+    def __init__(self, record: ScanRecord, path: FieldPath, role: Role) -> None:
+        self.path = path
+        self.role = role
+        self.children: dict[Hashable, Profile] = {}
+        self.groups = record.fields[path]
+        self.count = sum(group.count for group in self.groups.values())
+        # A row of index, lowest and highest number for each sample that has finite numbers here.
+        self.extents = np.asarray(record.extents.get(path, ())).reshape(-1, 3)
+        # The usual signature, all those that count as the same, and the others.
+        self.signature, self.usual = _usual_signatures(self.groups)
+        self.odd = [found for found in self.groups if found not in self.usual]
+        if self.signature.kind is Kind.NONE:
+            self.odd = self.usual
+        # The samples of the usual signatures, and their `[samples, rank]` shapes.
+        self.indices, self.shapes = self._usual_samples()
+        # The samples whose axes are in another order, and their shapes.
+        self.swapped = self._set_swapped_aside()
+        self.variable_axes = tuple(axis for axis in self.varying() if _is_variable(self, axis))
 
     def is_usual_field(self) -> bool:
         """Whether the usual samples have it, and not as an item of a list."""
         return self.role is not Role.RARE and ITEM not in self.path
 
-    def has_one_type(self) -> bool:
-        """Whether the containers differ at most in being None, or in having a named key."""
-        usual = self.signature
-        alike = (usual.kind is not Kind.SEQUENCE, usual.module)
-        return all(s.kind is Kind.NONE or (True, s.module) == alike for s in self.odd)
+    def indices_of(self, signatures: Iterable[Signature]) -> Indices:
+        found = [self.groups[signature].indices() for signature in signatures]
+        return np.concatenate([np.zeros(0, np.int64), *found])
+
+    def extent(self, rows: Indices | slice = slice(None)) -> Extent:
+        """The lowest and highest number in these rows of `extents`."""
+        return float(self.extents[rows, 1].min()), float(self.extents[rows, 2].max())
 
     def usual_size(self, axis: int) -> int:
         return _mode(self.shapes[:, axis])
@@ -76,32 +78,45 @@ class Profile:
         """The axes whose sizes multiply to a sample's length."""
         return list(self.variable_axes) or self.varying() or [self.signature.rank - 1]
 
+    def _usual_samples(self) -> tuple[Indices, Indices]:
+        rank = self.signature.rank
+        shapes = {found: self.groups[found].shapes()[:, :rank] for found in self.usual}
+        for empty in [found for found in self.usual if found.rank < rank]:
+            # `[]` counts as the usual shape with nothing on its first axis.
+            others = np.concatenate([shapes[found] for found in shapes if found != empty])
+            shapes[empty] = np.tile([0, *map(_mode, others.T[1:])], (self.groups[empty].count, 1))
+        indices = self.indices_of(self.usual)
+        if len(shapes) == 1:
+            return indices, shapes[self.usual[0]]
+        order = np.argsort(indices)
+        return indices[order], np.concatenate(list(shapes.values()))[order]
+
+    def _set_swapped_aside(self) -> tuple[Indices, Indices] | None:
+        """Take out shapes such as [time, 2] among [2, time], which make both axes seem to vary."""
+        for axis, other in permutations(self.varying(), 2):
+            size = self.usual_size(axis)
+            here, there = (self.shapes[:, [axis, other]] == size).T
+            # Portrait and landscape pictures swap two long axes beside their channels.
+            may_be_picture = self.signature.rank != 2 and size > 8
+            is_mostly_here = here.mean() >= 0.5 > there[here].mean()
+            if is_mostly_here and there[~here].all() and not may_be_picture:
+                swapped = self.indices[~here], self.shapes[~here]
+                self.indices, self.shapes = self.indices[here], self.shapes[here]
+                return swapped
+        return None
+
 
 def profiles(record: ScanRecord) -> dict[FieldPath, Profile]:
     """Every field that was seen, containers included, parents first."""
     found: dict[FieldPath, Profile] = {}
-    rows: dict[FieldPath, dict[ValueSignature, Group]] = {}
-    for path, groups in record.fields.items():
-        parent = found.get(path[:-1])
-        if path and parent is None:
-            continue
-        marked = _marked(record, path)
-        if parent and path[-1] is ITEM:
-            groups = _with_rows(groups, rows[parent.path])
-            marked = parent.marked | marked
-        found[path] = profile = _profile(path, groups)
-        rows[path] = groups
-        profile.role = _role(path, parent) if parent else Role.USUAL
-        profile.marked = marked
-        _set_swapped_aside(profile)
-        profile.variable_axes = tuple(a for a in profile.varying() if _is_variable(profile, a))
+    for path in record.fields:
+        if not path:
+            found[path] = Profile(record, path, Role.USUAL)
+        elif parent := found.get(path[:-1]):
+            found[path] = parent.children[path[-1]] = Profile(record, path, _role(path, parent))
     for profile in filter(_is_like_descriptors, found.values()):
         _allow_for_orb(profile, found.values())
     return found
-
-
-def _marked(record: ScanRecord, path: FieldPath) -> dict[Mark, int]:
-    return {mark: record.marked[path, mark].count for mark in Mark if (path, mark) in record.marked}
 
 
 def _mode(sizes: Indices) -> int:
@@ -114,138 +129,49 @@ def is_rare(count: int, total: int) -> bool:
 
 
 def _role(path: FieldPath, parent: Profile) -> Role:
-    if path[-1] is ITEM or parent.signature.kept_whole:
+    if path[-1] is ITEM:
         return Role.RARE if parent.role is Role.RARE else Role.INNER
     is_usual = path[-1] in (parent.signature.keys or ())
     return parent.role if is_usual or parent.role is Role.INNER else Role.RARE
 
 
-def _is_list_or_none(signature: ValueSignature) -> bool:
-    is_rectangle = signature.python and signature.rank > 0
-    is_blank = signature.kind in (Kind.EMPTY_LIST, Kind.NONE)
-    return is_rectangle or is_blank or signature in (UNEVEN, OF_OBJECTS)
-
-
-def _with_rows(
-    items: Mapping[ValueSignature, Group], lists: Mapping[ValueSignature, Group]
-) -> dict[ValueSignature, Group]:
-    """Add the rows of rectangular lists, which were recorded as arrays, to the items."""
-    merged = dict(items)
-    for signature, group in lists.items():
-        if signature.python and signature.rank and group.shapes()[:, 0].any():
-            counts, row = (
-                group.shapes()[:, 0],
-                python_signature(signature.dtype, signature.rank - 1),
-            )
-            indices, shapes = (
-                group.indices().repeat(counts),
-                group.shapes()[:, 1:].repeat(counts, 0),
-            )
-            if row in merged:
-                indices = np.concatenate([merged[row].indices(), indices])
-                shapes = np.concatenate([merged[row].shapes(), shapes])
-            order = np.argsort(indices, kind="stable")
-            merged[row] = Group.of(indices[order], shapes[order])
-    return merged
-
-
-def _profile(path: FieldPath, groups: dict[ValueSignature, Group]) -> Profile:
-    usual, members = _usual_signature(groups)
-    indices = [groups[signature].indices() for signature in members]
-    shapes = [groups[signature].shapes() for signature in members]
-    odd = {signature: group for signature, group in groups.items() if signature not in members}
-    empty = _usual_empty_list(usual, odd)
-    if empty is not None:
-        indices.append(odd.pop(empty).indices())
-        shapes.append(_empty_shapes(np.concatenate(shapes), len(indices[-1])))
-    if usual.kind is Kind.NONE:
-        odd = dict(groups)
-    if usual in (UNEVEN, OF_OBJECTS):  # these are kept as they are, so any other list is fine too
-        odd = {signature: group for signature, group in odd.items() if signature.type != "list"}
-    return Profile(
-        path,
-        usual,
-        *_in_index_order(indices, shapes),
-        odd,
-        mixes_numbers=len({signature.dtype for signature in members}) > 1,
-        has_empty_lists=empty is not None,
-        has_only_lists=all(map(_is_list_or_none, groups)),
-    )
-
-
-def _usual_signature(
-    groups: Mapping[ValueSignature, Group],
-) -> tuple[ValueSignature, list[ValueSignature]]:
+def _usual_signatures(groups: Mapping[Signature, Group]) -> tuple[Signature, list[Signature]]:
     """The signature that most samples have, and all those that count as the same."""
     alike = _alike_signatures(groups)
 
-    def support(key: ValueSignature) -> tuple[bool, int]:
+    def support(key: Signature) -> tuple[bool, int]:
         count = sum(groups[signature].count for signature in alike[key])
         return key.kind not in (Kind.NONE, Kind.EMPTY_LIST), count
 
     usual = max(alike, key=support)
-    uneven = groups[UNEVEN].count if UNEVEN in groups else 0
     is_nested_list = usual.type == "list" and usual.rank > 1
-    if uneven and is_nested_list and not is_rare(uneven, uneven + support(usual)[1]):
-        usual = UNEVEN  # most are rectangular only because they have a single row
-    return usual, alike[usual]
+    if is_nested_list and UNEVEN in groups:
+        uneven = groups[UNEVEN].count
+        if not is_rare(uneven, uneven + support(usual)[1]):
+            usual = UNEVEN  # most are rectangular only because they have a single row
+    members = alike[usual]
+    if usual in (UNEVEN, OF_OBJECTS):  # these are kept as they are, so any other list is fine too
+        members += [found for found in groups if found.type == "list"]
+    if usual.rank or ("list" in usual.type and usual.kind not in CONTAINERS):
+        members += [found for found in groups if found.kind is Kind.EMPTY_LIST]
+    return usual, list(dict.fromkeys(members))
 
 
-def _alike_signatures(
-    groups: Mapping[ValueSignature, Group],
-) -> dict[ValueSignature, list[ValueSignature]]:
-    floats = Counter[ValueSignature]()
+def _alike_signatures(groups: Mapping[Signature, Group]) -> dict[Signature, list[Signature]]:
+    python = Counter[Signature]()
     for signature, group in groups.items():
-        if signature.dtype in ("float32", "float64") and signature.python:
-            floats[signature._replace(dtype="int64")] += group.count
-    alike: dict[ValueSignature, list[ValueSignature]] = {}
-    for signature, group in groups.items():
-        key = signature._replace(python=False)
+        python[signature.essentials()] += group.count * signature.python
+    alike: dict[Signature, list[Signature]] = {}
+    for signature in groups:
+        key = signature.essentials()
+        as_float = key._replace(dtype="float32" if key.rank else "float64")
+        floats = python[as_float]
         # JSON may write 1.0 as 1, so ints among floats are normal. A rare float among ints is not.
-        if floats[signature] and not is_rare(floats[signature], floats[signature] + group.count):
-            key = key._replace(dtype="float32" if signature.rank else "float64")
+        is_among_floats = floats and not is_rare(floats, floats + python[key])
+        if signature.python and key.dtype == "int64" and is_among_floats:
+            key = as_float
         alike.setdefault(key, []).append(signature)
     return alike
-
-
-def _usual_empty_list(
-    usual: ValueSignature, others: Iterable[ValueSignature]
-) -> ValueSignature | None:
-    """The signature of `[]`, if some samples have that and it is an empty value of this field."""
-    is_list = "list" in usual.type and usual.kind not in CONTAINERS
-    if not usual.rank and not is_list:
-        return None
-    return next((other for other in others if other.kind is Kind.EMPTY_LIST), None)
-
-
-def _empty_shapes(shapes: Indices, count: int) -> Indices:
-    """`count` times the usual shape, with nothing on its first axis."""
-    empty = np.tile(np.array([_mode(sizes) for sizes in shapes.T], np.int64), (count, 1))
-    empty[:, :1] = 0
-    return empty
-
-
-def _in_index_order(indices: list[Indices], shapes: list[Indices]) -> tuple[Indices, Indices]:
-    if len(indices) == 1:
-        return indices[0], shapes[0]
-    order = np.argsort(joined := np.concatenate(indices))
-    return joined[order], np.concatenate(shapes)[order]
-
-
-def _set_swapped_aside(profile: Profile) -> None:
-    """Set aside shapes such as [time, 2] among [2, time], which make both axes seem to vary."""
-    for axis, other in permutations(profile.varying(), 2):
-        size = profile.usual_size(axis)
-        here, there = (profile.shapes[:, [axis, other]] == size).T
-        # Portrait and landscape pictures swap two long axes beside their channels.
-        if (
-            (profile.signature.rank == 2 or size <= 8)
-            and here.mean() >= 0.5 > there[here].mean()
-            and there[~here].all()
-        ):
-            profile.swapped = profile.indices[~here], profile.shapes[~here]
-            profile.indices, profile.shapes = profile.indices[here], profile.shapes[here]
-            return
 
 
 def is_channel_axis(profile: Profile, axis: int) -> bool:
@@ -286,3 +212,93 @@ def _allow_for_orb(descriptors: Profile, found: Iterable[Profile]) -> None:
         is_sibling = profile.path[:-1] == descriptors.path[:-1]
         if is_sibling and profile.signature.rank and np.array_equal(profile.shapes[:, 0], counts):
             profile.variable_axes = tuple(sorted({0, *profile.variable_axes}))
+
+
+def far_out(profile: Profile) -> NDArray[np.bool_]:
+    """For each row of the field's extents, whether a wide gap parts it from nearly all others."""
+    _, lows, highs = profile.extents.T
+    nothing = np.zeros(len(lows), bool)
+    rare = min(max(1, int(_RARE * len(lows))), len(lows) - _FEWEST_OTHERS)
+    if rare < 1:
+        return nothing
+    are_integers = "int" in str(profile.signature.dtype) or profile.signature.dtype == "bool"
+    if are_integers:
+        lows = np.where(lows == _IGNORED_LABEL, np.maximum(highs, 0), lows)
+        highs = np.maximum(lows, highs)
+    # Whole numbers that are all equal, as rare labels are, still differ by steps of 1.
+    least = float(are_integers)
+    is_far = _above(highs, lows, rare, least) | _above(-lows, -highs, rare, least)
+    if are_integers and profile.signature.rank and _are_tokens(profile.path, highs[~is_far].max()):
+        return nothing
+    return is_far
+
+
+def _above(highs: NDArray[Any], lows: NDArray[Any], rare: int, least: float) -> NDArray[np.bool_]:
+    """Which `highs`, of at most `rare`, lie above a wide gap."""
+    tops, bottom = np.sort(highs)[-rare - 1 :], np.sort(lows)[rare]
+    spans = np.maximum.reduce([tops[:-1] - bottom, np.abs(tops[:-1]), np.full(rare, least)])
+    (gaps,) = np.nonzero((np.diff(tops) > _FAR * spans) & (spans > 0))
+    is_above: NDArray[np.bool_] = highs > (tops[gaps[0]] if len(gaps) else np.inf)
+    return is_above
+
+
+def _are_tokens(path: FieldPath, highest: float) -> bool:
+    """Whether a field seems to hold token ids, which may be anywhere in their vocabulary."""
+    name = str(path[-1]).lower() if path else ""
+    is_named = "token" in name or name.endswith(("input_ids", "word_ids")) or name == "ids"
+    return is_named or highest >= _MOST_CLASSES
+
+
+class Lengths(NamedTuple):
+    """A field's size on one axis in each sample, and -1 where it has none."""
+
+    path: FieldPath
+    sizes: Indices
+
+
+def unequal_lengths(found: list[Profile], total: int) -> Iterator[tuple[Lengths, Lengths, Indices]]:
+    """Find fields that nearly always have one length, such as tokens and their labels.
+
+    Yields a field's lengths, the lengths that the others agree on, and the samples that differ.
+    """
+    families: list[list[Lengths]] = []
+    for own in _varying_lengths(found, total):
+        for family in families:
+            # Never compare two axes of one field: most pictures may be square and a few not.
+            if all(member.path != own.path for member in family) and _shared(family[0], own):
+                family.append(own)
+                break
+        else:
+            families.append([own])
+    for family in families:
+        table = np.stack([member.sizes for member in family])
+        # Each sample's length by the majority of the fields, or by the earliest in a tie.
+        leaders = np.stack([((table == row) & (row >= 0)).sum(0) for row in table[:8]]).argmax(0)
+        agreed = table[leaders, np.arange(total)]
+        for member in family:
+            odd = np.flatnonzero((member.sizes != agreed) & (member.sizes >= 0) & (agreed >= 0))
+            if len(odd):
+                yield member, Lengths(family[leaders[odd[0]]].path, agreed), odd
+
+
+def _varying_lengths(found: list[Profile], total: int) -> Iterator[Lengths]:
+    for profile in found:
+        rank = profile.signature.rank
+        is_list = not rank and profile.groups[profile.usual[0]].shapes().size
+        for axis in [0] if is_list else profile.variable_axes:
+            sizes = np.full(total, -1)
+            for signature, group in profile.groups.items():
+                if group.shapes().size and (not axis or signature.rank == rank):
+                    sizes[group.indices()] = group.shapes()[:, axis]
+            yield Lengths(profile.path, sizes)
+
+
+def _shared(first: Lengths, second: Lengths) -> bool:
+    both = (first.sizes >= 0) & (second.sizes >= 0)
+    same = both & (first.sizes == second.sizes)
+    exceptions = int(np.count_nonzero(both & ~same))
+    if not same.any() or not is_rare(exceptions, int(np.count_nonzero(both))):
+        return False
+    # Two fields that are mostly cut to one maximum agree by accident.
+    unusual = same.sum() - np.unique(first.sizes[same], return_counts=True)[1].max()
+    return bool(unusual >= _EVIDENCE * max(1, exceptions))

@@ -3,16 +3,15 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
 from padcollate._util.explanation import Explanation, Offer
-from padcollate.check.observation import ITEM, Observation, Refusal, observe
+from padcollate.check.describe import Observation, Refusal, observe
 from padcollate.check.profile import Profile, profiles
-from padcollate.check.record import ScanRecord, cause_of
-from padcollate.check.signature import Mark
+from padcollate.check.scan import ScanRecord, cause_of, is_map_style, read_stream, scan
 from padcollate.collate import Collate, default_collate
 from padcollate.collate.collator import dry_run, with_explicit_shapes
 from padcollate.collate.fixes.trial import Recorder
@@ -22,6 +21,8 @@ from padcollate.sampling.lengths import Indices
 from padcollate.structure.kinds import Batch, Sample
 from padcollate.structure.paths import FieldPath
 
+# A stream's typical samples are found among this many, which are held in memory.
+_HEAD = 256
 _VOTERS = 5
 _TRIES = 50
 _MOST_USUAL = 24
@@ -47,14 +48,20 @@ class Trial:
         if refusal is not None and cause_of(refusal) not in self._explained:
             self._explained.add(cause_of(refusal))
             refusal = refusal._replace(fixes=self._fixes([*self.usual, *self.usual[:1], sample]))
-        rounds = {fault.path for fault in recorder.warnings if fault.fixes}
-        fields = []
-        for path, signature, shape, marks, extent in observation.fields:
-            kept = marks if _named(path) in rounds else marks & ~Mark.ROUNDED
-            fields.append((path, signature, shape, kept, extent))
-        return observation._replace(fields=fields, refusal=refusal)
+        rounded = {fault.path for fault in recorder.warnings if fault.fixes}
+        return observation._replace(refusal=refusal, rounded=rounded)
 
-    def choose_usual(self, record: ScanRecord, read: Callable[[int], Any]) -> None:
+    def scan(self, dataset: Any, workers: int, limit: int | None, progress: bool) -> ScanRecord:
+        """Choose the typical samples, and then try every sample with them."""
+        if is_map_style(dataset):
+            self._choose_usual(scan(dataset, workers, limit, progress), dataset.__getitem__)
+            return scan(dataset, workers, limit, progress, self)
+        samples = islice(read_stream(dataset), limit)
+        head = list(islice(samples, _HEAD))
+        self._choose_usual(scan(head, 0, None, False), head.__getitem__)
+        return scan(chain(head, samples), 0, limit, progress, self)
+
+    def _choose_usual(self, record: ScanRecord, read: Callable[[int], Any]) -> None:
         """Find a few typical samples that collate together, with every variety among them."""
         found = profiles(record)
         oddness = _oddness(record, found)
@@ -69,7 +76,7 @@ class Trial:
         votes = [sum(self._takes([a, b]) for _, b in voters) for _, a in voters]
         first, sample = voters[votes.index(max(votes))]
         chosen, self.usual = [first], [sample]
-        for holders in _varieties(record, found):
+        for holders in _varieties(found):
             if len(chosen) < _MOST_USUAL and not np.isin(chosen, holders).any():
                 best = holders[np.argsort(oddness[holders], kind="stable")[:_TRIES]]
                 for index, sample in islice(self._fitting(best, read), 1):
@@ -127,24 +134,19 @@ class Trial:
 
 
 def copied(samples: list[Sample]) -> list[Any]:
-    """Some collate functions change their input."""
+    """Copies of the samples, since some collate functions change their input."""
     try:
         return [copy.deepcopy(sample) for sample in samples]
     except Exception:  # such as a kept file handle, or a tensor with gradients
         return list(samples)
 
 
-def _named(path: FieldPath) -> FieldPath:
-    return tuple(key for key in path if key is not ITEM)
-
-
-def _varieties(record: ScanRecord, found: dict[FieldPath, Profile]) -> list[Indices]:
-    """For each signature and mark of each field, the samples that have it, most common first.
+def _varieties(found: dict[FieldPath, Profile]) -> list[Indices]:
+    """For each signature of each field, the samples that have it, most common first.
 
     Two rare kinds may each collate with the typical samples, and yet not with one another.
     """
-    groups = [group for path in found for group in record.fields[path].values()]
-    groups += [group for (_, mark), group in record.marked.items() if mark is not Mark.NONFINITE]
+    groups = [g for p in found.values() for signature, g in p.groups.items() if signature.finite]
     holders = [np.unique(group.indices()[group.shapes().all(1)]) for group in groups]
     return sorted(filter(len, holders), key=len, reverse=True)[:_MOST_VARIETIES]
 
@@ -159,8 +161,7 @@ def _oddness(record: ScanRecord, found: dict[FieldPath, Profile]) -> Any:
         for sizes in profile.shapes.T:
             _, inverse, counts = np.unique(sizes, return_inverse=True, return_counts=True)
             np.maximum.at(worst, profile.indices, 1 - counts[inverse] / counts.max())
-        for group in profile.odd.values():
-            worst[group.indices()] = 1
+        worst[profile.indices_of(profile.odd)] = 1
         if profile.swapped:
             worst[profile.swapped[0]] = 1
         oddness += worst

@@ -6,7 +6,7 @@ from typing import Any
 
 from padcollate._util.explanation import Explanation, Offer
 from padcollate._util.formatting import printable, shortened
-from padcollate.check.ranges import as_text
+from padcollate.check.describe import Extent
 
 Summary = dict[str, Any]
 
@@ -22,7 +22,7 @@ _AMPLE_BATCHES = 64
 
 
 def lines(summary: Summary, problems: list[Explanation]) -> list[tuple[str, str]]:
-    """Each line with its terminal style."""
+    """The report as text: each line with its terminal style."""
     out = [(_headline(summary, problems), "bold green" if summary["ok"] else "bold red")]
     rows = _table(summary)
     widths = [max(map(len, column)) for column in zip(*rows)]
@@ -64,6 +64,11 @@ def html(summary: Summary, problems: list[Explanation], picture: bytes | None) -
     return f"<div>{''.join(parts)}</div>"
 
 
+def range_text(extent: Extent) -> str:
+    low, high = (f"{n:.0f}" if n % 1 == 0 and abs(n) < 1e15 else f"{n:.3g}" for n in extent)
+    return low if low == high else f"{low}..{high}"
+
+
 def _headline(summary: Summary, problems: list[Explanation]) -> str:
     found = f"{len(problems) or 'no'} problem{'s' * (len(problems) != 1)}"
     return f"{summary['samples']:,} sample{'s' * (summary['samples'] != 1)} read, {found}."
@@ -82,7 +87,7 @@ def _table(summary: Summary) -> list[tuple[str, ...]]:
                 shortened(printable(field["type"]), 30),
                 field["dtype"] or "",
                 f"[{', '.join(axes)}]" if axes else "",
-                as_text(field["range"]) if field["range"] else "",
+                range_text(field["range"]) if field["range"] else "",
                 f"{waste['random']:.1%}, {waste['bucketed']:.1%}" if waste else "",
             )
         )

@@ -1,5 +1,6 @@
 """`Report`: what `check_dataset` found."""
 
+import copy
 import functools
 import warnings
 from collections import Counter
@@ -9,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from padcollate._util.checks import check_choice
-from padcollate._util.explanation import Explanation
 from padcollate._util.formatting import listed
-from padcollate.check import estimates, plot, render
-from padcollate.check.findings import Findings
+from padcollate.check import padding, render
+from padcollate.check.problems import Findings
 from padcollate.check.profile import Profile, profiles
-from padcollate.check.record import ScanRecord
+from padcollate.check.scan import ScanRecord
 from padcollate.check.suggest_collate import Fitter
 from padcollate.errors import CollateError
+from padcollate.fields import dtypes
 from padcollate.memory.segment import free_shared_bytes
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.kinds import CONTAINERS, Batch, Sample
@@ -45,12 +46,12 @@ class Report:
         found = profiles(record)
         self._profiles = list(found.values())
         self._leaves = [p for p in self._profiles if _is_listed(p)]
-        self._fitter = Fitter(found, overflowed=record.overflowed)
+        self._fitter = Fitter(found)
         judge = Findings(record, found, self._fitter)
         findings = list(judge.all(tried=tried is not None))
-        self._notes = [note.problem for note in map(judge.note, self._leaves) if note]
+        self._notes = [note for note in map(judge.note, self._leaves) if note]
         self.problems = [problem for problem, _ in findings]
-        self._explanations = {problem.message: explanation for problem, explanation in findings}
+        self._explanations = [explanation for _, explanation in findings]
 
     @property
     def ok(self) -> bool:
@@ -103,7 +104,7 @@ class Report:
         profile = self._array_field(field)
         name = path_name(profile.path) if profile.path else None
         odd = [i for p in self.problems if p.field in (name, None) for i in p.indices]
-        return plot.draw(profile, odd, self._batch_size)
+        return padding.draw(profile, odd, self._batch_size)
 
     def to_dict(self) -> dict[str, Any]:
         """Return everything in the report as a dict that JSON can hold."""
@@ -120,8 +121,8 @@ class Report:
 
     def _repr_html_(self) -> str:
         varies = any(profile.varying() for profile in self._leaves)
-        picture = plot.png(self.plot()) if varies and plot.is_available() else None
-        return render.html(self._summary(), self._explained(), picture)
+        picture = padding.png(self.plot()) if varies and padding.can_draw() else None
+        return render.html(self._summary(), self._explanations, picture)
 
     def __rich__(self) -> Any:
         from rich.text import Text
@@ -129,18 +130,14 @@ class Report:
         return Text("\n").join(Text(text, style) for text, style in self._lines())
 
     def _lines(self) -> list[tuple[str, str]]:
-        return render.lines(self._summary(), self._explained())
-
-    def _explained(self) -> list[Explanation]:
-        messages = [problem.message for problem in self.problems]
-        return [self._explanations.get(message) or Explanation(message) for message in messages]
+        return render.lines(self._summary(), self._explanations)
 
     def _summary(self) -> dict[str, Any]:
         code, nested = (_code(self.collate(nested=nested)) for nested in (False, True))
         return {
             "ok": self.ok,
             "samples": self._record.count,
-            "fields": [self._describe(profile) for profile in self._leaves],
+            "fields": copy.deepcopy(self._fields),
             "notes": [
                 {"field": _json_name(note.field), "indices": note.indices, "message": note.message}
                 for note in self._notes
@@ -154,21 +151,23 @@ class Report:
         }
 
     @functools.cached_property
-    def _padding(self) -> dict[FieldPath, estimates.Padding]:
-        """Cached, because it plans whole epochs and a notebook renders a report twice."""
-        varying = [profile for profile in self._leaves if profile.variable_axes]
-        return {p.path: estimates.padding(p, estimates.plans(p, self._batch_size)) for p in varying}
+    def _fields(self) -> list[dict[str, Any]]:
+        """A row for each field. It is cached because it plans whole epochs."""
+        return list(map(self._describe, self._leaves))
 
     def _describe(self, profile: Profile) -> dict[str, Any]:
-        waste, extents = self._padding.get(profile.path), self._record.extents.get(profile.path)
+        waste = None
+        if profile.variable_axes:
+            plans = padding.plans(profile, self._batch_size)
+            waste = {name: padding.padding_share(profile, plan) for name, plan in plans.items()}
         return {
             "field": _json_name(path_name(profile.path)) if profile.path else None,
             "type": profile.signature.type,
             "dtype": profile.signature.dtype,
             "axes": [[int(sizes.min()), int(sizes.max())] for sizes in profile.shapes.T],
-            "range": extents and list(extents.whole()),
+            "range": list(profile.extent()) if len(profile.extents) else None,
             "varying_axes": list(profile.variable_axes),
-            "padding": waste and waste._asdict(),
+            "padding": waste,
         }
 
     def _audio(self) -> dict[str, Any] | None:
@@ -177,7 +176,7 @@ class Report:
         if rated is None:
             return None
         rates = Counter[int]()
-        for signature, group in self._record.fields[rated.path].items():
+        for signature, group in rated.groups.items():
             rates[signature.rate or 0] += group.count
         channels = self._channels((*rated.path[:-1], "audio"))
         return {
@@ -197,7 +196,11 @@ class Report:
         return channels
 
     def _bytes(self, profile: Profile) -> int:
-        return estimates.largest_bytes(profile, self._batch_size)
+        """This field's part of a batch that holds its largest samples."""
+        if profile.signature.dtype is None or "sparse" in profile.signature.type:
+            return 0
+        cells = int(profile.shapes.max(0).prod()) * min(self._batch_size, len(profile.shapes))
+        return cells * dtypes.parse(profile.signature.dtype).itemsize
 
     def _array_field(self, field: Hashable) -> Profile:
         arrays = [profile for profile in self._leaves if profile.signature.rank]
@@ -214,11 +217,11 @@ class Report:
         raise CollateError(f"No array field is named {field!r}. The array fields are: {names}.")
 
 
-def notable_samples(report: Report, each: int) -> list[int]:
-    """`each` samples of every problem, one of every odd signature, and every axis's extremes."""
-    found = [index for problem in report.problems for index in problem.indices[:each]]
+def notable_samples(report: Report) -> list[int]:
+    """Three samples of every problem, one of every odd signature, and every axis's extremes."""
+    found = [index for problem in report.problems for index in problem.indices[:3]]
     for profile in report._profiles:
-        found += [int(group.indices()[0]) for group in list(profile.odd.values())[:20]]
+        found += [int(profile.groups[odd].indices()[0]) for odd in profile.odd[:20]]
         for axis in profile.varying():
             sizes = profile.shapes[:, axis]
             found += profile.indices[[sizes.argmin(), sizes.argmax()]].tolist()

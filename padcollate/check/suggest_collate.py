@@ -1,19 +1,31 @@
-"""Choose the `Collate` that fits the fields' profiles."""
+"""Choose the `Collate` that fits a dataset.
+
+A scan keeps no data, so rules are inferred from, and tried on, made-up values: a few for each
+signature that a field was seen with.
+"""
 
 import functools
-from collections.abc import Hashable, Iterator, Mapping
+import warnings
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from itertools import cycle, islice
 from typing import Any
 
+import numpy as np
+import torch
+
 from padcollate._util.explanation import Offer
-from padcollate.check.observation import ITEM
+from padcollate.check.describe import ITEM, OF_OBJECTS, OVER_FLOAT64, SCIPY, UNEVEN, Signature
 from padcollate.check.profile import Profile, Role
-from padcollate.check.signature import SCIPY, Mark
 from padcollate.collate import Collate, Each, Maybe
+from padcollate.collate.fixes.infer_rules import with_explicit_shapes
 from padcollate.collate.ruleset import entries_code
+from padcollate.errors import CollateError
+from padcollate.fields import dtypes
 from padcollate.fields.arrays import suggested_dim
 from padcollate.rules import Keep, Pad, Rule, Sparse, Stack
 from padcollate.structure.kinds import CONTAINERS, Kind
-from padcollate.structure.paths import FieldPath, exact_names, path_name, plain_key
+from padcollate.structure.paths import FieldPath, path_name, plain_key
+from padcollate.structure.walk import leaves
 
 # With more rules than this, a fix shows its own entry and not the whole `Collate`.
 _MOST_SHOWN = 20
@@ -21,56 +33,32 @@ _WIDER = {"float32": "float64", "complex64": "complex128"}
 
 
 class Fitter:
-    def __init__(self, profiles: Mapping[FieldPath, Profile], *, overflowed: bool) -> None:
+    """Makes the `Collate` for a dataset's profiles, and the code of variations on it."""
+
+    def __init__(self, profiles: Mapping[FieldPath, Profile]) -> None:
         self._profiles = profiles
-        self._overflowed = overflowed
-        self._children: dict[FieldPath, list[Profile]] = {}
-        for path, profile in profiles.items():
-            if path:
-                self._children.setdefault(path[:-1], []).append(profile)
+        usual = [profile for profile in profiles.values() if profile.role is Role.USUAL]
+        self.rules = {p.path: rule for p in usual if (rule := _fitted_rule(p)) is not None}
 
     def collate(self, *, nested: bool = False) -> Collate:
-        """`nested` also batches what is inside the lists and objects that are otherwise kept."""
-        if not nested:
-            return self._collate(self._rules)
-        rules = dict(self._rules)
-        for path, rule in self._rules.items():
-            if isinstance(rule, Keep):
-                inner = dict(self._explicit_rules(self._profiles[path]))
-                if not all(isinstance(found, Keep) for found in inner.values()):
-                    del rules[path]
-                    rules |= inner
+        """`nested` also batches the items of the lists that are otherwise kept."""
+        rules = dict(self.rules)
+        for path, rule in self.rules.items():
+            if nested and isinstance(rule, Keep):
+                rules[path] = each_rule(self._profiles[path]) or rule
         return self._collate(rules)
 
     def offer(self, purpose: str, changes: Mapping[FieldPath, Rule]) -> Offer:
         """The code of the fitted `Collate`, with some rules replaced."""
-        if len(self._rules) > _MOST_SHOWN:
+        if len(self.rules) > _MOST_SHOWN:
             named = {self._name(path, rule): rule for path, rule in changes.items()}
             return Offer(f"{purpose}, put in the dict of rules", entries_code(named))
-        kept = {p: r for p, r in self._rules.items() if not any(p[: len(c)] == c for c in changes)}
+        kept = {p: r for p, r in self.rules.items() if not any(p[: len(c)] == c for c in changes)}
         return Offer(purpose, repr(self._collate({**kept, **changes})))
-
-    def maybe(self, path: FieldPath) -> Maybe:
-        return Maybe(self._inner_rules(self._profiles[path]))
-
-    def each(self, path: FieldPath) -> Each | None:
-        """For a list whose items have been seen, and are worth batching."""
-        items = self._profiles.get((*path, ITEM))
-        if items is None or self._overflowed or not self._profiles[path].has_only_lists:
-            return None
-        rules = self._inner_rules(items, optional=items.has_none())
-        return None if isinstance(rules, Keep) else Each(rules)
-
-    @functools.cached_property
-    def _rules(self) -> dict[FieldPath, Rule]:
-        usual = [p for p in self._profiles.values() if p.role is Role.USUAL]
-        return {p.path: rule for p in usual if (rule := _rule(p)) is not None}
 
     def _collate(self, rules: Mapping[FieldPath, Rule]) -> Collate:
         # As the default, a rule reaches only samples that are arrays.
         if () in rules and self._profiles[()].signature.rank and not isinstance(rules[()], Keep):
-            return Collate(rules[()])
-        if () in rules and self._profiles[()].signature.kept_whole:
             return Collate(rules[()])
         return Collate({self._name(path, rule): rule for path, rule in rules.items()})
 
@@ -85,115 +73,133 @@ class Fitter:
     def _has_dotted_key(self) -> bool:
         return any("." in str(path[-1]) for path in self._profiles if path and path[-1] is not ITEM)
 
-    def _inner_rules(self, profile: Profile, *, optional: bool = False) -> Any:
-        if optional:
-            return self.maybe(profile.path)
-        rules = dict(self._explicit_rules(profile))
-        if profile.path in rules:
-            return rules[profile.path]
-        names = exact_names([path[len(profile.path) :] for path in rules])
-        return dict(zip(names, rules.values()))
 
-    def _explicit_rules(self, profile: Profile) -> Iterator[tuple[FieldPath, Rule]]:
-        """Rules with shapes and dtypes, for the samples in which this field has a value."""
-        path, children = profile.path, self._children.get(profile.path, [])
-        if profile.signature.kind not in CONTAINERS:
-            yield path, self.each(path) or _array_rule(profile)
-        elif not children or self._overflowed or not profile.has_one_type():
-            yield path, Keep()
-        else:
-            for child in children:
-                if child.has_none() or child.count() < profile.count(without_none=True):
-                    yield child.path, self.maybe(child.path)
-                else:
-                    yield from self._explicit_rules(child)
-
-
-def _rule(profile: Profile) -> Rule | None:
-    """None where stacking, the default, is right."""
+def _fitted_rule(profile: Profile) -> Rule | None:
+    """The plainest rule that takes a field's usual values. None stands for the default, `Stack`."""
     signature = profile.signature
-    if signature.kind in CONTAINERS:
-        return Keep() if signature.kept_whole else None
-    if signature.kind in (Kind.OTHER, Kind.NONE, Kind.EMPTY_LIST) or _has_no_dtype(profile):
-        return Keep()
-    if signature.kind is Kind.TEXT_LIST and (profile.has_empty_lists or _mixes_types(profile)):
-        return Keep()  # or a batch of only empty lists would be taken for numbers
-    if signature.type == SCIPY:
-        return _sparse(profile)
-    if signature.kind is not Kind.NUMERIC or "sparse" in signature.type:
+    if signature.kind in CONTAINERS or signature.kind is Kind.TEXT:
         return None
-    return _dense(profile)
-
-
-def _dense(profile: Profile) -> Rule | None:
-    options: dict[str, Any] = {}
-    if _needs_shape(profile):
-        options["shape"] = _pattern(profile, profile.variable_axes)
-    if _needs_dtype(profile):
-        options["dtype"] = exact_dtype(profile)
-    needs_rule = bool(options or _mixes_types(profile) or profile.variable_axes)
-    # With no rule, each item of a tuple is a field of float64, which is not rounded.
-    if Mark.ROUNDED in profile.marked and (needs_rule or Mark.NOT_A_LIST not in profile.marked):
-        options["dtype"], needs_rule = exact_dtype(profile), True
-    if not profile.variable_axes:
-        return Stack(**options) if needs_rule else None
-    if "shape" not in options and profile.signature.rank > 1:
-        options["dim"] = suggested_dim(profile.variable_axes, profile.signature.rank)
-    return Pad(**options)
-
-
-def _mixes_types(profile: Profile) -> bool:
-    """Whether some values are lists, and others tuples or arrays of strings."""
-    return 0 < profile.marked.get(Mark.NOT_A_LIST, 0) < len(profile.indices)
-
-
-def _needs_shape(profile: Profile) -> bool:
-    # With the sizes fixed, a bad sample is rejected even in a batch of equally bad ones.
-    has_bad_sizes = set(profile.varying()) - set(profile.variable_axes) or profile.swapped
-    return bool(has_bad_sizes) or (profile.has_empty_lists and profile.signature.rank > 1)
-
-
-def _needs_dtype(profile: Profile) -> bool:
-    return profile.mixes_numbers or (profile.has_empty_lists and profile.signature.dtype != "int64")
-
-
-def is_rounded(profile: Profile) -> bool:
-    """Whether float32 rounds this field. A fixed-length tuple is not: its items are float64."""
-    return Mark.ROUNDED in profile.marked and _rule(profile) is not None
-
-
-def _array_rule(profile: Profile) -> Rule:
-    signature = profile.signature
-    is_odd = any(other.kind is not Kind.NONE for other in profile.odd) or profile.swapped
-    if signature.kind is not Kind.NUMERIC or is_odd or _has_no_dtype(profile):
+    if signature.kind in (Kind.OTHER, Kind.NONE, Kind.EMPTY_LIST):
         return Keep()
+    if signature.type == SCIPY:
+        is_row = signature.rank == 1 or (signature.rank == 2 and profile.usual_size(0) == 1)
+        return Sparse(layout="csr" if is_row else "coo")
     if "sparse" in signature.type:
-        return Keep()
-    varying = profile.varying()
-    if profile.has_empty_lists:
-        varying = sorted({0, *varying})
-    options = {"shape": _pattern(profile, varying), "dtype": exact_dtype(profile)}
-    return Pad(**options) if varying else Stack(**options)  # type: ignore[arg-type]
+        return None
+    if all(found.is_array() for found in profile.usual):
+        return next(_candidates(profile))  # one dtype and rank need no trial, and may be large
+    shapes = [[profile.usual_size(axis) for axis in range(signature.rank)] for _ in range(2)]
+    for axis in profile.variable_axes:
+        shapes[0][axis] = profile.shapes[:, axis].min()
+        shapes[1][axis] = profile.shapes[:, axis].max()
+    may_be_empty = not signature.rank or not shapes[0][0]
+    usual = [found for found in profile.usual if may_be_empty or found.kind is not Kind.EMPTY_LIST]
+    values = [_made_up(found, shape) for found in usual for shape in shapes]
+    return next((rule for rule in _candidates(profile) if _takes(rule, values)), Keep())
 
 
-def _sparse(profile: Profile) -> Sparse:
-    is_row = profile.signature.rank == 1 or (
-        profile.signature.rank == 2 and profile.usual_size(0) == 1
-    )
-    return Sparse(layout="csr" if is_row else "coo")
+def _candidates(profile: Profile) -> Iterator[Rule | None]:
+    """Rules that pad a field's variable axes, from the plainest to the most explicit."""
+    free, rank = profile.variable_axes, profile.signature.rank
+    shape = tuple(None if axis in free else profile.usual_size(axis) for axis in range(rank))
+    layouts: list[dict[str, Any]] = [{"shape": shape}]
+    # With the sizes fixed, a bad sample is rejected even in a batch of equally bad ones.
+    has_bad_sizes = set(profile.varying()) - set(free) or profile.swapped
+    if not has_bad_sizes:
+        layouts.insert(0, {"dim": suggested_dim(free, rank)} if free and rank > 1 else {})
+        if not free:
+            yield None
+    if profile.signature.kind is Kind.NUMERIC:
+        rule = Pad if free else Stack
+        for layout in layouts:
+            yield rule(**layout)
+            if dtype := exact_dtype([profile.signature, *profile.usual]):
+                yield rule(**layout, dtype=dtypes.parse(dtype))
 
 
-def _pattern(profile: Profile, free: Any) -> tuple[int | None, ...]:
-    return tuple(
-        None if a in free else profile.usual_size(a) for a in range(profile.signature.rank)
-    )
+def exact_dtype(signatures: Sequence[Signature]) -> str | None:
+    """The first signature's dtype, widened to hold the numbers of all. None if no dtype can."""
+    dtype = str(signatures[0].dtype)
+    hardest = max(signature.hard_number for signature in signatures)
+    if dtype == "int64" or not hardest:
+        return dtype
+    if hardest == OVER_FLOAT64:
+        return None
+    return _WIDER.get(dtype, dtype)
 
 
-def exact_dtype(profile: Profile) -> str | None:
-    dtype = profile.signature.dtype
-    too_large = profile.mixes_numbers and Mark.OVER_FLOAT32 in profile.marked
-    return _WIDER.get(dtype or "", dtype) if too_large or Mark.ROUNDED in profile.marked else dtype
+def maybe_rule(profile: Profile) -> Rule:
+    """A `Maybe` that takes every value of a field, and its absence."""
+    return _inferred(Maybe(), [*_all_made_up(profile), None]) or Maybe(Keep())
 
 
-def _has_no_dtype(profile: Profile) -> bool:
-    return profile.mixes_numbers and Mark.OVER_FLOAT64 in profile.marked
+def each_rule(profile: Profile) -> Rule | None:
+    """An `Each` that takes every list in a field, if their items are worth batching."""
+    lists = [value for value in _all_made_up(profile) if value is not None]
+    if ITEM not in profile.children or not all(isinstance(value, list) for value in lists):
+        return None
+    rule = _inferred(Each(), [*lists, []])
+    return None if rule == Each(Keep()) else rule
+
+
+def _inferred(rule: Rule, values: list[Any]) -> Rule | None:
+    rule = with_explicit_shapes(rule, values, False)
+    return rule if _takes(rule, values) else None
+
+
+def _takes(rule: Rule | None, values: list[Any]) -> bool:
+    """Whether the values collate without a warning, and to one form together and alone."""
+    collate = Collate({} if rule is None else {"x": rule}, default=Stack())
+    forms = []
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        for batch in (values, *([value] for value in values)):
+            try:
+                parts = leaves(collate([{"x": value} for value in batch]))
+            except (CollateError, UserWarning):
+                return False
+            forms.append({p: (v.dtype, v.ndim) for p, v in parts if isinstance(v, torch.Tensor)})
+    return all(form == forms[0] for form in forms)
+
+
+def _all_made_up(profile: Profile) -> list[Any]:
+    """Values that show every signature of a field and of its parts, and each axis's extremes."""
+    parts = {key: _all_made_up(child) for key, child in profile.children.items()}
+    has_one_class = len({found.module for found in profile.groups if found.keys is not None}) == 1
+    values: list[Any] = []
+    for signature, group in profile.groups.items():
+        if signature in (UNEVEN, OF_OBJECTS):
+            # Lists of two lengths, so that their items are not taken for fields.
+            items = parts.get(ITEM, [object()])
+            values += [items, [*items, items[0]]]
+        elif signature.keys and has_one_class and signature.keys <= parts.keys():
+            keys = [key for key in parts if key in signature.keys]
+            rows = zip(*(cycle(parts[key]) for key in keys))
+            is_unnamed = signature.kind is Kind.SEQUENCE and 0 in keys
+            for row in islice(rows, max(len(parts[key]) for key in keys)):
+                values.append(row if is_unnamed else dict(zip(keys, row)))
+        else:
+            shapes = group.shapes()
+            values += [_made_up(signature, shape) for shape in (shapes.min(0), shapes.max(0))]
+    return values
+
+
+def _made_up(signature: Signature, shape: Any) -> Any:
+    """A value with this signature and shape, or an object that only `Keep` takes."""
+    if signature.kind is Kind.TEXT_LIST and signature.not_a_list:
+        return np.array([""])
+    if signature.kind is not Kind.NUMERIC or "sparse" in signature.type:
+        plain = {Kind.NONE: None, Kind.TEXT: "", Kind.TEXT_LIST: [""], Kind.EMPTY_LIST: []}
+        return plain.get(signature.kind, object())
+    if not signature.python:
+        zero = torch.zeros((), dtype=dtypes.parse(signature.dtype), device="cpu")
+        return zero.expand(list(map(int, shape)))
+    value: Any = np.zeros((), signature.dtype)[()]
+    # Only NumPy numbers give a list any other dtype.
+    if not signature.rank or signature.dtype in ("bool", "int64", "float32", "complex64"):
+        value = value.item()
+    if signature.hard_number:
+        value += signature.hard_number
+    for size in reversed(shape):
+        value = [value] * int(size)
+    return tuple(value) if signature.not_a_list else value

@@ -1,4 +1,4 @@
-"""Take batches apart and compare them."""
+"""Take batches apart and compare them, with one another or with their samples."""
 
 import hashlib
 import io
@@ -12,10 +12,24 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, unpack_sequence
 
 from padcollate.fields import dtypes, python_numbers
+from padcollate.results import ListBatch, MaybeBatch
 from padcollate.results.nested import RESULTS, has_fields
 from padcollate.structure import walk
-from padcollate.structure.kinds import NUMBERS, Batch, Kind, is_scipy_sparse, kind_of
+from padcollate.structure.kinds import (
+    CONTAINERS,
+    NUMBERS,
+    Batch,
+    Kind,
+    is_array_like,
+    is_number_tuple,
+    is_scipy_sparse,
+    kind_of,
+)
 from padcollate.structure.paths import FieldPath
+
+
+class Broken(AssertionError):
+    """A failed check, raised before the failing case has been shrunk."""
 
 
 def leaves(batch: Batch) -> Iterator[tuple[FieldPath, Any]]:
@@ -131,3 +145,61 @@ def _extends(row: Tensor, place: tuple[slice, ...]) -> bool:
     return bool(inner.size) and any(
         np.pad(inner, margins, mode).tolist() == row.tolist() for mode in ("edge", "wrap")
     )
+
+
+def check_unbinds(result: Any, values: list[Any], label: str) -> None:
+    pieces = unbind(result)
+    if len(pieces) != len(values):
+        raise Broken(f"unbinding {label} gives {len(pieces)} samples, not {len(values)}")
+    for position, (piece, value) in enumerate(zip(pieces, values)):
+        if isinstance(result, ListBatch | MaybeBatch):
+            if not holds(piece, value):
+                raise Broken(
+                    f"unbinding {label} does not give back batch position {position}. If the "
+                    "values are meant to change, pass round_trip=False"
+                )
+            continue
+        wanted = as_array(value)
+        if wanted is None or not (piece.numel() or wanted.numel()):
+            continue
+        # A PackedSequence has time first, wherever the sample had it.
+        options = (
+            [wanted.movedim(a, 0) for a in range(wanted.ndim)]
+            if hasattr(result, "batch_sizes")
+            else [wanted]
+        )
+        if not any(same_values(piece.detach().cpu(), option) for option in options):
+            raise Broken(
+                f"unbinding {label} does not give back batch position {position}: it was "
+                f"{brief(wanted)}, and is now {brief(piece)}. If the values are meant to "
+                "change, pass round_trip=False"
+            )
+
+
+def holds(got: Any, given: Any) -> bool:
+    """Whether a value that was unbound is the one that went in, as tensors and perhaps padded."""
+    if isinstance(got, Tensor):
+        return _tensor_holds(got, given)
+    if got is given or got is None or given is None:
+        return got is given
+    if isinstance(got, list | tuple) and not hasattr(got, "_fields"):
+        return len(got) == len(given) and all(map(holds, got, given))
+    if kind_of(got) in CONTAINERS and kind_of(given) in CONTAINERS:
+        parts, wanted = dict(walk.children(got)), dict(walk.children(given))
+        return wanted.keys() <= parts.keys() and all(
+            holds(v, wanted.get(k)) for k, v in parts.items()
+        )
+    return digest(got) == digest(given)
+
+
+def _tensor_holds(got: Tensor, given: Any) -> bool:
+    is_read = is_number_tuple(given) or (kind_of(given) is Kind.OTHER and is_array_like(given))
+    ours, theirs = as_array(got), as_array(np.asarray(given) if is_read else given)
+    if ours is None or theirs is None:
+        return given is None and not got.numel()
+    return not theirs.numel() or holds_padded(ours, theirs)
+
+
+def brief(tensor: Tensor) -> str:
+    first = ", ".join(f"{value:.6g}" for value in tensor.flatten()[:4].tolist())
+    return f"{list(tensor.shape)} starting [{first}]"

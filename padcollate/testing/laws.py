@@ -20,18 +20,21 @@ from padcollate.memory.allocate import poisoned
 from padcollate.results import ListBatch, MaybeBatch
 from padcollate.results.nested import RESULTS
 from padcollate.rules import Rule
+from padcollate.structure import walk
 from padcollate.structure.paths import FieldPath
 from padcollate.testing import strategies
 from padcollate.testing.compare import (
+    Broken,
     alike,
     as_array,
+    check_unbinds,
     digest,
+    holds,
     holds_padded,
     leaves,
     unbind,
 )
-from padcollate.testing.round_trip import Broken, check_unbinds, holds
-from padcollate.testing.search import find_failing, shrunk
+from padcollate.testing.strategies import find_failing, shrunk
 
 _PATTERNS = [(None,), (None, 3), (2, None), (2, None, None), (2, None, 3), (None, None), (4,)]
 _REFUSED = object()
@@ -77,69 +80,61 @@ def assert_rule_laws(
         raise AssertionError(
             f"{resolved!r} does not pickle, so spawned workers cannot use it: {error}"
         ) from error
-    laws = _Laws(resolved, twin, round_trip and not resolved._alters())
-    drawn = laws.default_batches() if batches is None else batches
-    failing = find_failing(drawn, laws.fails, examples, seed)
+    if batches is None:
+        batches = _default_batches(resolved)
+    breaches: dict[bytes, Broken] = {}
+    accepted = False
+
+    # Remembered, so that a random rule gives one answer for each batch.
+    def fails(values: list[Any]) -> bool:
+        nonlocal accepted
+        key = digest(values)
+        if key not in breaches:
+            try:
+                accepted |= _check_laws(resolved, twin, copy.deepcopy(values), round_trip)
+            except Broken as breach:
+                breaches[key] = breach
+        return key in breaches
+
+    failing = find_failing(batches, fails, examples, seed)
     if failing is not None:
-        failing = shrunk(failing, laws.fails)
-        breach = laws.breaches[digest(failing)]
+        failing = shrunk(failing, fails)
+        breach = breaches[digest(failing)]
         raise AssertionError(
             f"{resolved!r} fails a check: {breach}.\nValues: {failing!r}"
         ) from breach
-    if not laws.accepted:
+    if not accepted:
         raise AssertionError(
             f"{resolved!r} refused every batch. Pass batches= with values it takes."
         )
 
 
-class _Laws:
-    def __init__(self, rule: Rule, twin: Rule, round_trip: bool) -> None:
-        self._rule, self._twin, self._round_trip = rule, twin, round_trip
-        self.accepted = False
-        self.breaches: dict[bytes, Broken] = {}
-
-    def fails(self, values: list[Any]) -> bool:
-        key = digest(values)
-        if key not in self.breaches:
-            try:
-                self._check(copy.deepcopy(values))
-            except Broken as breach:
-                self.breaches[key] = breach
-        return key in self.breaches
-
-    def default_batches(self) -> SearchStrategy[list[Any]]:
-        if isinstance(self._rule, NestingRule):
-            return strategies.batches(_values_for(self._rule))
-        return _accepted(self._rule)[1]
-
-    def _check(self, values: list[Any]) -> None:
-        before = copy.deepcopy(values)
-        with poisoned(0x11):
-            output = _apply(self._rule, values)
-        if digest(values) != digest(before):
-            raise Broken("it changes its input")
-        if output is _REFUSED:
-            return
-        self.accepted = True
-        _check_aliasing(output, values)
-        self._check_repeats(output, values)
-        if hasattr(type(output), "with_data"):
-            _check_with_data(output)
-        if self._round_trip and isinstance(output, RESULTS):
-            check_unbinds(output, values, "its output")
-        _check_against_singles(output, [_apply(self._rule, [value]) for value in values], values)
-
-    def _check_repeats(self, output: Any, values: list[Any]) -> None:
-        for byte, breach in _REPEATS:
-            with poisoned(byte):
-                if not alike(output, _apply(self._twin, copy.deepcopy(values))):
-                    raise Broken(breach)
-        try:
-            sent = pickle.loads(pickle.dumps(output))
-        except Exception as error:
-            raise Broken(f"its output does not pickle ({error})") from error
-        if not alike(output, sent):
-            raise Broken("its output changes when it is pickled")
+def _check_laws(rule: Rule, twin: Rule, values: list[Any], round_trip: bool) -> bool:
+    """Raise `Broken` for a breach, or say whether the rule took the batch. `twin` is its copy."""
+    before = digest(values)
+    with poisoned(0x11):
+        output = _apply(rule, values)
+    if digest(values) != before:
+        raise Broken("it changes its input")
+    if output is _REFUSED:
+        return False
+    _check_aliasing(output, values)
+    for byte, breach in _REPEATS:
+        with poisoned(byte):
+            if not alike(output, _apply(twin, copy.deepcopy(values))):
+                raise Broken(breach)
+    try:
+        sent = pickle.loads(pickle.dumps(output))
+    except Exception as error:
+        raise Broken(f"its output does not pickle ({error})") from error
+    if not alike(output, sent):
+        raise Broken("its output changes when it is pickled")
+    if hasattr(type(output), "with_data"):
+        _check_with_data(output)
+    if round_trip and isinstance(output, RESULTS) and not rule._alters():
+        check_unbinds(output, values, "its output")
+    _check_against_singles(output, [_apply(rule, [value]) for value in values], values)
+    return True
 
 
 def _check_with_data(output: Any) -> None:
@@ -166,7 +161,9 @@ def _check_against_singles(output: Any, singles: list[Any], values: list[Any]) -
                 f"sizes decide its output's structure: {_structure(output, mixed)} for this "
                 f"batch, and {_structure(alone, mixed)} for position {position} alone"
             )
-        if not _independent(output, alone, position, len(values)):
+        own = dict(walk.leaves(alone, _holds_parts))
+        parts = walk.leaves(output, _holds_parts)
+        if not all(_is_independent(part, own[path], position, len(values)) for path, part in parts):
             raise Broken(f"the result for position {position} depends on its neighbours")
 
 
@@ -185,13 +182,20 @@ def _apply(rule: Rule, values: list[Any]) -> Any:
         ) from cause
 
 
-def _accepted(rule: Rule | None) -> tuple[SearchStrategy[Any], SearchStrategy[list[Any]]]:
-    """The first kind of value that a rule takes: a strategy for one, and one for a batch."""
+def _default_batches(rule: Rule) -> SearchStrategy[list[Any]]:
+    if isinstance(rule, NestingRule):
+        return strategies.batches(_values_for(rule))
+    usual, other = _accepted(rule)
+    return strategies.batches(usual) | strategies.batches(usual | other)
+
+
+def _accepted(rule: Rule | None) -> tuple[SearchStrategy[Any], SearchStrategy[Any]]:
+    """The first kind of value that a rule takes: strategies for a usual one and an odd one."""
     for probe, usual, other in _families(getattr(rule, "shape", None)):
         with contextlib.suppress(Broken):
             if rule is None or _apply(rule, probe) is not _REFUSED:
-                return usual, strategies.batches(usual) | strategies.batches(usual | other)
-    return strategies.arrays(), strategies.batches(strategies.arrays())
+                return usual, other
+    return strategies.arrays(), strategies.arrays()
 
 
 def _values_for(rule: Rule | None) -> SearchStrategy[Any]:
@@ -238,20 +242,11 @@ def _tensors(value: Any) -> Iterator[Tensor]:
             yield leaf
 
 
-def _kept(output: Any) -> Iterator[Any]:
-    """What the output holds in lists."""
-    if isinstance(output, list):
-        yield from output
-    elif isinstance(output, tuple | dict):
-        for part in output.values() if isinstance(output, dict) else output:
-            yield from _kept(part)
-
-
 def _check_aliasing(output: Any, values: list[Any]) -> None:
     # Values that are kept as they are share their memory by design.
-    given = list(_tensors(values))
-    kept = {id(tensor) for tensor in _tensors(list(_kept(output)))}
-    inputs = {tensor.untyped_storage().data_ptr() for tensor in given if id(tensor) not in kept}
+    parts = walk.leaves(output, lambda _, value: isinstance(value, tuple | dict))
+    kept = set(map(id, _tensors([part for _, part in parts if isinstance(part, list)])))
+    inputs = {t.untyped_storage().data_ptr() for t in _tensors(values) if id(t) not in kept}
     if any(tensor.untyped_storage().data_ptr() in inputs for tensor in _tensors(output)):
         raise Broken("its output shares memory with its input")
 
@@ -265,30 +260,22 @@ def _structure(value: Any, mixed: bool) -> str:
     return type(value).__name__
 
 
-def _independent(output: Any, alone: Any, position: int, count: int) -> bool:
-    """Compares every part of the output that has one entry per sample."""
-    if isinstance(output, RESULTS):
-        return _same_piece(output, alone, position, count)
-    if isinstance(output, dict):
-        return all(_independent(output[key], alone[key], position, count) for key in output)
-    if isinstance(output, tuple):
-        return all(_independent(*pair, position, count) for pair in zip(output, alone))
-    if isinstance(output, list) and len(alone) == 1:
-        return len(output) == count and alike([output[position]], alone)
-    return not isinstance(output, Tensor) or _same_row(output, alone, position, count)
+def _holds_parts(path: FieldPath, value: Any) -> bool:
+    return isinstance(value, tuple | dict) and not isinstance(value, RESULTS)
 
 
-def _same_piece(output: Any, alone: Any, position: int, count: int) -> bool:
-    pieces, own = unbind(output), unbind(alone)
-    if len(pieces) != count or len(own) != 1:
-        return False
-    if isinstance(output, ListBatch | MaybeBatch):
-        return holds(pieces[position], own[0])
-    return pieces[position].shape == own[0].shape and holds_padded(pieces[position], own[0])
-
-
-def _same_row(output: Tensor, alone: Tensor, position: int, count: int) -> bool:
-    if alone.shape[:1] != (1,) or output.shape[:1] != (count,):
-        return True  # it has no row for each sample
-    rows, row = as_array(output), as_array(alone)
-    return rows is None or row is None or holds_padded(rows[position], row[0])
+def _is_independent(part: Any, alone: Any, position: int, count: int) -> bool:
+    """Whether a sample's entry in one part of the output is as it is alone, if it has an entry."""
+    if isinstance(part, RESULTS):
+        pieces, own = unbind(part), unbind(alone)
+        if len(pieces) != count or len(own) != 1:
+            return False
+        if isinstance(part, ListBatch | MaybeBatch):
+            return holds(pieces[position], own[0])
+        return pieces[position].shape == own[0].shape and holds_padded(pieces[position], own[0])
+    if isinstance(part, list) and len(alone) == 1:
+        return len(part) == count and alike([part[position]], alone)
+    has_rows = isinstance(part, Tensor) and (part.shape[:1], alone.shape[:1]) == ((count,), (1,))
+    if has_rows and (rows := as_array(part)) is not None and (row := as_array(alone)) is not None:
+        return holds_padded(rows[position], row[0])
+    return True

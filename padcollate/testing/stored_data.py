@@ -1,4 +1,4 @@
-"""Notice a `__getitem__` that changes what its dataset stores."""
+"""Look at what a dataset stores: data that reading changes, and random generators."""
 
 import contextlib
 import random
@@ -19,6 +19,9 @@ _SAMPLES = 16
 _MAPPED_VALUES = 2**24
 _DEEPEST = 8
 _WIDEST = 200_000
+# Generators are looked for with every batch, and so less far.
+_GENERATOR_DEPTH = 4
+_GENERATOR_WIDTH = 50
 _SCALARS = (*NUMBERS, str, bytes)
 # A transform's own state, such as a running mean, is not the dataset's data.
 _NOT_DATA = (type, ModuleType, torch.nn.Module)
@@ -68,6 +71,10 @@ def _fingerprints(dataset: Any) -> Iterator[tuple[str, Any]]:
                 yield name, repr(value)
         elif isinstance(value, torch.Tensor | np.ndarray):
             yield name, _checksum(value)
+        elif inherits(type(value), "pandas", "DataFrame"):
+            yield from ((f"{name}[{k!r}]", _checksum(np.array(v))) for k, v in value.items())
+        elif inherits(type(value), "pandas", "Series"):
+            yield name, _checksum(np.array(value))
         elif depth < _DEEPEST and id(value) not in seen and not isinstance(value, _NOT_DATA):
             seen.add(id(value))
             if isinstance(value, list | tuple | dict):
@@ -83,15 +90,24 @@ def _fingerprints(dataset: Any) -> Iterator[tuple[str, Any]]:
     return visit(dataset, "dataset", len(dataset), False, 0)
 
 
+def generators(value: Any, name: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """The name and state of each random generator that `value` stores."""
+    if isinstance(value, np.random.Generator):
+        yield name, repr(value.bit_generator.state)
+    elif isinstance(value, np.random.RandomState | torch.Generator):
+        yield name, value.get_state()
+    elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        yield name, repr(value.getstate())
+    elif depth < _GENERATOR_DEPTH and not isinstance(value, type | ModuleType):
+        for label, child in islice(_children(value), _GENERATOR_WIDTH):
+            yield from generators(child, name + label, depth + 1)
+
+
 def _children(value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, list | tuple):
         return ((f"[{number}]", item) for number, item in enumerate(value))
     if isinstance(value, dict):
         return ((f"[{key!r}]", item) for key, item in value.items())
-    if inherits(type(value), "pandas", "DataFrame"):
-        return ((f"[{key!r}]", np.array(column)) for key, column in value.items())
-    if inherits(type(value), "pandas", "Series"):
-        return iter([("", np.array(value))])
     return ((f".{key}", item) for key, item in getattr(value, "__dict__", {}).items())
 
 

@@ -1,10 +1,13 @@
-"""Hypothesis strategies for variable-length data."""
+"""Hypothesis strategies for variable-length data, and the search for a failing batch."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import random
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
+from hypothesis import HealthCheck, Phase, find, settings
 from hypothesis import strategies as st
+from hypothesis.errors import NoSuchExample
 from hypothesis.strategies import SearchStrategy
 from torch import Tensor
 
@@ -14,8 +17,9 @@ from padcollate.check.report import Report, notable_samples
 from padcollate.check.scan import is_map_style
 from padcollate.fields import dtypes
 
+T = TypeVar("T")
+
 _SEEDS = st.integers(0, 2**16)
-_ODD_PER_PROBLEM = 3
 
 
 def arrays(
@@ -85,7 +89,7 @@ def dataset_batches(dataset: Any, *, max_size: int = 8) -> SearchStrategy[list[A
 
     It favours the shortest, longest and unusual samples, and reads the dataset once to find them.
     """
-    indices = index_lists(len(dataset), notable(scanned(dataset)), max_size)
+    indices = index_lists(len(dataset), notable_samples(scanned(dataset)), max_size)
     return indices.map(lambda chosen: [dataset[index] for index in chosen])
 
 
@@ -105,10 +109,6 @@ def scanned(dataset: Any) -> Report:
             "For a stream, pass list(itertools.islice(stream, 10_000))."
         )
     return check_dataset(dataset, progress=False)
-
-
-def notable(report: Report) -> list[int]:
-    return notable_samples(report, _ODD_PER_PROBLEM)
 
 
 def index_lists(total: int, favoured: list[int], max_size: int) -> SearchStrategy[list[int]]:
@@ -132,3 +132,31 @@ def _templates() -> SearchStrategy[Any]:
         ),
         max_leaves=5,
     )
+
+
+def find_failing(
+    strategy: SearchStrategy[list[T]], fails: Callable[[list[T]], bool], examples: int, seed: int
+) -> list[T] | None:
+    options = settings(
+        max_examples=check_int("examples", examples),
+        database=None,
+        deadline=None,
+        phases=(Phase.generate, Phase.shrink),
+        suppress_health_check=list(HealthCheck),
+    )
+    try:
+        return find(strategy, fails, settings=options, random=random.Random(seed))
+    except NoSuchExample:
+        return None
+
+
+def shrunk(batch: list[T], fails: Callable[[list[T]], bool]) -> list[T]:
+    """A subset of `batch` that fails, and that passes if any one member is removed."""
+    alone = next(([member] for member in batch if fails([member])), None)
+    if alone:
+        return alone
+    for place in range(len(batch)):
+        rest = batch[:place] + batch[place + 1 :]
+        if len(rest) > 1 and fails(rest):
+            return shrunk(rest, fails)
+    return batch

@@ -57,7 +57,7 @@ def get(batch, key):
 @pytest.mark.parametrize("rules", [None, {"tokens": "pad"}, "report"])
 def test_it_is_a_container(samples, rules, workers):
     report = pc.check_dataset(samples)
-    collate = report.collate(nested=True) if rules == "report" else pc.Collate(rules)
+    collate = report.collate() if rules == "report" else pc.Collate(rules)
     (batch,) = DataLoader(samples, 3, num_workers=workers, collate_fn=collate)
     assert report.ok
     assert type(batch) is (type(samples[0]) if isinstance(samples[0], Slotted | Model) else dict)
@@ -72,10 +72,11 @@ def test_keep_and_functions_receive_it_whole(samples, rules):
     assert list(map(id, kept)) == list(map(id, samples))
 
 
-def test_a_report_keeps_objects_whole_unless_asked_and_still_knows_their_lengths():
+def test_a_report_fits_the_fields_of_objects_and_knows_their_lengths():
     samples = [Slotted([7] * count, 0) for count in (1, 2, 3)]
     report = pc.check_dataset(samples)
-    assert (report.collate(), report.lengths("tokens").tolist()) == (pc.Collate("keep"), [1, 2, 3])
+    assert report.collate() == pc.Collate({"tokens": "pad"})
+    assert report.lengths("tokens").tolist() == [1, 2, 3]
 
 
 @pytest.mark.parametrize("size", [[], [2]])

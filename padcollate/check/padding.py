@@ -1,4 +1,4 @@
-"""Draw one field's lengths, and the padding that batching them makes."""
+"""Estimate the padding that batching a field makes, and draw it beside the field's lengths."""
 
 import functools
 import importlib.util
@@ -9,10 +9,10 @@ import numpy as np
 
 from padcollate._util.checks import require
 from padcollate._util.formatting import printable
-from padcollate.check import estimates
 from padcollate.check.profile import Profile
 from padcollate.sampling.lengths import Indices
-from padcollate.sampling.plan import Plan
+from padcollate.sampling.plan import Plan, random_for, shuffled
+from padcollate.sampling.samplers import BucketBatchSampler
 from padcollate.structure.paths import path_label
 
 if TYPE_CHECKING:
@@ -24,7 +24,29 @@ _BATCHES = 10
 _LABELLED = 5
 
 
-def is_available() -> bool:
+def plans(profile: Profile, batch_size: int) -> dict[str, Plan]:
+    """Random and bucketed batches, as positions in the profile."""
+    sizes = profile.shapes[:, profile.length_axes()]
+    total = len(sizes)
+    offsets = np.append(np.arange(0, total, batch_size), total)
+    lengths = sizes[:, 0] if sizes.shape[1] == 1 else sizes
+    batches = list(BucketBatchSampler(lengths, batch_size=batch_size, rank=0, world_size=1))
+    return {
+        "random": Plan(shuffled(random_for(0), total), offsets),
+        "bucketed": Plan.of_sizes(np.concatenate(batches), list(map(len, batches))),
+    }
+
+
+def padding_share(profile: Profile, plan: Plan) -> float:
+    """The share of the batches' cells that would hold no data."""
+    sizes = profile.shapes[:, profile.length_axes()]
+    cells = plan.sizes.astype(np.float64)
+    for column in sizes.T:
+        cells *= plan.reduce(np.maximum, column)
+    return float(1 - sizes.prod(1).sum() / cells.sum()) if cells.any() else 0.0
+
+
+def can_draw() -> bool:
     return importlib.util.find_spec("matplotlib") is not None
 
 
@@ -34,16 +56,13 @@ def draw(profile: Profile, odd: list[int], batch_size: int) -> "Figure":
     figure: Any = module.Figure(figsize=(12, 3.6), layout="constrained")
     figure._repr_png_ = functools.partial(png, figure)
     spread, *panels = figure.subplots(1, 3)
-    lengths = estimates.lengths_of(profile)
+    lengths = profile.shapes[:, profile.length_axes()].prod(1)
     _spread(spread, profile, lengths, np.isin(profile.indices, odd))
-    plans = estimates.plans(profile, batch_size)
-    wastes = estimates.padding(profile, plans)
-    for axes, name, waste, plan in zip(panels, ("Random", "Bucketed"), wastes, plans):
+    for axes, (name, plan) in zip(panels, plans(profile, batch_size).items()):
         _batches(axes, lengths, plan, batch_size)
-        axes.set_title(f"{name}: {waste:.1%} padding")
-    panels[-1].legend(loc="upper right")
-    for axes in panels:
+        axes.set_title(f"{name.title()}: {padding_share(profile, plan):.1%} padding")
         axes.set_ylim(0, max(1, lengths.max()) * 1.3)
+    panels[-1].legend(loc="upper right")
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
     drawn: Figure = figure
