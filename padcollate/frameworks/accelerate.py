@@ -29,7 +29,7 @@ def processes() -> int:
 
 def is_prepared(loader: Any) -> bool:
     if isinstance(loader, Preparable):
-        return loader._preparation is not None
+        return loader._is_prepared
     return inherits(type(loader), "accelerate", "DataLoaderStateMixin")
 
 
@@ -48,7 +48,10 @@ class Preparable:
 
     dataset: Any
     _progress: Any
-    _preparation: "Preparation | None" = None
+    _ranks: Any
+    _is_prepared = False
+    # Where a prepared loader puts its batches, or None.
+    device: Any = None
     # Whether `len()` has counted all ranks' batches (True) or this rank's (False), if it has run.
     _counted_all: bool | None = None
 
@@ -61,18 +64,50 @@ class Preparable:
         accelerator = _imported("accelerator", "Accelerator")
         call = callers.locals_of(getattr(accelerator, "prepare_data_loader", None))
         # On XLA the batches must come through Accelerate's own loader.
-        if call and self._preparation is None and call["self"].distributed_type != "XLA":
-            self._preparation = Preparation(self, call["self"], call["device_placement"])
-        return self._preparation is not None
+        if call and not self._is_prepared and call["self"].distributed_type != "XLA":
+            self._prepare(call["self"], call["device_placement"])
+        return self._is_prepared
 
     @_is_accelerate_prepared.setter
     def _is_accelerate_prepared(self, value: bool) -> None:
         """`prepare` sets it after it has read it."""
 
+    def _prepare(self, accelerator: Any, places_batches: bool | None) -> None:
+        """Take the device and the ranks from the accelerator."""
+        for option in ("split_batches", "dispatch_batches"):
+            if getattr(accelerator, option):
+                raise ValueError(
+                    f"{option}=True would cut each batch up between the processes. Leave it out: "
+                    "the loader gives every process its own batches, so batch_size and budget are "
+                    "those of one process."
+                )
+        if not isinstance(self.dataset, IterableDataset):
+            self._progress.check_in_order("Accelerate")
+        if self._counted_all is False:
+            warnings.warn(
+                "This loader's len() has counted one rank's batches. A scheduler that is sized by "
+                "that and then prepared ends too soon. Make the loader without shard=True or "
+                "rank, and prepare it before its first pass.",
+                stacklevel=2,
+            )
+        rank, ranks = _place(accelerator)
+        self._ranks.assign(rank, ranks, accelerator.even_batches or ranks == 1)
+        if places_batches is None:
+            places_batches = accelerator.device_placement
+        if places_batches:
+            self.device = accelerator.device
+        self._non_blocking = accelerator.non_blocking
+        self._is_prepared = True
+
+    def _on_device(self, batch: Batch) -> Batch:
+        if not self._is_prepared or self.device is None:
+            return batch
+        return _imported("utils", "send_to_device")(batch, self.device, self._non_blocking)
+
     def _length(self) -> int:
         """A prepared scheduler steps once for each rank, and so expects all ranks' batches."""
         schedule = self._progress.schedule
-        if self._preparation is not None or processes() == 1 or schedule.ranks.shard is False:
+        if self._is_prepared or processes() == 1 or schedule.ranks.shard is False:
             return int(schedule.length())
         # transformers' Trainer prepares no scheduler, and need not prepare the loader.
         is_trainers = callers.is_inside(
@@ -83,7 +118,7 @@ class Preparable:
         return int(schedule.length() * (processes() if self._counted_all else 1))
 
     def _check_unprepared_length(self) -> None:
-        if self._preparation is None and self._counted_all:
+        if not self._is_prepared and self._counted_all:
             self._counted_all = None
             warnings.warn(
                 "This loader gives one rank's share, and its len() has counted the batches of all "
@@ -95,11 +130,6 @@ class Preparable:
     # `skip_first_batches` builds another loader from these. See `take_over_skipping`.
     iteration = rng_types = torch_device_mesh = None
     _drop_last = _non_blocking = False
-
-    @property
-    def device(self) -> Any:
-        """Where a prepared loader puts its batches, or None."""
-        return self._preparation and self._preparation.device
 
     @property
     def synchronized_generator(self) -> Any:
@@ -118,39 +148,6 @@ class Preparable:
                 "which goes on from its state after accelerator.load_state."
             )
         return _imported("data_loader", "DataLoaderShard")
-
-
-class Preparation:
-    """What a loader takes from the accelerator that prepares it."""
-
-    def __init__(self, loader: Any, accelerator: Any, places_batches: bool | None) -> None:
-        for option in ("split_batches", "dispatch_batches"):
-            if getattr(accelerator, option):
-                raise ValueError(
-                    f"{option}=True would cut each batch up between the processes. Leave it out: "
-                    "the loader gives every process its own batches, so batch_size and budget are "
-                    "those of one process."
-                )
-        if not isinstance(loader.dataset, IterableDataset):
-            loader._progress.check_in_order("Accelerate")
-        if loader._counted_all is False:
-            warnings.warn(
-                "This loader's len() has counted one rank's batches. A scheduler that is sized by "
-                "that and then prepared ends too soon. Make the loader without shard=True or "
-                "rank, and prepare it before its first pass.",
-                stacklevel=2,
-            )
-        if places_batches is None:
-            places_batches = accelerator.device_placement
-        self.device = accelerator.device if places_batches else None
-        self._non_blocking = accelerator.non_blocking
-        rank, ranks = _place(accelerator)
-        loader._ranks.assign(rank, ranks, accelerator.even_batches or ranks == 1)
-
-    def moved(self, batch: Batch) -> Batch:
-        if self.device is None:
-            return batch
-        return _imported("utils", "send_to_device")(batch, self.device, self._non_blocking)
 
 
 def _place(accelerator: Any) -> tuple[int, int]:

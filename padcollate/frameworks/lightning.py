@@ -4,7 +4,7 @@ Lightning hands a loader no reference to the trainer, so it is found among the c
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -110,33 +110,19 @@ def steps_trained(trainer: Any) -> int:
     return int(trainer.fit_loop.epoch_loop.batch_progress.total.processed)
 
 
-def set_epoch(progress: Any, epoch: int) -> None:
-    """Answer Lightning's call of a map-style loader's `set_epoch`, which comes before each pass."""
-    trainer = _choose_epoch(progress, epoch, _start)
-    if trainer is not None:
-        progress.schedule.check_equal_steps()
-
-
-def set_stream_epoch(progress: Any, epoch: int) -> None:
-    """The same for a stream's loader, from which it may have read a batch already."""
-    trainer = _choose_epoch(progress, epoch, _start_stream)
-    if trainer is not None and progress.has_stale_peek():
-        iter(private(trainer.fit_loop, "_data_fetcher"))
-
-
-def _choose_epoch(progress: Any, epoch: int, start: Callable[[Any, Any, int], None]) -> Any:
-    """Return the trainer, if it is about to train."""
+def set_epoch(progress: Any, epoch: int, *, is_stream: bool = False) -> None:
+    """Answer Lightning's call of a loader's `set_epoch`, which comes before each pass."""
     trainer = calling_trainer()
     if trainer is None:
-        return None  # Fabric counts from 0 again after a resume, and the loader does not
+        return  # Fabric counts from 0 again after a resume, and the loader does not
     if trainer.world_size > 1 and not isinstance(trainer.strategy.reduce, _ExactReduce):
         trainer.strategy.reduce = _ExactReduce(trainer.strategy.reduce)
     if not trainer.training:
         progress.start_at(epoch)
-        return None
+        return
     _load_dropped_state(trainer, progress)
     if epoch == progress.trainers_epoch:
-        return None  # it has called both the sampler and the batch sampler
+        return  # it has called both the sampler and the batch sampler
     follows_last = progress.trainers_epoch == epoch - 1 and not progress.is_chosen
     progress.trainers_epoch = epoch
     if trainer.overfit_batches:
@@ -145,8 +131,12 @@ def _choose_epoch(progress: Any, epoch: int, start: Callable[[Any, Any, int], No
         progress.leave_resumed_epoch()
     else:
         share_seed(progress)
-        start(trainer, progress, epoch)
-    return trainer
+        _start(trainer, progress, epoch, is_stream)
+
+    if not is_stream:
+        progress.schedule.check_equal_steps()
+    elif progress.has_stale_peek():  # it has read a batch before it chose the epoch
+        iter(private(trainer.fit_loop, "_data_fetcher"))
 
 
 def _steps_done(trainer: Any, progress: Any) -> int:
@@ -164,48 +154,28 @@ def _steps_done(trainer: Any, progress: Any) -> int:
     return int(batches.current.processed) if loop.restarting else 0
 
 
-def _start_anew(batches: Any, progress: Any, epoch: int, is_mid_epoch: bool) -> None:
-    progress.start_at(epoch)
-    if is_mid_epoch:
-        warnings.warn(
-            "The checkpoint does not say which samples of its epoch are done, so that epoch "
-            "starts again.",
-            stacklevel=2,
-        )
-        _set_count(batches, 0)
-
-
-def _start_stream(trainer: Any, progress: Any, epoch: int) -> None:
-    loop = trainer.fit_loop.epoch_loop
-    batches, done = loop.batch_progress, _steps_done(trainer, progress)
-    is_mid_epoch = done > 0 and not batches.is_last_batch
-    if not progress.is_resuming:
-        _start_anew(batches, progress, epoch, is_mid_epoch)
-    elif is_mid_epoch:
-        progress.resume_epoch()
-    elif batches.total.processed:
-        progress.leave_resumed_epoch()
-    if done and batches.is_last_batch and loop.restarted_on_train_batch_end:
-        # It has moved on to the next epoch, and would take that one as finished too.
-        batches.is_last_batch = False
-        _set_count(batches, 0)
-
-
-def _start(trainer: Any, progress: Any, epoch: int) -> None:
+def _start(trainer: Any, progress: Any, epoch: int, is_stream: bool) -> None:
     """Begin a trainer's first epoch with this loader, which may be the rest of one."""
     loop = trainer.fit_loop.epoch_loop
     batches, length = loop.batch_progress, trainer.num_training_batches
     done = _steps_done(trainer, progress)
     is_mid_epoch = done > 0 and not batches.is_last_batch
 
-    if not progress.is_resuming:
-        _start_anew(batches, progress, epoch, is_mid_epoch)
+    if progress.loaded is None:
+        progress.start_at(epoch)
+        if is_mid_epoch:
+            warnings.warn(
+                "The checkpoint does not say which samples of its epoch are done, so that epoch "
+                "starts again.",
+                stacklevel=2,
+            )
+            _set_count(batches, 0)
     elif is_mid_epoch:
-        steps_left = progress.resume_epoch()
+        progress.resume_epoch()
         # It ends the epoch when its count reaches len(), however the rest has been planned.
-        if length == progress.schedule.length():
-            _set_count(batches, length - steps_left)
-    elif done:
+        if not is_stream and length == progress.schedule.length():
+            _set_count(batches, length - progress.steps_left())
+    elif done and not is_stream:
         # The epoch's last batch is done. Unless it moves on at once, it may ask for one more.
         _set_count(batches, length)
         if loop.restarted_on_train_batch_end:
@@ -214,6 +184,10 @@ def _start(trainer: Any, progress: Any, epoch: int) -> None:
             progress.resume_epoch()
     elif batches.total.processed:
         progress.leave_resumed_epoch()
+    if is_stream and done and batches.is_last_batch and loop.restarted_on_train_batch_end:
+        # It has moved on to the next epoch, and would take that one as finished too.
+        batches.is_last_batch = False
+        _set_count(batches, 0)
 
 
 def share_seed(progress: Any) -> None:
@@ -223,7 +197,7 @@ def share_seed(progress: Any) -> None:
         return
     seeds = _base_seeds.setdefault(trainer, {})
     for place in _places(_stateful_loaders(trainer), progress):
-        if not progress.is_resuming:
+        if progress.loaded is None:
             progress.base_seed = seeds.get(place, progress.base_seed)
         seeds[place] = progress.base_seed
 

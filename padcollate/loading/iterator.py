@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 
 from torch.utils.data import Subset
 
-from padcollate._util.generators import hashed, seeds_for
+from padcollate._util.generators import KeptGenerators, hashed, seed_generators, seeds_for
 from padcollate.frameworks import accelerate, lightning
-from padcollate.loading.draws import SeededIndices, read_seeded
 from padcollate.loading.meeting import meeting_for
 from padcollate.loading.progress import Progress
+from padcollate.loading.reader import SeededIndices
 from padcollate.sampling.ranks import process_group
 from padcollate.structure.kinds import Batch
 
@@ -56,8 +56,7 @@ class PassIterator(ABC):
             self._is_begun = True
         self._progress.reading = self._pass
         batch = self._next_batch()
-        preparation = self._loader._preparation
-        return batch if preparation is None else preparation.moved(batch)
+        return self._loader._on_device(batch)
 
     def __del__(self) -> None:
         if self._is_open:
@@ -86,6 +85,8 @@ class PassIterator(ABC):
         self._interrupted = progress.held_pass()  # if this is a peek inside a loop
         self._loads = progress.loads
         self._open()
+        if self._loader._is_prepared:
+            self._status = accelerate.PassStatus(self._pass)
         self._pass.is_held = self._is_open = True
         progress.peeks += 1
         if progress.peeks == _MANY_PEEKS and self._loader._shuffles:
@@ -145,9 +146,8 @@ class LoaderIterator(PassIterator):
         job = process_group()
         self._rank = job.rank if job and progress.schedule.ranks.is_whole else place.rank or 0
         self._batches: Iterator[Batch] | None = None
-        if loader._preparation is not None:
+        if loader._is_prepared:
             self._pass.remainder = progress.schedule.remainder(self._pass.steps)
-            self._status = accelerate.PassStatus(self._pass)
         lightning.record_indices(loader.batch_sampler, map(self._indices_of, self._own))
 
     def _begin(self) -> None:
@@ -189,7 +189,9 @@ class LoaderIterator(PassIterator):
             if loader.num_workers:
                 batch = next(self._batches)
             else:
-                batch = read_seeded(self._batches, seeds_for(self._key, self._next))
+                with KeptGenerators():  # the training loop's are left as they were
+                    seed_generators(seeds_for(self._key, self._next))
+                    batch = next(self._batches)
         except StopIteration as error:  # it would silently end the epoch
             self._pass_over(error)
             raise RuntimeError("The dataset or collate function raised StopIteration.") from error

@@ -9,10 +9,9 @@ from torch.utils.data import DataLoader
 
 from padcollate.frameworks.accelerate import Preparable
 from padcollate.frameworks.lightning import LoaderSampler
-from padcollate.loading.draws import BaseSeed
 from padcollate.loading.gathering import restored_on_ranks
 from padcollate.loading.iterator import LoaderIterator
-from padcollate.loading.progress import Progress
+from padcollate.loading.progress import BaseSeed, Progress
 from padcollate.loading.reader import Reader
 from padcollate.sampling.samplers import EpochSampler, plain_schedule
 from padcollate.sampling.schedule import Stats
@@ -89,9 +88,10 @@ class Loader(Preparable, DataLoader[Batch]):
         self._progress.arrives_in_order = not self.num_workers or options.get("in_order", True)
         # DataLoader refuses to have these set.
         vars(self).update(
-            sampler=LoaderSampler(batch_sampler), batch_size=schedule.plain_batch_size
+            sampler=LoaderSampler(batch_sampler),
+            batch_size=schedule.plain_batch_size,
+            drop_last=schedule.shuffling.drop_last,
         )
-        vars(self).update(drop_last=schedule.shuffling.drop_last)
 
     @property
     def epoch(self) -> int:
@@ -186,7 +186,7 @@ class Loader(Preparable, DataLoader[Batch]):
     def _pass_to_save(self) -> Any:
         """The pass that a state is in the middle of, or None."""
         # Accelerate saves every prepared loader, and an evaluation that was left must start again.
-        if self._preparation is not None and not self._shuffles:
+        if self._is_prepared and not self._shuffles:
             return self._progress.held_pass()
         return self._progress.unfinished_pass()
 

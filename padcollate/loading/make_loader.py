@@ -9,14 +9,19 @@ from torch.utils.data import DataLoader, IterableDataset
 from padcollate.collate import Collate
 from padcollate.loading.loader import Loader
 from padcollate.loading.measuring import measure_fields, read_keys
-from padcollate.loading.ordering import Ordering
 from padcollate.loading.rule_rounding import rounding_options
 from padcollate.loading.streaming.loader import stream_loader
 from padcollate.rules import Rule
 from padcollate.sampling.lengths import Oversized, as_fields
 from padcollate.sampling.plan import Method
 from padcollate.sampling.ranks import LoaderRanks
-from padcollate.sampling.samplers import EpochSampler, plain_schedule
+from padcollate.sampling.samplers import (
+    BucketBatchSampler,
+    EpochSampler,
+    PackingBatchSampler,
+    plain_schedule,
+)
+from padcollate.streams.datasets import Stream
 from padcollate.structure.kinds import Batch, Sample
 
 CollateSpec = Callable[[list[Sample]], Batch] | str | Mapping[Any, Any] | None
@@ -24,6 +29,7 @@ CollateSpec = Callable[[list[Sample]], Batch] | str | Mapping[Any, Any] | None
 # The options that a pass to measure samples shares with the loader.
 _WORKER_OPTIONS = ("num_workers", "worker_init_fn", "multiprocessing_context", "timeout")
 _SAMPLER_OPTIONS = ("sampler", "batch_sampler")
+_ALSO_FOR_PACKING = {"method", "oversized", "rows"}
 
 
 def make_loader(
@@ -98,41 +104,54 @@ def make_loader(
     if "collate_fn" in loader_options:
         raise TypeError("Pass the collate function as make_loader's second argument.")
     collate_fn = as_collate(collate)
-    ordering = Ordering(
-        batch_size=batch_size,
-        lengths=lengths,
-        budget=budget,
-        capacity=capacity,
-        shuffle=False if shuffle is None else shuffle,
-        seed=seed,
-        ranks=LoaderRanks(shard, rank, world_size),
-        drop_last=drop_last,
-        choosing=_given(
-            weights=weights, samples_per_epoch=samples_per_epoch, groups=groups, distinct=distinct
-        ),
-        bucketing=_given(
-            rows=rows,
-            method=method,
-            pool_batches=pool_batches,
-            multiple_of=multiple_of,
-            boundaries=boundaries,
-            largest_first=largest_first,
-            oversized=oversized,
-        ),
+    ranks = LoaderRanks(shard, rank, world_size)
+    limits = _given(batch_size=batch_size, lengths=lengths, budget=budget, capacity=capacity)
+    choosing = _given(
+        weights=weights, samples_per_epoch=samples_per_epoch, groups=groups, distinct=distinct
     )
-    ordering.check(dataset, loader_options)
+    bucketing = _given(
+        rows=rows,
+        method=method,
+        pool_batches=pool_batches,
+        multiple_of=multiple_of,
+        boundaries=boundaries,
+        largest_first=largest_first,
+        oversized=oversized,
+    )
     samplers = _given(**{name: loader_options.pop(name, None) for name in _SAMPLER_OPTIONS})
-    if isinstance(dataset, IterableDataset) and not samplers:
-        given = {"collate_fn": collate_fn, "drop_last": drop_last, "ranks": ordering.ranks}
-        return stream_loader(dataset, batch_size, shuffle, seed, **given, **loader_options)
+
+    _check_bucketing(bucketing, limits)
+    if isinstance(dataset, IterableDataset):
+        _check_for_iterable(dataset, limits | choosing, shuffle)
+    elif capacity is not None:
+        _check_for_packing(limits, bucketing, drop_last)
+    else:
+        _check_has_size(dataset, limits, samplers)
+
+    loader_options["collate_fn"] = collate_fn
     if samplers:
+        asks_for_share = not ranks.is_default and not ranks.is_whole
+        chooses_order = lengths is not None or choosing or shuffle or asks_for_share
+        if chooses_order and not isinstance(dataset, IterableDataset):
+            raise ValueError(
+                f"{next(iter(samplers))} would choose the order, and so would lengths, weights, "
+                "groups, distinct, shuffle, shard or rank. Give one or the other."
+            )
         if "batch_sampler" not in samplers or batch_size is not None:
             samplers["batch_size"] = batch_size
-        options = {"collate_fn": collate_fn, "drop_last": drop_last, **samplers, **loader_options}
-        return cast(Loader, DataLoader(dataset, **options))
-    workers = {key: loader_options[key] for key in _WORKER_OPTIONS if key in loader_options}
-    sampler = _batch_sampler(dataset, collate_fn, ordering, workers)
-    return Loader(dataset, batch_sampler=sampler, collate_fn=collate_fn, **loader_options)
+        return cast(Loader, DataLoader(dataset, drop_last=drop_last, **samplers, **loader_options))
+    if isinstance(dataset, IterableDataset):
+        loader_options |= {"batch_size": batch_size, "drop_last": drop_last}
+        return stream_loader(dataset, ranks, shuffle, seed, loader_options)
+
+    shuffle = False if shuffle is None else shuffle
+    shuffling: dict[str, Any] = {"shuffle": shuffle, "seed": seed, "drop_last": drop_last}
+    if batch_size is not None and lengths is None and not choosing:
+        sampler = EpochSampler(plain_schedule(len(dataset), batch_size, ranks, **shuffling))
+    else:
+        options = limits | choosing | bucketing | shuffling | {"shard": ranks}
+        sampler = _batch_sampler(dataset, options, loader_options)
+    return Loader(dataset, batch_sampler=sampler, **loader_options)
 
 
 def _given(**options: Any) -> dict[str, Any]:
@@ -140,32 +159,31 @@ def _given(**options: Any) -> dict[str, Any]:
 
 
 def _batch_sampler(
-    dataset: Any, collate: Any, ordering: Ordering, workers: Mapping[str, Any]
+    dataset: Any, options: dict[str, Any], loader_options: Mapping[str, Any]
 ) -> EpochSampler:
-    if ordering.lengths is None and not ordering.choosing:
-        assert ordering.batch_size is not None
-        shuffling = {name: getattr(ordering, name) for name in ("shuffle", "seed", "drop_last")}
-        schedule = plain_schedule(len(dataset), ordering.batch_size, ordering.ranks, **shuffling)
-        return EpochSampler(schedule)
-    found: dict[str, Any] = {
-        option: read_keys(dataset, name, workers)
-        for option in ("groups", "distinct")
-        if type(name := ordering.choosing.get(option)) in (str, int)
-    }
-    if ordering.lengths is None:
-        return ordering.batch_sampler(np.ones(len(dataset), np.int64), **found)
+    """Make the sampler, once the dataset and the collate rule have completed its `options`."""
+    workers = {key: loader_options[key] for key in _WORKER_OPTIONS if key in loader_options}
+    for option in ("groups", "distinct"):
+        if type(options.get(option)) in (str, int):
+            options[option] = read_keys(dataset, options[option], workers)
+    if "lengths" not in options:
+        return BucketBatchSampler(np.ones(len(dataset), np.int64), **options)
     # As arrays, since an iterator can be read only once.
-    fields = as_fields(_measured(dataset, ordering.lengths, workers))
+    fields = as_fields(_measured(dataset, options.pop("lengths"), workers))
     arrays = {name: np.stack(axes, 1) if axes[1:] else axes[0] for name, axes in fields.items()}
     if (count := len(next(iter(arrays.values())))) != len(dataset):
         raise ValueError(
             f"There are {count:,} lengths for {len(dataset):,} samples. "
             "Give one for each, in dataset order."
         )
-    if ordering.capacity is None:
-        given = ordering.bucketing | {"budget": ordering.budget}
-        found |= rounding_options(dataset, collate, fields, given, workers)
-    return ordering.batch_sampler(arrays.get(None, arrays), **found)
+    lengths: Any = arrays.get(None, arrays)
+    if "capacity" in options:
+        del options["drop_last"]
+        return PackingBatchSampler(lengths, **options)
+    given = _given(multiple_of=options.get("multiple_of"), boundaries=options.get("boundaries"))
+    given["budget"] = options.get("budget")
+    options |= rounding_options(dataset, loader_options["collate_fn"], fields, given, workers)
+    return BucketBatchSampler(lengths, **options)
 
 
 def as_collate(collate: CollateSpec) -> Callable[[list[Sample]], Batch]:
@@ -188,3 +206,48 @@ def _is_field_name(value: Any, samples: int) -> bool:
     if isinstance(value, tuple):
         return any(isinstance(key, str) for key in value) if value else samples > 0
     return isinstance(value, str) or type(value) is int
+
+
+def _check_bucketing(bucketing: Mapping[str, Any], limits: Mapping[str, Any]) -> None:
+    if "rows" in bucketing and "capacity" not in limits:
+        raise ValueError("rows is the number of packed rows in a batch: pass capacity too.")
+    if bucketing and "lengths" not in limits:
+        raise ValueError(f"{next(iter(bucketing))} is an option for bucketing: pass lengths too.")
+
+
+def _check_for_iterable(dataset: Any, given: Mapping[str, Any], shuffle: bool | None) -> None:
+    is_batched = isinstance(dataset, Stream)
+    refused = [option for option in given if is_batched or option != "batch_size"]
+    if not is_batched and shuffle:
+        refused.append("shuffle")
+    if not is_batched and "batch_size" not in given:
+        refused.append("a missing batch_size")
+    if refused:
+        raise ValueError(
+            f"An iterable dataset cannot be loaded with {refused[0]}. BucketStream and "
+            "PackingStream batch and shuffle one, and take those options themselves."
+        )
+
+
+def _check_for_packing(
+    limits: Mapping[str, Any], bucketing: Mapping[str, Any], drop_last: bool
+) -> None:
+    if limits.keys() != {"lengths", "capacity"}:
+        raise ValueError("capacity needs lengths, and takes the place of batch_size and budget.")
+    if extra := bucketing.keys() - _ALSO_FOR_PACKING:
+        raise ValueError(f"{min(extra)} is an option for bucketing, and capacity packs.")
+    if drop_last:
+        raise ValueError(
+            "drop_last has no meaning with capacity: packed batches differ in their number of "
+            "samples by design, and every rank gets the same number of them. Leave it out."
+        )
+
+
+def _check_has_size(dataset: Any, limits: Mapping[str, Any], samplers: Mapping[str, Any]) -> None:
+    if "batch_size" not in limits and "budget" not in limits and "batch_sampler" not in samplers:
+        raise ValueError("make_loader needs batch_size, or budget with lengths.")
+    if "budget" in limits and "lengths" not in limits:
+        known = "[one per sample], or a field's name"
+        if hasattr(type(dataset), "lengths"):
+            known = "dataset.lengths"
+        raise ValueError(f"A budget is in the unit of the samples' lengths: pass lengths={known}.")

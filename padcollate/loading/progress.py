@@ -1,14 +1,44 @@
 """Where a `Loader` is: its next epoch, its running pass, and any state that it has loaded."""
 
 import dataclasses
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from padcollate._util.generators import hashed
 from padcollate.frameworks import accelerate, lightning, torchdata
-from padcollate.loading.draws import BaseSeed
 from padcollate.sampling import states
 from padcollate.sampling.schedule import Schedule
 from padcollate.sampling.states import Epochs, Pass
+
+_loaders = itertools.count()
+
+
+class BaseSeed:
+    """The text that all of one loader's draws come from."""
+
+    def __init__(self, generator: torch.Generator | None) -> None:
+        generator = generator or torch.default_generator
+        drawn = torch.randint(2**62, (), generator=generator, device=generator.device)
+        self._value = hashed(int(drawn)).hex()
+        # Until a program seeds it, torch has a random seed of 64 bits.
+        self._is_unseeded = generator is torch.default_generator and torch.initial_seed() >= 2**32
+        self._number = next(_loaders)
+
+    @property
+    def value(self) -> str:
+        # A program that seeds torch only after it has made its loaders must be repeatable too.
+        if self._is_unseeded and torch.initial_seed() < 2**32:
+            self._value = hashed(torch.initial_seed(), self._number).hex()
+        self._is_unseeded = False
+        return self._value
+
+    @value.setter
+    def value(self, value: str) -> None:
+        self._value = value
+        self._is_unseeded = False
 
 
 class LoadedState:
@@ -29,7 +59,7 @@ class LoadedState:
 
 
 class LoopProgress:
-    """What any `Loader` knows of the loops that read it."""
+    """The rules for epochs and loaded states that hold for any `Loader`, a stream's included."""
 
     base_seed: BaseSeed
     # A state, which is kept until a pass has begun.
@@ -37,6 +67,8 @@ class LoopProgress:
     # The latest pass that has used up its epoch, and the one that gave the latest batch.
     latest: Any
     reading: Any
+    # The next pass's epoch, and whether `set_epoch` has chosen it.
+    epoch: Any
     is_chosen: Any
     # How many states have been loaded. A pass cannot go on after another.
     loads = 0
@@ -46,10 +78,6 @@ class LoopProgress:
     is_in_first_step = False
     # The epoch that Lightning last said it was starting.
     trainers_epoch: int | None = None
-
-    @property
-    def is_resuming(self) -> bool:
-        return self.loaded is not None
 
     def held_pass(self) -> Any:
         """The pass that a loop is in the middle of, or None."""
@@ -62,6 +90,42 @@ class LoopProgress:
         """That, or a pass that its loop has left early, until another epoch is chosen."""
         was_left = self.latest is not None and not self.latest.has_ended and not self.is_chosen
         return self.held_pass() or (self.latest if was_left else None)
+
+    def loaded_place(self) -> Any:
+        """The loaded state's `epoch`, with its `is_begun` and `is_over`."""
+        raise NotImplementedError
+
+    def count_from(self, epoch: int) -> None:
+        self.epoch = epoch
+        self.is_chosen = False
+
+    def go_on_from(self, loaded: Any, base_seed: str | None) -> None:
+        """Take a state. One from an epoch's last batch starts the next epoch."""
+        self.loaded = loaded
+        self.loads += 1
+        place = self.loaded_place()
+        self.count_from(place.epoch + (place.is_begun and place.is_over))
+        self.latest = self.reading = self.trainers_epoch = None
+        if base_seed is not None:
+            self.base_seed.value = base_seed
+        lightning.share_seed(self)
+
+    def resumes_mid_epoch(self) -> bool:
+        if self.loaded is None:
+            return False
+        place = self.loaded_place()
+        return bool(place.is_begun and not place.is_over)
+
+    def resume_epoch(self) -> None:
+        """Make the next pass the rest of the loaded state's epoch, even if nothing is left."""
+        self.count_from(self.loaded_place().epoch)
+
+    def leave_resumed_epoch(self) -> None:
+        """Go on to a whole epoch, for a trainer that counts the state's own as finished."""
+        if self.loaded is not None:
+            place = self.loaded_place()
+            self.count_from(place.epoch + place.is_begun)
+            self.loaded = None
 
 
 @dataclass(kw_only=True)
@@ -80,7 +144,7 @@ class Progress(Epochs, LoopProgress):
 
     def start_at(self, epoch: int, skip_batches: int = 0) -> None:
         if skip_batches and self.loaded and self.loaded.epoch == epoch:
-            resumed = self.loaded.next_pass(self.schedule)
+            resumed = self.loaded_place()
             # A count says nothing of batches that have been planned again. The state does.
             if resumed.planned is not None or resumed.position == skip_batches:
                 skip_batches = 0
@@ -136,36 +200,14 @@ class Progress(Epochs, LoopProgress):
         state = states.checked(state, self.schedule, "loader")
         if not isinstance(base_seed := state.get("base_seed"), str | None):
             raise ValueError(f"The state's base_seed must be a text, not {base_seed!r:.60}.")
-        loaded = LoadedState(self.schedule, state, later_steps)
-
-        running = loaded.next_pass(self.schedule)
-        is_finished = running.is_begun and running.is_over
-        self.loaded = loaded
-        self.loads += 1
-        self.epoch = loaded.epoch + is_finished
+        self.go_on_from(LoadedState(self.schedule, state, later_steps), base_seed)
         self.skip = 0
-        self.is_chosen = False
-        self.latest = self.reading = self.trainers_epoch = None
-        if base_seed is not None:
-            self.base_seed.value = base_seed
-        lightning.share_seed(self)
 
-    def resumes_mid_epoch(self) -> bool:
-        if self.loaded is None:
-            return False
-        running = self.loaded.next_pass(self.schedule)
-        return running.is_begun and not running.is_over
-
-    def resume_epoch(self) -> int:
-        """Make the next pass the rest of the loaded state's epoch, and return its steps."""
+    def loaded_place(self) -> Pass:
         assert self.loaded is not None
-        self.epoch = self.loaded.epoch
+        return self.loaded.next_pass(self.schedule)
+
+    def steps_left(self) -> int:
+        """Those of the next pass."""
         running = self.upcoming()
         return len(running.steps.numbers) - running.position
-
-    def leave_resumed_epoch(self) -> None:
-        """Go on to a whole epoch, for a trainer that counts the state's own as finished."""
-        if self.loaded is not None:
-            self.epoch = self.loaded.epoch + self.loaded.next_pass(self.schedule).is_begun
-            self.is_chosen = False
-            self.loaded = None

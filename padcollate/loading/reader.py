@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from padcollate._compat import torch_private
+from padcollate._util.generators import Seeds, seed_generators
 
 # The options of `DataLoader` that say how batches are read, and not which.
 _CHOOSING = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last")
@@ -58,3 +59,22 @@ class _Source:
 
     def __iter__(self) -> Iterator[list[int]]:
         return self.batches
+
+
+class SeededIndices(list[int]):
+    """A batch's indices. A worker that unpickles them is about to read them, and is seeded.
+
+    A wrapper around the dataset would hide it from `get_worker_info().dataset`.
+    """
+
+    def __init__(self, indices: list[int], seeds: Seeds) -> None:
+        super().__init__(indices)
+        self._seeds = seeds
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _in_worker, (list(self), self._seeds)
+
+
+def _in_worker(indices: list[int], seeds: Seeds) -> list[int]:
+    seed_generators(seeds)
+    return indices

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 
 from padcollate._util.generators import hashed
-from padcollate.frameworks import accelerate, lightning
+from padcollate.frameworks import lightning
 from padcollate.loading.iterator import PassIterator
 from padcollate.loading.meeting import meeting_for
 from padcollate.loading.reader import Reader
-from padcollate.loading.streaming.positions import Position, settings_of
-from padcollate.loading.streaming.progress import StreamPass, StreamProgress
+from padcollate.loading.streaming.positions import Position, StreamPass, StreamProgress, settings_of
 from padcollate.loading.streaming.workers import Start, Ticket, Workers
 from padcollate.sampling.ranks import Place, process_group
 from padcollate.streams.exchange import NO_BATCH, BalancedStep, Ending, Exchange
@@ -28,7 +27,7 @@ _DIFFERENT = (
 
 
 class StreamLoaderIterator(PassIterator):
-    """Unlike a map-style loader's first batch, a stream's needs all the ranks."""
+    """A pass over an iterable dataset. Even its first batch needs all the ranks."""
 
     _progress: StreamProgress
     _pass: StreamPass
@@ -44,8 +43,8 @@ class StreamLoaderIterator(PassIterator):
         self._has_failed = False
         self._loaded = progress.upcoming()
         self._sightings = Sightings()
-        settings = settings_of(loader._recipe, seat)
-        self._position = Position(progress.epoch, 0, [], [], [])
+        settings = settings_of(loader.recipe, seat)
+        self._position = Position(progress.epoch, 0)
         if self._loaded is not None:
             self._position = self._loaded.position
         self._meet(settings)
@@ -61,8 +60,6 @@ class StreamLoaderIterator(PassIterator):
         self._pass = StreamPass(self._position, settings, trainer)
         progress.note_peek()
         self._ahead: list[tuple[Any, Position]] = []
-        if loader._preparation is not None:
-            self._status = accelerate.PassStatus(self._pass)
 
     def _counts_at_once(self) -> bool:
         # Lightning reads a loader with no len() before it has chosen the epoch.
@@ -77,7 +74,7 @@ class StreamLoaderIterator(PassIterator):
         try:
             batch, position = self._ahead.pop() if self._ahead else self._step()
             # Accelerate must know at the last batch that it is the last.
-            if batch is not NO_BATCH and self._loader._preparation is not None:
+            if batch is not NO_BATCH and self._loader._is_prepared:
                 self._ahead.append(self._step())
                 position = position._replace(is_over=self._ahead[0][0] is NO_BATCH)
         except BaseException:
@@ -103,7 +100,7 @@ class StreamLoaderIterator(PassIterator):
 
     def _meet(self, settings: dict[str, Any]) -> None:
         """Wait for the other ranks, and compare what they are about to read."""
-        loader, seat, recipe = self._loader, self._seat, self._loader._recipe
+        loader, seat, recipe = self._loader, self._seat, self._loader.recipe
         if seat.ranks == 1 or (meeting := meeting_for(Place(seat.rank, seat.ranks))) is None:
             return
         facts = settings | {"the epoch": self._position.epoch, "the step": self._position.steps}
@@ -113,6 +110,7 @@ class StreamLoaderIterator(PassIterator):
         shares = "".join(mark.share for own in self._position.marks for mark in own)
         meeting.agree(facts | {"the state's digest": zlib.crc32(shares.encode())}, None, _DIFFERENT)
         self._exchange = Exchange(loader._group)
+        # Not in the meeting, which keeps apart the processes that read the same share.
         base_seed = self._progress.base_seed
         base_seed.value = self._exchange.gather(0, lambda: base_seed.value)[0]
         self._exchange.join_as(seat.rank, seat.ranks)
@@ -142,7 +140,7 @@ class StreamLoaderIterator(PassIterator):
 
     def _open_own_shares(self) -> dict[str, Any]:
         loader, seat, epoch = self._loader, self._seat, self._position.epoch
-        recipe: Recipe = loader._recipe
+        recipe: Recipe = loader.recipe
         base_seed = self._progress.base_seed.value
         if self._loaded is not None and self._loaded.is_mid_epoch:
             marks, turn, mean = self._loaded.start(recipe, seat)
@@ -164,7 +162,7 @@ class StreamLoaderIterator(PassIterator):
         # A peek inside a loop must not take that loop's persistent workers.
         reader = loader._reader if self._interrupted is None else Reader()
         self._workers = Workers(loader, reader, starts, turn)
-        replies = self._workers.first_replies()
+        tickets = self._workers.first_tickets()
         is_needed = layout.owner is not None or seat.rank == 0 or self._exchange is None
         source = is_needed and (list(recipe.source.identity().items()), recipe.source.sizes())
         return {
@@ -172,8 +170,8 @@ class StreamLoaderIterator(PassIterator):
             "turn": turn,
             "mean": mean,
             "source": source,
-            "sightings": [seen for reply in replies for seen in reply.ticket.sightings],
-            "planned": [reply.planned for reply in replies],
+            "sightings": [seen for ticket in tickets for seen in ticket.sightings],
+            "planned": [ticket.planned for ticket in tickets],
         }
 
     def _step(self) -> tuple[Any, Position]:
@@ -201,6 +199,6 @@ class StreamLoaderIterator(PassIterator):
         loader = self._loader
         if loader.drop_last:
             return "drop"
-        is_training = torch.is_grad_enabled() if loader._trains is None else loader._trains
-        is_gathered = loader._preparation is not None and loader._recipe.ranks.fills
+        is_training = torch.is_grad_enabled() if loader.trains is None else loader.trains
+        is_gathered = loader._is_prepared and loader.recipe.ranks.fills
         return "fill" if is_training or is_gathered else "uneven"

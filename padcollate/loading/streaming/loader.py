@@ -10,25 +10,18 @@ from torch.utils.data import DataLoader
 from padcollate._compat.datasets_private import shuffle_seeds
 from padcollate._util.checks import check_int
 from padcollate.frameworks import accelerate, lightning
-from padcollate.loading.draws import BaseSeed
 from padcollate.loading.loader import Loader
+from padcollate.loading.progress import BaseSeed
 from padcollate.loading.reader import Reader
 from padcollate.loading.streaming import positions
 from padcollate.loading.streaming.iterator import StreamLoaderIterator
-from padcollate.loading.streaming.positions import Position, SavedPosition
-from padcollate.loading.streaming.progress import StreamProgress
+from padcollate.loading.streaming.positions import Position, SavedPosition, StreamProgress
 from padcollate.sampling.ranks import LoaderRanks
 from padcollate.streams.datasets import Stream
 from padcollate.streams.exchange import place_in
 from padcollate.streams.passes import Passes
 from padcollate.streams.reading import Recipe, Seat
 from padcollate.streams.source import Source, is_table
-
-
-class StreamOptions(NamedTuple):
-    recipe: Recipe
-    # Whether its last step is filled with copies. None does that while gradients are on.
-    trains: bool | None
 
 
 class StreamStats(NamedTuple):
@@ -39,18 +32,23 @@ class StreamStats(NamedTuple):
 
 
 class StreamLoader(Loader):
+    """The `Loader` of an iterable dataset. `Loader`'s docstring says how it differs."""
+
     _progress: StreamProgress = None  # type: ignore[assignment]
     # The process group that `even_steps` was given.
     _group: Any = None
 
-    def __init__(self, dataset: Any, *, stream_options: StreamOptions, **options: Any) -> None:
+    def __init__(
+        self, dataset: Any, *, recipe: Recipe, trains: bool | None, **options: Any
+    ) -> None:
         """To predict, Lightning builds a second loader from the first one's public attributes."""
         drop_last = options.pop("drop_last", False)
         DataLoader.__init__(self, dataset, **options)
-        self.stream_options = stream_options
-        self._recipe, self._trains = stream_options
+        self.recipe = recipe
+        # Whether its last step is filled with copies. None does that while gradients are on.
+        self.trains = trains
         self._reader = Reader()
-        self._progress = StreamProgress(self._recipe.passes, BaseSeed(self.generator))
+        self._progress = StreamProgress(self.recipe.passes, BaseSeed(self.generator))
         # DataLoader refuses to have these set.
         vars(self).update(sampler=self._progress, drop_last=drop_last)
 
@@ -65,11 +63,12 @@ class StreamLoader(Loader):
             return positions.saved(running.position, running.settings, base_seed)
         if (loaded := progress.upcoming()) is not None:
             return loaded.state(base_seed)
-        settings = positions.settings_of(self._recipe, self._seat())
-        return positions.saved(Position(progress.epoch, 0, [], [], []), settings, base_seed)
+        settings = positions.settings_of(self.recipe, self._seat())
+        return positions.saved(Position(progress.epoch, 0), settings, base_seed)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._progress.load(SavedPosition(state, self._recipe, self._seat()))
+        loaded = SavedPosition(state, self.recipe, self._seat())
+        self._progress.go_on_from(loaded, loaded.base_seed)
 
     def restore_order(self, outputs: Any) -> NoReturn:
         raise TypeError(
@@ -91,44 +90,43 @@ class StreamLoader(Loader):
         if not isinstance(self.dataset, Sized) or lightning.is_calling():
             raise TypeError("A stream's loader has no len().")
         seat, count = self._seat(), len(self.dataset)
-        is_shared = self._preparation is not None or accelerate.processes() == 1
-        ranks = seat.ranks if is_shared and not self._recipe.source.is_own else 1
+        is_shared = self._is_prepared or accelerate.processes() == 1
+        ranks = seat.ranks if is_shared and not self.recipe.source.is_own else 1
         readers = ranks * max(1, seat.workers)
-        sizes = [len(range(n, count, readers)) / self._recipe.buffer_size for n in range(readers)]
+        sizes = [len(range(n, count, readers)) / self.recipe.buffer_size for n in range(readers)]
         whole: Any = math.floor if self.drop_last else math.ceil
         return int(whole(sum(map(whole, sizes)) / ranks))
 
     @property
     def _ranks(self) -> LoaderRanks:
-        return self._recipe.ranks
+        return self.recipe.ranks
 
     @property
     def _shuffles(self) -> bool:
-        return self._trains is not False
+        return self.trains is not False
 
     def _shares_ranks(self) -> bool:
         """An evaluation of each rank's own source needs no other rank, unless it is gathered."""
-        is_alone = self._recipe.source.is_own and self._trains is False
-        return not self._ranks.is_whole and not (is_alone and self._preparation is None)
+        is_alone = self.recipe.source.is_own and self.trains is False
+        return not self._ranks.is_whole and not (is_alone and not self._is_prepared)
 
     def _seat(self) -> Seat:
         rank, ranks = self._ranks.place() if self._shares_ranks() else (0, 1)
-        if self._group is not None and self._recipe.source.is_own:
+        if self._group is not None and self.recipe.source.is_own:
             rank, ranks = place_in(self._group)
         return Seat(rank or 0, ranks, 0, self.num_workers)
 
     def _with_even_steps(self, drop_last: bool, group: Any) -> "StreamLoader":
         """What `even_steps` gives for this loader, whose steps are equal already."""
         even = copy.copy(self)
-        vars(even).update(_trains=True, _group=group, drop_last=drop_last or self.drop_last)
+        vars(even).update(trains=True, _group=group, drop_last=drop_last or self.drop_last)
         return even
 
 
 def stream_loader(
-    dataset: Any, batch_size: int | None, shuffle: bool | None, seed: int, **options: Any
+    dataset: Any, ranks: LoaderRanks, shuffle: bool | None, seed: int, options: dict[str, Any]
 ) -> StreamLoader:
-    """`options` are those of `DataLoader`, and `ranks`."""
-    ranks: LoaderRanks = options.pop("ranks")
+    """`options` are those of `DataLoader`."""
     if isinstance(dataset, Stream):
         recipe = dataset._recipe
         if shuffle not in (None, recipe.shuffle):  # its passes are not the stream's epochs
@@ -137,7 +135,7 @@ def stream_loader(
         recipe = recipe._replace(seed=seed or recipe.seed, ranks=ranks)
         shuffle = recipe.shuffle
     else:
-        batch_size = check_int("batch_size", batch_size)
+        batch_size = check_int("batch_size", options["batch_size"])
         # In any epoch but the first, a table would reorder its shards.
         keeps_order = shuffle is False or (is_table(dataset) and not shuffle_seeds(dataset))
         forward_epoch = False if keeps_order else None
@@ -145,8 +143,7 @@ def stream_loader(
         limits = {"stream": "plain", "batch_size": batch_size, "drop_last": options["drop_last"]}
         ranks = LoaderRanks(None) if ranks.is_whole else ranks
         recipe = Recipe(source, _one, None, limits, batch_size, True, seed, None, ranks, Passes())
-    stream_options = StreamOptions(recipe, shuffle)
-    return StreamLoader(dataset, stream_options=stream_options, batch_size=batch_size, **options)
+    return StreamLoader(dataset, recipe=recipe, trains=shuffle, **options)
 
 
 def _one(sample: Any) -> int:

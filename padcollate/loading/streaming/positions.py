@@ -1,16 +1,20 @@
-"""Where all the readers of an epoch are, and the JSON state that records it.
+"""Where a stream's loader and all its readers are, and the JSON state that records it.
 
 Every rank sees every reader's tickets, so any rank's state serves for all.
 """
 
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from padcollate._util.checks import check_int
-from padcollate.frameworks import torchdata
+from padcollate.frameworks import lightning, torchdata
+from padcollate.loading.progress import BaseSeed, LoopProgress
 from padcollate.loading.streaming.workers import Ticket
 from padcollate.sampling.saved import DAMAGED, check_format, check_settings, plain
+from padcollate.sampling.states import LoopPass
 from padcollate.streams import iterator
+from padcollate.streams.passes import Passes
 from padcollate.streams.reading import Recipe, Seat
 from padcollate.streams.shares import ShareMark, work_left
 from padcollate.streams.source import START_ANEW
@@ -25,6 +29,8 @@ _FIXED = ("seed", "shuffle", "split")
 _BARE_KEYS = ("ran_out", "ended")
 _OTHER_STREAM = "The state belongs to another stream"
 _ADVICE = f"Build the stream as before, or {START_ANEW}"
+# Lightning may have read one batch ahead of a step that it has not finished.
+_MOST_UNTRAINED = 2
 
 
 class Position(NamedTuple):
@@ -34,15 +40,19 @@ class Position(NamedTuple):
     steps: int
     # For each rank: its workers' marks, and the worker whose batch is next. Without a process
     # group, the marks of other ranks are not known.
-    marks: list[list[ShareMark]]
-    turns: list[int]
+    marks: Sequence[list[ShareMark]] = ()
+    turns: Sequence[int] = ()
     # For each rank's own source, or for the one that all have: its identity and its files' sizes.
-    sources: list[Any]
+    sources: Sequence[Any] = ()
     mean_batch_size: float | None = None
     is_over: bool = False
     # The samples in this rank's latest batch that count, and in all ranks' if it has copies.
     samples: int = 0
     remainder: int = -1
+
+    @property
+    def is_begun(self) -> bool:
+        return self.steps > 0
 
     def after(
         self, notes: Iterable[tuple[int, list[Ticket]]], is_last: bool, samples: int, remainder: int
@@ -68,20 +78,22 @@ def settings_of(recipe: Recipe, seat: Seat) -> dict[str, Any]:
 
 def saved(position: Position, settings: dict[str, Any], base_seed: str) -> dict[str, Any]:
     """It has the same keys at any step, as torch.distributed.checkpoint needs."""
-    is_running = position.steps > 0 and not position.is_over
-    return {
+    state: dict[str, Any] = {
         "version": FORMAT_VERSION,
         "epoch": position.epoch,
         "steps": position.steps,
-        "readers": [[mark.text() for mark in own] for own in position.marks]
-        if is_running
-        else None,
-        "turns": list(position.turns) if is_running else None,
-        "sources": [list(source) for source in position.sources] if is_running else None,
+        "readers": None,
+        "turns": None,
+        "sources": None,
         "mean_batch_size": position.mean_batch_size,
         "base_seed": base_seed,
         "settings": settings,
     }
+    if position.is_begun and not position.is_over:
+        state["readers"] = [[mark.text() for mark in own] for own in position.marks]
+        state["turns"] = list(position.turns)
+        state["sources"] = [list(source) for source in position.sources]
+    return state
 
 
 class SavedPosition:
@@ -89,6 +101,7 @@ class SavedPosition:
 
     def __init__(self, state: Any, recipe: Recipe, seat: Seat) -> None:
         self._state = state
+        self._seat_at_load = seat
         # From a StatefulDataLoader: the states of this rank's workers.
         self._workers: list[dict[str, Any]] = []
         self.base_seed: str | None = None
@@ -136,7 +149,8 @@ class SavedPosition:
                 "The state was saved with no process group, so it knows only its own rank's place. "
                 "Load each rank's own state, with the same workers, ranks and limits."
             )
-        self._check_source(recipe, seat)
+        if seat != self._seat_at_load:
+            self._check_source(recipe, seat)
         if is_same:
             return needed[0], position.turns[seat.rank], position.mean_batch_size
         work = work_left(mark for own in needed for mark in own)
@@ -162,7 +176,7 @@ class SavedPosition:
         is_over = all(worker["ended"] for worker in self._workers) and not state.get("ran_out")
         steps = state.get("steps", steps)
         epoch = check_int("The state's epoch", self._workers[0]["epoch"], least=0)
-        self.position = Position(epoch, max(steps, is_over), [], [turn], [], is_over=is_over)
+        self.position = Position(epoch, max(steps, is_over), turns=[turn], is_over=is_over)
         self.settings = settings_of(recipe, seat)
         if self._workers[0]["settings"].get("world_size") == seat.ranks:
             self._checkpoints_marks(recipe, seat)
@@ -181,7 +195,7 @@ def _position(state: dict[str, Any]) -> Position:
     epoch = check_int("The state's epoch", state["epoch"], least=0)
     steps = check_int("The state's steps", state["steps"], least=0)
     if state["readers"] is None:
-        return Position(epoch, steps, [], [], [], is_over=steps > 0)
+        return Position(epoch, steps, is_over=steps > 0)
     try:
         marks = [list(map(ShareMark.of_text, own)) for own in state["readers"]]
         ranks, workers = state["settings"]["world_size"], state["settings"]["workers"]
@@ -195,3 +209,120 @@ def _position(state: dict[str, Any]) -> Position:
     if not is_whole:
         raise ValueError(DAMAGED)
     return Position(epoch, steps, marks, state["turns"], state["sources"], state["mean_batch_size"])
+
+
+class StreamPass(LoopPass):
+    """One pass of a stream's loader, and the positions that a state may have to go back to."""
+
+    position: Position
+
+    def __init__(self, position: Position, settings: dict[str, Any], trainer: Any) -> None:
+        self.epoch = position.epoch
+        self.position = position
+        self.settings = settings
+        # A Lightning trainer that reads ahead, and its count of steps as this pass began.
+        self._trainer = trainer
+        self._first_step = position.steps
+        self._trainers_steps: int | None = None
+        self._recent = deque([position], maxlen=_MOST_UNTRAINED + 2)
+
+    @property
+    def is_over(self) -> bool:
+        return self.position.is_over
+
+    @property
+    def remainder(self) -> int:
+        return self.position.remainder
+
+    def move_to(self, position: Position) -> None:
+        self.position = position
+        self._recent.append(position)
+
+    def begin(self) -> None:
+        if self._trainer is not None:
+            self._trainers_steps = lightning.steps_trained(self._trainer)
+
+    def trained(self) -> Position | None:
+        """If Lightning has read batches that it has not trained on, the position before those."""
+        steps = self.position.steps - lightning.untrained_batches()
+        if self._trainer is not None:
+            steps = self._first_step
+        if self._trainer is not None and self._trainers_steps is not None:
+            steps += lightning.steps_trained(self._trainer) - self._trainers_steps
+        if steps >= self.position.steps:
+            return None
+        return next(position for position in self._recent if position.steps >= steps)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_trainer": None, "is_held": False}
+
+
+class StreamProgress(LoopProgress):
+    """The epochs of a stream's loader. They are the stream's own, whose `set_epoch` works too."""
+
+    latest: StreamPass | None = None
+    reading: StreamPass | None = None
+    loaded: SavedPosition | None = None
+    mean_batch_size: float | None = None
+    _peeked: tuple[Any, ...] | None = None
+
+    def __init__(self, passes: Passes, base_seed: BaseSeed) -> None:
+        self._passes = passes
+        self.base_seed = base_seed
+
+    @property
+    def epoch(self) -> int:
+        return self._passes.epoch()
+
+    @property
+    def is_chosen(self) -> bool:
+        return self._passes.is_chosen
+
+    def set_epoch(self, epoch: int) -> None:
+        """As the loader's `sampler`, which is where Lightning looks for this."""
+        if lightning.is_calling():
+            lightning.set_epoch(self, epoch, is_stream=True)
+        else:
+            self.start_at(epoch)
+
+    def start_at(self, epoch: int) -> None:
+        self._passes.choose(epoch)
+        self.peeks = 0
+
+    def upcoming(self) -> SavedPosition | None:
+        """The state that the next pass goes on from."""
+        return self.loaded if self.loaded and self.loaded.position.epoch == self.epoch else None
+
+    def follow(self, running: StreamPass) -> None:
+        """Count on from this pass, unless another epoch has been chosen to come after it."""
+        if not self.is_chosen or self.epoch == running.epoch:
+            self.count_from(running.epoch + 1)
+        running.begin()
+        self.latest = self.reading = running
+        self.loaded = self._peeked = None
+        self.peeks = 0
+
+    def loaded_place(self) -> Position:
+        assert self.loaded is not None
+        return self.loaded.position
+
+    def count_from(self, epoch: int) -> None:
+        self._passes.set_next(epoch)
+        self._passes.is_chosen = False
+
+    def has_stale_peek(self) -> bool:
+        """Whether a first batch has been read that the next pass would not begin with."""
+        return self._peeked not in (None, self._start())
+
+    def note_peek(self) -> None:
+        self._peeked = self._start()
+
+    def _start(self) -> tuple[Any, ...]:
+        """What the next pass's batches depend on."""
+        loaded = self.upcoming()
+        return (
+            self.epoch,
+            bool(loaded and loaded.position.is_begun),
+            self.loads,
+            self.base_seed.value,
+        )

@@ -44,13 +44,8 @@ class Ticket(NamedTuple):
     mark: ShareMark
     samples: int
     sightings: list[Sighting]
-
-
-class Reply(NamedTuple):
-    batch: Batch
     # The samples and the batches of the worker's buffer.
     planned: tuple[int, int]
-    ticket: Ticket
 
 
 @dataclass
@@ -64,7 +59,7 @@ class BatchServer:
     _reader: ShareReader | None = field(default=None, compare=False)
 
     def __getitems__(self, request: list[Start]) -> tuple[Any, ...] | None:
-        """A `Reply`, in plain tuples, which are quicker to pickle."""
+        """A batch and its `Ticket`'s fields, in plain tuples, which are quicker to pickle."""
         if request:
             (self._start,) = request
             self._reader = ShareReader(self.recipe, *self._start[:3])
@@ -76,7 +71,7 @@ class BatchServer:
         batch = self._collated(samples, reader.batches_given) if samples else None
         self._reader = None if reader.mark.is_last else reader
         new = tuple(reader.mark.since(before))
-        return batch, reader.planned, new, len(samples), reader.take_sightings()
+        return batch, new, len(samples), reader.take_sightings(), reader.planned
 
     def _collated(self, samples: list[Any], number: int) -> Batch:
         if not self._may_draw:
@@ -87,10 +82,12 @@ class BatchServer:
 
 
 class Workers:
+    """This rank's readers in one pass."""
+
     def __init__(self, loader: Any, reader: Reader, starts: list[Start], turn: int) -> None:
         """The worker `turn` gives the first batch."""
         server = BatchServer(
-            loader.dataset, loader._recipe, loader.collate_fn, loader.worker_init_fn
+            loader.dataset, loader.recipe, loader.collate_fn, loader.worker_init_fn
         )
         requests = itertools.chain(([start] for start in starts), itertools.repeat([]))
         self._replies: Iterator[Any] = reader.start(
@@ -104,32 +101,32 @@ class Workers:
         )
         self._reader = reader
         self._senders = itertools.cycle(range(len(starts)))
-        self._received: list[deque[Reply]] = [deque() for _ in starts]
+        self._received: list[deque[tuple[Batch, Ticket]]] = [deque() for _ in starts]
         order = [*starts[turn:], *starts[:turn]]
         self._turns = deque(start.seat.worker for start in order if not start.mark.is_last)
 
-    def first_replies(self) -> list[Reply]:
+    def first_tickets(self) -> list[Ticket]:
         """Wait for each worker's first batch, which stays to be read."""
-        return [self._wait_for(worker)[0] for worker in self._turns]
+        return [self._wait_for(worker)[0][1] for worker in self._turns]
 
     def read(self) -> tuple[Any, list[Ticket]]:
         """The next batch with its number of samples, or `NO_BATCH`, and the tickets up to it."""
         tickets = []
         while self._turns:
             worker = self._turns.popleft()
-            reply = self._wait_for(worker).popleft()
-            tickets.append(reply.ticket)
-            if not reply.ticket.mark.is_last:
+            batch, ticket = self._wait_for(worker).popleft()
+            tickets.append(ticket)
+            if not ticket.mark.is_last:
                 self._turns.append(worker)
-            if reply.ticket.samples:
-                return (reply.batch, reply.ticket.samples), tickets
+            if ticket.samples:
+                return (batch, ticket.samples), tickets
         return NO_BATCH, tickets
 
     def stop(self) -> None:
         torch_private.stop_workers(self._replies)
         self._reader.forget_workers()
 
-    def _wait_for(self, worker: int) -> deque[Reply]:
+    def _wait_for(self, worker: int) -> deque[tuple[Batch, Ticket]]:
         while not self._received[worker]:
             try:
                 reply = next(self._replies)
@@ -139,9 +136,9 @@ class Workers:
                 ) from error
             sender = next(self._senders)
             if reply is not None:
-                batch, planned, mark, samples, sightings = reply
-                ticket = Ticket(sender, ShareMark._make(mark), samples, sightings)
-                self._received[sender].append(Reply(batch, planned, ticket))
+                batch, mark, *facts = reply
+                ticket = Ticket(sender, ShareMark._make(mark), *facts)
+                self._received[sender].append((batch, ticket))
         return self._received[worker]
 
 
