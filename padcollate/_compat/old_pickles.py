@@ -11,7 +11,7 @@ MOVED: dict[str, dict[str, str]] = {
     # From 0.1.0.
     "audio.augment": {"audio.features.augment": "SpecAugment"},
     "audio.framing": {"audio.features.framing": "Framing"},
-    "audio.mel": {"audio.features.mel": "LogMel MelSpectrogram MFCC"},
+    "audio.mel": {"audio.features.spectrogram": "LogMel MelSpectrogram MFCC"},
     "audio.pad_features": {"audio.features.pad_features": "PadFeatures"},
     "audio.spectrogram": {"audio.features.spectrogram": "Spectrogram"},
     "buffers.transport": {"memory.transport": "_from_bytes _from_sparse_parts"},
@@ -21,6 +21,9 @@ MOVED: dict[str, dict[str, str]] = {
     "collate.each": {"collate.nested.each": "Each"},
     "collate.maybe": {"collate.nested.maybe": "Maybe"},
     "collate.nesting": {"collate.nesting_rule": "_unpickle"},
+    # From 0.3.0.
+    "audio.features.mel": {"audio.features.spectrogram": "LogMel MelSpectrogram MFCC"},
+    "audio.features.whisper": {"audio.features.spectrogram": "WhisperFraming WhisperLogMel"},
     # Python imports this on the way to the module that was in it.
     "buffers": {},
 }

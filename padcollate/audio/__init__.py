@@ -3,10 +3,14 @@
 from padcollate.audio.corpora.files import AudioFiles
 from padcollate.audio.features.augment import SpecAugment
 from padcollate.audio.features.kaldi import KaldiFbank
-from padcollate.audio.features.mel import MFCC, LogMel, MelSpectrogram
 from padcollate.audio.features.pad_features import PadFeatures
-from padcollate.audio.features.spectrogram import Spectrogram
-from padcollate.audio.features.whisper import WhisperLogMel
+from padcollate.audio.features.spectrogram import (
+    MFCC,
+    LogMel,
+    MelSpectrogram,
+    Spectrogram,
+    WhisperLogMel,
+)
 from padcollate.audio.reading.decode import load
 from padcollate.audio.reading.limits import AudioLimits
 from padcollate.errors import AudioError

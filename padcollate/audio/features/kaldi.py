@@ -70,7 +70,7 @@ class KaldiFbank(FrameTransform):
         super().__init__()
         self._rate = rate = check_int("sample_rate", sample_rate)
         self._shown = {"sample_rate": rate}
-        bands = self._count("num_mel_bins", num_mel_bins)
+        bands = self._record("num_mel_bins", check_int("num_mel_bins", num_mel_bins))
         width = self._samples("frame_length", frame_length, least=2)
         hop = self._samples("frame_shift", frame_shift, least=1)
         self._scale = self._number("scale", scale)
@@ -104,7 +104,8 @@ class KaldiFbank(FrameTransform):
             )
         low = self._number("low_freq", low_freq, or_zero=True)
         high = self._signed("high_freq", high_freq)
-        high += rate / 2 if high <= 0 else 0
+        if high <= 0:
+            high += rate / 2
         if not low < high <= rate / 2:
             raise ValueError(
                 f"low_freq={low_freq} and high_freq={high_freq} give bands from {low:g} to "
@@ -150,7 +151,8 @@ class KaldiFbank(FrameTransform):
             energy = kernels.floored_log(source.square().sum(1)[None] * gain, self._energy_floor)
         power = kernels.magnitude(torch.fft.rfft(windowed, self._fft_size), self._power, windowed)
         bands = self._sum_bands(power)
-        bands = kernels.floored_log(bands, _FLOOR) if self._use_log else bands
+        if self._use_log:
+            bands = kernels.floored_log(bands, _FLOOR)
         if energy is None:
             return bands
         return torch.cat([bands, energy] if self._energy_last else [energy, bands])
@@ -180,9 +182,6 @@ class KaldiFbank(FrameTransform):
     def _flag(self, name: str, value: bool) -> bool:
         check_choice(name, value, (True, False))
         return bool(self._record(name, bool(value)))
-
-    def _count(self, name: str, value: int) -> int:
-        return int(self._record(name, check_int(name, value)))
 
     def _number(self, name: str, value: float, *, or_zero: bool = False) -> float:
         return float(self._record(name, check_positive(name, value, or_zero=or_zero)))

@@ -22,6 +22,8 @@ Strip = tuple[Tensor, slice]
 # enough to stay in cache with their spectra.
 BLOCK_SAMPLES = 768 * 1024
 _STRIP_BANDS = 8
+# Added to the variance, as wav2vec2's extractor does, so that a constant bin gives zeros.
+_EPSILON = 1e-7
 
 _buffers = threading.local()
 
@@ -65,6 +67,21 @@ def floored_log(values: Tensor, least: float) -> Tensor:
     array = values.numpy()
     np.log(array, out=array)
     return values
+
+
+def normalized(features: Tensor, real: Tensor | None = None) -> Tensor:
+    """Mean 0 and variance 1 along the last axis, over the frames that `real` marks."""
+    # Without this shift, the rounding error in a constant bin's mean would be magnified.
+    shifted = features - features[..., :1].detach()
+    if real is None:
+        count: Tensor | int = max(features.shape[-1], 1)
+        centered = shifted.sub_(shifted.sum(-1, keepdim=True) / count)
+    else:
+        count = real.sum(-1, keepdim=True).clamp(min=1)
+        mean = torch.where(real, shifted, 0).sum(-1, keepdim=True) / count
+        centered = torch.where(real, shifted - mean, 0)
+    variance = centered.square().sum(-1, keepdim=True) / count
+    return centered * (variance + _EPSILON).rsqrt()
 
 
 def product(weights: Tensor, values: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """`PadFeatures`: waveforms in, padded features out."""
 
 import dataclasses
+import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,17 +12,26 @@ from torch import Tensor
 
 from padcollate._compat.torch_private import needs_torch_ops
 from padcollate._util.checks import check_choice, check_int
-from padcollate.audio.features import transform_config
-from padcollate.audio.features.layout import FeatureLayout, normalized
+from padcollate.audio.features.kaldi import KaldiFbank
+from padcollate.audio.features.kernels import normalized
 from padcollate.audio.features.probing import Probe, to_tensor
+from padcollate.audio.features.spectrogram import (
+    MFCC,
+    FunctionName,
+    LogMel,
+    MelSpectrogram,
+    Spectrogram,
+    WhisperLogMel,
+)
 from padcollate.audio.features.transform import (
     SPLIT_ADVICE,
+    FeatureLayout,
     FrameTransform,
     batch_features,
     clip_features,
+    cpu_features,
     is_batchable,
     length_limit,
-    write_features,
 )
 from padcollate.audio.features.waveform import as_waveform, as_waveforms, expected_rate, require
 from padcollate.errors import AudioError, CollateError, ShapeMismatchError
@@ -33,6 +43,11 @@ from padcollate.results.base import Result
 from padcollate.rules import Bucket, Pad, Rule
 from padcollate.rules.rounding import Rounding
 from padcollate.structure.kinds import RATE_KEYS, Sample
+
+_KINDS: dict[str, type[FrameTransform]] = {
+    kind.__name__: kind
+    for kind in (Spectrogram, MelSpectrogram, LogMel, MFCC, KaldiFbank, WhisperLogMel)
+}
 
 
 @register("audio_features")
@@ -91,7 +106,7 @@ class PadFeatures(Rule):
 
     def __post_init__(self) -> None:
         if isinstance(self.transform, Mapping):  # as a config holds it
-            self._set("transform", transform_config.build(self.transform))
+            self._set("transform", _from_config(self.transform))
         if not callable(self.transform) or isinstance(self.transform, type):
             raise TypeError(
                 f"transform must be a function of a waveform, such as LogMel(16000), not "
@@ -184,9 +199,7 @@ class PadFeatures(Rule):
         return torch.zeros(*getattr(example, "shape", (0,))[:-1], 0, device="cpu")
 
     def _config_options(self) -> dict[str, Any]:
-        return self._options() | {
-            "transform": transform_config.describe(self.transform) or self.transform
-        }
+        return self._options() | {"transform": _to_config(self.transform) or self.transform}
 
     def _all_at_once(
         self, field: Field, clips: list[Tensor], transform: FrameTransform
@@ -212,10 +225,8 @@ class PadFeatures(Rule):
         self._check_limit(field, counts)
         layout = self._layout(transform, max(counts))
         if all(clip.is_cpu and not clip.requires_grad for clip in clips):
-            silence = transform._silence
-            shape = layout.shape((len(clips), *clips[0].shape[:-1]), len(silence))
-            data = field.allocate(shape, silence.dtype)
-            write_features(transform, clips, data, layout)
+            leading = (len(clips), *clips[0].shape[:-1])
+            data = cpu_features(transform, clips, leading, layout, field.allocate)
         else:
             device = max(clips, key=Tensor.numel).device  # an absent clip is made on the CPU
             clips = [clip if clip.numel() else clip.to(device) for clip in clips]
@@ -341,6 +352,29 @@ class PadFeatures(Rule):
                 advice=f"Resample with AudioFiles(..., sample_rate={wanted}), or build the "
                 "transform for the audio's rate.",
             )
+
+
+def _to_config(transform: Any) -> dict[str, Any] | None:
+    """The name and options that `_from_config` makes the same transform from, if there are any."""
+    name = type(transform).__name__
+    if _KINDS.get(name) is not type(transform) or not is_batchable(transform):
+        return None
+    description = {"name": name, **transform._shown}
+    if isinstance(description.get("window_fn"), FunctionName):
+        return None
+    # A transform from an older pickle does not list its window among its options.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        rebuilt = _from_config(description)
+    return description if torch.equal(transform._window, rebuilt._window) else None
+
+
+def _from_config(description: Mapping[str, Any]) -> FrameTransform:
+    """The transform that `_to_config` gave this for."""
+    options = dict(description)
+    name = options.pop("name", None)
+    check_choice("The transform's name", name, tuple(_KINDS))
+    return _KINDS[name](**options)
 
 
 def _normalized(field: Field, arrays: Field, dim: int) -> Field:

@@ -1,6 +1,7 @@
 """What the transforms share: the ways from waveforms to features, on a CPU and on any device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any, ClassVar, TypeGuard, overload
 
@@ -19,7 +20,6 @@ from padcollate._util.checks import check_int
 from padcollate._util.formatting import literal
 from padcollate.audio.features import kernels
 from padcollate.audio.features.framing import Framing
-from padcollate.audio.features.layout import FeatureLayout, normalized
 from padcollate.audio.features.waveform import as_waveform, as_waveforms, expected_rate, require
 from padcollate.errors import AudioError
 from padcollate.memory.allocate import allocate
@@ -28,6 +28,26 @@ from padcollate.results import PaddedBatch, RaggedBatch
 from padcollate.results.base import Result, copied_to
 
 SPLIT_ADVICE = "Cut it into segments first, as AudioFiles(..., segment=...) does."
+
+
+@dataclass(frozen=True)
+class FeatureLayout:
+    """The options of `PadFeatures` that shape its output."""
+
+    width: int
+    # None pads with the transform's silence. With `normalize` it must be a number.
+    value: float | None = None
+    normalize: bool = False
+    frames_first: bool = False
+
+    def shape(self, leading: tuple[int, ...], bins: int) -> tuple[int, ...]:
+        """The shape of a batch whose axes before the bins and frames are `leading`."""
+        return (*leading, self.width, bins) if self.frames_first else (*leading, bins, self.width)
+
+    @property
+    def dim(self) -> int:
+        """The frame axis."""
+        return -2 if self.frames_first else -1
 
 
 class FrameTransform(torch.nn.Module):
@@ -178,7 +198,8 @@ class FrameTransform(torch.nn.Module):
         if layout.value is None:
             return torch.where(steps < counts[..., None], features, padding)
         real = steps < framing.lengths(lengths)[:, None, None]
-        features = normalized(features, real) if layout.normalize else features
+        if layout.normalize:
+            features = kernels.normalized(features, real)
         return torch.where(real, features, layout.value)
 
     def _write(self, clips: Sequence[Tensor], out: NDArray[Any], layout: FeatureLayout) -> None:
@@ -201,7 +222,8 @@ class FrameTransform(torch.nn.Module):
                 count = end - start if value is None else framing.lengths(clips[row].shape[0])
                 count = min(count, layout.width)
                 if layout.normalize:
-                    out[row, :, :count] = normalized(features[:, start : start + count]).numpy()
+                    own = features[:, start : start + count]
+                    out[row, :, :count] = kernels.normalized(own).numpy()
                 else:
                     out[row, :, :count] = values[:, start : start + count]
                 out[row, :, count:] = fill
@@ -235,14 +257,22 @@ def length_limit(transform: FrameTransform) -> str:
     return f"{type(transform).__name__} takes clips of at most {seconds:g} s ({most:,} samples)"
 
 
-def write_features(
-    transform: FrameTransform, clips: Sequence[Tensor], out: Tensor, layout: FeatureLayout
-) -> None:
-    """Fill a CPU tensor of the layout's shape with the features of CPU clips."""
+def cpu_features(
+    transform: FrameTransform,
+    clips: Sequence[Tensor],
+    leading: tuple[int, ...],
+    layout: FeatureLayout,
+    allocate: Callable[[tuple[int, ...], torch.dtype], Tensor] = allocate,
+) -> Tensor:
+    """The features of CPU clips, in a new tensor whose first axes are `leading`."""
+    silence = transform._silence
+    out = allocate(layout.shape(leading, len(silence)), silence.dtype)
     if out.numel():
-        rows = clips if clips[0].ndim == 1 else [row for clip in clips for row in _rows_of(clip)]
+        if clips[0].ndim > 1:
+            clips = [channel for clip in clips for channel in clip.flatten(0, -2).unbind()]
         array = numpy_view(out).reshape(-1, *out.shape[-2:])
-        transform._write(rows, array.swapaxes(1, 2) if layout.frames_first else array, layout)
+        transform._write(clips, array.swapaxes(1, 2) if layout.frames_first else array, layout)
+    return out
 
 
 def clip_features(transform: FrameTransform, clip: Tensor, layout: FeatureLayout) -> Tensor:
@@ -250,10 +280,7 @@ def clip_features(transform: FrameTransform, clip: Tensor, layout: FeatureLayout
     if needs_torch_ops(clip):
         lengths = torch.full((1,), clip.shape[-1], device=clip.device)
         return _on_device(transform, clip[None], lengths, layout)[0]
-    silence = transform._silence
-    out = allocate(layout.shape(clip.shape[:-1], len(silence)), silence.dtype)
-    write_features(transform, [clip], out, layout)
-    return out
+    return cpu_features(transform, [clip], clip.shape[:-1], layout)
 
 
 def batch_features(
@@ -268,10 +295,8 @@ def batch_features(
     if needs_torch_ops(waveforms):
         data = _on_device(transform, waveforms, lengths, layout)
     else:
-        silence = transform._silence
-        data = allocate(layout.shape(waveforms.shape[:-1], len(silence)), silence.dtype)
         clips = [clip[..., :size] for clip, size in zip(waveforms.unbind(), lengths.tolist())]
-        write_features(transform, clips, data, layout)
+        data = cpu_features(transform, clips, waveforms.shape[:-1], layout)
     return PaddedBatch(data, framing.lengths(lengths), dim=layout.dim)
 
 
@@ -281,13 +306,9 @@ def _on_device(
     leading = waveforms.shape[:-1]
     sizes = lengths.view(-1, *[1] * (len(leading) - 1)).expand(leading).flatten()
     features = transform._compute(waveforms.flatten(0, -2), sizes, layout)
-    features = features.transpose(1, 2) if layout.frames_first else features
+    if layout.frames_first:
+        features = features.transpose(1, 2)
     return features.reshape(*leading, *features.shape[1:]).contiguous()
-
-
-def _rows_of(clip: Tensor) -> Sequence[Tensor]:
-    """Each channel by itself."""
-    return (clip,) if clip.ndim == 1 else clip.flatten(0, -2).unbind()
 
 
 def _groups(counts: Sequence[int], size: int) -> Iterator[list[int]]:
