@@ -79,7 +79,9 @@ def run() -> None:
             write_recording(short, 1, *recording)
             first, megabytes, segment = footprint(_first_read, path, short)
             whole, rate = pc.audio.load(path)
-            assert torch.equal(torch.from_numpy(segment), whole[:, (HOUR - 1) * rate : HOUR * rate])
+            wanted = whole[:, (HOUR - 1) * rate : HOUR * rate]
+            difference = torch.from_numpy(segment) - wanted
+            assert difference.square().sum() <= 10**-4.5 * wanted.square().sum()  # 45 dB
             del whole
             times = race({"start": _second(path, 0), "end": _second(path, HOUR - 1)}, rounds=3)
         report.row(

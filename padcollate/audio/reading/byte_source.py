@@ -5,11 +5,11 @@ import io
 import os
 import stat
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO, TypeVar
 
 from padcollate._util.formatting import printable, shortened
-from padcollate.audio.reading.damage import EMPTY, Unreadable
+from padcollate.audio.reading.damage import Unreadable
 from padcollate.audio.reading.limits import AudioLimits, check_stream_size
 
 FilePath = str | bytes | os.PathLike[Any]
@@ -19,52 +19,34 @@ _CHUNK = 2**20
 _SPOOLED_IN_MEMORY = 4 * 2**20
 _LONGEST_NAME = 500
 _DECOMPRESSORS = ("gzip", "bz2", "lzma", "zipfile", "compression")
-# Results are remembered for files of at least this many bytes, up to this many results.
+# Results are remembered for files of at least this many bytes, and for this many files.
 _REMEMBERED_SIZE = 2**18
-_REMEMBERED_RESULTS = 8192
-_remembered: dict[tuple[Any, ...], Any] = {}
+_REMEMBERED_FILES = 8192
+_remembered: dict[Any, dict[Any, Any]] = {}
 
 
 class ByteSource:
-    """A seekable view of `size` bytes of a file from `start` on, after an optional `prefix`.
+    """A seekable view of `size` bytes of a file from `start` on.
 
     The decoders call `read`, `readinto`, `seek` and `tell` from C, where an exception would be
     printed and lost. So these never raise, and `opened` raises what they caught.
     """
 
-    def __init__(self, file: Any, start: int, size: int, prefix: bytes = b"") -> None:
-        self.size = len(prefix) + size
-        self.descriptor: int | None = None
-        self.identity: tuple[int, ...] | None = None
+    def __init__(self, file: Any, start: int, size: int) -> None:
+        self.size = size
+        self.identity: tuple[int, ...] | None = None  # only a file that was given by path has one
         self.warnings: list[str] = []
         self.failures: list[BaseException] = []
-        self._file, self._start, self._prefix, self._position = file, start, prefix, 0
-
-    def spliced(self, prefix: bytes, position: int) -> "ByteSource":
-        """`prefix`, followed by the bytes from `position` on."""
-        view = ByteSource(self._file, self._start + position, self.size - position, prefix)
-        view.failures = self.failures
-        return view
-
-    def correct(self, position: int, data: bytes) -> None:
-        """From now on, give `data` in place of the header's bytes at `position`."""
-        prefix = self.read_at(0, position) + data
-        self._start += len(prefix) - len(self._prefix)
-        self._prefix, self.descriptor = prefix, None
-
-    def warn(self, text: str) -> None:
-        if text not in self.warnings:
-            self.warnings.append(text)
+        self._file, self._start, self._position = file, start, 0
+        self._results: dict[Any, Any] = {}
 
     def read_at(self, position: int, count: int) -> bytes:
-        """Leaves alone the position from which a decoder reads."""
+        """Leaves alone the position from which a decoder reads this object."""
         count = min(count, self.size - position)
-        if count <= 0 or self.failures:
-            return b""
-        data = self._prefix[position : position + count]
+        data = b""
         try:
-            while len(data) < count:
-                self._file.seek(self._start + position + len(data) - len(self._prefix))
+            while len(data) < count and not self.failures:
+                self._file.seek(self._start + position + len(data))
                 more = self._file.read(count - len(data))
                 if not more:
                     raise EOFError("it shrank while it was read")
@@ -75,7 +57,7 @@ class ByteSource:
 
     def fill(self, position: int, buffer: memoryview) -> None:
         """Fill a buffer of any size, with no copy of the whole in between."""
-        if self.descriptor is not None:
+        if self.identity is not None:
             self._file.seek(position)
             with contextlib.suppress(OSError):  # the loop below meets it again, and records it
                 got = self._file.readinto(buffer)
@@ -104,36 +86,54 @@ class ByteSource:
     def tell(self) -> int:
         return self._position
 
-    def decoder_position(self) -> int:
-        """How far libsndfile has read, whether by this object or by the descriptor."""
-        return self._position if self.descriptor is None else int(self._file.tell())
-
-    def rewound_descriptor(self) -> int:
-        """A copy of the descriptor, because libsndfile closes it when it refuses a file."""
+    def rewound(self) -> "ByteSource | int":
+        """What libsndfile opens. A descriptor is copied, as it closes one that it refuses."""
+        self._position = 0
+        if self.identity is None:
+            return self
         self._file.seek(0)
         return os.dup(self._file.fileno())
 
-    @property
-    def is_remembered(self) -> bool:
-        return self.identity is not None and self.size >= _REMEMBERED_SIZE
+    def decoder_position(self) -> int:
+        """How far libsndfile has read, whether by this object or by the descriptor."""
+        return self._position if self.identity is None else int(self._file.tell())
 
     def remembered(self, inspect: Callable[["ByteSource"], T]) -> T:
-        """`inspect(self)`, which for a large unchanged file is computed only once.
+        """`inspect(self)`, computed once for each read, or once for a large unchanged file.
 
         Otherwise every segment of a long recording would pay for a pass over the whole of it.
         """
-        if not self.is_remembered:
-            return inspect(self)
-        # The last bytes tell apart two versions that were written within one tick of the clock.
-        key = (inspect, self.identity, self.read_at(self.size - 64, 64))
-        result: T | None = _remembered.get(key)
+        results = self._results
+        if not results and self.identity is not None and self.size >= _REMEMBERED_SIZE:
+            if len(_remembered) >= _REMEMBERED_FILES:
+                _remembered.clear()
+            # The last bytes tell apart two versions that were written within one tick of the clock.
+            key = (self.identity, self.read_at(self.size - 64, 64))
+            results = self._results = _remembered.setdefault(key, results)
+        result: T | None = results.get(inspect)
         if result is None:
             result = inspect(self)
-            if len(_remembered) >= _REMEMBERED_RESULTS:
-                _remembered.clear()
             if not self.failures:
-                _remembered[key] = result
+                results[inspect] = result
         return result
+
+
+class Spliced(ByteSource):
+    """A file made of pieces, each of which is new bytes or a range of another file's bytes."""
+
+    def __init__(self, source: ByteSource, pieces: Sequence[bytes | range]) -> None:
+        super().__init__(source, 0, sum(map(len, pieces)))
+        self.warnings, self.failures, self._pieces = source.warnings, source.failures, pieces
+
+    def read_at(self, position: int, count: int) -> bytes:
+        data = b""
+        for piece in self._pieces:
+            part = piece[position : position + count - len(data)]
+            if isinstance(part, range):
+                part = self._file.read_at(part.start, len(part))
+            data += part
+            position = max(0, position - len(piece))
+        return data
 
 
 @contextlib.contextmanager
@@ -181,7 +181,7 @@ def check_exists(path: FilePath) -> os.stat_result:
             'stream, use pc.audio.load(open(path, "rb"))'
         )
     if not found.st_size:
-        raise Unreadable(EMPTY)
+        raise Unreadable("it is empty (0 bytes). Copy or download it again")
     return found
 
 
@@ -199,7 +199,6 @@ def _from_path(path: Any) -> Iterator[ByteSource]:
         raise _cannot_open(error) from None
     with file:
         source = ByteSource(file, 0, found.st_size)
-        source.descriptor = file.fileno()
         times = found.st_mtime_ns, found.st_ctime_ns
         source.identity = found.st_dev, found.st_ino, found.st_size, *times
         yield source
@@ -212,23 +211,17 @@ def _from_object(file: Any, limits: AudioLimits) -> Iterator[ByteSource]:
         start = file.tell() if file.seekable() else None
     except (AttributeError, OSError):  # a member of a streamed tar archive raises the first
         start = None
-    if start is None:
-        with tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY) as copy:
-            if not (size := _copy(file, copy, limits)):
-                raise Unreadable(
-                    "it is empty (0 bytes), or it has been read already. Open it again"
-                )
-            yield ByteSource(copy, 0, size)
-        return
     try:
         with contextlib.ExitStack() as stack:
-            if _decompresses(file):
+            if start is None or _decompresses(file):
                 copy = stack.enter_context(tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY))
                 source = ByteSource(copy, 0, _copy(file, copy, limits))
             else:
                 source = ByteSource(file, start, _end(file) - start)
             if source.size <= 0:
-                raise Unreadable("it has no bytes to read" if start else EMPTY)
+                raise Unreadable(
+                    "it is empty (0 bytes), or it has been read already. Open it again"
+                )
             yield source
     except Unreadable as cause:
         if not start:
@@ -236,8 +229,9 @@ def _from_object(file: Any, limits: AudioLimits) -> Iterator[ByteSource]:
         hint = f"Reading began at its position, byte {start:,}: call seek(0) to read all of it"
         raise Unreadable(f"{cause}. {hint}") from cause.__cause__
     finally:
-        with contextlib.suppress(OSError):
-            file.seek(start)
+        if start is not None:
+            with contextlib.suppress(OSError):
+                file.seek(start)
 
 
 def _decompresses(file: Any) -> bool:

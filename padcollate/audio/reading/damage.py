@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-EMPTY = "it is empty (0 bytes). Copy or download it again"
+# Codec delay and padding put a header's duration off by less than this many seconds.
+LEEWAY = 0.25
 
 
 class Unreadable(Exception):
@@ -60,6 +61,7 @@ _MARKS = {
     b"FORM": "AIFF",
     b"fLaC": "FLAC",
     b"OggS": "Ogg",
+    b".snd": "AU",
     b"caff": "CAF",
     b"\x1a\x45\xdf\xa3": "WebM or Matroska",
     b"\x30\x26\xb2\x75": "WMA",

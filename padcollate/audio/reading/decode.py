@@ -8,13 +8,12 @@ import soxr
 import torch
 
 from padcollate._util.checks import check_int, check_positive
-from padcollate.audio.reading import ffmpeg, libsndfile
+from padcollate.audio.reading import ffmpeg, formats, libsndfile
 from padcollate.audio.reading.byte_source import ByteSource, describe, opened
 from padcollate.audio.reading.byte_source import FilePath as FilePath
 from padcollate.audio.reading.byte_source import check_exists as check_exists
 from padcollate.audio.reading.damage import Unreadable as Unreadable
-from padcollate.audio.reading.formats import headers
-from padcollate.audio.reading.formats.headers import Pcm16
+from padcollate.audio.reading.formats import Pcm16
 from padcollate.audio.reading.limits import DEFAULT_LIMITS, AudioLimits, check_limits, check_size
 from padcollate.audio.reading.segments import Decoded, Request, Run, Window
 from padcollate.audio.reading.segments import Info as Info
@@ -46,9 +45,8 @@ def load(
         sample_rate: Resample to this rate, with soxr. A segment is cut first, so the resampler sees
             silence beyond its edges.
         mono: Average the channels into one.
-        offset: Where to start, in seconds. A segment has the samples of that slice of a whole read,
-            but for rounding: after an MP3 frame that does not decode, a sample may differ in its
-            last bit, and Opus's digital silence may differ by less than 1e-30.
+        offset: Where to start, in seconds. A segment is that slice of a whole read. In a lossy
+            format it is aligned to the sample, and any difference is at least 45 dB below it.
         duration: How many seconds to read. If that runs past the end, you get what there is.
         limits: The rates, channels and sizes to accept, if not those of `AudioLimits()`.
 
@@ -60,7 +58,7 @@ def load(
         Unusual files are read as follows:
 
         - All of the audio is read from WAV, RF64, AIFF, AU or CAF that was piped or never closed,
-          FLAC of unknown length, and MP3 with no Xing header.
+          FLAC of unknown length, and MP3 with no Xing header. Unclosed ADPCM in AIFF is an error.
         - A file that was cut, joined or rewrapped without re-encoding gives the audio that it
           holds, whatever length its header states.
         - A recording with gaps in its timestamps gives its samples end to end, with no silence
@@ -108,11 +106,12 @@ def read(
     """
     request = Request(limits, sample_rate, offset, duration, in_frames, keep_int16, window)
     with opened(path, limits) as source:
-        route = headers.route(source, limits)
+        route = formats.route(source, limits)
+        decoded = None
         if isinstance(route, Pcm16):
-            decoded: Decoded | None = _pcm16(source, route, request)
-        else:
-            decoded = None if route == "ffmpeg" else libsndfile.read(source, route, request)
+            decoded = _pcm16(source, route, request)
+        elif route != "ffmpeg":
+            decoded = libsndfile.read(source, route, request)
         info, runs = decoded or ffmpeg.read(source, request)
     _warn(path, source)
     rate = sample_rate or info.rate
@@ -149,10 +148,12 @@ def probe_header(path: FilePath, limits: AudioLimits) -> Info | None:
 
 
 def _header_info(source: ByteSource, limits: AudioLimits) -> Info | None:
-    route = headers.route(source, limits)
+    route = formats.route(source, limits)
     if isinstance(route, Pcm16):
-        return Info(route.rate, route.channels, route.frames)
-    return None if route == "ffmpeg" else libsndfile.probe(source, route, limits)
+        return route.info
+    if route == "ffmpeg":
+        return None
+    return libsndfile.probe(source, route, limits)
 
 
 def check_decoded_size(
@@ -168,10 +169,11 @@ def _warn(path: FilePath | BinaryIO, source: ByteSource) -> None:
 
 
 def _pcm16(source: ByteSource, pcm: Pcm16, request: Request) -> Decoded:
-    start, count = request.span(Info(pcm.rate, pcm.channels, pcm.frames))
-    samples = np.empty((count, pcm.channels), "<i2")
-    source.fill(pcm.start + start * 2 * pcm.channels, samples.reshape(-1).view(np.uint8).data)
-    return Decoded(Info(pcm.rate, pcm.channels, count), [Run(samples.T, pcm.rate)])
+    rate, channels, _ = pcm.info
+    start, count = request.span(pcm.info)
+    samples = np.empty((count, channels), "<i2")
+    source.fill(pcm.start + start * 2 * channels, samples.reshape(-1).view(np.uint8).data)
+    return Decoded(Info(rate, channels, count), [Run(samples.T, rate)])
 
 
 def _converted(samples: Samples, mono: bool, keep_int16: bool = False) -> Samples:

@@ -36,13 +36,6 @@ class Decoded(NamedTuple):
     runs: Sequence[Run]
 
 
-class EntryPoints(NamedTuple):
-    """Places where decoding can start: their byte positions, and the frames that precede them."""
-
-    positions: Sequence[int] = ()
-    frames: Sequence[int] = ()
-
-
 class Window(NamedTuple):
     """A stretch of a segment, in samples at the output rate from the segment's start."""
 
@@ -71,30 +64,21 @@ class Request(NamedTuple):
     keep_int16: bool = False
     window: Window | None = None
 
-    @property
-    def reads_to_the_end(self) -> bool:
-        return self.duration is None and self.window is None
-
-    def bounds(self, rate: int) -> tuple[int, int | None]:
-        """The first frame wanted, and how many, or None for all that follow."""
-        start, count = _bounds(rate, self.offset, self.duration, self.in_frames)
-        return (start, count) if self.window is None else self._narrowed(rate, start, count)
+    def bounds(self, rate: int) -> tuple[int, int]:
+        """The first frame wanted, and the most that are wanted, if the file is long enough."""
+        return self._narrowed(rate, *_bounds(rate, self.offset, self.duration, self.in_frames))
 
     def span(self, info: Info) -> tuple[int, int]:
         """The first frame wanted and how many there are, once they are known to fit the limits."""
-        start, count = span(
-            info.frames, info.rate, self.offset, self.duration, in_frames=self.in_frames
-        )
-        if self.window is not None:
-            start, count = self._narrowed(info.rate, start, count)
+        segment = span(info.frames, info.rate, self.offset, self.duration, in_frames=self.in_frames)
+        start, count = self._narrowed(info.rate, *segment)
         check_size(self.limits, self.size(info.rate, info.channels, count))
         return start, count
 
-    def _narrowed(self, rate: int, start: int, count: int | None) -> tuple[int, int]:
-        assert self.window is not None
+    def _narrowed(self, rate: int, start: int, count: int) -> tuple[int, int]:
+        if self.window is None:
+            return start, count
         first, frames, _ = self.window.source(rate, self.sample_rate or rate)
-        if count is None:
-            return start + first, frames
         first = min(first, count)
         return start + first, min(frames, count - first)
 
@@ -120,13 +104,12 @@ def span(
             f"the offset, {offset:.12g} s, is past its end at {frames / rate:.3f} s. "
             "Give it in seconds"
         )
-    return start, frames - start if count is None else min(count, frames - start)
+    return start, min(count, frames - start)
 
 
-def _bounds(
-    rate: int, offset: float, duration: float | None, in_frames: bool
-) -> tuple[int, int | None]:
-    def frames(time: float) -> int:
-        return round(min(time * (1 if in_frames else rate), 2**63))  # the product may be infinite
-
-    return frames(offset), None if duration is None else frames(duration)
+def _bounds(rate: int, offset: float, duration: float | None, in_frames: bool) -> tuple[int, int]:
+    if in_frames:
+        rate = 1
+    if duration is None:
+        duration = math.inf
+    return round(min(offset * rate, 2**63)), round(min(duration * rate, 2**63))

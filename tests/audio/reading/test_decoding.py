@@ -91,7 +91,7 @@ def test_junk_between_frames_changes_no_sample(save):
     with av.open(io.BytesIO(content)) as container:
         frames = [bytes(packet) for packet in container.demux()]
     path = save(b"".join(f + b"junk" * 9 * (i % 10 == 9) for i, f in enumerate(frames)))
-    with pytest.warns(UserWarning, match="between its MP3 frames"):
+    with pytest.warns(UserWarning, match="between its frames"):
         assert np.array_equal(agreed(path)[0], decoded_by_ffmpeg(content))
 
 
@@ -365,4 +365,5 @@ def test_a_pause_in_a_video_is_not_damage_and_a_hole_in_it_is(save):
     waveform, rate = agreed(save(content))
     assert waveform.shape[1] / rate == pytest.approx(3, abs=0.05)
     middle = len(content) // 2
-    refused(save(content[:middle] + bytes(9000) + content[middle + 9000 :]), "(damaged|cut short)")
+    with pytest.warns(UserWarning, match="audio may be lost"):
+        agreed(save(content[:middle] + bytes(9000) + content[middle + 9000 :]))

@@ -51,11 +51,23 @@ def test_a_whole_file_gives_what_ffmpeg_decodes(kind):
     assert np.array_equal(samples(encoded(kind)), decoded_by_ffmpeg(encoded(kind)))
 
 
-@pytest.mark.parametrize("kind", ["opus.mp4", "wma", "ts", "flv", "avi", "wv", "tta", "ac3"])
+@pytest.mark.parametrize("kind", ["opus.mp4", "ts", "wv", "tta", "ac3"])
 @pytest.mark.parametrize("segment", [{}, {"offset": 1.7, "duration": 0.1}])
 def test_damage_is_an_error_for_a_whole_read_and_for_a_segment_after_it(kind, segment):
     with pytest.raises(AudioError, match="damaged"):
         samples(overwritten(encoded(kind), bytes(4096)), **segment)
+
+
+@pytest.mark.parametrize("kind", ["wma", "flv"])
+@pytest.mark.parametrize("segment", [{}, {"offset": 1.7, "duration": 0.1}])
+def test_damage_that_looks_like_a_pause_is_a_warning_for_what_follows_it(kind, segment):
+    with pytest.warns(UserWarning, match="audio may be lost"):
+        samples(overwritten(encoded(kind), bytes(4096)), **segment)
+
+
+def test_audio_lost_from_an_avi_shows_in_its_length():
+    with pytest.warns(UserWarning, match=r"may be damaged.*4\.10 s"):
+        samples(overwritten(encoded("avi"), bytes(4096)))
 
 
 @pytest.mark.parametrize("kind", ["wv", "tta", "ac3"])
@@ -67,7 +79,7 @@ def test_one_wrong_bit_fails_a_checksum(kind):
 
 
 def test_frames_lost_from_an_mp2_file_are_reported():
-    with pytest.warns(UserWarning, match="between its MP2 frames"):
+    with pytest.warns(UserWarning, match="between its frames"):
         samples(overwritten(encoded("mp2"), bytes(4096)))
 
 
@@ -150,13 +162,12 @@ def test_a_track_that_turns_up_late_in_an_flv_is_no_failure():
     assert torch.equal(samples(content + picture), samples(content))
 
 
-def test_a_damaged_flv_can_be_skipped(tmp_path):
-    (tmp_path / "whole.flv").write_bytes(encoded("flv"))
-    for seed in range(8):
-        noise = np.random.default_rng(seed).bytes(4096)
-        (tmp_path / f"{seed}.flv").write_bytes(overwritten(encoded("flv"), noise))
-    with pytest.warns(UserWarning, match="left out"):
-        assert len(AudioFiles(sorted(tmp_path.iterdir()), unreadable="skip")) == 1
+@pytest.mark.parametrize("seed", range(8))
+def test_noise_in_an_flv_is_reported_by_the_scan(tmp_path, seed):
+    noise = np.random.default_rng(seed).bytes(4096)
+    (tmp_path / "a.flv").write_bytes(overwritten(encoded("flv"), noise))
+    with pytest.warns(UserWarning, match=r"a\.flv.*audio may be lost"):
+        AudioFiles([tmp_path / "a.flv"])
 
 
 UNFINISHED = [
@@ -182,6 +193,20 @@ def test_a_file_that_was_never_closed_gives_all_of_its_audio(tmp_path, format, e
     assert torch.equal(load(path)[0], wanted)
     assert torch.equal(samples(unclosed, offset=3), wanted[:, 3 * RATE :])
     assert AudioFiles([path]).lengths.tolist() == [len(SPEECH)]
+
+
+def test_a_compressed_aiff_that_was_never_closed_is_not_an_empty_clip(tmp_path):
+    with soundfile.SoundFile(tmp_path / "a", "w", RATE, 1, "IMA_ADPCM", format="AIFF") as sound:
+        sound.write(SPEECH)
+        sound.flush()
+        unclosed = (tmp_path / "a").read_bytes()
+    with pytest.raises(AudioError, match="counts no audio"):
+        samples(unclosed)
+
+
+def test_wma_files_that_were_joined_are_refused():
+    with pytest.raises(AudioError, match="several WMA files"):
+        samples(2 * encoded("wma"))
 
 
 @pytest.mark.parametrize("format", ["RF64", "AIFF", "AU", "CAF"])

@@ -79,14 +79,13 @@ HOSTILE = {
     "slow.aiff": (by_libsndfile(babble(9), 1, "AIFF"), "min_sample_rate=1"),
     "fast.wav": (wav(rate=2**32 - 1), "over the limit of 4,000,000.*max_sample_rate="),
     "fast-float.wav": (wav(rate=2**32 - 1, tag=3, bits=32), "max_sample_rate=4_294_967_295"),
-    "fast.au": (patched(AU, 16, b"\xff" * 4), "max_sample_rate="),
+    "fast.au": (patched(AU, 16, b"\xff" * 4), "AU header is cut short or damaged"),
     "wide.wav": (wav(channels=32_767), "over the limit of 1,024.*max_channels=32_767"),
     "wide-24.wav": (wav(channels=32_767, bits=24), "max_channels=32_767"),
-    "wide.au": (patched(AU, 20, b"\0\0\x7f\xff"), "max_channels=32_767"),
+    "wide.au": (patched(AU, 20, b"\0\0\x7f\xff"), "FFmpeg cannot decode"),
     "no-rate.wav": (wav(rate=0), "damaged.*0 Hz"),
-    "long.flac": (flac_claiming(2**36 - 1), "over the limit of 17,179,869,184.*max_decoded_bytes="),
-    "long.mp3": (mp3_claiming(2**32 - 1), "max_decoded_bytes="),
-    "long.webm": (webm_claiming(1e9), "max_decoded_bytes="),
+    "long.mp3": (mp3_claiming(2**32 - 1), "cut short.*4,294,967,295 MP3 frames"),
+    "long.webm": (webm_claiming(1e9), "(max_decoded_bytes=|cut short)"),
     "longish.mp3": (mp3_claiming(2**21), "cut short"),
     "resampled.wav": (wav(rate=100, bits=8, size=2**25), "max_decoded_bytes="),
 }
@@ -97,9 +96,11 @@ def capped(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hostile")
     for name, (content, _) in HOSTILE.items():
         (folder / name).write_bytes(content)
+    (folder / "long.flac").write_bytes(flac_claiming(2**36 - 1))
     (folder / "longish.flac").write_bytes(flac_claiming(2**31))
     os.mkfifo(folder / "pipe.wav")
-    return json.loads(python("-c", CAPPED, *HOSTILE, "longish.flac", "pipe.wav", cwd=folder).stdout)
+    names = [*HOSTILE, "long.flac", "longish.flac", "pipe.wav"]
+    return json.loads(python("-c", CAPPED, *names, cwd=folder).stdout)
 
 
 @pytest.mark.parametrize("name", HOSTILE)
@@ -108,8 +109,8 @@ def test_a_wild_header_is_refused_within_a_cap_on_memory_and_time(capped, name):
         assert re.search(f"{name}.*{HOSTILE[name][1]}", message)
 
 
-def test_a_wrong_length_within_the_limit_allocates_only_what_is_there(capped):
-    assert capped["longish.flac"] == [None, None]
+def test_a_wrong_length_in_flac_allocates_only_what_is_there(capped):
+    assert capped["long.flac"] == capped["longish.flac"] == [None, None]
 
 
 def test_a_named_pipe_is_refused_and_not_waited_for(capped):

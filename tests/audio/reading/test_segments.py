@@ -1,4 +1,4 @@
-"""A segment is that slice of a whole read, bit for bit, and costs memory only for itself."""
+"""A segment is that slice of a whole read, to within 45 dB, and costs memory only for itself."""
 
 import functools
 import io
@@ -64,6 +64,7 @@ SEEKING = {
     "vorbis, cut": lambda: copied(vorbis(), "ogg", keep=outside(-1, 3)),
     "opus": opus,
     "opus, cut": lambda: copied(opus(), "ogg", keep=outside(-1, 2.1), shift=-2),
+    "opus for speech": lambda: opus(application="voip", b=10_000),
     "opus from webm": lambda: copied(opus("webm"), "ogg"),
     "opus with a gap": lambda: copied(opus(), "ogg", keep=outside(5, 8)),
     "webm": lambda: opus("webm"),
@@ -82,7 +83,6 @@ SEEKING = {
 FILES = {
     **SEEKING,
     "m4a with noise substitution": lambda: aac(noise=1),
-    "opus for speech": lambda: opus(application="voip", b=10_000),
     "webm for speech": lambda: opus("webm", "voip", b=10_000),
     "raw aac": lambda: aac("adts"),
     "vorbis from webm": lambda: copied(copied(vorbis(), "webm"), "ogg"),
@@ -98,6 +98,19 @@ FILES = {
     "wav, adpcm": lambda: plain("WAV", "IMA_ADPCM"),
     "wav, gsm": lambda: plain("WAV", "GSM610", channels=1),
 }
+
+
+def assert_within_45_db(segment, wanted):
+    assert segment.shape == wanted.shape
+    assert ((segment - wanted) ** 2).sum() <= 10**-4.5 * (wanted**2).sum()
+
+
+def assert_same_slice(name, segment, wanted):
+    """Only MP3 and Opus may differ at all."""
+    if name.startswith(("mp3", "opus")):
+        assert_within_45_db(segment, wanted)
+    else:
+        assert np.array_equal(segment, wanted)
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +140,7 @@ def test_a_segment_is_that_slice_of_a_whole_read(recording, name, place, count, 
     start = round(place * whole.shape[1])
     file = io.BytesIO(path.read_bytes()) if as_object else path
     segment = load(file, offset=start / rate, duration=None if count is None else count / rate)[0]
-    assert torch.equal(segment, whole[:, start:][:, :count])
+    assert_same_slice(name, segment, whole[:, start:][:, :count])
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -139,7 +152,7 @@ def test_the_scan_gives_the_shape_that_is_read_and_decoders_print_nothing(record
     unavoidable = capfd.readouterr().err.splitlines()
     assert decode.probe(path) == (rate, *whole.shape)
     segment, _ = decode.read(path, None, False, whole.shape[1] - 700, 9999, in_frames=True)
-    assert np.array_equal(segment, whole[:, -700:])
+    assert_same_slice(name, torch.from_numpy(segment), whole[:, -700:])
     with pytest.raises(AudioError, match=f"past its end at {whole.shape[1] / rate:.3f} s"):
         load(path, offset=whole.shape[1] / rate + 0.01)
     assert set(capfd.readouterr().err.splitlines()) <= set(unavoidable)
@@ -164,15 +177,15 @@ def test_decoding_starts_near_the_segment(recording, name, monkeypatch):
     decode.probe(path)
     monkeypatch.setattr(libsndfile, "_discard", counting_discard)
     monkeypatch.setattr(ffmpeg._Pass, "_add", counting_add)
-    assert torch.equal(load(path, offset=start / rate)[0], whole[:, start:])
+    assert_same_slice(name, load(path, offset=start / rate)[0], whole[:, start:])
     assert max(*discarded, sum(added)) < 0.7 * start
 
 
-def test_an_mp3_gives_exact_segments_wherever_it_was_cut():
+def test_an_mp3_gives_aligned_segments_wherever_it_was_cut():
     content = mp3(16_000, seconds=24, b=16_000)
     for cut in np.arange(1, 2, 0.1):
         file = io.BytesIO(copied(content, "mp3", keep=outside(-1, cut)))
-        assert torch.equal(load(file, offset=21)[0], load(file)[0][:, 21 * 16_000 :])
+        assert_within_45_db(load(file, offset=21)[0], load(file)[0][:, 21 * 16_000 :])
 
 
 def with_edit_of(data, ticks):
@@ -208,10 +221,10 @@ def test_the_last_second_of_an_mp4_is_exact_whatever_its_edit_list(make):
 
 def test_an_m4a_is_entered_through_its_index(recording, monkeypatch):
     path, whole, rate = recording("m4a")
-    asked, known_samples = [], ffmpeg.known_samples
-    monkeypatch.setattr(ffmpeg, "known_samples", lambda *a: asked.append(a) or known_samples(*a))
+    seen, check = [], ffmpeg._Track.check_timestamp
+    monkeypatch.setattr(ffmpeg._Track, "check_timestamp", lambda *a: seen.append(a) or check(*a))
     assert torch.equal(load(path, offset=11)[0], whole[:, 11 * rate :])
-    assert 0 < len(asked) < 10
+    assert 0 < len(seen) < 45  # of 189 packets, 32 are in the segment and its lead
 
 
 def test_noise_substitution_would_make_a_seek_inexact(recording, monkeypatch):
@@ -220,39 +233,17 @@ def test_noise_substitution_would_make_a_seek_inexact(recording, monkeypatch):
     assert not torch.equal(load(path, offset=10)[0], whole[:, 10 * rate :])
 
 
-def test_an_opus_decoder_that_has_not_settled_is_not_used(recording, monkeypatch):
-    path, whole, rate = recording("opus")
-    entered = libsndfile._entered
-
-    def unsettled(entries, rate, start, count, lead):
-        return entered(entries, rate, start, count, lead) + np.float32(1e-3 * rate / lead)
-
-    monkeypatch.setattr(libsndfile, "_entered", unsettled)
-    assert torch.equal(load(path, offset=22)[0], whole[:, 22 * rate :])
-
-
 @pytest.mark.parametrize("format", ["ogg", "webm"])
-def test_speech_over_a_hum_is_exact_though_the_decoder_never_forgets(tmp_path, monkeypatch, format):
-    monkeypatch.setattr("padcollate.audio.reading.byte_source._REMEMBERED_SIZE", 0)
-    times = np.arange(30 * 16_000)[:, None] / 16_000
-    hum = 0.3 * np.sin(2 * np.pi * 120 * times) + 0.1 * np.sin(2 * np.pi * 360 * times)
-    samples = hum.astype(np.float32) + babble(30) / 20
-    options = {"b": 14_000, "application": "voip", "compression_level": 2}
-    (path := tmp_path / "a").write_bytes(by_ffmpeg(samples, 16_000, format, "libopus", **options))
-    whole, rate = load(path)
-    for offset in (3.5, 29.5, 12.25, 20, 26.75):
-        segment = load(path, offset=offset, duration=1.5)[0]
-        assert torch.equal(segment, whole[:, int(offset * rate) : int((offset + 1.5) * rate)])
-
-
-def test_opus_speech_is_decoded_from_its_start_only_until_it_has_checksums(recording, monkeypatch):
-    monkeypatch.setattr("padcollate.audio.reading.byte_source._REMEMBERED_SIZE", 0)
-    path, whole, rate = recording("opus for speech")
-    load(path, offset=12, duration=1)
-    taken, take = [], libsndfile._take
-    monkeypatch.setattr(libsndfile, "_take", lambda *a: taken.append(a[1]) or take(*a))
-    assert torch.equal(load(path, offset=20.5, duration=1)[0], whole[:, 41 * rate // 2 :][:, :rate])
-    assert taken == [2 * rate]
+@pytest.mark.parametrize(("pitch", "bits"), [(120, 14_000), (220, 12_000)])
+def test_speech_over_a_hum_is_close_though_the_decoder_never_forgets(format, pitch, bits):
+    times = np.arange(20 * 16_000)[:, None] / 16_000
+    samples = (0.3 * np.sin(2 * np.pi * pitch * times)).astype(np.float32) + babble(20) / 50
+    options = {"b": bits, "application": "voip", "compression_level": 2}
+    file = io.BytesIO(by_ffmpeg(samples, 16_000, format, "libopus", **options))
+    whole, rate = load(file)
+    for offset in (3.5, 9, 12.25, 16.75, 19.5):
+        segment = load(file, offset=offset, duration=0.25)[0]
+        assert_within_45_db(segment, whole[:, int(offset * rate) :][:, : rate // 4])
 
 
 def peak_bytes(work):

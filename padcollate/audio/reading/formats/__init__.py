@@ -1,1 +1,0 @@
-"""Checks of particular file formats, for damage that the decoders would pass over."""
