@@ -31,10 +31,6 @@ _BUILT_IN = {
     "each": "padcollate.collate.nested.each",
     "maybe": "padcollate.collate.nested.maybe",
 }
-# Users could register these names before padcollate had them, so a user's rule takes precedence.
-# With the prefix, a name always means the built-in rule.
-_YIELDING = ("each", "maybe")
-_PREFIX = "padcollate."
 
 
 def register(name: str, *, replace: bool = False) -> Callable[[T], T]:
@@ -54,18 +50,17 @@ def register(name: str, *, replace: bool = False) -> Callable[[T], T]:
         if not callable(rule) or is_other_class:
             raise TypeError(f"Only a Rule subclass or a function can be a rule, not {rule!r}.")
         ours = name in _BUILT_IN and str(rule.__module__).startswith(_BUILT_IN[name])
-        if name == AUTO or (name in _BUILT_IN and name not in _YIELDING and not ours):
+        if name == AUTO or (name in _BUILT_IN and not ours):
             raise CollateError(f"The rule name {name!r} is taken by padcollate. Choose another.")
-        key = _PREFIX + name if ours and name in _YIELDING else name
-        holder = _rules.get(key, rule)
+        holder = _rules.get(name, rule)
         if holder is not rule and not replace and not ours:
             raise CollateError(
                 f"The rule name {name!r} is taken by {holder!r}. "
                 "Choose another, or pass replace=True."
             )
-        _rules[key] = rule
+        _rules[name] = rule
         if inspect.isclass(rule):
-            _class_names[rule] = key
+            _class_names[rule] = name
         return rule
 
     return add
@@ -74,14 +69,12 @@ def register(name: str, *, replace: bool = False) -> Callable[[T], T]:
 def available() -> list[str]:
     """Return the sorted names of all rules, without importing any installed plug-in."""
     offered = metadata.entry_points(group=ENTRY_POINT_GROUP).names
-    return sorted({*_rules, *_BUILT_IN, *offered} - {_PREFIX + name for name in _YIELDING})
+    return sorted({*_rules, *_BUILT_IN, *offered})
 
 
 def lookup(name: str) -> Callable[..., Any]:
-    if name in _YIELDING and not _is_taken(name):
-        name = _PREFIX + name
-    if name not in _rules and name.removeprefix(_PREFIX) in _BUILT_IN:
-        importlib.import_module(_BUILT_IN[name.removeprefix(_PREFIX)])
+    if name not in _rules and name in _BUILT_IN:
+        importlib.import_module(_BUILT_IN[name])
     if name not in _rules:
         _load_entry_point(name)
     return _rules[name]
@@ -89,13 +82,7 @@ def lookup(name: str) -> Callable[..., Any]:
 
 def name_of(maker: Callable[..., Any]) -> str | None:
     name = _class_names.get(maker) if inspect.isclass(maker) else None
-    name = name or next((name for name, rule in _rules.items() if rule is maker), None)
-    short = name and name.removeprefix(_PREFIX)
-    return short if short in _YIELDING and not _is_taken(short) else name
-
-
-def _is_taken(name: str) -> bool:
-    return name in _rules or bool(metadata.entry_points(group=ENTRY_POINT_GROUP, name=name))
+    return name or next((name for name, rule in _rules.items() if rule is maker), None)
 
 
 def _load_entry_point(name: str) -> None:

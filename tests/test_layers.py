@@ -82,10 +82,12 @@ def test_uninitialised_memory_and_stack_frames_have_one_home(names, home):
     assert {m for m in searched if names & {n.attr for n in nodes(m, ast.Attribute)}} == {home}
 
 
-@pytest.mark.parametrize("rule", ["pad", "stack", "ragged", "pack_rows", "pack_sequence", "sparse"])
+@pytest.mark.parametrize("rule", ["dense", "joined", "sparse"])
 def test_built_in_rules_reach_values_and_memory_only_through_field(rule):
-    inner = ("memory", "fields.column", "fields.validate", "fields.tensors", "fields.context")
-    assert [target for target in imports(f"rules.{rule}") if target.startswith(inner)] == []
+    module, inner = f"rules.{rule}", ("memory", "fields.column", "fields.convert")
+    assert [target for target in imports(module) if target.startswith(inner)] == []
+    names = {alias.name for node in nodes(module, ast.ImportFrom) for alias in node.names}
+    assert names.isdisjoint({"Arrays", "validate_arrays", "read_plain", "stack_quickly"})
 
 
 def test_a_class_name_means_one_thing():

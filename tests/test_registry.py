@@ -56,18 +56,16 @@ def test_a_taken_name_is_an_error():
     with pytest.raises(pc.CollateError, match="taken"):
         pc.register("mine")(sum)
     pc.register("mine", replace=True)(sum)
-    for name in ("pad", "auto", "audio_features"):
+    for name in ("pad", "auto", "audio_features", "each", "maybe"):
         with pytest.raises(pc.CollateError, match="taken by padcollate"):
             pc.register(name, replace=True)(total)
 
 
 @pytest.mark.parametrize(("name", "built_in"), [("each", pc.Each()), ("maybe", pc.Maybe())])
-def test_a_users_rule_wins_over_a_name_that_was_added_later(name, built_in):
-    assert pc.Collate(name) == pc.Collate(built_in)
-    pc.register(name)(total)
-    assert pc.Collate(name)([[1, 2]]) == [3]
-    assert pc.Collate.from_config(pc.Collate(built_in).to_config()) == pc.Collate(built_in)
-    assert pc.available().count(name) == 1
+def test_a_config_with_a_prefixed_name_still_loads(name, built_in):
+    config = pc.Collate(built_in).to_config()
+    config["default"]["rule"] = f"padcollate.{name}"
+    assert pc.Collate.from_config(config) == pc.Collate(name) == pc.Collate(built_in)
 
 
 def test_an_unknown_name_suggests_the_nearest():
@@ -82,11 +80,10 @@ def test_an_installed_package_offers_rules_through_entry_points(tmp_path, monkey
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: offering\nVersion: 1\n")
     (info / "entry_points.txt").write_text(
         "[padcollate.rules]\ncount = offering:count\nbroken = offering:missing\n"
-        "each = offering:count\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     assert {"count", "broken"} <= set(pc.available())
-    assert pc.Collate("count")([[1], [2]]) == pc.Collate("each")([[1], [2]]) == 2
+    assert pc.Collate("count")([[1], [2]]) == 2
     with pytest.raises(pc.CollateError, match=r"'broken'.*failed to load"):
         pc.Collate("broken")
 

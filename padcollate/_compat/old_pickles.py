@@ -24,6 +24,13 @@ MOVED: dict[str, dict[str, str]] = {
     # From 0.3.0.
     "audio.features.mel": {"audio.features.spectrogram": "LogMel MelSpectrogram MFCC"},
     "audio.features.whisper": {"audio.features.spectrogram": "WhisperFraming WhisperLogMel"},
+    "rules.bucket": {"rules.dense": "Bucket"},
+    "rules.keep": {"rules.function": "Keep"},
+    "rules.pack_rows": {"rules.joined": "PackRows"},
+    "rules.pack_sequence": {"rules.joined": "PackSequence"},
+    "rules.pad": {"rules.dense": "Pad"},
+    "rules.ragged": {"rules.joined": "Ragged"},
+    "rules.stack": {"rules.dense": "Stack"},
     # Python imports this on the way to the module that was in it.
     "buffers": {},
 }

@@ -87,3 +87,8 @@ class Explanation(NamedTuple):
         error = kind(self.text())
         vars(error)["_explanation"] = self
         return error
+
+    def put_in(self, error: Exception) -> None:
+        """Make this the message of an error that has been raised already."""
+        error.args = (self.text(),)
+        vars(error)["_explanation"] = self

@@ -13,10 +13,9 @@ from padcollate.check.describe import Observation, Refusal, observe
 from padcollate.check.profile import Profile, profiles
 from padcollate.check.scan import ScanRecord, cause_of, is_map_style, read_stream, scan
 from padcollate.collate import Collate, default_collate
-from padcollate.collate.collator import dry_run, with_explicit_shapes
-from padcollate.collate.fixes.trial import Recorder
+from padcollate.collate.collator import DryRun, dry_run, with_explicit_shapes
 from padcollate.errors import CollateError
-from padcollate.fields.context import Remedy
+from padcollate.fields.column import Remedy
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.kinds import Batch, Sample
 from padcollate.structure.paths import FieldPath
@@ -41,14 +40,14 @@ class Trial:
 
     def __call__(self, sample: Sample) -> Observation:
         observation = observe(sample)
-        refusal, recorder = self._try([*self.usual, sample])
+        refusal, outcome = self._try([*self.usual, sample])
         if refusal is None and not isinstance(self._collate, Collate):
             # Many functions depend on which sample is first.
             refusal, _ = self._try([sample, *self.usual])
         if refusal is not None and cause_of(refusal) not in self._explained:
             self._explained.add(cause_of(refusal))
             refusal = refusal._replace(fixes=self._fixes([*self.usual, *self.usual[:1], sample]))
-        rounded = {fault.path for fault in recorder.warnings if fault.fixes}
+        rounded = {fault.column.path for fault in outcome.warnings if fault.fixes}
         return observation._replace(refusal=refusal, rounded=rounded)
 
     def scan(self, dataset: Any, workers: int, limit: int | None, progress: bool) -> ScanRecord:
@@ -100,23 +99,26 @@ class Trial:
 
     def _takes(self, batch: list[Any]) -> bool:
         """Whether the batch collates, or fails only because no sample has some optional field."""
-        refusal, recorder = self._try(batch)
+        refusal, outcome = self._try(batch)
         return refusal is None or bool(
-            recorder.failure and Remedy.EXPLICIT_SHAPES in recorder.failure.remedies
+            outcome.failure and Remedy.EXPLICIT_SHAPES in outcome.failure.remedies
         )
 
-    def _try(self, batch: list[Any]) -> tuple[Refusal | None, Recorder]:
-        recorder = Recorder()
+    def _try(self, batch: list[Any]) -> tuple[Refusal | None, DryRun]:
+        outcome = DryRun()
         try:
             if isinstance(self._collate, Collate):
-                dry_run(self._collate, batch, recorder)
+                outcome = dry_run(self._collate, batch)
             else:
                 self._call(batch)
         except Exception as error:
-            text = str(error).partition("\n")[0][:300]
-            cause = text if isinstance(error, CollateError) else f"{type(error).__name__}: {text}"
-            return Refusal(recorder.failure.path if recorder.failure else (), cause), recorder
-        return None, recorder
+            outcome = DryRun(error)
+        if outcome.error is None:
+            return None, outcome
+        cause = str(outcome.error).partition("\n")[0][:300]
+        if not isinstance(outcome.error, CollateError):
+            cause = f"{type(outcome.error).__name__}: {cause}"
+        return Refusal(outcome.failure.column.path if outcome.failure else (), cause), outcome
 
     def _call(self, batch: list[Any]) -> None:
         if not isinstance(self._collate, Collate) and self._collate is not default_collate:

@@ -3,32 +3,41 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 from padcollate._util.checks import check_choice, check_int
 from padcollate._util.explanation import Advice, Offer
 from padcollate._util.formatting import call_code, is_pasteable
-from padcollate.collate import config
-from padcollate.collate.build import assemble
-from padcollate.collate.field_tree import Branch, Leaf, leaves_of, walk
+from padcollate.collate import config, ruleset
+from padcollate.collate.field_tree import apply_rule, build, call_with_context, leaf, walk
 from padcollate.collate.fixes import infer_rules
-from padcollate.collate.fixes.code_advisor import CodeAdvisor
-from padcollate.collate.fixes.trial import Recorder
+from padcollate.collate.fixes.propose import add_fixes, warn_with_fixes
 from padcollate.collate.nesting_rule import NestingRule, knows_structure
-from padcollate.collate.ruleset import HasRules, Rules, RuleSet, RuleSpec, build, is_optional
+from padcollate.collate.ruleset import Rules, RuleSet, RuleSpec, is_optional
 from padcollate.errors import CollateError, StructureMismatchError
-from padcollate.fields.column import Column
-from padcollate.fields.context import DEFAULT_MAX_BYTES, Advisor, Context, Remedy
+from padcollate.fields.column import DEFAULT_MAX_BYTES, Column, Context, Fault, Remedy
+from padcollate.memory.allocate import in_worker
+from padcollate.memory.transport import check_picklable, sendable
 from padcollate.registry import AUTO
 from padcollate.rules import ArrayRule, PackRows, Rule
-from padcollate.rules.rounding import Rounding
+from padcollate.rules.base import Rounding
 from padcollate.structure.gathered import Gathered
-from padcollate.structure.kinds import CONTAINERS, TEXTS, Batch, Kind, Sample, StreamBatch, kind_of
+from padcollate.structure.kinds import (
+    CONTAINERS,
+    TEXTS,
+    Batch,
+    Kind,
+    Sample,
+    StreamBatch,
+    kind_of,
+    type_name,
+)
+from padcollate.structure.paths import FieldPath
+from padcollate.structure.walk import leaves
 
 
-class Collate(HasRules):
+class Collate:
     """A `collate_fn` that batches samples with a rule for each field.
 
     >>> batch = Collate()([{"tokens": [5, 6], "label": 1}, {"tokens": [7], "label": 0}])
@@ -75,12 +84,12 @@ class Collate(HasRules):
         options: The rule's options, if `rules` is a registered name: `Collate("pad", dim=-1)`.
     """
 
-    __slots__ = ("_advisor", "_max_bytes", "_rules", "_skip_none")
+    __slots__ = ("_checks_made", "_max_bytes", "_rules", "_skip_none")
 
-    _advisor: CodeAdvisor
     _rules: RuleSet
     _skip_none: bool
     _max_bytes: int
+    _checks_made: set[Hashable]
 
     def __init__(
         self,
@@ -97,18 +106,21 @@ class Collate(HasRules):
                     f"Collate has no option {next(iter(options))!r}. Give a rule's options to the "
                     'rule, as in Collate(Pad(dim=-1)), or with its name: Collate("pad", dim=-1).'
                 )
-            rules = build(rules, options)
-        object.__setattr__(self, "_rules", RuleSet.of(rules, default))
+            rules = ruleset.build(rules, options)
         check_choice("skip_none", skip_none, (False, True))
-        object.__setattr__(self, "_skip_none", bool(skip_none))
-        object.__setattr__(self, "_max_bytes", check_int("max_bytes", max_bytes))
-        code = functools.partial(collate_code, skip_none=self._skip_none, max_bytes=self._max_bytes)
-        object.__setattr__(self, "_advisor", CodeAdvisor(self._rules, code))
+        limit = check_int("max_bytes", max_bytes)
+        self._configure(RuleSet.of(rules, default), bool(skip_none), limit)
 
     def __call__(self, samples: Iterable[Sample]) -> Batch:
         """Return the batch for these samples, or raise `CollateError`."""
-        tree = walk_samples(self, samples)
-        return None if tree is None else assemble(tree)
+        context = Context(as_batch(samples), self._max_bytes, self._warn, self._checks_made)
+        try:
+            tree = self._walk(context)
+            return None if tree is None else _assemble(tree)
+        except CollateError as error:
+            if error in context.faults:
+                add_fixes(error, context.faults.pop(error), self._rules, self._code)
+            raise
 
     def to_config(self) -> dict[str, Any]:
         """Return the rules and options as a dict that strict JSON can hold, for `from_config`.
@@ -132,7 +144,7 @@ class Collate(HasRules):
         return cls(**config.load(saved))
 
     def __repr__(self) -> str:
-        return collate_code(self._rules, self._skip_none, self._max_bytes)
+        return self._code(self._rules)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Collate) and self._arguments() == other._arguments()
@@ -149,14 +161,50 @@ class Collate(HasRules):
     def __delattr__(self, name: str) -> NoReturn:
         raise AttributeError("A Collate is immutable. Make a new one.")
 
+    @classmethod
+    def _of_rule(cls, rule: Rule) -> Collate:
+        """`Collate(rule)`, without checking options. Calling a rule makes one for every batch."""
+        collate = cls.__new__(cls)
+        collate._configure(RuleSet((), rule), False, DEFAULT_MAX_BYTES)
+        return collate
+
+    def _configure(self, rules: RuleSet, skip_none: bool, max_bytes: int) -> None:
+        object.__setattr__(self, "_rules", rules)
+        object.__setattr__(self, "_skip_none", skip_none)
+        object.__setattr__(self, "_max_bytes", max_bytes)
+        object.__setattr__(self, "_checks_made", set())
+
+    def _walk(self, context: Context) -> Column | None:
+        """The tree of a batch's fields and their rules, or None if every sample is skipped."""
+        given, rules = context.samples, self._rules
+        column = Column((), given, context)
+        if type(None) in column.types:
+            positions = [position for position, sample in enumerate(given) if sample is not None]
+            kept = [given[position] for position in positions]
+            if self._skip_none:
+                if not kept:
+                    return None
+                column = Column((), kept, context.at_positions(positions))
+            elif not _takes_none(rules, kept):
+                raise none_sample(column, collate_code(rules, True, self._max_bytes))
+        return walk(column, rules.routes, rules.default)
+
+    def _code(self, rules: RuleSet) -> str:
+        """The code of this `Collate`, with these rules in place of its own."""
+        return collate_code(rules, self._skip_none, self._max_bytes)
+
+    def _warn(self, text: str, fault: Fault) -> None:
+        warn_with_fixes(text, fault, self._rules, self._code)
+
     def _rounds(self) -> bool:
         rules = (*self._rules.named().values(), self._rules.default)
         return any(rule is not None and rule._rounds() for rule in rules)
 
     def _sample_roundings(self, sample: Sample) -> list[Rounding]:
-        tree = walk_samples(self, [sample])
-        leaves = leaves_of(tree) if tree else ()
-        return [found for leaf in leaves for found in leaf.rule._roundings(leaf.column.shapes()[0])]
+        roundings = []
+        for column in ruled_columns(self, [sample]):
+            roundings += column.rule._roundings(column.shapes()[0])
+        return roundings
 
     def _inner_rules(self) -> RuleSet:
         if self._skip_none or self._max_bytes != DEFAULT_MAX_BYTES:
@@ -189,53 +237,26 @@ def collate_code(
     return call_code("Collate", options, *rules.arguments())
 
 
-def walk_samples(
-    collate: Collate, samples: Iterable[Sample], advisor: Advisor | None = None
-) -> Leaf | Branch | None:
-    """The fields of a batch and their rules, or None if every sample is skipped."""
-    given, rules = as_batch(samples), collate._rules
-    context = Context.start(given, collate._max_bytes, advisor or collate._advisor)
-    column = Column((), given, context)
-    if type(None) in column.types:
-        positions = [position for position, sample in enumerate(given) if sample is not None]
-        kept = [given[position] for position in positions]
-        if collate._skip_none:
-            if not kept:
-                return None
-            column = Column((), kept, context.at_positions(positions))
-        elif not _takes_none(rules, kept):
-            raise none_sample(column, collate_code(rules, True, collate._max_bytes))
-    return walk(column, rules.routes, rules.default)
-
-
-def dry_run(collate: Collate, samples: list[Sample], advisor: Advisor) -> None:
-    """Collate an arbitrary set of samples only to see which errors that raises."""
-    tree = walk_samples(collate, samples, advisor)
-    if tree is None:
-        return
-    for leaf in leaves_of(tree):
-        if isinstance(leaf.rule, PackRows):  # fitting the row count is the sampler's job
-            leaf.rule = dataclasses.replace(leaf.rule, rows=None)
-    assemble(tree)
-
-
-def with_explicit_shapes(collate: Collate, samples: list[Sample]) -> Collate:
-    """`collate`, with these samples' shapes and dtypes wherever an empty batch needs them."""
-    tree = walk_samples(collate, samples, Recorder())
-    changes = {
-        leaf.column.path: infer_rules.with_explicit_shapes(
-            leaf.rule, leaf.column.values, not leaf.column.path
+def as_batch(samples: Any) -> Sequence[Sample]:
+    """A list, or a batch from `Columnar` whose samples nobody has looked at."""
+    if type(samples) is not list:
+        if isinstance(samples, Gathered) and samples.is_untouched:
+            return samples
+        if isinstance(samples, (Mapping, *TEXTS)) or not isinstance(samples, Iterable):
+            raise CollateError(
+                f"Collate takes a list of samples, not a {type(samples).__name__}. A DataLoader "
+                "with batch_size=None passes each sample by itself: give it a batch_size."
+            )
+        samples = list(samples)
+    if not samples:
+        raise CollateError(
+            "cannot collate an empty batch: without a sample, its structure is unknown. "
+            "Check the batch sampler, and any filter between the dataset and this function."
         )
-        for leaf in (leaves_of(tree) if tree else ())
-        if _needs_structure(leaf.rule) and not knows_structure(leaf.rule)
-    }
-    if not changes:
-        return collate
-    return Collate(**collate._arguments(collate._rules.replaced(changes, samples)))
-
-
-def _needs_structure(rule: Rule) -> bool:
-    return isinstance(rule, NestingRule) or (isinstance(rule, ArrayRule) and rule.none == "empty")
+    if type(samples[0]) is StreamBatch:
+        raise CollateError(StreamBatch.BATCHED_AGAIN)
+    batch: list[Sample] = samples
+    return batch
 
 
 def _takes_none(rules: RuleSet, others: list[Any]) -> bool:
@@ -261,23 +282,93 @@ def none_sample(column: Column, skipping: str) -> CollateError:
     )
 
 
-def as_batch(samples: Any) -> Sequence[Sample]:
-    """A list, or a batch from `Columnar` whose samples nobody has looked at."""
-    if type(samples) is not list:
-        if isinstance(samples, Gathered) and samples.is_untouched:
-            return samples
-        if isinstance(samples, (Mapping, *TEXTS)) or not isinstance(samples, Iterable):
-            raise CollateError(
-                f"Collate takes a list of samples, not a {type(samples).__name__}. A DataLoader "
-                "with batch_size=None passes each sample by itself: give it a batch_size."
-            )
-        samples = list(samples)
-    if not samples:
-        raise CollateError(
-            "cannot collate an empty batch: without a sample, its structure is unknown. "
-            "Check the batch sampler, and any filter between the dataset and this function."
-        )
-    if type(samples[0]) is StreamBatch:
-        raise CollateError(StreamBatch.BATCHED_AGAIN)
-    batch: list[Sample] = samples
+def _assemble(tree: Column) -> Batch:
+    if not in_worker():
+        return build(tree)
+    batch = build(tree, _apply_and_pack)
+    check_sendable(batch, tree.context)
     return batch
+
+
+def _apply_and_pack(column: Column) -> Any:
+    return call_with_context(column, "sending it", sendable, apply_rule(column))
+
+
+def check_sendable(batch: Batch, context: Context) -> None:
+    """Raise if a worker could not send the batch, which would otherwise hang the loader."""
+    failure = _failure(batch)
+    if failure is None:
+        return
+    # The fields that were walked into, as opposed to those that a rule was given.
+    containers = {path[:-1] for path in context.values if path}
+    parts = leaves(batch, lambda path, _: path in containers)
+    failures = ((path, part, _failure(part)) for path, part in parts)
+    whole: tuple[FieldPath, Any, Exception] = ((), None, failure)
+    path, part, cause = next((found for found in failures if found[2] is not None), whole)
+    column = Column(path, context.values.get(path, ()), context)
+    lines = []
+    if isinstance(part, list | tuple) and len(part) == len(column.values):
+        failing = [position for position, item in enumerate(part) if _failure(item) is not None]
+        lines = column.describe_samples(failing, lambda i: f"has type {type_name(part[i])}")
+    raise column.make_error(
+        CollateError,
+        f"a worker cannot send it to the training loop ({type(cause).__name__}: {cause})",
+        lines,
+        advice="A batch must pickle and fit in shared memory (/dev/shm). Return plain data from "
+        "the dataset, define its classes at the top level of a module, or use num_workers=0.",
+    ) from failure
+
+
+def _failure(value: Any) -> Exception | None:
+    try:
+        check_picklable(value)
+    except Exception as error:
+        return error
+    return None
+
+
+def ruled_columns(collate: Collate, samples: Iterable[Sample]) -> list[Column]:
+    """The fields of a batch that go to a rule. No rule is run, and nothing warns."""
+    tree = collate._walk(Context(as_batch(samples), collate._max_bytes, lambda text, fault: None))
+    return [] if tree is None else list(tree.leaves())
+
+
+class DryRun(NamedTuple):
+    """What collating some samples gave, without the fixes that a message would offer."""
+
+    error: Exception | None = None
+    # What the error is about, unless it is about no field.
+    failure: Fault | None = None
+    warnings: Sequence[Fault] = ()
+
+
+def dry_run(collate: Collate, samples: list[Sample]) -> DryRun:
+    """Collate an arbitrary set of samples only to see which error and warnings that gives."""
+    warned: list[Fault] = []
+    context = Context(samples, collate._max_bytes, lambda text, fault: warned.append(fault))
+    try:
+        as_batch(samples)
+        if (tree := collate._walk(context)) is not None:
+            for column in tree.leaves():
+                if isinstance(column.rule, PackRows):  # fitting the row count is the sampler's job
+                    leaf(column, dataclasses.replace(column.rule, rows=None))
+            _assemble(tree)
+    except CollateError as error:
+        return DryRun(error, context.faults.pop(error, None), warned)
+    return DryRun(warnings=warned)
+
+
+def with_explicit_shapes(collate: Collate, samples: list[Sample]) -> Collate:
+    """`collate`, with these samples' shapes and dtypes wherever an empty batch needs them."""
+    changes = {
+        column.path: infer_rules.with_explicit_shapes(column.rule, column.values, not column.path)
+        for column in ruled_columns(collate, samples)
+        if _needs_structure(column.rule) and not knows_structure(column.rule)
+    }
+    if not changes:
+        return collate
+    return Collate(**collate._arguments(collate._rules.replaced(changes, samples)))
+
+
+def _needs_structure(rule: Rule) -> bool:
+    return isinstance(rule, NestingRule) or (isinstance(rule, ArrayRule) and rule.none == "empty")

@@ -22,6 +22,8 @@ from padcollate.rules import Rule
 FORMAT_VERSION = 1
 
 _KEYS = {"version", "fields", "default", "skip_none", "max_bytes"}
+# 0.2.0 and 0.3.0 wrote these where a user's own rule had taken the short name.
+_OLD_NAMES = {"padcollate.each": "each", "padcollate.maybe": "maybe"}
 
 
 def dump(ruleset: RuleSet, skip_none: bool, max_bytes: int) -> dict[str, Any]:
@@ -112,7 +114,8 @@ def _load_rule(entry: Mapping[str, Any]) -> Rule | str:
         raise TypeError(f"a rule's name is a string, not a {type(entry['rule']).__name__}")
     if entry["rule"] == AUTO and "field" not in entry:
         return AUTO
-    return build(entry["rule"], {k: _decode(v) for k, v in entry.get("options", {}).items()})
+    name = _OLD_NAMES.get(entry["rule"], entry["rule"])
+    return build(name, {k: _decode(v) for k, v in entry.get("options", {}).items()})
 
 
 def _encode(value: Any) -> Any:

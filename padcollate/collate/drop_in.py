@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 from collections.abc import Callable, Mapping, MutableSequence, Sequence
 from typing import Any
 
@@ -11,28 +12,34 @@ from torch import Tensor
 
 from padcollate._compat import torch_private
 from padcollate._util.explanation import Explanation, Offer
-from padcollate.collate import columns
-from padcollate.collate.build import call_with_context, check_sendable
-from padcollate.collate.collator import as_batch, collate_code, none_sample
-from padcollate.collate.field_tree import different_types, no_rule, too_deep
-from padcollate.collate.fixes.drop_in_advisor import DropInAdvisor, WholeFieldAdvisor
+from padcollate.collate.collator import as_batch, check_sendable, collate_code, none_sample
+from padcollate.collate.field_tree import (
+    call_with_context,
+    carry_attributes,
+    different_types,
+    no_rule,
+    split,
+    too_deep,
+)
+from padcollate.collate.fixes.propose import add_fixes
+from padcollate.collate.routing import Route, name_for
+from padcollate.collate.ruleset import RuleSet, resolve
 from padcollate.collate.torch_errors import error_type_in_torch
 from padcollate.errors import CollateError, DtypeMismatchError, NoRoomError, also
 from padcollate.fields.arrays import ArraySpec
-from padcollate.fields.column import Column
-from padcollate.fields.context import DEFAULT_MAX_BYTES, Context, Remedy
+from padcollate.fields.column import Column, Context, Fault, Remedy
 from padcollate.fields.convert import has_none
-from padcollate.fields.field import field_of
-from padcollate.fields.validate import validate_arrays
+from padcollate.fields.field import field_of, validate_arrays
 from padcollate.memory.allocate import in_worker
 from padcollate.memory.transport import sendable
 from padcollate.results.nested import as_fields
 from padcollate.rules import Stack
-from padcollate.rules.function import run_on_columns
+from padcollate.rules.function import OnColumn
 from padcollate.structure.containers import container_of, is_tensordict
 from padcollate.structure.gathered import Gathered
 from padcollate.structure.kinds import MAX_DEPTH, NUMBERS, Batch, Kind, is_sparse, kind_of
-from padcollate.structure.walk import loose_columns
+from padcollate.structure.paths import FieldPath
+from padcollate.structure.walk import in_sample, leaves, loose_columns
 
 _STACKED = (Tensor, int, float)
 
@@ -84,22 +91,33 @@ def _collate_batch(batch: Any) -> Any:
     ):
         return function(batch, collate_fn_map=torch_private.COLLATE_FUNCTIONS)  # already batched
     samples = as_batch(batch)
-    context = Context.start(samples, DEFAULT_MAX_BYTES, _ADVISOR)
+    context = Context(samples)
     outbound = in_worker()
-    result = _collate(Column((), batch if type(batch) is tuple else samples, context), outbound)
-    if outbound:
-        check_sendable(result, context)
+    try:
+        result = _collate(Column((), batch if type(batch) is tuple else samples, context), outbound)
+        if outbound:
+            check_sendable(result, context)
+    except CollateError as error:
+        if error in context.faults:
+            _offer_collate(error, context.faults.pop(error))
+        raise
     return result
 
 
 def _as_rule(column: Column) -> Any:
-    context = column.context.with_advisor(WholeFieldAdvisor(column))
+    """Run `default_collate` as the rule of a field. Any fix goes on that whole field."""
+    context = dataclasses.replace(column.context, values={}, rules={})
     values = column.values if isinstance(column.values, Gathered) else list(column.values)
-    return _collate(Column(column.path, values, context), False)
+    try:
+        return _collate(Column(column.path, values, context), False)
+    except CollateError as error:
+        if error in context.faults:
+            remedies = (Remedy.PAD, Remedy.EACH, Remedy.KEEP, Remedy.SCAN)
+            context.faults[error] = Fault(column, {}, remedies)
+        raise
 
 
-_ADVISOR = DropInAdvisor(default_collate)
-run_on_columns(default_collate, _as_rule)
+vars(default_collate)["_on_column"] = OnColumn(default_collate, _as_rule)
 
 
 def _collate(column: Column, outbound: bool) -> Any:
@@ -107,14 +125,14 @@ def _collate(column: Column, outbound: bool) -> Any:
     function = torch_private.collate_function(first)
     if column.examples is not column.values and not _takes_as_gathered(column, function):
         return _collate(Column(column.path, list(column.values), column.context), outbound)
-    column.context.walked.values[column.path] = column.values
+    column.context.values[column.path] = column.values
     if function is None:
         return _container(column, outbound)
     if not torch_private.is_torchs_own(function):
         result = _by_registered(column, function)
     elif isinstance(first, str | bytes):
         # Inside `Each` and `Maybe` a list means one entry for each value, and a tuple means fields.
-        result = list(column.values) if column.context.is_nested else column.values
+        result = list(column.values) if column.context.outer else column.values
     elif column.gathered is not None or _are_stackable(column):
         result = _stack(column)
     elif type(None) in column.types:
@@ -227,21 +245,21 @@ def _changed(given: Any, got: Any) -> bool:
 
 
 def _none(column: Column) -> CollateError:
-    if column.path or column.context.advisor is not _ADVISOR:
+    if column.path or column.context.outer:
         return has_none(column)
-    return none_sample(column, collate_code(_ADVISOR.rules(column.context), skip_none=True))
+    return none_sample(column, collate_code(_like_torch(column.context), skip_none=True))
 
 
 def _container(column: Column, outbound: bool) -> Any:
     first = column.examples[0]
     is_mapping = isinstance(first, Mapping)
     _check_containers(column)
-    keys, values = columns.split(column, container_of(first))
+    keys, values = split(column, container_of(first))
     parts = [
         _collate(Column((*column.path, key), child, column.context), outbound)
         for key, child in zip(keys, values)
     ]
-    if column.context.is_nested and not is_mapping and not hasattr(first, "_fields"):
+    if column.context.outer and not is_mapping and not hasattr(first, "_fields"):
         return as_fields(*parts)
     if type(first) is tuple or type(first) is list:
         return parts
@@ -288,7 +306,7 @@ def _mapping(column: Column, keys: Sequence[Any], parts: list[Any]) -> Any:
     except TypeError:
         return dict(zip(keys, parts))
     if type(model) is not dict:
-        columns.carry_attributes(column, container, batch)
+        carry_attributes(column, container, batch)
     return batch
 
 
@@ -306,3 +324,45 @@ def _sequence(column: Column, keys: Sequence[Any], parts: list[Any]) -> Any:
         if all(item is part for item, part in zip(batch, parts)):
             return batch
     return parts
+
+
+def _offer_collate(error: CollateError, fault: Fault) -> None:
+    """Offer a `Collate` that fixes the failing field, and batches the others as torch does."""
+    context, failed = fault.column.context, fault.column.path
+    # Rules cannot name the items of a list, so a fix goes on the list as a whole.
+    paths = [path for path, _ in leaves(context.first_sample)]
+    whole = next((path for path in paths if failed[: len(path)] == path), failed)
+    if whole != failed:
+        remedies = (Remedy.EACH, Remedy.KEEP, Remedy.SCAN)
+        fault = Fault(Column(whole, context.values[whole], context), {}, remedies)
+    # As if a `Collate` had tried to stack the field.
+    context.rules[whole] = Stack()
+    rules = _like_torch(context, without=whole)
+    add_fixes(error, fault, rules, collate_code, "padcollate.default_collate")
+
+
+def _like_torch(context: Context, without: FieldPath | None = None) -> RuleSet:
+    """`Collate("stack")`, with `default_collate` for the fields where the two differ."""
+    rule = resolve(default_collate)
+    routes = []
+    for path, value in leaves(context.first_sample, _is_plain_container):
+        is_excluded = without is not None and without[: len(path)] == path
+        # A field that some samples lack is left to the Maybe that is offered for it.
+        if _differs(value) and _is_in_all(context, path) and not is_excluded:
+            routes.append(Route.start(name_for(path, context.samples, rule), rule))
+    return RuleSet(tuple(routes), Stack())
+
+
+def _is_plain_container(path: FieldPath, value: Any) -> bool:
+    return in_sample(path, value) and not torch_private.registered_collate(value)
+
+
+def _is_in_all(context: Context, path: FieldPath) -> bool:
+    parents = context.values.get(path[:-1], ()) if path else ()
+    return all(path[-1] in parent for parent in parents if isinstance(parent, Mapping))
+
+
+def _differs(value: Any) -> bool:
+    is_sequence = isinstance(value, Sequence) and not isinstance(value, str | bytes)
+    is_subclass = isinstance(value, Tensor) and type(value) is not Tensor
+    return is_sequence or is_subclass or torch_private.registered_collate(value) is not None

@@ -1,27 +1,33 @@
-"""Walk all samples together, and choose a rule for each field."""
+"""Walk all samples together into a tree of columns, and build the batch from that tree."""
 
-from collections.abc import Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+import pickle
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from padcollate.collate import columns, routing
+from padcollate._util.formatting import listed
+from padcollate.collate import routing
 from padcollate.collate.nesting_rule import NestingRule
 from padcollate.collate.routing import Route
-from padcollate.collate.ruleset import is_optional
 from padcollate.errors import CollateError, StructureMismatchError
-from padcollate.fields.column import Column
-from padcollate.fields.context import Context, Remedy
+from padcollate.fields.column import Column, Remedy
 from padcollate.fields.convert import has_none
+from padcollate.fields.field import field_of
+from padcollate.memory.allocate import in_worker
+from padcollate.memory.transport import check_picklable
+from padcollate.results.nested import as_fields
 from padcollate.rules import ArrayRule, Keep, Pad, Rule, Sparse, Stack
-from padcollate.rules.sparse import StackSparse
-from padcollate.structure.containers import Container, Keys, container_of
+from padcollate.rules.sparse import stack_sparse
+from padcollate.structure.containers import Container, Keys, container_of, is_tensordict
+from padcollate.structure.gathered import GatheredFields
 from padcollate.structure.kinds import (
     CONTAINERS,
     MAX_DEPTH,
     SPARSE_LAYOUTS,
+    Batch,
     Kind,
     has_axes,
     is_array_like,
@@ -31,34 +37,24 @@ from padcollate.structure.kinds import (
     kind_of_type,
     type_name,
 )
-from padcollate.structure.paths import path_label
+from padcollate.structure.walk import equal, loose_columns
 
+# Puts a list with an entry for each container into the order and length of the batch.
+Arrange = Callable[[list[Any]], list[Any]]
+
+_PLAIN = (dict, tuple, list)
 _SCALARS = {int, float, bool}
 # The most common types of default rule, which can skip a slow check against an abstract class.
 _FIELD_BY_FIELD = {type(None), Stack, Pad}
 _KEEP, _PAD, _STACK = Keep(), Pad(), Stack()
 
 
-@dataclass(slots=True)
-class Leaf:
-    column: Column
-    rule: Rule
-
-
-@dataclass(slots=True)
-class Branch:
-    column: Column
-    container: Container
-    keys: Keys
-    children: list["Leaf | Branch"]
-
-
-def walk(column: Column, routes: Sequence[Route], default: Rule | None) -> Leaf | Branch:
-    """The tree of fields under `column`. `routes` are the named rules that lead into it."""
+def walk(column: Column, routes: Sequence[Route], default: Rule | None) -> Column:
+    """Give `column` its rule, or its children and theirs. `routes` are the named rules in it."""
     path, context = column.path, column.context
-    context.walked.values[path] = column.values
+    context.values[path] = column.values
     if routes:
-        if (named := _named_rule(column, routes)) is not None:
+        if (named := routing.named_rule(column, routes)) is not None:
             return leaf(column, named)
     elif type(default) not in _FIELD_BY_FIELD and _takes_whole(default, column):
         return leaf(column, default)  # type: ignore[arg-type]
@@ -67,107 +63,73 @@ def walk(column: Column, routes: Sequence[Route], default: Rule | None) -> Leaf 
     kind = kind or _common_kind(column, context.is_root(path), indexed=bool(routes))
     if kind in CONTAINERS:
         return _branch(column, kind, routes, default)
-    if routes:
-        raise has_none(column) if kind is Kind.NONE else _unmatched(routes[0], context)
-    return leaf(column, _choose(column, kind, default))
+    if not routes:
+        return leaf(column, _choose(column, kind, default))
+    if kind is Kind.NONE:
+        raise has_none(column)
+    raise routing.unmatched(routes[0], context)
 
 
-def _named_rule(column: Column, routes: Sequence[Route]) -> Rule | None:
-    """The rule that names this very field, if there is one."""
-    if not any(route.rest == () for route in routes):
-        return None
-    if len(routes) > 1:
-        raise CollateError(
-            f"The rules for {routes[0].name!r} and {routes[1].name!r} both apply to "
-            f"{path_label(column.path)}. A named field is handed whole to its rule, so keep one."
-        )
-    return routes[0].rule
+def leaf(column: Column, rule: Rule) -> Column:
+    """Give `column` this rule."""
+    column.context.rules[column.path] = rule
+    return column
 
 
-def _branch(column: Column, kind: Kind, routes: Sequence[Route], default: Rule | None) -> Branch:
+def _branch(column: Column, kind: Kind, routes: Sequence[Route], default: Rule | None) -> Column:
     path, context = column.path, column.context
     container = container_of(column.examples[0])
     if len(path) - len(context.base) >= MAX_DEPTH:
         raise too_deep(column)
-    optional = _optional_keys(column, container, routes) if routes else None
-    if optional:
-        keys, values = columns.split_optional(column, container, optional)
+    if routes and (optional := routing.optional_keys(column, container, routes)):
+        keys, values = split_optional(column, container, optional)
     else:
-        keys, values = columns.split(column, container)
-    onward = _onward(routes, dict.fromkeys(keys), kind, context) if routes else {}
-    children = []
-    for key, child in zip(keys, values):
-        children.append(walk(Column((*path, key), child, context), onward.get(key, ()), default))
-    return Branch(column, container, keys, children)
+        keys, values = split(column, container)
+    onward = routing.onward(routes, dict.fromkeys(keys), kind, context) if routes else {}
+    column.children = {}
+    for key, part in zip(keys, values):
+        child = Column((*path, key), part, context)
+        column.children[key] = walk(child, onward.get(key, ()), default)
+    return column
 
 
-def leaf(column: Column, rule: Rule) -> Leaf:
-    column.context.walked.rules[column.path] = rule
-    first = column.examples[0]
-    if type(rule) is Stack and isinstance(first, Tensor) and first.layout in SPARSE_LAYOUTS:
-        return Leaf(column, StackSparse(rule.dtype, rule.shape))
-    return Leaf(column, rule)
+def split(column: Column, container: Container) -> tuple[Keys, list[Sequence[Any]]]:
+    """The containers' keys, and under each key the values of all samples."""
+    keys = container.keys(column.examples[0])
+    if type(column.values) is GatheredFields:
+        return keys, list(column.values.columns().values())
+    columns = container.columns(column.values, keys)
+    if columns is not None:
+        return keys, columns
+    if container.kind is not Kind.SEQUENCE:
+        raise different_keys(column, ())
+    raise column.mismatch(
+        StructureMismatchError,
+        f"each item of a {type(column.values[0]).__name__} is a field, and their number differs",
+        "length",
+        [len(value) for value in column.values],
+        None,
+        Remedy.PAD,
+        Remedy.EACH,
+        Remedy.KEEP,
+    )
 
 
-def leaves_of(node: Leaf | Branch) -> Iterator[Leaf]:
-    if isinstance(node, Leaf):
-        yield node
-    else:
-        for child in node.children:
-            yield from leaves_of(child)
+def split_optional(
+    column: Column, container: Container, optional: Sequence[Hashable]
+) -> tuple[Keys, list[Sequence[Any]]]:
+    """As `split`, with None where a sample lacks an optional key.
 
-
-def _onward(
-    routes: Sequence[Route], keys: Collection[Hashable], kind: Kind, context: Context
-) -> dict[Hashable, list[Route]]:
-    onward: dict[Hashable, list[Route]] = {}
-    for route in routes:
-        found = routing.step(route, keys, kind is Kind.SEQUENCE)
-        if found is None:
-            raise _unmatched(route, context)
-        onward.setdefault(found[0], []).append(found[1])
-    return onward
-
-
-def _unmatched(route: Route, context: Context) -> CollateError:
-    error = routing.unmatched(route.name, context.first_sample, context.noun)
-    if is_optional(route.rule) and isinstance(route.rest, str) and "." in route.rest:
-        return CollateError(
-            f"{error} If {route.rest!r:.80} is one key that may be absent, name it by a tuple: "
-            f"({route.rest!r:.80},). If its parent may be absent, give the parent the Maybe."
-        )
-    return error
-
-
-def _optional_keys(column: Column, container: Container, routes: Sequence[Route]) -> list[Hashable]:
-    """The keys of this container that a `Maybe` names, whether or not any sample has them."""
-    maybes = [route for route in routes if is_optional(route.rule)]
-    if not maybes or container.kind is Kind.SEQUENCE:
-        return []
-    known = {key: None for value in column.examples for key in container.keys(value)}
-    optional: dict[Hashable, None] = {}
-    for route in maybes:
-        found = routing.step(route, known, False)
-        if found is not None and found[1].rest == ():
-            optional[found[0]] = None
-        elif found is None and len(path := route.literal_path()) == 1:
-            optional[path[0]] = None
-            _warn_of_typo(column, path[0], known.keys() - {route.rest for route in routes})
-    return list(optional)
-
-
-def _warn_of_typo(column: Column, absent: Hashable, unnamed: Collection[Hashable]) -> None:
-    def letters(key: Hashable) -> list[str]:
-        return sorted(filter(str.isalpha, str(key).lower().rstrip("s"))) + [
-            c for c in str(key) if c.isdigit()
-        ]
-
-    for key in unnamed:
-        if isinstance(key, str) and letters(key) == letters(absent):
-            column.warn(
-                f"no sample of this batch has {absent!r:.60}, which Maybe allows, but some have "
-                f"{key!r:.60}. Correct the name, or give {key!r:.60} a rule if it is another field"
-            )
+    Those keys come last, so that the batch's order of keys does not depend on its first sample.
+    """
+    values = column.values
+    required = [key for key in container.keys(column.examples[0]) if key not in optional]
+    expected = {*required, *optional}
+    if any({*container.keys(value), *optional} != expected for value in column.examples):
+        raise different_keys(column, optional)
+    columns = values.columns() if type(values) is GatheredFields else loose_columns(values)
+    keys = [*required, *optional]
+    return keys, [columns.get(key, [None] * len(values)) for key in keys]
 
 
 def _common_kind(column: Column, root: bool, *, indexed: bool) -> Kind:
@@ -218,14 +180,6 @@ def _is_kept_whole(value: Any) -> bool:
     return container_of(value).kept_whole if kind in CONTAINERS else kind is Kind.OTHER
 
 
-def different_types(column: Column, traits: Sequence[Hashable]) -> CollateError:
-    shown = [type_name(value) for value in column.values]
-    remedies = (Remedy.MAYBE, Remedy.EACH, Remedy.KEEP)
-    return column.mismatch(
-        StructureMismatchError, "the type differs", "type", traits, shown, *remedies
-    )
-
-
 def _choose(column: Column, kind: Kind, default: Rule | None) -> Rule:
     values = column.examples
     if kind is Kind.NUMERIC:
@@ -244,22 +198,12 @@ def _choose(column: Column, kind: Kind, default: Rule | None) -> Rule:
 def _choose_for_arrays(values: Sequence[Any], default: Rule | None) -> Rule:
     if isinstance(values[0], np.ndarray) and all(map(is_text_array, values)):
         return _KEEP
-    if not any(map(has_axes, values)):
+    is_array = getattr(values[0], "ndim", 0)
+    if not is_array and not any(map(has_axes, values)):
         return _STACK
     if default is not None:
         return default
     return _PAD if _has_one_axis(values) else _STACK
-
-
-def no_rule(column: Column) -> CollateError:
-    values = column.values
-    fixes = {"To batch sparse rows": Sparse()} if is_sparse(values[0]) else {}
-    if is_array_like(values[0]):
-        fixes = {"To read them as arrays": _STACK}  # type: ignore[dict-item]
-    named = max(values, key=lambda value: not isinstance(value, list) or bool(value))
-    reason = f"there is no rule for values of type {type_name(named)}"
-    remedies = (Remedy.MAYBE, Remedy.EACH, Remedy.KEEP)
-    return column.make_error(CollateError, reason, (), *remedies, fixes=fixes)
 
 
 def is_text_array(value: Any) -> bool:
@@ -276,12 +220,161 @@ def _has_one_axis(values: Sequence[Any]) -> bool:
     return True
 
 
+def apply_rule(column: Column) -> Any:
+    """The batched value of a column that has a rule."""
+    rule = column.context.rules[column.path]
+    try:
+        if type(rule) is Stack:
+            first = column.examples[0]
+            if isinstance(first, Tensor) and first.layout in SPARSE_LAYOUTS:
+                return stack_sparse(field_of(column), rule)
+        return rule._run(column)
+    except CollateError:
+        raise
+    except Exception as error:
+        raise _crashed(column, f"the rule {rule._code()}", error) from error
+
+
+def build(
+    column: Column, apply: Callable[[Column], Any] = apply_rule, arrange: Arrange = list
+) -> Any:
+    """The batch of a column that has been walked, in the samples' own containers."""
+    if column.children is None:
+        return apply(column)
+    keys = list(column.children)
+    parts = [build(child, apply, arrange) for child in column.children.values()]
+    model, is_nested = column.examples[0], column.context.outer is not None
+    # Inside `Each` and `Maybe`, whether a TensorDict can hold the parts varies by batch.
+    if is_nested and is_tensordict(model):
+        return dict(zip(keys, parts))
+    container = container_of(model)
+    try:
+        batch = container.rebuild(model, keys, parts)
+    except Exception as error:
+        raise column.make_error(
+            CollateError,
+            f"a {type(model).__name__} could not be made to hold the batch ({error!r})",
+            (),
+            Remedy.KEEP,
+            advice="Return a plain dict or tuple from the dataset.",
+        ) from error
+    if type(model) not in _PLAIN:
+        carry_attributes(column, container, batch, arrange)
+    # There a list means one entry for each value, so fields go in a tuple.
+    if is_nested and container.kind is Kind.SEQUENCE and not hasattr(batch, "_fields"):
+        return as_fields(*batch)
+    return batch
+
+
+def carry_attributes(
+    column: Column, container: Container, batch: Batch, arrange: Arrange = list
+) -> None:
+    """Give the batch the attributes of all samples, since `rebuild` copies only the first's."""
+    found = [container.attributes(v) if type(v) is type(batch) else {} for v in column.values]
+    for name in dict.fromkeys(name for attributes in found for name in attributes):
+        values: list[Any] = [attributes.get(name) for attributes in found]
+        always = container.is_always_per_sample(name)
+        if _is_derived(container, batch, name, values[0]):
+            continue
+        if not always and all(equal(values[0], value) for value in values):
+            container.set_attribute(batch, name, values[0])
+        elif _is_sendable(values):
+            container.set_per_sample(batch, name, arrange(values))
+            if not always:
+                column.warn(
+                    f"the attribute {name!r:.60} differs between samples, so this batch has a "
+                    "list of them in its place. Make it a key, to get a list in every batch"
+                )
+        else:
+            container.set_attribute(batch, name, None)
+            column.warn(
+                f"the attribute {name!r:.60} does not pickle, so a worker sends None for it"
+            )
+
+
+def _is_derived(container: Container, batch: Batch, name: str, first: Any) -> bool:
+    """Whether the container derived this attribute from its items, such as its inner storage."""
+    own = container.attributes(batch).get(name, first)
+    # A plain value that differs from the sample's is only the constructor's default.
+    return own is not first and not isinstance(own, str | int | float | None)
+
+
+def _is_sendable(values: list[Any]) -> bool:
+    try:
+        if in_worker():
+            pickle.loads(pickle.dumps(values))
+            check_picklable(values)
+    except Exception:  # users' types fail to pickle in any way
+        return False
+    return True
+
+
+def call_with_context(
+    column: Column, name: str, function: Callable[..., Any], *arguments: Any
+) -> Any:
+    try:
+        return function(*arguments)
+    except CollateError:
+        raise
+    except Exception as error:
+        raise _crashed(column, name, error) from error
+
+
+def _crashed(column: Column, name: str, error: Exception) -> CollateError:
+    """Wrap any exception, since a StopIteration would silently end the epoch."""
+    reason = f"{name} raised {type(error).__name__}: {error}"
+    return column.make_error(CollateError, reason, (), Remedy.KEEP)
+
+
+def different_keys(column: Column, optional: Collection[Hashable]) -> CollateError:
+    ordered = [[k for k in container_of(v).keys(v) if k not in optional] for v in column.values]
+    sets = list(map(frozenset, ordered))
+    usual, count = Counter(sets).most_common(1)[0]
+    usual_keys = ordered[sets.index(usual)]
+
+    def difference(position: int) -> str:
+        extra = listed(key for key in ordered[position] if key not in usual)
+        missing = listed(key for key in usual_keys if key not in sets[position])
+        parts = {"also has": extra, "lacks": missing}
+        return " and ".join(f"{verb} {keys}" for verb, keys in parts.items() if keys)
+
+    odd = [position for position, keys in enumerate(sets) if keys != usual]
+    return column.make_error(
+        StructureMismatchError,
+        f"the keys differ between {column.context.noun}s",
+        [
+            f"{column.share(count)} keys {listed(usual_keys) or '(none)'}",
+            *column.describe_samples(odd, difference),
+        ],
+        Remedy.MAYBE,
+        Remedy.KEEP,
+        Remedy.SCAN,
+    )
+
+
+def different_types(column: Column, traits: Sequence[Hashable]) -> CollateError:
+    shown = [type_name(value) for value in column.values]
+    remedies = (Remedy.MAYBE, Remedy.EACH, Remedy.KEEP)
+    return column.mismatch(
+        StructureMismatchError, "the type differs", "type", traits, shown, *remedies
+    )
+
+
+def no_rule(column: Column) -> CollateError:
+    values = column.values
+    fixes = {"To batch sparse rows": Sparse()} if is_sparse(values[0]) else {}
+    if is_array_like(values[0]):
+        fixes = {"To read them as arrays": _STACK}  # type: ignore[dict-item]
+    named = max(values, key=lambda value: not isinstance(value, list) or bool(value))
+    reason = f"there is no rule for values of type {type_name(named)}"
+    remedies = (Remedy.MAYBE, Remedy.EACH, Remedy.KEEP)
+    return column.make_error(CollateError, reason, (), *remedies, fixes=fixes)
+
+
 def too_deep(column: Column) -> CollateError:
     context, paths = column.context, (column.path[:end] for end in range(len(column.path) + 1))
     chain = [
-        Column(path, context.walked.values[path], context)
-        for path in paths
-        if path in context.walked.values
+        Column(path, context.values[path], context) for path in paths if path in context.values
     ]
     for position in range(len(column.values)):
         seen = set()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from padcollate._util.formatting import call_code
-from padcollate.collate.ruleset import Rules, RuleSet, RuleSpec, inner_rules
+from padcollate.collate.ruleset import Rules, RuleSet, RuleSpec
 from padcollate.registry import AUTO
 from padcollate.rules import ArrayRule, Keep, Rule, Stack
 from padcollate.rules.function import FunctionRule
@@ -25,7 +25,11 @@ class NestingRule(Rule):
     _rules: ClassVar[RuleSet]
 
     def __post_init__(self) -> None:
-        rules = inner_rules(self.rule, self.default)
+        rules_of_collate = getattr(self.rule, "_inner_rules", None)
+        if rules_of_collate is not None and self.default is None:
+            rules = rules_of_collate()
+        else:
+            rules = RuleSet.of(self.rule, self.default)
         self._set("_rules", rules)
         for option, value in as_options(rules).items():
             self._set(option, value)

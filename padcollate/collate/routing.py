@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 from padcollate._util.formatting import listed, shortened
 from padcollate.errors import CollateError
+from padcollate.fields.column import Column, Context
 from padcollate.rules import Rule
+from padcollate.structure.containers import Container
 from padcollate.structure.kinds import Kind, Sample, kind_of
-from padcollate.structure.paths import FieldPath, path_name, plain_key
+from padcollate.structure.paths import FieldPath, path_label, path_name, plain_key
 from padcollate.structure.walk import children, in_sample, leaves
 
 _NO_FIELDS = (
@@ -100,7 +102,73 @@ def name_for(
     return route.name if is_clear and route.resolve(samples) == path else keys
 
 
-def unmatched(name: Hashable, sample: Sample, noun: str) -> CollateError:
+def named_rule(column: Column, routes: Sequence[Route]) -> Rule | None:
+    """The rule that names this very field, if there is one."""
+    if not any(route.rest == () for route in routes):
+        return None
+    if len(routes) > 1:
+        raise CollateError(
+            f"The rules for {routes[0].name!r} and {routes[1].name!r} both apply to "
+            f"{path_label(column.path)}. A named field is handed whole to its rule, so keep one."
+        )
+    return routes[0].rule
+
+
+def onward(
+    routes: Sequence[Route], keys: Collection[Hashable], kind: Kind, context: Context
+) -> dict[Hashable, list[Route]]:
+    """Under each key of a container, the routes that go on into that child."""
+    by_key: dict[Hashable, list[Route]] = {}
+    for route in routes:
+        found = step(route, keys, kind is Kind.SEQUENCE)
+        if found is None:
+            raise unmatched(route, context)
+        by_key.setdefault(found[0], []).append(found[1])
+    return by_key
+
+
+def unmatched(route: Route, context: Context) -> CollateError:
+    error = _no_such_field(route.name, context.first_sample, context.noun)
+    if route.rule._is_optional and isinstance(route.rest, str) and "." in route.rest:
+        return CollateError(
+            f"{error} If {route.rest!r:.80} is one key that may be absent, name it by a tuple: "
+            f"({route.rest!r:.80},). If its parent may be absent, give the parent the Maybe."
+        )
+    return error
+
+
+def optional_keys(column: Column, container: Container, routes: Sequence[Route]) -> list[Hashable]:
+    """The keys of this container that a `Maybe` names, whether or not any sample has them."""
+    maybes = [route for route in routes if route.rule._is_optional]
+    if not maybes or container.kind is Kind.SEQUENCE:
+        return []
+    known = {key: None for value in column.examples for key in container.keys(value)}
+    optional: dict[Hashable, None] = {}
+    for route in maybes:
+        found = step(route, known, False)
+        if found is not None and found[1].rest == ():
+            optional[found[0]] = None
+        elif found is None and len(path := route.literal_path()) == 1:
+            optional[path[0]] = None
+            _warn_of_typo(column, path[0], known.keys() - {route.rest for route in routes})
+    return list(optional)
+
+
+def _warn_of_typo(column: Column, absent: Hashable, unnamed: Collection[Hashable]) -> None:
+    def letters(key: Hashable) -> list[str]:
+        return sorted(filter(str.isalpha, str(key).lower().rstrip("s"))) + [
+            c for c in str(key) if c.isdigit()
+        ]
+
+    for key in unnamed:
+        if isinstance(key, str) and letters(key) == letters(absent):
+            column.warn(
+                f"no sample of this batch has {absent!r:.60}, which Maybe allows, but some have "
+                f"{key!r:.60}. Correct the name, or give {key!r:.60} a rule if it is another field"
+            )
+
+
+def _no_such_field(name: Hashable, sample: Sample, noun: str) -> CollateError:
     shown = shortened(repr(name), 120)
     names = [path_name(path) for path, _ in islice(leaves(sample), _SEARCHED)]
     if names == [()]:

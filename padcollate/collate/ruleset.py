@@ -20,15 +20,14 @@ RuleSpec = Rule | str | tuple[str, Mapping[str, Any]] | Callable[[list[Any]], An
 Rules = RuleSpec | Mapping[Any, RuleSpec] | None
 
 
-class TakesAbsent:
-    """The base of a rule whose field may be absent from a sample."""
-
-
 def is_optional(rule: Rule | None) -> bool:
-    return TakesAbsent in type(rule).__mro__
+    """Whether the rule's field may be absent from a sample."""
+    return rule is not None and rule._is_optional
 
 
 class RuleSet(NamedTuple):
+    """The rules that name a field, and the rule for the other array fields."""
+
     routes: tuple[Route, ...] = ()
     # None pads one-axis fields and stacks the others.
     default: Rule | None = None
@@ -85,21 +84,6 @@ class RuleSet(NamedTuple):
             for found, route in located
             if found[: len(path)] == path
         ]
-
-
-class HasRules:
-    """The base of `Collate`, so that `Each` and `Maybe` can take one."""
-
-    __slots__ = ()
-
-    def _inner_rules(self) -> RuleSet:
-        raise NotImplementedError
-
-
-def inner_rules(rules: Rules, default: RuleSpec | None) -> RuleSet:
-    if isinstance(rules, HasRules) and default is None:
-        return rules._inner_rules()
-    return RuleSet.of(rules, default)
 
 
 def entries_code(named: Mapping[Hashable, Rule]) -> str:

@@ -1,7 +1,14 @@
-"""`Arrays`: a field's values, known to be arrays of one rank, dtype and device."""
+"""`Arrays`: a field's values, validated as arrays of one rank, dtype and device.
+
+Values of one plain type take a fast path for that type, which returns None if anything is unusual.
+`convert` then reads them one by one. It accepts any values, and raises the errors.
+"""
 
 from __future__ import annotations
 
+import functools
+import operator
+import struct
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
@@ -12,21 +19,37 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from padcollate._compat.torch_private import is_transforming
-from padcollate.errors import CollateError, DtypeMismatchError, ShapeMismatchError
-from padcollate.fields import dtypes
-from padcollate.fields.column import Column
-from padcollate.fields.context import Remedy
-from padcollate.memory.allocate import CPU, allocate
-from padcollate.memory.views import numpy_view, write_bytes
-from padcollate.results.base import sample_axes
+from padcollate.errors import (
+    CollateError,
+    DtypeMismatchError,
+    ShapeMismatchError,
+)
+from padcollate.fields import dtypes, python_numbers
+from padcollate.fields.column import Column, Remedy
+from padcollate.memory.allocate import CPU, allocate, scratch
+from padcollate.memory.views import write_bytes
+from padcollate.structure.gathered import GatheredArrays
 
 # `[rank, samples]`
 Sizes = NDArray[np.int64]
 Dim = int | tuple[int, ...]
 Pattern = tuple[int | None, ...]
 
+# Below this average size in bytes, the extra copy from joining tensors is faster than torch calls
+# for each.
+SMALL_SAMPLE = 48 * 1024
+# Samples of fewer numbers than this are joined before they are padded, which takes fewer calls.
+_SHORT_SAMPLE = 128
+
+_PYTHON_NUMBERS = {int, float, bool, complex}
+_INTS, _FLOATS = {int}, {float}
+_TENSORS = {Tensor}
+_DTYPE = operator.attrgetter("dtype")
+
 
 class ArraySpec(NamedTuple):
+    """The options of an `ArrayRule` that say how its values are read."""
+
     dtype: torch.dtype | None = None
     shape: Pattern | None = None
     none: str = "error"
@@ -47,12 +70,6 @@ class ArraySpec(NamedTuple):
 
 def marked_axes(shape: Pattern | None) -> tuple[int, ...]:
     return tuple(axis for axis, size in enumerate(shape) if size is None) if shape else ()
-
-
-def sizes_of(shapes: Sequence[Sequence[int]]) -> Sizes:
-    rank = len(shapes[0])
-    flat = np.fromiter(chain.from_iterable(shapes), np.int64, rank * len(shapes))
-    return flat.reshape(len(shapes), rank).T
 
 
 class Arrays:
@@ -94,23 +111,6 @@ class Arrays:
         differs = (self.sizes != self.sizes[:, :1]).any(1).tolist()
         return [axis for axis in range(self.rank) if differs[axis]]
 
-    def axes(self, dim: int | Sequence[int]) -> tuple[int, ...]:
-        """`dim` as non-negative axes of these samples."""
-        if not self.rank:
-            reason, fixes = "it holds scalars, with no axis", {"To batch numbers": "stack"}
-            raise self.column.make_error(ShapeMismatchError, reason, fixes=fixes)
-        try:
-            return sample_axes(dim, self.rank)
-        except ValueError:
-            shown = dim if isinstance(dim, int) or len(dim) != 1 else dim[0]
-            better = suggested_dim(self.varying() or [self.rank - 1], self.rank)
-            raise self.column.make_error(
-                ShapeMismatchError,
-                f"dim={shown} does not fit samples of shape {self.shape(0)}. dim counts a "
-                "sample's axes, without the batch axis",
-                fixes={"To use the axis that varies": {"dim": better}},
-            ) from None
-
     def require_equal(self, free: Sequence[int]) -> None:
         """All axes but the `free` ones must agree."""
         odd = [] if self.rank == len(free) else [a for a in self.varying() if a not in free]
@@ -126,9 +126,6 @@ class Arrays:
                 Remedy.PAD,
                 advice=advice if free else None,
             )
-
-    def allocate(self, shape: Sequence[int]) -> Tensor:
-        return self.column.allocate(shape, self.dtype, self.device)
 
     def lengths(self, axes: int | Sequence[int]) -> Tensor:
         """int64 `[B]` for one axis, or `[B, k]` for several."""
@@ -172,46 +169,16 @@ class Arrays:
             needs_grad=self.needs_torch_ops,
         )
 
-    def stack(self) -> Tensor:
-        self.require_equal(())
-        shape = (self.count, *self.shape(0))
-        if self.needs_torch_ops:
-            self.column.check_size(shape, self.dtype)
-            return torch.stack(self.pieces())
-        out = self.allocate(shape)
-        if self._end_to_end(out) is not None:
-            return out
-        pieces = self.pieces()
-        if isinstance(pieces[0], Tensor):
-            return torch.stack(pieces, out=out)
-        rows = numpy_view(out)
-        for row, piece in enumerate(pieces):
-            rows[row] = piece
-        return out
-
-    def join(self, axis: int) -> Tensor:
-        self.require_equal((axis,))
-        shape = self.shape(0)
-        shape[axis] = int(self.sizes[axis].sum())
-        if self.needs_torch_ops:
-            self.column.check_size(shape, self.dtype)
-            return torch.cat(self.pieces(), axis)
-        out = self.allocate(shape)
-        if axis == 0 and self._end_to_end(out) is not None:
-            return out
-        pieces = self.pieces()
-        if isinstance(pieces[0], Tensor):
-            return torch.cat(pieces, axis, out=out)
-        np.concatenate(pieces, axis, out=numpy_view(out))
-        return out
-
     def for_padding(self) -> Arrays:
         """These samples, only to be copied from. Its ndarrays may have a narrower dtype."""
         return self
 
-    def _end_to_end(self, out: Tensor) -> Tensor | None:
-        """Fill `out` with all the samples in one step, if their form allows it."""
-        return None if self.flat is None else out.copy_(self.flat.view(out.shape))
+    def write_end_to_end(self, out: Tensor) -> bool:
+        """Fill `out` with all the samples in one step, and say whether their form allowed it."""
+        if self.flat is None:
+            return False
+        out.copy_(self.flat.view(out.shape))
+        return True
 
     def _lossy(self, positions: list[int]) -> CollateError:
         target, exact = dtypes.name(self.dtype), dtypes.exact(self.given())
@@ -226,9 +193,265 @@ class Arrays:
         )
 
 
+class _Unread(Arrays):
+    """Values that are still in their column, and go from there straight to the output."""
+
+    def __init__(self, column: Column, values: GatheredArrays, dtype: torch.dtype) -> None:
+        super().__init__(column, values.sizes, dtype)
+        self._values = values
+
+    def given(self) -> list[Any]:
+        if self.flat is None:
+            self.flat = _joined(self._values, self.dtype)
+        return super().given()
+
+    def for_padding(self) -> Arrays:
+        views = self._values.views()
+        if views is not None and sum([view.size for view in views]) > _SHORT_SAMPLE * self.count:
+            return Arrays(self.column, self.sizes, self.dtype, pieces=views)
+        return Arrays(self.column, self.sizes, self.dtype, flat=_joined(self._values, self.dtype))
+
+    def write_end_to_end(self, out: Tensor) -> bool:
+        self._values.write(out)
+        return True
+
+
+def sizes_of(shapes: Sequence[Sequence[int]]) -> Sizes:
+    rank = len(shapes[0])
+    flat = np.fromiter(chain.from_iterable(shapes), np.int64, rank * len(shapes))
+    return flat.reshape(len(shapes), rank).T
+
+
 def suggested_dim(axes: Sequence[int], rank: int) -> int | tuple[int, ...]:
     """`axes` as people write them: counted from the end when they are the last ones."""
     ordered = sorted(axes)
     if ordered == list(range(rank - len(axes), rank)):
         ordered = [axis - rank for axis in ordered]
     return ordered[0] if len(ordered) == 1 else tuple(ordered)
+
+
+def read_plain(column: Column, spec: ArraySpec) -> Arrays | None:
+    """The values as `Arrays`, if all have one plain type and nothing about them is unusual."""
+    if column.gathered is not None:
+        if arrays := _gathered(column, column.gathered, spec):
+            return arrays
+        column = Column(column.path, list(column.values), column.context)
+    types = column.types
+    if types == {Tensor}:
+        return _tensors(column, spec)
+    if types == {np.ndarray}:
+        return _ndarrays(column, spec)
+    if types == {list}:
+        return _lists(column, spec)
+    return _numbers(column, spec) if types <= _PYTHON_NUMBERS else None
+
+
+def _gathered(column: Column, values: GatheredArrays, spec: ArraySpec) -> Arrays | None:
+    """None if there may be anything to warn of or refuse, which needs the values themselves."""
+    only_first_axis_varies = spec.dims() in ((0,), (-len(values.sizes),))
+    if is_transforming() or (values.has_blanks and not only_first_axis_varies):
+        return None
+    target = spec.dtype or values.dtype
+    if _is_widening(values.stored, target):
+        return _Unread(column, values, target)
+    exact = _joined(values, values.stored)
+    flat = dtypes.cast(exact, target)
+    if flat is None or (spec.dtype is None and ((flat - exact).abs() > 0.5).any()):
+        return None
+    return Arrays(column, values.sizes, target, flat=flat)
+
+
+def _joined(values: GatheredArrays, dtype: torch.dtype) -> Tensor:
+    return values.write(scratch(int(values.sizes.prod(0).sum()), dtype))
+
+
+@functools.cache
+def _is_widening(stored: torch.dtype, target: torch.dtype) -> bool:
+    """Whether NumPy can make the cast, and no value can fail it."""
+    try:
+        return stored is target or np.can_cast(dtypes.name(stored), dtypes.name(target))
+    except TypeError:
+        return False
+
+
+def _tensors(column: Column, spec: ArraySpec) -> Arrays | None:
+    values = column.values
+    dtype, rank, strided = values[0].dtype, values[0].ndim, torch.strided
+    if spec.dims() in ((0,), (-rank,)) and (joined := _joined_tensors(column, spec.dtype)):
+        return joined
+    for value in values:
+        if (
+            value.dtype is not dtype
+            or not value.is_cpu
+            or value.requires_grad
+            or value.layout is not strided
+        ):
+            return None
+    if values[0].is_quantized:
+        return None
+    try:
+        shapes = [value.shape for value in values]
+    except RuntimeError:  # nested tensors have none
+        return None
+    return _of_one_dtype(column, spec, shapes, dtype)
+
+
+def _joined_tensors(column: Column, dtype: torch.dtype | None) -> Arrays | None:
+    """Join small tensors that differ on their first axis at most."""
+    values = column.values
+    if not _may_be_small(values[0]) or not _look_plain(column, dtype):
+        return None
+    first = values[0]
+    counts = np.fromiter(map(Tensor.numel, values), np.int64, len(values))
+    total, rest = int(np.add.reduce(counts)), first.shape[1:]
+    if total * first.itemsize > SMALL_SAMPLE * len(values):
+        return None
+    # cat skips an empty one-axis tensor, whatever the rank of the others.
+    if rest and not counts.all() and len({value.ndim for value in values}) > 1:
+        return None
+    flat = scratch(total, first.dtype)
+    try:
+        torch.cat(values, out=flat.view(-1, *rest) if rest else flat)  # type: ignore[arg-type]
+    except RuntimeError:
+        return None
+    sizes = counts[None]
+    if rest:
+        sizes = np.array([[0], *zip(rest)], np.int64).repeat(len(values), 1)
+        sizes[0] = counts // rest.numel()
+    return Arrays(column, sizes, first.dtype, pieces=list(values), flat=flat)
+
+
+def _may_be_small(first: Tensor) -> bool:
+    return first.ndim > 0 and 0 < first.numel() * first.itemsize <= 4 * SMALL_SAMPLE
+
+
+def _look_plain(column: Column, dtype: torch.dtype | None) -> bool:
+    """Whether these seem to be dense CPU tensors of one dtype.
+
+    Reading one attribute of every tensor costs half as much as joining small ones, and full
+    validation reads five. `stack` and `cat` reject mixed ranks, sizes, devices and layouts by
+    themselves, so only the dtype is read from all.
+    """
+    if column.types != _TENSORS:
+        return False
+    values = column.values
+    first = values[0]
+    if not first.is_cpu or first.layout is not torch.strided or first.is_nested:
+        return False
+    matching = operator.countOf(map(_DTYPE, values), dtype or first.dtype)
+    return matching == len(values) and not first.is_quantized
+
+
+def _ndarrays(column: Column, spec: ArraySpec) -> Arrays | None:
+    values = column.values
+    dtype = dtypes.from_numpy(values[0].dtype)
+    if dtype is None or len({value.dtype for value in values}) > 1:
+        return None
+    return _of_one_dtype(column, spec, [value.shape for value in values], dtype)
+
+
+def _of_one_dtype(
+    column: Column, spec: ArraySpec, shapes: Sequence[Sequence[int]], dtype: torch.dtype
+) -> Arrays | None:
+    if len(set(map(len, shapes))) > 1:
+        return None
+    target, pieces = spec.dtype or dtype, list(column.values)
+    return Arrays(column, sizes_of(shapes), target, pieces=pieces, needs_cast=target is not dtype)
+
+
+def _lists(column: Column, spec: ArraySpec) -> Arrays | None:
+    values = column.values
+    exact = python_numbers.read_integers(values) if any(values) else None
+    if exact is not None:
+        warn_if_rounded(column, exact, spec)
+        sizes = np.fromiter(map(len, values), np.int64, len(values))[None]
+    else:
+        shapes, rows = zip(*map(python_numbers.flatten, values, range(len(values))))
+        if len(set(map(len, shapes))) > 1 or not any(rows):
+            return None
+        sizes, exact = sizes_of(shapes), read_numbers(column, rows, spec, single=True)
+    flat = dtypes.cast(exact, spec.dtype or exact.dtype)
+    if flat is None or (spec.shape is not None and len(sizes) != len(spec.shape)):
+        return None
+    return Arrays(column, sizes, flat.dtype, flat=flat)
+
+
+def _numbers(column: Column, spec: ArraySpec) -> Arrays | None:
+    try:
+        exact = read_numbers(column, [list(column.values)], spec, single=False)
+    except python_numbers.NotNumbers:
+        return None
+    flat = dtypes.cast(exact, spec.dtype or exact.dtype)
+    sizes = np.zeros((0, len(column.values)), np.int64)
+    return None if flat is None else Arrays(column, sizes, flat.dtype, flat=flat)
+
+
+def read_numbers(column: Column, rows: Any, spec: ArraySpec, *, single: bool) -> Tensor:
+    flat, wider = python_numbers.read(rows, spec.dtype, single=single)
+    warn_if_rounded(column, flat, spec, wider)
+    return flat
+
+
+def warn_if_rounded(
+    column: Column, flat: Tensor, spec: ArraySpec, wider: torch.dtype | None = None
+) -> None:
+    """Warn if float32 changes a number. `wider` is given if reading has already rounded one."""
+    is_nested = column.context.outer is not None
+    # Inside `Each` and `Maybe`, a dtype may have been given only for the sake of empty batches.
+    if is_nested and spec.dtype is torch.float32 and not flat.is_complex():
+        moved = (flat.float().double() - flat.double()).abs()
+        wider = torch.float64 if ((moved > 0.5) & moved.isfinite()).any() else None
+    if wider is not None:
+        rounded = dtypes.name(spec.dtype or flat.dtype)
+        fact = f"{rounded} rounds some Python numbers by more than 0.5"
+        column.warn(fact, {"To keep them exact": {"dtype": wider}})
+
+
+def stack_quickly(column: Column, rule: Any) -> Tensor | None:
+    """Stack values that need no separate validation, or return None for any others."""
+    dtype, shape = (None, None) if rule is None else (rule.dtype, rule.shape)
+    values, types = column.values, column.types
+    if column.gathered is not None:
+        return _stack_gathered(column, column.gathered, dtype) if shape is None else None
+    if types in (_INTS, _FLOATS):
+        return None if shape else _stack_numbers(column, dtype)
+    if shape is None or (
+        types == {Tensor} and not values[0].is_nested and values[0].shape == shape
+    ):
+        return _stack_tensors(column, dtype)
+    return None
+
+
+def _stack_numbers(column: Column, dtype: torch.dtype | None) -> Tensor | None:
+    """Stack Python ints as int64 or floats as float64, or return None if one does not fit."""
+    values = column.values
+    own, code = (torch.int64, "q") if column.types == _INTS else (torch.float64, "d")
+    if dtype not in (None, own):
+        return None
+    try:
+        packed = python_numbers.packer(len(values), code)(*values)
+    except struct.error:
+        return None
+    return write_bytes(column.allocate((len(values),), own), packed)
+
+
+def _stack_gathered(
+    column: Column, values: GatheredArrays, dtype: torch.dtype | None
+) -> Tensor | None:
+    """Stack a column whose rows all have one shape, or return None for any other."""
+    target = dtype or values.dtype
+    if values.shape is None or not _is_widening(values.stored, target) or is_transforming():
+        return None
+    return values.write(column.allocate((len(values), *values.shape), target))
+
+
+def _stack_tensors(column: Column, dtype: torch.dtype | None) -> Tensor | None:
+    values = column.values
+    first = values[0]
+    if not _look_plain(column, dtype) or first.nbytes * len(values) > column.context.max_bytes:
+        return None
+    out = column.allocate((len(values), *first.shape), first.dtype)
+    try:
+        return torch.stack(values, out=out)  # type: ignore[arg-type]
+    except RuntimeError:  # also for a tensor that needs gradients
+        return None

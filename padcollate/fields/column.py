@@ -1,10 +1,20 @@
-"""`Column`: one field of every sample. It allocates the field's outputs and builds its errors."""
+"""`Column`: one field of every sample. `Context`: what the columns of a batch share.
 
+An error about a column says only what is wrong, and leaves a `Fault` in the context. Whoever
+started the batch knows the user's rules, and adds the fixes as the error passes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
 import math
 import operator
+import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,11 +22,13 @@ import torch
 from padcollate._util.explanation import WIDEST_LINE, Advice, Explanation, SampleLine, extended
 from padcollate._util.formatting import shortened
 from padcollate.errors import CollateError, NoRoomError
-from padcollate.fields.context import Context, Fault, Remedy
+from padcollate.fields.sample_origin import describe_sample
 from padcollate.memory.allocate import CPU, allocate
 from padcollate.structure.gathered import Gathered, GatheredArrays
-from padcollate.structure.kinds import MAX_DEPTH
+from padcollate.structure.kinds import MAX_DEPTH, Sample
 from padcollate.structure.paths import FieldPath, path_label
+
+DEFAULT_MAX_BYTES = 8 * 1024**3
 
 _NAMED = 5
 _BUILT_IN = (list, tuple)
@@ -24,14 +36,33 @@ _ARRAYS = {np.ndarray, torch.Tensor}
 
 
 class Column:
-    """`examples` show the values' types and ranks. Gathered values need only one."""
+    """One field's values, from every sample of a batch.
 
-    __slots__ = ("_shapes", "context", "examples", "gathered", "path", "types", "values")
+    It allocates the field's outputs, and builds its errors and warnings. The walk links columns
+    into a tree: a column of containers gets `children`, and any other gets a `rule`.
+
+    Attributes:
+        examples: Values that show the types and ranks of all. Gathered values need only one.
+        gathered: The values, if they are arrays that still lie in a table's column.
+        children: Under each key of the containers, that field's column.
+    """
+
+    __slots__ = (
+        "_shapes",
+        "children",
+        "context",
+        "examples",
+        "gathered",
+        "path",
+        "types",
+        "values",
+    )
 
     def __init__(self, path: FieldPath, values: Sequence[Any], context: Context) -> None:
         self.path = path
         self.values = examples = values
         self.context = context
+        self.children: dict[Hashable, Column] | None = None
         self.gathered: GatheredArrays | None = None
         self._shapes: list[list[int]] | None = None
         if type(values) not in _BUILT_IN and isinstance(values, Gathered):
@@ -43,6 +74,19 @@ class Column:
         first = type(examples[0]) if len(examples) else None
         uniform = first and operator.countOf(map(type, examples), first) == len(examples)
         self.types: set[Any] = {first} if uniform else set(map(type, examples))
+
+    @property
+    def rule(self) -> Any:
+        """The rule that was chosen for this field, or None."""
+        return self.context.rules.get(self.path)
+
+    def leaves(self) -> Iterator[Column]:
+        """The columns in this one that go to a rule."""
+        if self.children is None:
+            yield self
+            return
+        for child in self.children.values():
+            yield from child.leaves()
 
     def shapes(self) -> list[list[int]]:
         """Each value's `shape_of`."""
@@ -69,10 +113,9 @@ class Column:
         size = math.prod(shape) * dtype.itemsize
         if size <= self.context.max_bytes:
             return
-        self.context.advisor.over_limit(size)
         shapes = self.shapes()
         largest = sorted(range(len(shapes)), key=lambda i: -math.prod(shapes[i]))[:1]
-        raise self.make_error(
+        error = self.make_error(
             NoRoomError,
             f"its output {list(shape)} would take {size:,} bytes, and max_bytes is "
             f"{self.context.max_bytes:,}",
@@ -80,6 +123,8 @@ class Column:
             advice="Shorten or leave out that sample, make smaller batches, or raise the "
             f"limit with Collate(..., max_bytes={size}).",
         )
+        self.context.faults[error] = Fault(self, needed_bytes=size)
+        raise error
 
     def describe_samples(
         self, positions: Sequence[int], detail: Callable[[int], str] | None = None
@@ -101,11 +146,13 @@ class Column:
         advice: Advice | None = None,
         fixes: Mapping[str, Any] | None = None,
     ) -> CollateError:
-        context, reason = self.context, shortened(reason.rstrip("."), WIDEST_LINE)
-        headline = f"cannot {context.verb(self.path)} {path_label(self.path)}: {reason}."
-        fault = Fault(context, self.path, self.values, fixes or {}, remedies)
-        given = [advice] if advice else []
-        return Explanation(headline, lines, [*given, *context.advisor.advise(fault)]).as_error(kind)
+        """Build an error about this field, and record what might fix it."""
+        verb = getattr(self.rule, "_verb", "collate")
+        reason = shortened(reason.rstrip("."), WIDEST_LINE)
+        headline = f"cannot {verb} {path_label(self.path)}: {reason}."
+        error = Explanation(headline, lines, [advice] if advice else []).as_error(kind)
+        self.context.faults[error] = Fault(self, fixes or {}, remedies)
+        return error
 
     def mismatch(
         self,
@@ -139,9 +186,9 @@ class Column:
         return f"{count} of {len(self.values)} {self.context.noun}s {verb}"
 
     def warn(self, fact: str, fixes: Mapping[str, Any] | None = None, *remedies: Remedy) -> None:
-        """The text names no sample, so that Python shows it once and not for every batch."""
-        fault = Fault(self.context, self.path, self.values, fixes or {}, remedies)
-        self.context.advisor.warn(f"In {path_label(self.path)}, {fact}.", fault)
+        """Warn about this field. It names no sample, so that Python shows it only once."""
+        fault = Fault(self, fixes or {}, remedies)
+        self.context.warn(f"In {path_label(self.path)}, {fact}.", fault)
 
 
 def shape_of(value: Any) -> list[int]:
@@ -151,3 +198,127 @@ def shape_of(value: Any) -> list[int]:
         shape.append(len(value))
         value = value[0] if value else None
     return [*shape, *getattr(value, "shape", ())]
+
+
+class Remedy(Enum):
+    """A kind of fix. The collate layer works out the actual rule to offer from the values."""
+
+    PAD = auto()
+    EACH = auto()
+    MAYBE = auto()
+    KEEP = auto()
+    # Add a shape and a dtype to the rules inside `Each` or `Maybe`.
+    EXPLICIT_SHAPES = auto()
+    # Show the call that finds every such sample.
+    SCAN = auto()
+
+
+class Fault(NamedTuple):
+    """The column that an error or a warning is about, and what might fix it."""
+
+    column: Column
+    # By purpose: a rule, or a dict of changes to the options of the field's own rule.
+    fixes: Mapping[str, Any] = {}
+    remedies: Sequence[Remedy] = ()
+    # The size of an output that `max_bytes` did not allow.
+    needed_bytes: int | None = None
+
+
+class OuterField(NamedTuple):
+    """The field whose contents an `Each` or a `Maybe` is collating."""
+
+    column: Column
+    # That `Each` or `Maybe`.
+    rule: Any
+    # From a position among the contents to its sample, and its item number there if it has one.
+    locate: Callable[[int], tuple[int, int | None]]
+    # How many positions there are inside, and what they are called in messages.
+    size: int
+    noun: str
+    # Whether the contents count as whole samples, in which a list is a container of fields.
+    holds_samples: bool
+    # Whether the contents are one made-up value, in a batch that has none.
+    is_placeholder: bool = False
+
+
+def _warn_without_fixes(text: str, fault: Fault) -> None:
+    warnings.warn(text, stacklevel=2)
+
+
+@dataclass(slots=True, eq=False)
+class Context:
+    """A batch that is being collated. Inside `Each` and `Maybe`, `samples` are their contents.
+
+    It holds the fields' values and not their columns. Those point here, and a cycle would keep the
+    samples alive until the garbage collector ran.
+    """
+
+    samples: Sequence[Sample]
+    max_bytes: int = DEFAULT_MAX_BYTES
+    warn: Callable[[str, Fault], None] = _warn_without_fixes
+    # The checks that a `Collate` makes only once, and has made. With None they are left out.
+    checks_made: set[Hashable] | None = None
+    faults: dict[CollateError, Fault] = dataclasses.field(default_factory=dict)
+    # What rules tell each other through `Field.notes`.
+    notes: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+    # What the walk has found so far: each field's values, and the rule that was chosen for it.
+    values: dict[FieldPath, Sequence[Any]] = dataclasses.field(default_factory=dict)
+    rules: dict[FieldPath, Any] = dataclasses.field(default_factory=dict)
+    # Where each value stands in `samples`, if some were left out or repeated.
+    positions: Sequence[int] | None = None
+    outer: OuterField | None = None
+
+    def at_positions(self, positions: Sequence[int]) -> Context:
+        """The context of values that come from the samples at these positions."""
+        return dataclasses.replace(self, positions=positions)
+
+    def inside(
+        self, outer: OuterField, contents: Sequence[Any], notes: dict[Hashable, Any]
+    ) -> Context:
+        """The context of a new walk, over the contents of one of this context's fields."""
+        return Context(
+            contents, self.max_bytes, self.warn, self.checks_made, self.faults, notes, outer=outer
+        )
+
+    @property
+    def base(self) -> FieldPath:
+        """The path of `samples` themselves."""
+        return () if self.outer is None else self.outer.column.path
+
+    @property
+    def noun(self) -> str:
+        return "sample" if self.outer is None else self.outer.noun
+
+    @property
+    def first_sample(self) -> Sample:
+        """The first that is not None, if there is one."""
+        return next((sample for sample in self.samples if sample is not None), None)
+
+    def is_root(self, path: FieldPath) -> bool:
+        """Whether the values at `path` are whole samples."""
+        if self.outer is None:
+            return not path
+        return self.outer.holds_samples and len(path) == len(self.base)
+
+    def where(self, position: int) -> SampleLine:
+        """Name the sample that the value at `position` came from."""
+        if self.outer is None:
+            if self.positions is not None:
+                position = self.positions[position]
+            return describe_sample(self.samples, position)
+        if self.outer.is_placeholder:
+            return "the placeholder for a batch with no values"
+        sample, item = self.outer.locate(position)
+        line = self.outer.column.context.where(sample)
+        return line if item is None else extended(line, f", item {item}")
+
+    def nearest(self, path: FieldPath, keys: Sequence[Hashable]) -> Sequence[Any] | None:
+        """The values of the field with one of these keys that is beside `path`, or above it."""
+        for end in reversed(range(len(path))):
+            for key in keys:
+                if (found := self.values.get((*path[:end], key))) is not None:
+                    return found
+        outer = self.outer
+        if outer is None or (above := outer.column.context.nearest(self.base, keys)) is None:
+            return None
+        return [above[outer.locate(position)[0]] for position in range(outer.size)]

@@ -1,4 +1,4 @@
-"""Turn values of any mix of types into tensors and ndarrays."""
+"""Turn values of any mix of types into arrays that belong together, or say why they do not."""
 
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -8,11 +8,16 @@ import torch
 from torch import Tensor
 
 from padcollate._util.formatting import listed
-from padcollate.errors import CollateError, DtypeMismatchError, StructureMismatchError
+from padcollate.errors import (
+    CollateError,
+    DtypeMismatchError,
+    ShapeMismatchError,
+    StructureMismatchError,
+)
 from padcollate.fields import dtypes, python_numbers
-from padcollate.fields.arrays import ArraySpec
-from padcollate.fields.column import Column
-from padcollate.fields.context import Remedy
+from padcollate.fields.arrays import Arrays, ArraySpec, Pattern, read_numbers, sizes_of
+from padcollate.fields.column import Column, Remedy
+from padcollate.memory.allocate import CPU, in_worker
 from padcollate.structure.kinds import (
     Kind,
     inherits,
@@ -33,7 +38,30 @@ class _Numbers(NamedTuple):
     items: list[Any]
 
 
-def to_arrays(column: Column, spec: ArraySpec) -> list[Any]:
+def to_arrays(column: Column, spec: ArraySpec) -> Arrays:
+    """Read the values one by one, assuming nothing about them."""
+    pieces = _read_all(column, spec)
+    _require_one_rank(column, pieces)
+    device = _common_device(column, pieces)
+    _refuse_gradients_in_worker(column, pieces)
+    dtype = spec.dtype or _common_dtype(column, pieces)
+    present = [piece for piece in pieces if piece is not None]
+    if len(present) < len(pieces):
+        empty = column.allocate(_empty_shape(column, present, spec), dtype, device)
+        pieces = [empty if piece is None else piece for piece in pieces]
+    return Arrays(
+        column,
+        sizes_of([piece.shape for piece in pieces]),
+        dtype,
+        pieces=pieces,
+        device=device,
+        # The cast also converts a mix of tensors and ndarrays to all tensors.
+        needs_cast=True,
+        needs_grad=any(getattr(piece, "requires_grad", False) for piece in pieces),
+    )
+
+
+def _read_all(column: Column, spec: ArraySpec) -> list[Any]:
     """Each value as a tensor or ndarray, or None where it is empty and has no type of its own."""
     require_one_format(column)
     pieces = [_read(column, position, spec.dtype) for position in range(len(column.values))]
@@ -96,26 +124,6 @@ def _holds_objects(value: Any) -> bool:
 def _holds_times(value: Any) -> bool:
     is_plain = isinstance(value, np.ndarray | np.generic) and not np.ma.isMaskedArray(value)
     return is_plain and value.dtype.kind in "mM"
-
-
-def read_numbers(column: Column, rows: Any, spec: ArraySpec, *, single: bool) -> Tensor:
-    flat, wider = python_numbers.read(rows, spec.dtype, single=single)
-    warn_if_rounded(column, flat, spec, wider)
-    return flat
-
-
-def warn_if_rounded(
-    column: Column, flat: Tensor, spec: ArraySpec, wider: torch.dtype | None = None
-) -> None:
-    """Warn if float32 changes a number. `wider` is given if reading has already rounded one."""
-    # Inside `Each` and `Maybe`, a dtype may have been given only for the sake of empty batches.
-    if column.context.is_nested and spec.dtype is torch.float32 and not flat.is_complex():
-        moved = (flat.float().double() - flat.double()).abs()
-        wider = torch.float64 if ((moved > 0.5) & moved.isfinite()).any() else None
-    if wider is not None:
-        rounded = dtypes.name(spec.dtype or flat.dtype)
-        fact = f"{rounded} rounds some Python numbers by more than 0.5"
-        column.warn(fact, {"To keep them exact": {"dtype": wider}})
 
 
 def format_of(value: Any) -> tuple[tuple[str, Hashable], ...]:
@@ -226,3 +234,99 @@ def _not_arrays(column: Column, positions: list[int]) -> CollateError:
         Remedy.KEEP,
         fixes=fixes,
     )
+
+
+def _require_one_rank(column: Column, pieces: list[Any]) -> None:
+    ranks = [None if piece is None else piece.ndim for piece in pieces]
+    if len(set(ranks) - {None}) > 1:
+        shown = ["" if piece is None else str(list(piece.shape)) for piece in pieces]
+        advice = "Give every sample the same axes in the dataset, even those of size 1."
+        reason = "the number of axes differs"
+        raise column.mismatch(ShapeMismatchError, reason, "shape", ranks, shown, advice=advice)
+
+
+def _common_device(column: Column, pieces: list[Any]) -> torch.device:
+    devices = [None if piece is None else _device_of(piece) for piece in pieces]
+    distinct = {device for device in devices if device is not None}
+    if len(distinct) > 1:
+        advice = "Keep samples on the CPU, and move the batch with .to(device)."
+        raise column.mismatch(CollateError, "the device differs", "device", devices, advice=advice)
+    return next(iter(distinct), CPU)
+
+
+def _device_of(array: Any) -> torch.device:
+    return array.device if isinstance(array, Tensor) else CPU
+
+
+def _refuse_gradients_in_worker(column: Column, pieces: list[Any]) -> None:
+    with_grad = [i for i, piece in enumerate(pieces) if getattr(piece, "requires_grad", False)]
+    if with_grad and in_worker():
+        raise column.make_error(
+            CollateError,
+            "gradients cannot leave a worker",
+            column.describe_samples(with_grad, lambda _: "requires grad"),
+            advice="Return tensor.detach() from the dataset, or use num_workers=0.",
+        )
+
+
+def _common_dtype(column: Column, pieces: list[Any]) -> torch.dtype:
+    found = [None if piece is None else dtypes.of(piece) for piece in pieces]
+    distinct = {dtype for dtype in found if dtype is not None}
+    if len(distinct) > 1:
+        raise _different_dtypes(column, pieces, found)
+    return next(iter(distinct), torch.int64)
+
+
+def _different_dtypes(
+    column: Column, pieces: list[Any], found: list[torch.dtype | None]
+) -> CollateError:
+    advice = None
+    if torch.int16 in found and any(dtype and dtype.is_floating_point for dtype in found):
+        advice = "A cast does not scale: if this is audio, read it all in one dtype instead."
+    exact = dtypes.exact([piece for piece in pieces if piece is not None])
+    return column.mismatch(
+        DtypeMismatchError,
+        "the dtype differs",
+        "dtype",
+        [dtype and dtypes.name(dtype) for dtype in found],
+        None,
+        *([] if exact else [Remedy.KEEP]),
+        advice=advice,
+        fixes={"To cast them all": {"dtype": exact}} if exact else None,
+    )
+
+
+def _empty_shape(column: Column, present: list[Any], spec: ArraySpec) -> list[int]:
+    """A shape with no entries, for `[]` and None."""
+    values = column.values
+    shape = list(present[0].shape) if present else _smallest_shape(spec.shape)
+    blank = [position for position, value in enumerate(values) if _is_blank(value)]
+    if not shape:
+        lines = column.describe_samples(blank, lambda i: f"is {values[i]!r}")
+        reason = "a number cannot be empty"
+        raise column.make_error(StructureMismatchError, reason, lines, Remedy.MAYBE, Remedy.KEEP)
+    if spec.dtype is None and column.types == {type(None)}:
+        raise column.make_error(
+            StructureMismatchError,
+            "every sample is None, so their dtype and shape are unknown",
+            advice="Give them to the rule, as in shape=(None, 32), dtype=torch.uint8.",
+        )
+    for dim in spec.dims():
+        if isinstance(dim, int) and -len(shape) <= dim < len(shape):
+            shape[dim] = 0
+        elif all(shape):
+            raise column.make_error(
+                ShapeMismatchError,
+                f"a sample is empty, and dim={dim!r} is not an axis of the shape {shape}",
+                column.describe_samples(blank),
+                advice="Return an array of the full rank, such as torch.zeros(0, 4).",
+            )
+    return shape
+
+
+def _smallest_shape(pattern: Pattern | None) -> list[int]:
+    return [0] if pattern is None else [size or 0 for size in pattern]
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or (type(value) in (list, tuple) and not value)

@@ -1,7 +1,8 @@
-"""`Field`: what a rule receives."""
+"""`Field`: a column as a rule sees it, with its values validated as arrays."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -10,16 +11,34 @@ import torch
 from torch import Tensor
 
 from padcollate._util.checks import check_choice, check_int
-from padcollate.errors import CollateError, ShapeMismatchError
-from padcollate.fields import padding
-from padcollate.fields.arrays import Arrays, ArraySpec, Dim
-from padcollate.fields.column import Column
-from padcollate.fields.context import Context, Remedy
+from padcollate.errors import (
+    CollateError,
+    DtypeMismatchError,
+    ShapeMismatchError,
+    StructureMismatchError,
+)
+from padcollate.fields import padding, python_numbers
+from padcollate.fields.arrays import (
+    Arrays,
+    ArraySpec,
+    Dim,
+    Pattern,
+    Sizes,
+    read_plain,
+    stack_quickly,
+    suggested_dim,
+)
+from padcollate.fields.column import Column, Context, Remedy
+from padcollate.fields.convert import to_arrays
 from padcollate.fields.padding import PadValue, check_pad_value
-from padcollate.fields.validate import stack_quickly, validate_arrays
+from padcollate.memory.views import numpy_view
 from padcollate.results import PaddedBatch, RaggedBatch
-from padcollate.results.base import with_layout
+from padcollate.results.base import sample_axes, with_layout
 from padcollate.structure.paths import FieldPath
+
+# Every batch asks these the same few questions.
+_sample_axes = functools.lru_cache(maxsize=256, typed=True)(sample_axes)
+_with_layout = functools.cache(with_layout)
 
 
 class Field:
@@ -40,12 +59,10 @@ class Field:
     # The `ArrayRule` whose options apply, if the values are to be tensors.
     _rule: Any = None
     _arrays: Arrays | None = None
-    _checked = False
-    _refusal: CollateError | None = None
 
     def __init__(self, path: FieldPath, values: Sequence[Any]) -> None:
         self.path = path
-        self._column = Column(path, values, Context.start(values))
+        self._column = Column(path, values, Context(values))
 
     @property
     def values(self) -> list[Any]:
@@ -121,7 +138,7 @@ class Field:
         """A dict shared by all fields of this batch, for rules that must keep several fields
         aligned.
         """
-        return self._column.context.walked.notes
+        return self._column.context.notes
 
     def with_values(self, values: Sequence[Any]) -> Field:
         """Return a copy of this field with other values, to pass to another rule's `apply`.
@@ -168,7 +185,7 @@ class Field:
     def lengths(self, dim: int = 0) -> list[int]:
         """Return each sample's size on the axis `dim`, as a list."""
         arrays = self._validated()
-        lengths: list[int] = arrays.sizes[arrays.axes(dim)[0]].tolist()
+        lengths: list[int] = arrays.sizes[self._axes(arrays, dim)[0]].tolist()
         return lengths
 
     def varying_axes(self) -> list[int]:
@@ -203,9 +220,23 @@ class Field:
         if self._arrays is None:
             stacked = stack_quickly(self._column, self._rule)
             if stacked is not None:
-                self._checked = True
                 return stacked
-        return self._validated().stack()
+        arrays = self._validated()
+        arrays.require_equal(())
+        shape = (arrays.count, *arrays.shape(0))
+        if arrays.needs_torch_ops:
+            self._column.check_size(shape, arrays.dtype)
+            return torch.stack(arrays.pieces())
+        out = self._column.allocate(shape, arrays.dtype)
+        if arrays.write_end_to_end(out):
+            return out
+        pieces = arrays.pieces()
+        if isinstance(pieces[0], Tensor):
+            return torch.stack(pieces, out=out)
+        rows = numpy_view(out)
+        for row, piece in enumerate(pieces):
+            rows[row] = piece
+        return out
 
     def join(self, dim: int = 0) -> RaggedBatch:
         """Return the samples concatenated along `dim`, as a `RaggedBatch`.
@@ -213,8 +244,9 @@ class Field:
         Raises `ShapeMismatchError` if they differ in size on any other axis.
         """
         arrays = self._validated()
-        (axis,) = axes = arrays.axes(dim)
-        return with_layout(RaggedBatch, axes, "right")(arrays.join(axis), arrays.lengths(axis))
+        (axis,) = axes = self._axes(arrays, dim)
+        kind: type[RaggedBatch] = _with_layout(RaggedBatch, axes, "right")
+        return kind(self._joined(arrays, axis), arrays.lengths(axis))
 
     def pad(
         self,
@@ -230,8 +262,8 @@ class Field:
         `size`, or if the samples differ in size on any other axis.
         """
         arrays = self._validated()
-        axes = arrays.axes(dim)
-        kind = with_layout(PaddedBatch, axes, side)
+        axes = self._axes(arrays, dim)
+        kind: type[PaddedBatch] = _with_layout(PaddedBatch, axes, side)
         arrays.require_equal(axes)
         widths = {axis: int(np.maximum.reduce(arrays.sizes[axis])) for axis in axes}
         for axis, width in {} if size is None else _per_axis(axes, size).items():
@@ -250,7 +282,7 @@ class Field:
         """
         check_choice("keep", keep, ("start", "end"))
         arrays = self._validated()
-        limits = _per_axis(arrays.axes(dim), size)
+        limits = _per_axis(self._axes(arrays, dim), size)
         if all(arrays.sizes[axis].max() <= limit for axis, limit in limits.items()):
             return self
         field = field_of(self._column, self._rule or ArraySpec())
@@ -259,12 +291,43 @@ class Field:
 
     def _validated(self) -> Arrays:
         if self._arrays is None:
-            try:
-                self._arrays = validate_arrays(self._column, ArraySpec.of(self._rule))
-            except CollateError as error:
-                self._refusal = error
-                raise
+            self._arrays = validate_arrays(self._column, ArraySpec.of(self._rule))
         return self._arrays
+
+    def _axes(self, arrays: Arrays, dim: int | Sequence[int]) -> tuple[int, ...]:
+        """`dim` as non-negative axes of the samples."""
+        if not arrays.rank:
+            reason, fixes = "it holds scalars, with no axis", {"To batch numbers": "stack"}
+            raise self._column.make_error(ShapeMismatchError, reason, fixes=fixes)
+        if isinstance(dim, list):
+            dim = tuple(dim)
+        try:
+            return _sample_axes(dim, arrays.rank)
+        except ValueError:
+            shown = dim if isinstance(dim, int) or len(dim) != 1 else dim[0]
+            better = suggested_dim(arrays.varying() or [arrays.rank - 1], arrays.rank)
+            raise self._column.make_error(
+                ShapeMismatchError,
+                f"dim={shown} does not fit samples of shape {arrays.shape(0)}. dim counts a "
+                "sample's axes, without the batch axis",
+                fixes={"To use the axis that varies": {"dim": better}},
+            ) from None
+
+    def _joined(self, arrays: Arrays, axis: int) -> Tensor:
+        arrays.require_equal((axis,))
+        shape = arrays.shape(0)
+        shape[axis] = int(arrays.sizes[axis].sum())
+        if arrays.needs_torch_ops:
+            self._column.check_size(shape, arrays.dtype)
+            return torch.cat(arrays.pieces(), axis)
+        out = self._column.allocate(shape, arrays.dtype)
+        if axis == 0 and arrays.write_end_to_end(out):
+            return out
+        pieces = arrays.pieces()
+        if isinstance(pieces[0], Tensor):
+            return torch.cat(pieces, axis, out=out)
+        np.concatenate(pieces, axis, out=numpy_view(out))
+        return out
 
     def _too_long(self, axis: int, limit: int) -> CollateError:
         lengths = self.lengths(axis)
@@ -289,7 +352,7 @@ def _per_axis(axes: tuple[int, ...], size: int | Sequence[int]) -> dict[int, int
 
 
 def field_of(column: Column, rule: Any = None) -> Field:
-    """`rule` is an `ArrayRule`, if the values are to be tensors."""
+    """The column as a rule sees it. `rule` is an `ArrayRule`, if the values are to be tensors."""
     field = Field.__new__(Field)
     field.path, field._column, field._rule = column.path, column, rule
     return field
@@ -299,17 +362,46 @@ def column_of(field: Field) -> Column:
     return field._column if field._rule is None else field.with_values(field.values)._column
 
 
-def apply_checked(rule: Any, column: Column) -> Any:
-    """Apply an `ArrayRule`. The values are validated on first use, or afterwards if never used."""
-    field = field_of(column, rule)
+def validate_arrays(column: Column, spec: ArraySpec) -> Arrays:
+    """The column's values as `Arrays`, or an error that names the samples at fault."""
     try:
-        result = rule.apply(field)
-    except Exception:
-        # If validation failed, report that error, whatever the rule raised in response.
-        if field._refusal is None:
-            raise
-    if field._refusal is not None:
-        raise field._refusal
-    if field._arrays is None and not field._checked:
-        field._validated()
-    return result
+        arrays = read_plain(column, spec) or to_arrays(column, spec)
+    except python_numbers.NotNumbers as error:
+        raise _unreadable(column, error) from None
+    if spec.shape is not None:
+        _require_shape(column, arrays.sizes, spec.shape)
+    return arrays
+
+
+def _require_shape(column: Column, sizes: Sizes, pattern: Pattern) -> None:
+    fits = np.full(sizes.shape[1], len(sizes) == len(pattern))
+    for found, wanted in zip(sizes, pattern):
+        if wanted is not None:
+            fits &= found == wanted
+    if not fits.all():
+        odd = np.flatnonzero(~fits).tolist()
+        freed = tuple(p if (found == p).all() else None for found, p in zip(sizes, pattern))
+        raise column.make_error(
+            ShapeMismatchError,
+            f"the rule asks for shape={pattern}",
+            column.describe_samples(odd, lambda i: f"has {sizes[:, i].tolist()}"),
+            Remedy.SCAN,
+            advice="Fix those samples, or put None in shape for each axis that may vary.",
+            fixes={"If that axis varies": {"shape": freed}},
+        )
+
+
+def _unreadable(column: Column, error: python_numbers.NotNumbers) -> CollateError:
+    lines = column.describe_samples([error.position], lambda _: error.fact)
+    if isinstance(error, python_numbers.TooLarge):
+        fixes = {"To use a wider dtype": {"dtype": error.wider}} if error.wider else {}
+        reason = "a number does not fit"
+        return column.make_error(DtypeMismatchError, reason, lines, Remedy.KEEP, fixes=fixes)
+    return column.make_error(
+        StructureMismatchError,
+        "a list must be a rectangle of numbers",
+        lines,
+        Remedy.EACH,
+        Remedy.KEEP,
+        advice=None if column.path else "If its items are separate fields, return them as a tuple.",
+    )

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from padcollate.errors import DtypeMismatchError
 from padcollate.fields import dtypes
-from padcollate.fields.arrays import Arrays
+from padcollate.fields.arrays import SMALL_SAMPLE, Arrays
 from padcollate.fields.column import Column
 from padcollate.memory.views import are_plain_bytes, numpy_view, pad_bytes
 from padcollate.results.filler import filler
@@ -25,11 +25,8 @@ from padcollate.results.filler import filler
 PadValue = complex | Literal["min", "edge", "wrap"]
 PAD_MODES = ("min", "edge", "wrap")
 
-# Thresholds on the average sample's size in bytes. Below the first, one masked write is faster than
-# a NumPy call per sample. Below the second, the extra copy from joining the samples is faster than
-# torch calls per sample.
+# Below this average size in bytes, one masked write is faster than a NumPy call per sample.
 _TINY = 2 * 1024
-SMALL_SAMPLE = 48 * 1024
 # An output this size stays in cache, where one fill is cheaper than a fill per sample.
 _CACHED = 1024 * 1024
 
@@ -83,7 +80,7 @@ def pad(arrays: Arrays, widths: Mapping[int, int], value: PadValue, left: bool) 
         reason, fixes = "complex numbers have no minimum", {"To pad with zero": {"value": 0}}
         raise arrays.column.make_error(DtypeMismatchError, reason, fixes=fixes)
     shape = [widths.get(axis, size) for axis, size in enumerate(arrays.shape(0))]
-    out = arrays.allocate((arrays.count, *shape))
+    out = arrays.column.allocate((arrays.count, *shape), arrays.dtype, arrays.device)
     if isinstance(value, str):
         _extend(out, arrays, list(widths), value, left)
     else:

@@ -59,16 +59,9 @@ def _too_deep(value: Any) -> bool:
     return True
 
 
-def pack(numbers: Sequence[Any], dtype: torch.dtype) -> bytes | None:
-    """The bytes of ints as int64 or of floats as float64, or None if one does not fit."""
-    try:
-        return _packer(len(numbers), "q" if dtype is torch.int64 else "d")(*numbers)
-    except struct.error:
-        return None
-
-
 @functools.lru_cache(maxsize=4096)
-def _packer(count: int, code: str) -> Callable[..., bytes]:
+def packer(count: int, code: str) -> Callable[..., bytes]:
+    """A function from `count` numbers to their bytes, by one of `struct`'s codes."""
     return struct.Struct(f"{count}{code}").pack
 
 
@@ -96,7 +89,7 @@ def _pack_rows(rows: Sequence[list[Any]]) -> NDArray[np.int64]:
         for row in rows:
             unsigned.fromlist(row)
     except OverflowError:
-        joined = bytearray().join([_packer(len(row), "q")(*row) for row in rows])
+        joined = bytearray().join([packer(len(row), "q")(*row) for row in rows])
         return np.frombuffer(joined, np.int64)
     values = np.frombuffer(unsigned, np.int64)
     if values.min(initial=0) < 0:

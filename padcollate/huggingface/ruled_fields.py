@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from padcollate.collate import build
-from padcollate.collate.field_tree import leaf
+from padcollate.collate.field_tree import apply_rule, leaf
 from padcollate.collate.ruleset import RuleSpec, is_optional, resolve
 from padcollate.errors import AudioError, CollateError
 from padcollate.fields.column import Column
@@ -59,7 +58,7 @@ def take_ruled(fields: Fields, rules: Mapping[str, Rule], setup: Setup) -> dict[
     batch: dict[str, Any] = {}
     if rules:  # a rule may look at a field beside its own, such as the sample rate
         for column in fields.values():
-            column.context.walked.values[column.path] = column.values
+            column.context.values[column.path] = column.values
     for name, rule in rules.items():
         if name not in fields or fields[name].types == {type(None)}:
             fields.pop(name, None)
@@ -71,7 +70,7 @@ def take_ruled(fields: Fields, rules: Mapping[str, Rule], setup: Setup) -> dict[
             column = without_batch_axis(column, 1)
         if isinstance(rule, ArrayRule):
             column = sample_fields.without_tensor_lists(column)
-        result = build.run(leaf(column, rule))
+        result = apply_rule(leaf(column, rule))
         batch[name] = sample_fields.plain(result)
         if isinstance(result, PaddedBatch):
             _check_audio_shape(column, result, setup)

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padcollate.collate import columns
+from padcollate.collate import field_tree
 from padcollate.errors import CollateError, ShapeMismatchError, StructureMismatchError
-from padcollate.fields.column import Column, shape_of
-from padcollate.fields.context import Context
+from padcollate.fields.column import Column, Context, shape_of
 from padcollate.fields.convert import has_none
 from padcollate.fields.field import field_of
 from padcollate.results import ListBatch, MaybeBatch, PackedRows, PaddedBatch, RaggedBatch
@@ -77,10 +76,10 @@ def _split(
 ) -> tuple[Keys, list[Sequence[Any]]]:
     container = container_of(whole.examples[0])
     with contextlib.suppress(StructureMismatchError):
-        return columns.split(whole, container)
+        return field_tree.split(whole, container)
     present = dict.fromkeys(key for row in whole.values for key in container_of(row).keys(row))
     may_lack = [key for key in present if key in optional or (only and key not in only)]
-    return columns.split_optional(whole, container, may_lack)
+    return field_tree.split_optional(whole, container, may_lack)
 
 
 def owner_of_labels(fields: Fields) -> str:

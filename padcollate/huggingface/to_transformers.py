@@ -9,8 +9,7 @@ from torch import Tensor
 
 from padcollate._util.checks import check_choice
 from padcollate.errors import CollateError
-from padcollate.fields.column import Column
-from padcollate.fields.context import Context
+from padcollate.fields.column import Column, Context
 from padcollate.huggingface.model_facts import ModelFacts, Task, read_model
 from padcollate.huggingface.model_inputs import (
     PACKED_LENGTHS,
@@ -78,7 +77,7 @@ def to_transformers(
     batch = _without_single_choice(batch)
     lead = _lead(batch)
     samples = [None] * len(getattr(batch[lead], "lengths", batch[lead]))
-    refuse = refusal_for(Column((lead,), samples, Context.start(samples)))
+    refuse = refusal_for(Column((lead,), samples, Context(samples)))
     lengths = batch.get("seq_lengths")
     if isinstance(lengths, _WITH_LENGTHS) or getattr(lengths, "ndim", 0) > 1:
         raise refuse("seq_lengths", [], PACKED_LENGTHS, POSITIONS_RECIPE)

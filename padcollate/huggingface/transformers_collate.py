@@ -6,12 +6,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from padcollate._util.checks import check_choice, check_int
-from padcollate.collate.build import check_sendable
-from padcollate.collate.collator import as_batch
+from padcollate.collate.collator import as_batch, check_sendable
 from padcollate.collate.ruleset import RuleSpec
 from padcollate.errors import CollateError
-from padcollate.fields.column import Column
-from padcollate.fields.context import Context
+from padcollate.fields.column import Column, Context
 from padcollate.huggingface import sample_fields
 from padcollate.huggingface.audio_fields import AUDIO_FIELDS, take_audio
 from padcollate.huggingface.collate_setup import Setup
@@ -26,7 +24,7 @@ from padcollate.huggingface.token_fields import id_fields, take_tokens
 from padcollate.memory.allocate import in_worker
 from padcollate.memory.transport import sendable
 from padcollate.rules import Bucket
-from padcollate.rules.rounding import Rounding
+from padcollate.rules.base import Rounding
 from padcollate.structure.kinds import RATE_KEYS, Sample
 
 # What the collator reads, or gives a model, although a trainer may not know of it.
@@ -161,7 +159,7 @@ class TransformersCollate:
 
     def __call__(self, samples: Iterable[Sample]) -> dict[str, Any]:
         """Return the model's keyword arguments for these samples, or raise `CollateError`."""
-        context = Context.start(as_batch(samples))
+        context = Context(as_batch(samples))
         fields = sample_fields.split_fields(context, (*IMAGE_FIELDS, *self._rules), self._columns)
         order = list(fields)
         batch = self._collate(fields)
@@ -254,7 +252,7 @@ class TransformersCollate:
         return bool(self._row_rounding()) or any(rule._rounds() for rule in self._rules.values())
 
     def _sample_roundings(self, sample: Sample) -> list[Rounding]:
-        fields = sample_fields.split_fields(Context.start([sample]), (), self._columns)
+        fields = sample_fields.split_fields(Context([sample]), (), self._columns)
         setup, tokens, found = self._setup, (*id_fields(fields), "labels"), []
         for key, column in fields.items():
             shape = column.shapes()[0]

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from padcollate.rules.rounding import Rounding
+from padcollate.rules.base import Rounding
 from padcollate.sampling.lengths import Fields, Lengths, longest_first
 from padcollate.sampling.sizes import (
     BucketLimits,

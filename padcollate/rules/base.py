@@ -9,7 +9,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 
@@ -17,11 +17,27 @@ from padcollate import registry
 from padcollate._util.checks import check_choice, check_int
 from padcollate._util.formatting import call_code, literal
 from padcollate.fields import dtypes
-from padcollate.fields.arrays import marked_axes
 from padcollate.fields.column import Column
-from padcollate.fields.field import Field, apply_checked, field_of
-from padcollate.rules.rounding import Rounding
+from padcollate.fields.field import Field, field_of
 from padcollate.structure.kinds import Sample
+
+
+class Rounding(NamedTuple):
+    """How a rule rounds up one padded axis of one sample, which a sampler counts as padding.
+
+    Attributes:
+        size: The sample's length on that axis, which shows whether a sampler's lengths are these.
+        truncates: Whether a sample is cut to the last boundary.
+        is_converted: Whether the options were worked out from others in another unit.
+        shift: What is added to a length before it is rounded to `multiple_of`.
+    """
+
+    size: int
+    multiple_of: int | None = None
+    boundaries: tuple[int, ...] | None = None
+    truncates: bool = False
+    is_converted: bool = False
+    shift: int = 0
 
 
 class Rule(ABC):
@@ -39,6 +55,8 @@ class Rule(ABC):
 
     # The verb in error messages, as in "cannot pad field 0".
     _verb: ClassVar[str] = "collate"
+    # Whether the rule's field may be absent from a sample.
+    _is_optional: ClassVar[bool] = False
 
     @abstractmethod
     def apply(self, field: Field) -> Any:
@@ -49,7 +67,7 @@ class Rule(ABC):
 
     def __call__(self, samples: Iterable[Sample]) -> Any:
         """Collate samples with this rule for every array field."""
-        return _collate_type()(self)(samples)
+        return _collate_type()._of_rule(self)(samples)
 
     def __repr__(self) -> str:
         return call_code(type(self).__name__, self._options())
@@ -104,7 +122,8 @@ class Rule(ABC):
 
 @functools.cache
 def _collate_type() -> Any:
-    # The one import that points up the layers.
+    # The one import that points up the layers. Calling a rule walks the samples, gives their other
+    # fields other rules, and offers yet others in its errors. All of those derive from `Rule`.
     from padcollate.collate import Collate
 
     return Collate
@@ -143,24 +162,13 @@ class ArrayRule(Rule):
             )
 
     def _run(self, column: Column) -> Any:
-        return apply_checked(self, column)
+        field = field_of(column, self)
+        self._validate(field)
+        return self.apply(field)
 
-
-@dataclass(frozen=True, kw_only=True, repr=False)
-class JoiningRule(ArrayRule):
-    """An array rule that lays samples end to end along one axis."""
-
-    dim: int = 0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._set("dim", check_int("dim", self.dim, least=None))
-        marked = marked_axes(self.shape)
-        if self.dim == 0 and len(marked) == 1:
-            self._set("dim", marked[0])
-
-    def _empty_value(self, example: Any) -> Any:
-        return []
+    def _validate(self, field: Field) -> None:
+        """Raise unless the values belong together, so that `apply` never sees any that do not."""
+        field._validated()
 
 
 def code_by_name(name: str, options: dict[str, Any]) -> str:

@@ -1,19 +1,39 @@
+"""The rules that take the list of values as it is: `Keep`, and any plain function."""
+
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from padcollate._util.explanation import Explanation, NamedSample
 from padcollate.errors import CollateError
 from padcollate.fields.column import Column
 from padcollate.fields.field import Field
+from padcollate.registry import register
 from padcollate.rules.base import Rule, code_by_name
 
-_ON_COLUMNS: list[tuple[Callable[..., Any], Callable[[Column], Any]]] = []
+
+@register("keep")
+@dataclass(frozen=True, repr=False)
+class Keep(Rule):
+    """Leave the values as they are, in a list.
+
+    >>> Keep()([{1, 2}, {3}])
+    [{1, 2}, {3}]
+    """
+
+    def apply(self, field: Field) -> list[Any]:
+        """Return the field's values as a list, unchanged."""
+        return field.values
 
 
-def run_on_columns(function: Callable[..., Any], on_column: Callable[[Column], Any]) -> None:
-    """Make `function`, when used as a rule, run as `on_column`, whose errors name the samples."""
-    _ON_COLUMNS.append((function, on_column))
+class OnColumn(NamedTuple):
+    """How one of our own functions runs as a rule, so that its errors can name the samples.
+
+    The function holds it as its attribute `_on_column`.
+    """
+
+    function: Callable[..., Any]
+    run: Callable[[Column], Any]
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,13 +48,14 @@ class FunctionRule(Rule):
         return self.function(field.values, **dict(self.options))
 
     def _run(self, column: Column) -> Any:
-        on_column = next((own for known, own in _ON_COLUMNS if known is self.function), None)
-        if on_column is not None and not self.options:
-            return on_column(column)
+        own = getattr(self.function, "__dict__", {}).get("_on_column")
+        # `functools.wraps` copies the attribute to a wrapper, which must still be called.
+        if own is not None and own.function is self.function and not self.options:
+            return own.run(column)
         try:
             return super()._run(column)
         except CollateError as error:
-            if not column.context.is_nested:
+            if column.context.outer is None:
                 raise
             raise self._reworded(error, column) from error
 

@@ -1,3 +1,5 @@
+"""`Sparse`, and how `Stack` batches sparse tensors."""
+
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,7 +13,8 @@ from padcollate.fields import dtypes
 from padcollate.fields.field import Field
 from padcollate.registry import register
 from padcollate.rules.base import Rule
-from padcollate.rules.ragged import Ragged
+from padcollate.rules.dense import Stack
+from padcollate.rules.joined import Ragged
 from padcollate.structure.kinds import is_sparse, type_name
 
 _KEEP = {"To get the values as a list": "keep"}
@@ -61,26 +64,20 @@ class Sparse(Rule):
         return batch.to_sparse_csr() if self.layout == "csr" else batch
 
 
-@dataclass(frozen=True, repr=False)
-class StackSparse(Rule):
-    """What `Stack` does with sparse tensors: a batch axis is always added."""
-
-    dtype: torch.dtype | None
-    shape: tuple[int | None, ...] | None
-
-    def apply(self, field: Field) -> Tensor:
-        shape, pattern = _common_shape(field), self.shape
-        if pattern is not None and (
-            len(pattern) != len(shape) or any(p not in (None, s) for p, s in zip(pattern, shape))
-        ):
-            raise field.error(
-                range(len(field.values)),
-                f"the rule asks for shape={pattern}",
-                kind=ShapeMismatchError,
-                detail=lambda _: f"has {list(shape)}",
-                advice="Give every sparse sample its full size when you make it.",
-            )
-        return _joined(field, shape, self.dtype, row=False)
+def stack_sparse(field: Field, rule: Stack) -> Tensor:
+    """Stack sparse tensors. Unlike `Sparse`, it always adds a batch axis."""
+    shape, pattern = _common_shape(field), rule.shape
+    if pattern is not None and (
+        len(pattern) != len(shape) or any(p not in (None, s) for p, s in zip(pattern, shape))
+    ):
+        raise field.error(
+            range(len(field.values)),
+            f"the rule asks for shape={pattern}",
+            kind=ShapeMismatchError,
+            detail=lambda _: f"has {list(shape)}",
+            advice="Give every sparse sample its full size when you make it.",
+        )
+    return _joined(field, shape, rule.dtype, row=False)
 
 
 def _joined(

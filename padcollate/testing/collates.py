@@ -11,8 +11,7 @@ from padcollate._util.checks import check_int
 from padcollate.check.refusals import copied
 from padcollate.check.report import notable_samples
 from padcollate.collate import Collate
-from padcollate.collate.collator import walk_samples
-from padcollate.collate.field_tree import leaves_of
+from padcollate.collate.collator import ruled_columns
 from padcollate.loading.make_loader import CollateSpec, as_collate
 from padcollate.results import MaybeBatch
 from padcollate.results.nested import RESULTS
@@ -133,9 +132,9 @@ def _at(sample: Sample, path: FieldPath) -> list[Any]:
 
 def _altered(collate: Any, samples: list[Sample]) -> set[FieldPath]:
     """The fields whose rule was asked to change the values."""
-    tree = walk_samples(collate, samples) if isinstance(collate, Collate) else None
-    found = leaves_of(tree) if tree else ()
-    return {leaf.column.path for leaf in found if leaf.rule._alters()}
+    if not isinstance(collate, Collate):
+        return set()
+    return {column.path for column in ruled_columns(collate, samples) if column.rule._alters()}
 
 
 def _check_tensors(

@@ -41,7 +41,7 @@ from padcollate.registry import register
 from padcollate.results import PaddedBatch
 from padcollate.results.base import Result
 from padcollate.rules import Bucket, Pad, Rule
-from padcollate.rules.rounding import Rounding
+from padcollate.rules.base import Rounding
 from padcollate.structure.kinds import RATE_KEYS, Sample
 
 _KINDS: dict[str, type[FrameTransform]] = {

@@ -6,17 +6,13 @@ from typing import Any
 from padcollate.collate.field_tree import is_text_array
 from padcollate.collate.nested.each import Each
 from padcollate.collate.nested.maybe import Maybe
-from padcollate.collate.nesting_rule import (
-    NestingRule,
-    takes_whole,
-)
+from padcollate.collate.nesting_rule import NestingRule, takes_whole
 from padcollate.collate.routing import Route, step
 from padcollate.collate.ruleset import RuleSet, is_optional
 from padcollate.errors import CollateError
 from padcollate.fields.arrays import Arrays, ArraySpec
-from padcollate.fields.column import Column
-from padcollate.fields.context import Advisor, Context, Fault
-from padcollate.fields.validate import validate_arrays
+from padcollate.fields.column import Column, Context
+from padcollate.fields.field import validate_arrays
 from padcollate.rules import ArrayRule, Keep, Pad, Rule, Stack
 from padcollate.rules.base import with_options
 from padcollate.structure.kinds import CONTAINERS, Kind, is_array_like, kind_of
@@ -28,27 +24,19 @@ _DEEPEST = 6
 _MOST_FIELDS = 40
 
 
-class _WarnedChanges(Advisor):
-    """Collects the change of options that a warning would have offered."""
-
-    is_silent = True
-
-    def __init__(self) -> None:
-        self.changes: dict[str, Any] = {}
-
-    def warn(self, text: str, fault: Fault) -> None:
-        self.changes = next(iter(fault.fixes.values()), {})
-
-
 def as_arrays(values: Sequence[Any], rule: Rule | None = None) -> Arrays | None:
-    """The values as `rule` would read them, or None if it would refuse them."""
-    warned = _WarnedChanges()
-    column = Column((), values, Context.start(values, advisor=warned))
+    """The values as `rule` would read them, or None if it would refuse them.
+
+    Where it would warn of rounding, they have the dtype that the warning offers.
+    """
+    offered: list[dict[str, Any]] = []
+    context = Context(values, warn=lambda text, fault: offered.extend(fault.fixes.values()))
+    column = Column((), values, context)
     spec = ArraySpec.of(rule if isinstance(rule, ArrayRule) else None)
     try:
         arrays = validate_arrays(column, spec)
-        if warned.changes:
-            return validate_arrays(column, spec._replace(**warned.changes))
+        if offered:
+            return validate_arrays(column, spec._replace(**offered[-1]))
     except CollateError:
         return None
     return arrays

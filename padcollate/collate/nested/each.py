@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from padcollate.collate.nested.contents import Contents, build_contents
-from padcollate.collate.nested.functions import run_inner
+from padcollate.collate.field_tree import build
+from padcollate.collate.nested.contents import Contents
+from padcollate.collate.nested.functions import apply_inner
 from padcollate.collate.nested.spread import Spreader
 from padcollate.collate.nesting_rule import NestingRule, knows_structure
 from padcollate.errors import StructureMismatchError
 from padcollate.fields import convert, dtypes
-from padcollate.fields.column import Column
-from padcollate.fields.context import OuterField, Remedy, Walked
+from padcollate.fields.column import Column, OuterField, Remedy
 from padcollate.fields.field import Field, column_of
 from padcollate.registry import register
 from padcollate.results import ListBatch
@@ -66,22 +66,13 @@ class Each(NestingRule):
             sample = min(bisect.bisect_right(ends, position), len(ends) - 1)
             return sample, position - ends[sample] + counts[sample]
 
-        outer = OuterField(
-            column.context,
-            column.path,
-            column.values,
-            self,
-            locate,
-            size=len(items),
-            noun="item",
-            holds_samples=True,
-        )
+        outer = OuterField(column, self, locate, size=len(items), noun="item", holds_samples=True)
         # Items are aligned with the items of other fields, not with samples, so they share their
         # own notes.
-        contents = Contents(outer, items, Walked(field.notes.setdefault(Each, {})))
+        contents = Contents(outer, items, field.notes.setdefault(Each, {}))
         if items:
             tree = contents.walk()
-            values = build_contents(tree, run_inner)
+            values = build(tree, apply_inner)
             if not all(counts) and not _have_one_array_type(lists):
                 contents.warn_unless_shapes_are_known(tree, "a sample has no items")
         elif not knows_structure(self) and _have_one_array_type(lists):
@@ -138,4 +129,4 @@ def _like_nothing(contents: Contents, array: Any) -> Any:
     """Collate one placeholder item for an empty array, and remove it from the result."""
     item = dtypes.as_tensor(array).new_zeros(array.shape[1:])
     tree, spreader = contents.as_placeholder([item]).walk(), Spreader([], 0)
-    return build_contents(tree, lambda leaf: spreader.spread(run_inner(leaf), leaf.column))
+    return build(tree, lambda column: spreader.spread(apply_inner(column), column))

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from padcollate.collate.build import call_with_context, run
-from padcollate.collate.field_tree import Leaf
+from padcollate.collate.field_tree import apply_rule, call_with_context
+from padcollate.fields.column import Column
 from padcollate.fields.field import Field
 from padcollate.results.nested import RESULTS, as_fields, has_fields
 from padcollate.rules.function import FunctionRule
@@ -16,46 +16,48 @@ from padcollate.structure.paths import FieldPath
 from padcollate.structure.walk import children, leaves, map_leaves
 
 
-def run_inner(leaf: Leaf) -> Any:
-    """As `run`. In the result a list has one entry for each value, and a tuple has fields."""
-    result = run(leaf)
-    if isinstance(leaf.rule, FunctionRule):
-        return _disambiguated(result, leaf, ())
+def apply_inner(column: Column) -> Any:
+    """Apply an inner rule. In its result a list has an entry for each value, a tuple fields."""
+    result = apply_rule(column)
+    if isinstance(column.rule, FunctionRule):
+        return _disambiguated(result, column, ())
     return as_fields(*result) if type(result) is tuple else result
 
 
-def _disambiguated(batch: Batch, leaf: Leaf, path: FieldPath) -> Any:
+def _disambiguated(batch: Batch, column: Column, path: FieldPath) -> Any:
     """Convert a function's result so that a list holds entries and a tuple holds fields.
 
     torch's `default_collate`, for one, returns lists of fields and tuples of strings.
     """
-    count = len(leaf.column.values)
+    count = len(column.values)
     if (
         type(batch) is tuple
         and len(batch) == count
         and all(isinstance(i, str | bytes) for i in batch)
     ):
         return list(batch)
-    if type(batch) is tuple or (type(batch) is list and _holds_fields(batch, leaf, path)):
-        return as_fields(*[_disambiguated(part, leaf, (*path, i)) for i, part in enumerate(batch)])
+    if type(batch) is tuple or (type(batch) is list and _holds_fields(batch, column, path)):
+        return as_fields(
+            *[_disambiguated(part, column, (*path, i)) for i, part in enumerate(batch)]
+        )
     if not has_fields(path, batch) or is_tensordict(batch):
         return batch
     keys = iter([key for key, _ in children(batch)])
     return map_leaves(
-        lambda part: _disambiguated(part, leaf, (*path, next(keys))), batch, lambda at, _: not at
+        lambda part: _disambiguated(part, column, (*path, next(keys))), batch, lambda at, _: not at
     )
 
 
-def _holds_fields(parts: list[Any], leaf: Leaf, path: FieldPath) -> bool:
-    values = list(leaf.column.values)
+def _holds_fields(parts: list[Any], column: Column, path: FieldPath) -> bool:
+    values = list(column.values)
     if len(parts) != len(values):
         return bool(parts) and all(_may_be_batch(part, len(values)) for part in parts)
     if not parts or not all(_may_be_batch(part, len(values)) for part in parts):
         return False
     # It could hold fields or entries. Call the function with one more value: only a list of entries
     # gets longer.
-    field = Field(leaf.column.path, [*values, values[0]])
-    longer = call_with_context(leaf.column, "the function", leaf.rule.apply, field)
+    field = Field(column.path, [*values, values[0]])
+    longer = call_with_context(column, "the function", column.rule.apply, field)
     for key in path:
         longer = dict(children(longer))[key]
     return len(longer) == len(parts)
@@ -72,17 +74,17 @@ def _may_be_batch(part: Any, count: int) -> bool:
     return is_container and all(_may_be_batch(inner, count) for _, inner in children(part))
 
 
-def keeps_structure_with_nothing(leaf: Leaf) -> bool:
+def keeps_structure_with_nothing(column: Column) -> bool:
     """Whether a function gives the same types, ranks and dtypes for no values as for one."""
 
     def structure(values: list[Any]) -> list[Any]:
-        batch = leaf.rule.apply(Field(leaf.column.path, values))
+        batch = column.rule.apply(Field(column.path, values))
         found = leaves(
             batch, lambda path, part: isinstance(part, RESULTS) or has_fields(path, part)
         )
         return [(p, type(v), getattr(v, "ndim", 0), getattr(v, "dtype", 0)) for p, v in found]
 
     try:
-        return structure([]) == structure(list(leaf.column.values[:1]))
+        return structure([]) == structure(list(column.values[:1]))
     except Exception:  # a function can refuse an empty list in any way
         return False

@@ -6,15 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from padcollate.collate.field_tree import Leaf
-from padcollate.collate.nested.contents import Contents, build_contents, pads_arrays
-from padcollate.collate.nested.functions import run_inner
+from padcollate.collate.field_tree import build, leaf
+from padcollate.collate.nested.contents import Contents, pads_arrays
+from padcollate.collate.nested.functions import apply_inner
 from padcollate.collate.nested.spread import Spreader
 from padcollate.collate.nesting_rule import NestingRule, as_options
-from padcollate.collate.ruleset import RuleSet, TakesAbsent
+from padcollate.collate.ruleset import RuleSet
 from padcollate.errors import CollateError
-from padcollate.fields.column import Column
-from padcollate.fields.context import OuterField, Walked
+from padcollate.fields.column import Column, OuterField
 from padcollate.fields.field import Field, column_of, field_of
 from padcollate.fields.padding import check_number
 from padcollate.registry import register
@@ -30,7 +29,7 @@ _IGNORED = (
 
 @register("maybe")
 @dataclass(frozen=True, repr=False, eq=False)
-class Maybe(NestingRule, TakesAbsent):
+class Maybe(NestingRule):
     """Collate a field that is None or absent in some samples. Returns a `MaybeBatch`.
 
     >>> from padcollate import Collate, Stack
@@ -57,6 +56,8 @@ class Maybe(NestingRule, TakesAbsent):
 
     fill: complex = dataclasses.field(default=0, kw_only=True)
 
+    _is_optional = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set("fill", check_number("fill", self.fill))
@@ -73,20 +74,18 @@ class Maybe(NestingRule, TakesAbsent):
         rows = [row for row, there in enumerate(present) if there]
         spreader = Spreader(rows, len(present), self.fill)
         outer = OuterField(
-            column.context,
-            column.path,
-            column.values,
+            column,
             self,
             locate=lambda position: (rows[position], None),
             size=len(rows),
             noun="sample",
             holds_samples=column.context.is_root(column.path),
         )
-        contents = Contents(outer, self._contents(column.values), Walked(field.notes))
+        contents = Contents(outer, self._contents(column.values), field.notes)
         if rows:
             tree = contents.walk()
-            data = build_contents(
-                tree, lambda leaf: _with_places(leaf, contents, spreader), spreader.arrange
+            data = build(
+                tree, lambda inner: _with_places(inner, contents, spreader), spreader.arrange
             )
             if not all(present):
                 contents.warn_unless_shapes_are_known(tree, "a sample has no value")
@@ -114,29 +113,30 @@ class Maybe(NestingRule, TakesAbsent):
             return dataclasses.replace(self, fill=0, **as_options(rules))
 
 
-def _with_places(leaf: Leaf, contents: Contents, spreader: Spreader) -> Any:
-    """Collate a leaf with an entry for every sample, including those with no value.
+def _with_places(column: Column, contents: Contents, spreader: Spreader) -> Any:
+    """Collate a column with an entry for every sample, including those with no value.
 
     A rule that accepts empty samples is given one for each absent value. Any other rule is run on
     the present values, and its result is spread out.
     """
-    path, values = leaf.column.path, leaf.column.values
-    empty = leaf.rule._empty_value(values[0])
+    path, values = column.path, column.values
+    empty = column.rule._empty_value(values[0])
     if empty is NotImplemented or len(values) == spreader.count:
-        result = run_inner(leaf)
-        if empty is NotImplemented and not pads_arrays(leaf.rule, result):
-            return spreader.spread(result, leaf.column)
+        result = apply_inner(column)
+        if empty is NotImplemented and not pads_arrays(column.rule, result):
+            return spreader.spread(result, column)
         if len(values) == spreader.count:
             return result
-        empty = _empty_like(leaf, result.axes)
+        empty = _empty_like(column, result.axes)
     padded = [empty] * spreader.count
     for row, value in zip(spreader.rows, values):
         padded[row] = value
-    return run_inner(Leaf(Column(path, padded, contents.widened(spreader).context), leaf.rule))
+    wide = Column(path, padded, contents.widened(spreader).context)
+    return apply_inner(leaf(wide, column.rule))
 
 
-def _empty_like(leaf: Leaf, axes: tuple[int, ...]) -> torch.Tensor:
+def _empty_like(column: Column, axes: tuple[int, ...]) -> torch.Tensor:
     """An empty sample for a plug-in. It may have no `dim`, so `axes` come from its result."""
-    first: torch.Tensor = field_of(leaf.column, leaf.rule).values[0].detach()
+    first: torch.Tensor = field_of(column, column.rule).values[0].detach()
     padded = axes if max(axes) < first.ndim else (0,)
     return first[tuple(slice(0 if axis in padded else None) for axis in range(first.ndim))]

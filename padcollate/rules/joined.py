@@ -1,3 +1,5 @@
+"""The rules that lay samples end to end: `Ragged`, `PackSequence` and `PackRows`."""
+
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -5,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from padcollate._util.checks import check_int
 from padcollate.errors import ShapeMismatchError
@@ -12,10 +15,80 @@ from padcollate.fields.arrays import marked_axes
 from padcollate.fields.field import Field
 from padcollate.fields.padding import check_number
 from padcollate.registry import register
-from padcollate.results import PackedRows
-from padcollate.rules.base import ArrayRule
-from padcollate.rules.pad import Pad
+from padcollate.results import PackedRows, RaggedBatch
+from padcollate.results.padded import pack
+from padcollate.rules.base import ArrayRule, array_options
+from padcollate.rules.dense import Pad
 from padcollate.structure.paths import path_label
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class JoiningRule(ArrayRule):
+    """An array rule that lays samples end to end along one axis."""
+
+    dim: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set("dim", check_int("dim", self.dim, least=None))
+        marked = marked_axes(self.shape)
+        if self.dim == 0 and len(marked) == 1:
+            self._set("dim", marked[0])
+
+    def _empty_value(self, example: Any) -> Any:
+        return []
+
+
+@register("ragged")
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Ragged(JoiningRule):
+    """Concatenate samples along one axis, with no padding. Returns a `RaggedBatch`.
+
+    >>> Ragged()([[1, 2], [], [3]]).values
+    tensor([1, 2, 3])
+
+    Args:
+        dim: The axis of a sample to concatenate along. If it is 0 and `shape` has exactly one None,
+            that axis is used.
+    """
+
+    _verb = "join"
+
+    def apply(self, field: Field) -> RaggedBatch:
+        """Return the field as a `RaggedBatch`. The axes other than `dim` must agree in size."""
+        return field.as_arrays(self).join(self.dim)
+
+
+@register("pack_sequence")
+@dataclass(frozen=True, kw_only=True, repr=False)
+class PackSequence(JoiningRule):
+    """Build the `PackedSequence` that recurrent layers take. The samples need not be sorted.
+
+    It cannot hold an empty sample.
+
+    >>> PackSequence()([[1], [2, 3]]).batch_sizes
+    tensor([2, 1])
+
+    Args:
+        dim: The time axis of a sample. If it is 0 and `shape` has exactly one None, that axis is
+            used.
+    """
+
+    _verb = "pack"
+
+    def apply(self, field: Field) -> PackedSequence:
+        """Return the field as a `PackedSequence`. An empty sample raises `ShapeMismatchError`."""
+        field = field.as_arrays(self)
+        empty = [position for position, size in enumerate(field.lengths(self.dim)) if not size]
+        if empty:
+            raise field.error(
+                empty,
+                "a PackedSequence cannot hold an empty sample",
+                kind=ShapeMismatchError,
+                detail=lambda _: "is empty",
+                fixes={"To keep empty samples": Pad(dim=self.dim, **array_options(self))},
+            )
+        return pack(field.join(self.dim))
 
 
 @register("pack_rows")
