@@ -17,8 +17,8 @@ from padcollate._util.explanation import Offer
 from padcollate.check.describe import ITEM, OF_OBJECTS, OVER_FLOAT64, SCIPY, UNEVEN, Signature
 from padcollate.check.profile import Profile, Role
 from padcollate.collate import Collate, Each, Maybe
-from padcollate.collate.fixes.infer_rules import with_explicit_shapes
-from padcollate.collate.ruleset import entries_code
+from padcollate.collate.fixes.infer_rules import as_each, as_maybe
+from padcollate.collate.ruleset import RuleSet, entries_code
 from padcollate.errors import CollateError
 from padcollate.fields import dtypes
 from padcollate.fields.arrays import suggested_dim
@@ -29,6 +29,8 @@ from padcollate.structure.walk import leaves
 
 # With more rules than this, a fix shows its own entry and not the whole `Collate`.
 _MOST_SHOWN = 20
+# The inferrer then pads only the axes that vary.
+_STACKING = RuleSet((), Stack())
 _WIDER = {"float32": "float64", "complex64": "complex128"}
 
 
@@ -130,7 +132,9 @@ def exact_dtype(signatures: Sequence[Signature]) -> str | None:
 
 def maybe_rule(profile: Profile) -> Rule:
     """A `Maybe` that takes every value of a field, and its absence."""
-    return _inferred(Maybe(), [*_all_made_up(profile), None]) or Maybe(Keep())
+    values = [*_all_made_up(profile), None]
+    rule = as_maybe(values, _STACKING, False)
+    return rule if _takes(rule, values) else Maybe(Keep())
 
 
 def each_rule(profile: Profile) -> Rule | None:
@@ -138,13 +142,10 @@ def each_rule(profile: Profile) -> Rule | None:
     lists = [value for value in _all_made_up(profile) if value is not None]
     if ITEM not in profile.children or not all(isinstance(value, list) for value in lists):
         return None
-    rule = _inferred(Each(), [*lists, []])
-    return None if rule == Each(Keep()) else rule
-
-
-def _inferred(rule: Rule, values: list[Any]) -> Rule | None:
-    rule = with_explicit_shapes(rule, values, False)
-    return rule if _takes(rule, values) else None
+    rule = as_each(lists, _STACKING)
+    if rule is None or rule == Each(Keep()) or not _takes(rule, [*lists, []]):
+        return None
+    return rule
 
 
 def _takes(rule: Rule | None, values: list[Any]) -> bool:
@@ -179,8 +180,10 @@ def _all_made_up(profile: Profile) -> list[Any]:
             for row in islice(rows, max(len(parts[key]) for key in keys)):
                 values.append(row if is_unnamed else dict(zip(keys, row)))
         else:
+            # A tuple of numbers is given as a list, so that it gets one rule.
+            listed = signature._replace(not_a_list=False)
             shapes = group.shapes()
-            values += [_made_up(signature, shape) for shape in (shapes.min(0), shapes.max(0))]
+            values += [_made_up(listed, shape) for shape in (shapes.min(0), shapes.max(0))]
     return values
 
 

@@ -104,6 +104,17 @@ def test_lists_are_kept_unless_each_is_asked_for():
     assert repr(each) in str(report)
 
 
+def test_items_of_one_size_are_stacked():
+    samples = [{"x": [{"vector": torch.ones(3), "span": (0, 1)}] * (n % 3)} for n in range(9)]
+    values = pc.check_dataset(samples).collate(nested=True)(samples)["x"].values
+    assert (values["vector"].shape, values["span"].shape) == ((9, 3), (9, 2))
+
+
+def test_items_that_no_rule_takes_stay_in_their_lists():
+    samples = [{"x": [[np.longdouble(1)] * count]} for count in (1, 2)]
+    assert pc.check_dataset(samples).collate(nested=True) == pc.Collate({"x": "keep"})
+
+
 def test_faults_inside_items_are_found():
     samples = [{"views": [{"image": torch.ones(3, 20)} for _ in range(2)]} for _ in range(50)]
     samples[4]["views"][1]["image"] = torch.full((3, 20), torch.nan)
