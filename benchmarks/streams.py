@@ -121,7 +121,7 @@ def _state() -> None:
         def read(file: int, size: int = size) -> list[int]:
             return lengths[file % 9 * size :][:size]
 
-        recipe = pc.BucketStream(range(count), abs, reader=read, budget=16_384)._recipe
+        recipe = pc.BucketStream(range(count), abs, reader=read, budget=16_384).recipe
         layout = recipe.layout(seats[0], 0, 0)
         work = None
         for name in (f"{count:,} of {size:,} samples", "The same, dealt a second time"):

@@ -11,9 +11,9 @@ __version__ = "0.3.0"
 
 # Each public name's module, which is imported when the name is first used.
 _HOMES = {
-    "ArrayRule": "rules",
+    "ArrayRule": "collate",
     "BatchIterator": "sampling",
-    "Bucket": "rules",
+    "Bucket": "collate",
     "BucketBatchSampler": "sampling",
     "BucketStream": "streams.datasets",
     "Collate": "collate",
@@ -22,34 +22,34 @@ _HOMES = {
     "DtypeMismatchError": "errors",
     "Each": "collate",
     "Field": "fields.field",
-    "Keep": "rules",
+    "Keep": "collate",
     "ListBatch": "results",
     "Maybe": "collate",
     "MaybeBatch": "results",
-    "PackRows": "rules",
-    "PackSequence": "rules",
+    "PackRows": "collate",
+    "PackSequence": "collate",
     "PackedRows": "results",
     "PackingBatchSampler": "sampling",
     "PackingStream": "streams.datasets",
-    "Pad": "rules",
+    "Pad": "collate",
     "PaddedBatch": "results",
     "Prefetcher": "device.prefetcher",
     "Problem": "check",
-    "Ragged": "rules",
+    "Ragged": "collate",
     "RaggedBatch": "results",
     "Report": "check",
-    "Rule": "rules",
+    "Rule": "collate",
     "ShapeMismatchError": "errors",
-    "Sparse": "rules",
+    "Sparse": "collate",
     "SparseRows": "loading.array_columns",
-    "Stack": "rules",
+    "Stack": "collate",
     "Stats": "sampling",
     "StreamIterator": "streams.iterator",
     "StructureMismatchError": "errors",
     "TrainerMixin": "huggingface.trainer.mixin",
     "TransformersCollate": "huggingface.transformers_collate",
     "accumulate": "loading.accumulation",
-    "available": "registry",
+    "available": "collate.registry",
     "bucket_boundaries": "sampling",
     "check_dataset": "check",
     "default_collate": "collate",
@@ -59,7 +59,7 @@ _HOMES = {
     "measure_lengths": "loading.measuring",
     "pack_lengths": "sampling",
     "prefetch": "device.prefetcher",
-    "register": "registry",
+    "register": "collate.registry",
     "to_transformers": "huggingface.to_transformers",
 }
 _SUBMODULES = ("audio", "testing", "vision")
@@ -97,7 +97,7 @@ if TYPE_CHECKING:
     from padcollate.loading.make_loader import make_loader as make_loader
     from padcollate.loading.measuring import measure_lengths as measure_lengths
     from padcollate.loading.array_columns import SparseRows as SparseRows
-    from padcollate.registry import available as available, register as register
+    from padcollate.collate.registry import available as available, register as register
     from padcollate.results import (
         ListBatch as ListBatch,
         MaybeBatch as MaybeBatch,
@@ -105,7 +105,7 @@ if TYPE_CHECKING:
         PaddedBatch as PaddedBatch,
         RaggedBatch as RaggedBatch,
     )
-    from padcollate.rules import (
+    from padcollate.collate import (
         ArrayRule as ArrayRule,
         Bucket as Bucket,
         Keep as Keep,

@@ -1,34 +1,14 @@
-"""The shape of the code: imports point down the layers, and delicate things have one home."""
+"""The shape of the code. import-linter checks the layers, by the contract in pyproject.toml."""
 
 import ast
 import functools
-import graphlib
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pytest
 
 from tests.processes import ROOT
 
 PACKAGE = ROOT / "padcollate"
-LAYERS = [
-    {"__main__"},
-    {"cli", "testing"},
-    {"check"},
-    {"audio", "vision", "huggingface"},
-    {"loading"},
-    {"streams", "device"},
-    {"collate"},
-    {"sampling"},
-    {"rules", "registry"},
-    {"fields"},
-    {"results", "memory", "frameworks"},
-    {"structure"},
-    {"errors", "_compat", "_util"},
-]
-DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
-# Calling a rule builds a Collate.
-UPWARD = {("rules.base", "collate")}
-
 MODULES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
         path.read_text()
@@ -58,15 +38,26 @@ def imports(module):
                     yield inner if inner in MODULES else base
 
 
-def test_imports_point_down_the_layers():
-    pairs = {(module, target) for module in MODULES for target in imports(module)}
-    upward = {(a, b) for a, b in pairs if DEPTH[a.split(".")[0]] > DEPTH[b.split(".")[0]]}
-    assert upward == UPWARD
-
-
-def test_there_is_no_other_import_circle():
-    graph = {m: {t for t in imports(m) if (m, t) not in UPWARD} for m in MODULES}
-    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
+def test_no_folder_uses_anothers_private_names():
+    """A subclass may use and override its base's. Named tuples and IPython have their own."""
+    owners, uses = defaultdict(set), set()
+    for module in MODULES:
+        folder = module.partition(".")[0]
+        for node in nodes(module, ast.FunctionDef, ast.ClassDef):
+            owners[node.name].add(folder)
+        for node in nodes(module, ast.Name):
+            if isinstance(node.ctx, ast.Store):
+                owners[node.id].add(folder)
+        for node in nodes(module, ast.ImportFrom):
+            if node.module.startswith("padcollate."):
+                uses |= {(folder, alias.name) for alias in node.names}
+        for node in nodes(module, ast.Attribute):
+            if ast.unparse(node.value) not in ("self", "cls", "super()"):
+                uses.add((folder, node.attr))
+            elif isinstance(node.ctx, ast.Store):
+                owners[node.attr].add(folder)
+    private = {name for name in owners if name[0] == "_" and name[-1] != "_"} - {"_fields"}
+    assert {use for use in uses if use[1] in private and use[0] not in owners[use[1]]} == set()
 
 
 @pytest.mark.parametrize(
@@ -77,14 +68,14 @@ def test_there_is_no_other_import_circle():
     ],
 )
 def test_uninitialised_memory_and_stack_frames_have_one_home(names, home):
-    collating = ("collate", "rules", "fields", "results", "memory", "structure")
+    collating = ("collate", "fields", "results", "memory", "structure")
     searched = [m for m in MODULES if home == "_compat.callers" or m.startswith(collating)]
     assert {m for m in searched if names & {n.attr for n in nodes(m, ast.Attribute)}} == {home}
 
 
 @pytest.mark.parametrize("rule", ["dense", "joined", "sparse"])
 def test_built_in_rules_reach_values_and_memory_only_through_field(rule):
-    module, inner = f"rules.{rule}", ("memory", "fields.column", "fields.convert")
+    module, inner = f"collate.rules.{rule}", ("memory", "fields.column", "fields.convert")
     assert [target for target in imports(module) if target.startswith(inner)] == []
     names = {alias.name for node in nodes(module, ast.ImportFrom) for alias in node.names}
     assert names.isdisjoint({"Arrays", "validate_arrays", "read_plain", "stack_quickly"})

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import padcollate as pc
-from padcollate import registry
+from padcollate.collate import registry
 from tests.oracles import paste, refusal
 from tests.processes import python
 

@@ -18,21 +18,29 @@ MOVED: dict[str, dict[str, str]] = {
     "fields.kinds": {"structure.kinds": "StreamBatch"},
     # From 0.2.0.
     "collate.default": {"collate.drop_in": "default_collate"},
-    "collate.each": {"collate.nested.each": "Each"},
-    "collate.maybe": {"collate.nested.maybe": "Maybe"},
-    "collate.nesting": {"collate.nesting_rule": "_unpickle"},
+    "collate.each": {"collate.rules.each": "Each"},
+    "collate.maybe": {"collate.rules.maybe": "Maybe"},
+    "collate.nesting": {"collate.rules.nesting": "_unpickle"},
     # From 0.3.0.
     "audio.features.mel": {"audio.features.spectrogram": "LogMel MelSpectrogram MFCC"},
     "audio.features.whisper": {"audio.features.spectrogram": "WhisperFraming WhisperLogMel"},
-    "rules.bucket": {"rules.dense": "Bucket"},
-    "rules.keep": {"rules.function": "Keep"},
-    "rules.pack_rows": {"rules.joined": "PackRows"},
-    "rules.pack_sequence": {"rules.joined": "PackSequence"},
-    "rules.pad": {"rules.dense": "Pad"},
-    "rules.ragged": {"rules.joined": "Ragged"},
-    "rules.stack": {"rules.dense": "Stack"},
-    # Python imports this on the way to the module that was in it.
+    "collate.nested.each": {"collate.rules.each": "Each"},
+    "collate.nested.maybe": {"collate.rules.maybe": "Maybe"},
+    "collate.nesting_rule": {"collate.rules.nesting": "_unpickle"},
+    "rules.base": {"collate.rules.base": "ArrayRule Rule"},
+    "rules.bucket": {"collate.rules.dense": "Bucket"},
+    "rules.function": {"collate.rules.function": "FunctionRule"},
+    "rules.keep": {"collate.rules.function": "Keep"},
+    "rules.pack_rows": {"collate.rules.joined": "PackRows"},
+    "rules.pack_sequence": {"collate.rules.joined": "PackSequence"},
+    "rules.pad": {"collate.rules.dense": "Pad"},
+    "rules.ragged": {"collate.rules.joined": "Ragged"},
+    "rules.sparse": {"collate.rules.sparse": "Sparse"},
+    "rules.stack": {"collate.rules.dense": "Stack"},
+    # Python imports these on the way to the modules that were in them.
     "buffers": {},
+    "collate.nested": {},
+    "rules": {},
 }
 
 

@@ -1,5 +1,7 @@
-"""The base of the iterables that stand in for a loader."""
+"""For the iterables that stand in for a loader, and may read ahead of it."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from types import MemberDescriptorType
 from typing import Any
 
@@ -24,3 +26,15 @@ class LoaderWrapper:
     @classmethod
     def _is_slot(cls, name: str) -> bool:
         return isinstance(getattr(cls, name, None), MemberDescriptorType)
+
+
+class Rewindable(ABC):
+    """A loader whose own state can be put back, so that reading ahead needs no copy of it."""
+
+    @abstractmethod
+    def _bookmark(self) -> Callable[[], None] | None:
+        """A function that makes the state count only the batches that were read until now."""
+
+
+def bookmark_of(loader: Any) -> Callable[[], None] | None:
+    return loader._bookmark() if isinstance(loader, Rewindable) else None

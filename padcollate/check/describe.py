@@ -10,15 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from padcollate._util.explanation import Advice
+from padcollate.errors import Advice
 from padcollate.fields import dtypes, python_numbers
 from padcollate.fields.convert import describe_format, format_of
 from padcollate.fields.sample_origin import file_of
 from padcollate.structure import kinds
 from padcollate.structure.containers import container_of
 from padcollate.structure.kinds import CONTAINERS, RATE_KEYS, Kind, Sample
-from padcollate.structure.paths import FieldPath
-from padcollate.structure.walk import leaves
+from padcollate.structure.walk import FieldPath, leaves
 
 
 class Signature(NamedTuple):

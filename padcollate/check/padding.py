@@ -13,7 +13,7 @@ from padcollate.check.profile import Profile
 from padcollate.sampling.lengths import Indices
 from padcollate.sampling.plan import Plan, random_for, shuffled
 from padcollate.sampling.samplers import BucketBatchSampler
-from padcollate.structure.paths import path_label
+from padcollate.structure.walk import path_label
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

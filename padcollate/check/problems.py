@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from padcollate._util.explanation import Advice, Explanation
 from padcollate._util.formatting import listed, printable
 from padcollate.check.describe import IMAGE, ITEM, OF_OBJECTS, ROUNDED, UNEVEN, Signature
 from padcollate.check.profile import (
@@ -22,12 +21,13 @@ from padcollate.check.profile import (
 from padcollate.check.render import range_text
 from padcollate.check.scan import ScanRecord
 from padcollate.check.suggest_collate import Fitter, each_rule, exact_dtype, maybe_rule
-from padcollate.collate.fixes.propose import fixed_size, may_be_log_features
+from padcollate.collate import Pad
+from padcollate.collate.fixes import fixed_size, may_be_log_features
+from padcollate.errors import Advice, Explanation
 from padcollate.fields.arrays import suggested_dim
-from padcollate.rules import Pad
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.kinds import Kind
-from padcollate.structure.paths import FieldPath, path_label, path_name
+from padcollate.structure.walk import FieldPath, path_label, path_name
 
 _ADVICE = {
     "none": "Fix those samples.",

@@ -13,7 +13,7 @@ from padcollate.check.describe import ITEM, OF_OBJECTS, UNEVEN, Extent, Signatur
 from padcollate.check.scan import Group, ScanRecord
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.kinds import CONTAINERS, Kind
-from padcollate.structure.paths import FieldPath
+from padcollate.structure.walk import FieldPath
 
 # A trait that at most this fraction of samples has is treated as a mistake.
 _RARE = 0.05

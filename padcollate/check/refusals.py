@@ -8,17 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from padcollate._util.explanation import Explanation, Offer
 from padcollate.check.describe import Observation, Refusal, observe
 from padcollate.check.profile import Profile, profiles
 from padcollate.check.scan import ScanRecord, cause_of, is_map_style, read_stream, scan
 from padcollate.collate import Collate, default_collate
 from padcollate.collate.collator import DryRun, dry_run, with_explicit_shapes
-from padcollate.errors import CollateError
+from padcollate.errors import CollateError, Explanation, Offer
 from padcollate.fields.column import Remedy
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.kinds import Batch, Sample
-from padcollate.structure.paths import FieldPath
+from padcollate.structure.walk import FieldPath
 
 # A stream's typical samples are found among this many, which are held in memory.
 _HEAD = 256

@@ -4,9 +4,9 @@ import base64
 from html import escape
 from typing import Any
 
-from padcollate._util.explanation import Explanation, Offer
 from padcollate._util.formatting import printable, shortened
 from padcollate.check.describe import Extent
+from padcollate.errors import Explanation, Offer
 
 Summary = dict[str, Any]
 

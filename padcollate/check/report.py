@@ -21,7 +21,7 @@ from padcollate.fields import dtypes
 from padcollate.memory.segment import free_shared_bytes
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.kinds import CONTAINERS, Batch, Sample
-from padcollate.structure.paths import FieldPath, path_name
+from padcollate.structure.walk import FieldPath, path_name
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -137,7 +137,7 @@ class Report:
         return {
             "ok": self.ok,
             "samples": self._record.count,
-            "fields": copy.deepcopy(self._fields),
+            "fields": copy.deepcopy(self._field_rows),
             "notes": [
                 {"field": _json_name(note.field), "indices": note.indices, "message": note.message}
                 for note in self._notes
@@ -151,7 +151,7 @@ class Report:
         }
 
     @functools.cached_property
-    def _fields(self) -> list[dict[str, Any]]:
+    def _field_rows(self) -> list[dict[str, Any]]:
         """A row for each field. It is cached because it plans whole epochs."""
         return list(map(self._describe, self._leaves))
 

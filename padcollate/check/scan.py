@@ -19,7 +19,7 @@ from padcollate.sampling.lengths import Indices
 from padcollate.streams.datasets import Stream
 from padcollate.streams.source import is_iterable
 from padcollate.structure.kinds import Kind, Sample, StreamBatch
-from padcollate.structure.paths import FieldPath
+from padcollate.structure.walk import FieldPath
 
 Observe = Callable[[Any], Observation]
 
@@ -188,9 +188,10 @@ def _read_indices(dataset: Any, indices: range) -> Iterator[Sample]:
 
 
 def _file_at(dataset: Any, index: int) -> str | None:
-    from padcollate.audio import AudioFiles  # only after a failure, since it loads the decoders
+    # Only after a failure, since it loads the decoders.
+    from padcollate.audio.corpora.files import AudioFiles, path_at
 
-    return dataset._path_at(index) if isinstance(dataset, AudioFiles) else None
+    return path_at(dataset, index) if isinstance(dataset, AudioFiles) else None
 
 
 def read_stream(dataset: Any) -> Iterator[Sample]:

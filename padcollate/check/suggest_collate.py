@@ -13,19 +13,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from padcollate._util.explanation import Offer
 from padcollate.check.describe import ITEM, OF_OBJECTS, OVER_FLOAT64, SCIPY, UNEVEN, Signature
 from padcollate.check.profile import Profile, Role
-from padcollate.collate import Collate, Each, Maybe
-from padcollate.collate.fixes.infer_rules import as_each, as_maybe
+from padcollate.collate import Collate, Each, Keep, Maybe, Pad, Rule, Sparse, Stack
+from padcollate.collate.infer_rules import as_each, as_maybe
 from padcollate.collate.ruleset import RuleSet, entries_code
-from padcollate.errors import CollateError
+from padcollate.errors import CollateError, Offer
 from padcollate.fields import dtypes
 from padcollate.fields.arrays import suggested_dim
-from padcollate.rules import Keep, Pad, Rule, Sparse, Stack
 from padcollate.structure.kinds import CONTAINERS, Kind
-from padcollate.structure.paths import FieldPath, path_name, plain_key
-from padcollate.structure.walk import leaves
+from padcollate.structure.walk import FieldPath, leaves, path_name, plain_key
 
 # With more rules than this, a fix shows its own entry and not the whole `Collate`.
 _MOST_SHOWN = 20

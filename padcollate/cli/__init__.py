@@ -5,7 +5,7 @@ import inspect
 import os
 import sys
 
-from padcollate import registry
+from padcollate.collate import registry
 from padcollate.errors import CollateError
 
 

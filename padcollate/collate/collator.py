@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from padcollate._util.checks import check_choice, check_int
-from padcollate._util.explanation import Advice, Offer
 from padcollate._util.formatting import call_code, is_pasteable
-from padcollate.collate import config, ruleset
+from padcollate.collate import config, infer_rules, ruleset
 from padcollate.collate.field_tree import apply_rule, build, call_with_context, leaf, walk
-from padcollate.collate.fixes import infer_rules
-from padcollate.collate.fixes.propose import add_fixes, warn_with_fixes
-from padcollate.collate.nesting_rule import NestingRule, knows_structure
+from padcollate.collate.fixes import add_fixes, warn_with_fixes
+from padcollate.collate.registry import AUTO
+from padcollate.collate.rules.base import ArrayRule, Rounding, Rule
+from padcollate.collate.rules.joined import PackRows
+from padcollate.collate.rules.nesting import NestingRule, knows_structure
 from padcollate.collate.ruleset import Rules, RuleSet, RuleSpec, is_optional
-from padcollate.errors import CollateError, StructureMismatchError
+from padcollate.errors import Advice, CollateError, Offer, StructureMismatchError
 from padcollate.fields.column import DEFAULT_MAX_BYTES, Column, Context, Fault, Remedy
 from padcollate.memory.allocate import in_worker
 from padcollate.memory.transport import check_picklable, sendable
-from padcollate.registry import AUTO
-from padcollate.rules import ArrayRule, PackRows, Rule
-from padcollate.rules.base import Rounding
 from padcollate.structure.gathered import Gathered
 from padcollate.structure.kinds import (
     CONTAINERS,
@@ -33,11 +32,32 @@ from padcollate.structure.kinds import (
     kind_of,
     type_name,
 )
-from padcollate.structure.paths import FieldPath
-from padcollate.structure.walk import leaves
+from padcollate.structure.walk import FieldPath, leaves
 
 
-class Collate:
+class OwnCollate(ABC):
+    """The base of padcollate's collate classes, which can tell a loader how they pad."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def _rounds(self) -> bool:
+        """Whether a padded size may be other than the longest sample's."""
+
+    @abstractmethod
+    def _sample_roundings(self, sample: Sample) -> list[Rounding]:
+        """How each padded axis of this sample is rounded."""
+
+
+def is_rounding(collate: Any) -> bool:
+    return isinstance(collate, OwnCollate) and collate._rounds()
+
+
+def first_samples_roundings(collate: OwnCollate, samples: Sequence[Sample]) -> list[Rounding]:
+    return collate._sample_roundings(samples[0])
+
+
+class Collate(OwnCollate):
     """A `collate_fn` that batches samples with a rule for each field.
 
     >>> batch = Collate()([{"tokens": [5, 6], "label": 1}, {"tokens": [7], "label": 0}])
@@ -197,8 +217,7 @@ class Collate:
         warn_with_fixes(text, fault, self._rules, self._code)
 
     def _rounds(self) -> bool:
-        rules = (*self._rules.named().values(), self._rules.default)
-        return any(rule is not None and rule._rounds() for rule in rules)
+        return any(rule._rounds() for rule in rules_of(self))
 
     def _sample_roundings(self, sample: Sample) -> list[Rounding]:
         roundings = []
@@ -226,6 +245,12 @@ class Collate:
 
 def _unpickle(arguments: dict[str, Any]) -> Collate:
     return Collate(**arguments)
+
+
+def rules_of(collate: Collate) -> list[Rule]:
+    """The rules that it was given."""
+    routes, default = collate._rules
+    return [rule for rule in (*(route.rule for route in routes), default) if rule is not None]
 
 
 def collate_code(

@@ -13,11 +13,11 @@ import torch
 
 from padcollate._util.checks import check_choice, check_int
 from padcollate._util.formatting import listed, shortened
+from padcollate.collate.registry import AUTO
+from padcollate.collate.rules.base import Rule
 from padcollate.collate.ruleset import RuleSet, build
 from padcollate.errors import CollateError
 from padcollate.fields import dtypes
-from padcollate.registry import AUTO
-from padcollate.rules import Rule
 
 FORMAT_VERSION = 1
 

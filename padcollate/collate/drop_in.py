@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableSequence, Sequence
+import warnings
+from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ import torch
 from torch import Tensor
 
 from padcollate._compat import torch_private
-from padcollate._util.explanation import Explanation, Offer
+from padcollate._compat.torch_private import COLLATE_FUNCTIONS, torchs_collate
 from padcollate.collate.collator import as_batch, check_sendable, collate_code, none_sample
 from padcollate.collate.field_tree import (
     call_with_context,
@@ -21,11 +23,19 @@ from padcollate.collate.field_tree import (
     split,
     too_deep,
 )
-from padcollate.collate.fixes.propose import add_fixes
+from padcollate.collate.fixes import add_fixes
 from padcollate.collate.routing import Route, name_for
+from padcollate.collate.rules.dense import Stack
+from padcollate.collate.rules.function import OnColumn
 from padcollate.collate.ruleset import RuleSet, resolve
-from padcollate.collate.torch_errors import error_type_in_torch
-from padcollate.errors import CollateError, DtypeMismatchError, NoRoomError, also
+from padcollate.errors import (
+    CollateError,
+    DtypeMismatchError,
+    Explanation,
+    NoRoomError,
+    Offer,
+    also,
+)
 from padcollate.fields.arrays import ArraySpec
 from padcollate.fields.column import Column, Context, Fault, Remedy
 from padcollate.fields.convert import has_none
@@ -33,15 +43,14 @@ from padcollate.fields.field import field_of, validate_arrays
 from padcollate.memory.allocate import in_worker
 from padcollate.memory.transport import sendable
 from padcollate.results.nested import as_fields
-from padcollate.rules import Stack
-from padcollate.rules.function import OnColumn
 from padcollate.structure.containers import container_of, is_tensordict
 from padcollate.structure.gathered import Gathered
 from padcollate.structure.kinds import MAX_DEPTH, NUMBERS, Batch, Kind, is_sparse, kind_of
-from padcollate.structure.paths import FieldPath
-from padcollate.structure.walk import in_sample, leaves, loose_columns
+from padcollate.structure.walk import FieldPath, in_sample, leaves, loose_columns
 
 _STACKED = (Tensor, int, float)
+
+Functions = dict[Any, Callable[..., Any]]
 
 
 def default_collate(batch: Any) -> Batch:
@@ -366,3 +375,50 @@ def _differs(value: Any) -> bool:
     is_sequence = isinstance(value, Sequence) and not isinstance(value, str | bytes)
     is_subclass = isinstance(value, Tensor) and type(value) is not Tensor
     return is_sequence or is_subclass or torch_private.registered_collate(value) is not None
+
+
+def error_type_in_torch(batch: Any) -> type[Exception] | None:
+    """The type of error that torch's function raises for a batch, found by running it.
+
+    It depends on the values, on torch's version, and on whether this is a worker. torch is given
+    stand-ins, so that it allocates no output and changes no sample.
+    """
+    stand_ins: Functions = {
+        Tensor: _tensors_stand_in,
+        MutableMapping: _mapping_stand_in,
+        MutableSequence: _sequence_stand_in,
+    }
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torchs_collate(batch, collate_fn_map=COLLATE_FUNCTIONS | stand_ins)
+    except Exception as error:
+        return type(error)
+    return None
+
+
+def _tensors_stand_in(values: Sequence[Any], *, collate_fn_map: Functions) -> Any:
+    if all(map(_is_dense, values)):
+        values = [_tiny(value, fits=value.shape == values[0].shape) for value in values]
+    return COLLATE_FUNCTIONS[Tensor](values, collate_fn_map=collate_fn_map)
+
+
+def _is_dense(value: Any) -> bool:
+    is_strided = isinstance(value, Tensor) and value.layout is torch.strided
+    return is_strided and not (value.is_nested or value.is_quantized)
+
+
+def _tiny(tensor: Tensor, *, fits: bool) -> Tensor:
+    size, grad = 1 if fits else 2, tensor.requires_grad
+    return torch.zeros(size, dtype=tensor.dtype, device=tensor.device, requires_grad=grad)
+
+
+# torch writes the batch into a shallow copy of the first sample, which may share its items with it.
+
+
+def _mapping_stand_in(values: Sequence[Any], *, collate_fn_map: Functions) -> Any:
+    return torchs_collate([MappingProxyType(values[0]), *values[1:]], collate_fn_map=collate_fn_map)
+
+
+def _sequence_stand_in(values: Sequence[Any], *, collate_fn_map: Functions) -> Any:
+    return torchs_collate([tuple(values[0]), *values[1:]], collate_fn_map=collate_fn_map)

@@ -10,8 +10,12 @@ from torch import Tensor
 
 from padcollate._util.formatting import listed
 from padcollate.collate import routing
-from padcollate.collate.nesting_rule import NestingRule
 from padcollate.collate.routing import Route
+from padcollate.collate.rules.base import ArrayRule, Rule
+from padcollate.collate.rules.dense import Pad, Stack
+from padcollate.collate.rules.function import Keep
+from padcollate.collate.rules.nesting import NestingRule
+from padcollate.collate.rules.sparse import Sparse, stack_sparse
 from padcollate.errors import CollateError, StructureMismatchError
 from padcollate.fields.column import Column, Remedy
 from padcollate.fields.convert import has_none
@@ -19,8 +23,6 @@ from padcollate.fields.field import field_of
 from padcollate.memory.allocate import in_worker
 from padcollate.memory.transport import check_picklable
 from padcollate.results.nested import as_fields
-from padcollate.rules import ArrayRule, Keep, Pad, Rule, Sparse, Stack
-from padcollate.rules.sparse import stack_sparse
 from padcollate.structure.containers import Container, Keys, container_of, is_tensordict
 from padcollate.structure.gathered import GatheredFields
 from padcollate.structure.kinds import (

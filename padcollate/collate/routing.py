@@ -6,13 +6,20 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from padcollate._util.formatting import listed, shortened
+from padcollate.collate.rules.base import Rule
 from padcollate.errors import CollateError
 from padcollate.fields.column import Column, Context
-from padcollate.rules import Rule
 from padcollate.structure.containers import Container
 from padcollate.structure.kinds import Kind, Sample, kind_of
-from padcollate.structure.paths import FieldPath, path_label, path_name, plain_key
-from padcollate.structure.walk import children, in_sample, leaves
+from padcollate.structure.walk import (
+    FieldPath,
+    children,
+    in_sample,
+    leaves,
+    path_label,
+    path_name,
+    plain_key,
+)
 
 _NO_FIELDS = (
     "(none). transformers' Trainer removes those that the model does not name, unless you pass "
@@ -43,13 +50,13 @@ class Route(NamedTuple):
         """The path of this route's field, by the first sample that has it."""
         best: tuple[FieldPath, Route] = ((), self)
         for sample in samples:
-            path, route = self._follow(sample)
+            path, route = self.follow(sample)
             if route.rest == ():
                 return path
             best = max(best, (path, route), key=lambda pair: len(pair[0]))
         return (*best[0], *best[1].literal_path())
 
-    def _follow(self, value: Any) -> tuple[FieldPath, "Route"]:
+    def follow(self, value: Any) -> tuple[FieldPath, "Route"]:
         route = self
         path: FieldPath = ()
         while route.rest != () and (in_sample(path, value) or (not path and type(value) is list)):

@@ -6,15 +6,16 @@ import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from padcollate import registry
 from padcollate._util.formatting import literal
+from padcollate.collate import registry
+from padcollate.collate.registry import AUTO
 from padcollate.collate.routing import Route, name_for
+from padcollate.collate.rules.base import Rule
+from padcollate.collate.rules.dense import Stack
+from padcollate.collate.rules.function import FunctionRule
 from padcollate.errors import CollateError
-from padcollate.registry import AUTO
-from padcollate.rules import Rule, Stack
-from padcollate.rules.function import FunctionRule
 from padcollate.structure.kinds import Sample
-from padcollate.structure.paths import FieldPath
+from padcollate.structure.walk import FieldPath
 
 RuleSpec = Rule | str | tuple[str, Mapping[str, Any]] | Callable[[list[Any]], Any]
 Rules = RuleSpec | Mapping[Any, RuleSpec] | None

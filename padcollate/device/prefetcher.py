@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from padcollate._util.loader_wrapper import LoaderWrapper
+from padcollate._util.loader_wrapper import LoaderWrapper, Rewindable, bookmark_of
 from padcollate.device.cuda import CudaCopier
 from padcollate.device.move import Mover, move_object
 from padcollate.frameworks import accelerate
@@ -159,6 +159,11 @@ class Prefetcher(LoaderWrapper):
         return f"prefetch(<{type(self._loader).__name__}>, {str(self._device)!r})"
 
 
+def wrapped_loader(loader: Any) -> Any:
+    """The loader inside a `Prefetcher`. Any other is itself."""
+    return loader._loader if isinstance(loader, Prefetcher) else loader
+
+
 class _StatefulPrefetcher(Prefetcher):
     """A separate class, since `isinstance` checks for a protocol do not call `__getattr__`."""
 
@@ -189,9 +194,9 @@ class _Epoch:
         self._batches = batches
         self._waiting = waiting
         self._copier = None
-        self._bookmark = getattr(type(owner._loader), "_bookmark", None)
+        self._is_rewindable = isinstance(owner._loader, Rewindable)
         # A `Loader`'s first batch may be a peek, which reading another would make a whole pass.
-        self._reads_ahead = self._bookmark is None
+        self._reads_ahead = not self._is_rewindable
         if owner._device.type == "cuda":
             self._copier = CudaCopier(owner._device, from_workers=_has_workers(owner._loader))
 
@@ -237,18 +242,15 @@ class _Epoch:
         except StopIteration:
             # Use a new exception, since the traceback would keep the loader's workers alive in a
             # reference cycle.
-            return _Entry(None, StopIteration(), rewind=self._rewind())
+            return _Entry(None, StopIteration(), rewind=bookmark_of(owner._loader))
         except Exception as error:
             return _Entry(None, error)
-        if self._bookmark is not None or not isinstance(owner, _StatefulPrefetcher):
-            return _Entry(finish, rewind=self._rewind())
+        if self._is_rewindable or not isinstance(owner, _StatefulPrefetcher):
+            return _Entry(finish, rewind=bookmark_of(owner._loader))
         try:
             return _Entry(finish, state=copy.deepcopy(owner._loader.state_dict()))
         except Exception as error:  # it matters only if the user asks for the state
             return _Entry(finish, state=_NoState(f"{type(error).__name__}: {error}"))
-
-    def _rewind(self) -> Callable[[], None] | None:
-        return self._bookmark and self._bookmark(self._owner._loader)
 
 
 def _has_workers(loader: Any) -> bool:

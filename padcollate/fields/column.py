@@ -19,14 +19,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from padcollate._util.explanation import WIDEST_LINE, Advice, Explanation, SampleLine, extended
 from padcollate._util.formatting import shortened
-from padcollate.errors import CollateError, NoRoomError
+from padcollate.errors import (
+    WIDEST_LINE,
+    Advice,
+    CollateError,
+    Explanation,
+    NoRoomError,
+    SampleLine,
+    extended,
+)
 from padcollate.fields.sample_origin import describe_sample
 from padcollate.memory.allocate import CPU, allocate
 from padcollate.structure.gathered import Gathered, GatheredArrays
 from padcollate.structure.kinds import MAX_DEPTH, Sample
-from padcollate.structure.paths import FieldPath, path_label
+from padcollate.structure.walk import FieldPath, path_label
 
 DEFAULT_MAX_BYTES = 8 * 1024**3
 

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from padcollate.results.filler import holds
+from padcollate.results.base import holds
 
 _WIDE = (torch.int64, torch.uint64, torch.float32, torch.float64, torch.complex128)
 

@@ -34,7 +34,7 @@ from padcollate.fields.padding import PadValue, check_pad_value
 from padcollate.memory.views import numpy_view
 from padcollate.results import PaddedBatch, RaggedBatch
 from padcollate.results.base import sample_axes, with_layout
-from padcollate.structure.paths import FieldPath
+from padcollate.structure.walk import FieldPath
 
 # Every batch asks these the same few questions.
 _sample_axes = functools.lru_cache(maxsize=256, typed=True)(sample_axes)
@@ -356,6 +356,10 @@ def field_of(column: Column, rule: Any = None) -> Field:
     field = Field.__new__(Field)
     field.path, field._column, field._rule = column.path, column, rule
     return field
+
+
+def validate(field: Field) -> None:
+    field._validated()
 
 
 def column_of(field: Field) -> Column:

@@ -20,7 +20,7 @@ from padcollate.fields import dtypes
 from padcollate.fields.arrays import SMALL_SAMPLE, Arrays
 from padcollate.fields.column import Column
 from padcollate.memory.views import are_plain_bytes, numpy_view, pad_bytes
-from padcollate.results.filler import filler
+from padcollate.results.base import filler
 
 PadValue = complex | Literal["min", "edge", "wrap"]
 PAD_MODES = ("min", "edge", "wrap")

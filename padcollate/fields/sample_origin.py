@@ -7,8 +7,8 @@ from typing import Any
 from torch.utils.data import Subset
 
 from padcollate._compat.callers import current_fetch
-from padcollate._util.explanation import NamedSample
 from padcollate._util.formatting import printable, shortened
+from padcollate.errors import NamedSample
 from padcollate.structure.kinds import Sample
 
 _IN_ORDER = ("padcollate.", "datasets.", "torch.")

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from padcollate._compat import callers
+from padcollate._util.loader_wrapper import bookmark_of
 from padcollate.frameworks.private import private
 from padcollate.structure.kinds import Batch, inherits
 
@@ -99,11 +100,6 @@ class Preparable:
         self._non_blocking = accelerator.non_blocking
         self._is_prepared = True
 
-    def _on_device(self, batch: Batch) -> Batch:
-        if not self._is_prepared or self.device is None:
-            return batch
-        return _imported("utils", "send_to_device")(batch, self.device, self._non_blocking)
-
     def _length(self) -> int:
         """A prepared scheduler steps once for each rank, and so expects all ranks' batches."""
         schedule = self._progress.schedule
@@ -116,16 +112,6 @@ class Preparable:
         will_be_prepared = schedule.ranks.is_default and not self._progress.has_begun
         self._counted_all = will_be_prepared and not is_trainers
         return int(schedule.length() * (processes() if self._counted_all else 1))
-
-    def _check_unprepared_length(self) -> None:
-        if not self._is_prepared and self._counted_all:
-            self._counted_all = None
-            warnings.warn(
-                "This loader gives one rank's share, and its len() has counted the batches of all "
-                "ranks, as Accelerate expects before prepare. Pass the loader to "
-                "accelerator.prepare, or give make_loader shard=True.",
-                stacklevel=4,
-            )
 
     # `skip_first_batches` builds another loader from these. See `take_over_skipping`.
     iteration = rng_types = torch_device_mesh = None
@@ -148,6 +134,23 @@ class Preparable:
                 "which goes on from its state after accelerator.load_state."
             )
         return _imported("data_loader", "DataLoaderShard")
+
+
+def on_device(loader: Preparable, batch: Batch) -> Batch:
+    if not loader._is_prepared or loader.device is None:
+        return batch
+    return _imported("utils", "send_to_device")(batch, loader.device, loader._non_blocking)
+
+
+def check_unprepared_length(loader: Preparable) -> None:
+    if not loader._is_prepared and loader._counted_all:
+        loader._counted_all = None
+        warnings.warn(
+            "This loader gives one rank's share, and its len() has counted the batches of all "
+            "ranks, as Accelerate expects before prepare. Pass the loader to "
+            "accelerator.prepare, or give make_loader shard=True.",
+            stacklevel=4,
+        )
 
 
 def _place(accelerator: Any) -> tuple[int, int]:
@@ -215,7 +218,7 @@ class _ReadAhead:
     def __iter__(self) -> Iterator[Batch]:
         batches, rewind = iter(self._loader), None
         for batch in batches:
-            latest = batches._bookmark()
+            latest = bookmark_of(batches)
             if rewind is not None:
                 rewind()
             yield batch

@@ -32,10 +32,10 @@ class LoaderSampler(DistributedSampler[int], SequentialSampler):
         self._batch_sampler = batch_sampler
 
     def set_epoch(self, epoch: int) -> None:
-        self._batch_sampler._epochs.choose(epoch, 0)
+        self._batch_sampler.epochs.choose(epoch, 0)
 
     def __iter__(self) -> Iterator[int]:
-        epochs = self._batch_sampler._epochs
+        epochs = self._batch_sampler.epochs
         running = epochs.upcoming()
         numbers = epochs.schedule.own(running.steps)[running.position :]
         yield from running.steps.plan.reordered(numbers).indices.tolist()
@@ -221,7 +221,7 @@ def _stateful_loaders(trainer: Any) -> list[Any]:
 
 
 def _places(loaders: list[Any], progress: Any) -> list[int]:
-    return [n for n, loader in enumerate(loaders) if getattr(loader, "_progress", 0) is progress]
+    return [n for n, loader in enumerate(loaders) if progress.belongs_to(loader)]
 
 
 def _set_count(batches: Any, count: int) -> None:

@@ -7,13 +7,14 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
+from padcollate.collate import Pad, Ragged, Rule, Stack
+from padcollate.collate.rules.base import run_rule
 from padcollate.errors import CollateError, ShapeMismatchError
 from padcollate.fields.column import Column, shape_of
 from padcollate.huggingface import sample_fields
 from padcollate.huggingface.audio_fields import without_batch_axis
 from padcollate.huggingface.collate_setup import Setup
 from padcollate.huggingface.sample_fields import IDS, Fields
-from padcollate.rules import Pad, Ragged, Rule, Stack
 from padcollate.structure.kinds import inherits
 
 PIXELS = "pixel_values"
@@ -286,7 +287,7 @@ def _check_placeholders(columns: Fields, ids: Column, family: ImageFamily, proce
 
 def _joined(name: str, column: Column, family: ImageFamily) -> Any:
     if family.has_row_for_each_sample:
-        return sample_fields.plain(_PAD._run(sample_fields.without_tensor_lists(column)))
+        return sample_fields.plain(run_rule(_PAD, sample_fields.without_tensor_lists(column)))
     owners = [position for position, value in enumerate(column.values) if value is not None]
     rule: Rule
     if name == PIXELS and family.has_flat_patches:
@@ -295,5 +296,5 @@ def _joined(name: str, column: Column, family: ImageFamily) -> Any:
         values = [image for position in owners for image in column.values[position]]
         owners = [position for position in owners for _ in range(len(column.values[position]))]
         rule = _PAD if name == PIXELS and family.pads_tiles else _STACK
-    joined = rule._run(Column(column.path, values, column.context.at_positions(owners)))
+    joined = run_rule(rule, Column(column.path, values, column.context.at_positions(owners)))
     return sample_fields.plain(joined)

@@ -1,5 +1,6 @@
 """The `labels` option: make a language model's labels, or narrow those that the samples have."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
 import torch
@@ -10,7 +11,7 @@ from padcollate.errors import CollateError
 from padcollate.fields.column import Column
 from padcollate.huggingface.collate_setup import Setup
 from padcollate.huggingface.images import check_images_arrived, placeholder_ids
-from padcollate.huggingface.model_facts import IGNORED, Task, require_transformers
+from padcollate.huggingface.model_facts import IGNORED, ModelFacts, Task, require_transformers
 from padcollate.huggingface.model_inputs import UNSHIFTED, check_labels, refusal_for
 from padcollate.huggingface.sample_fields import IDS, MASKS, Fields, is_numeric
 
@@ -25,6 +26,45 @@ NO_LABELS = (
     f"{_CUT_OFF}. If that is not the cause, check that the chat template marks the answers with "
     "{% generation %}."
 )
+
+
+class UnknownLossError(ValueError):
+    """The model's head is not known, and its labels do not show what its loss is a mean over."""
+
+
+def token_labels(batch: Mapping[str, Any], task: Task, model: ModelFacts | None) -> int | None:
+    """The number of label tokens, or None if the loss is a mean over samples."""
+    if "shift_labels" in batch:
+        return _count(batch["shift_labels"])
+    labels = batch.get("labels")
+    if not isinstance(labels, Tensor) or labels.ndim < 2:
+        return None
+    if task in (Task.PER_SAMPLE, Task.MULTIPLE_CHOICE):
+        return None
+    if task is Task.LANGUAGE_MODEL:
+        return _count(labels if model and model.has_soft_prompt else labels[..., 1:])
+    if task in (Task.PER_TOKEN, Task.UNSHIFTED, Task.SEQ2SEQ):
+        return _count(labels)
+    if labels.is_floating_point() or labels.ndim > 2 or (model and model.is_ctc):
+        return None
+    # A head on an encoder has no reason to shift its labels.
+    is_aligned = labels.shape == getattr(batch.get("input_ids"), "shape", None)
+    if model and is_aligned and not model.is_decoder:
+        return _count(labels)
+    name = f"the head on {model.name}" if model else "this model"
+    raise UnknownLossError(f"It is not known whether the loss of {name} shifts its labels.")
+
+
+def labelled_share(batch: Mapping[str, Any]) -> float:
+    """Of samples with one label each, the share that the loss counts."""
+    labels = batch.get("labels")
+    if not isinstance(labels, Tensor) or labels.ndim != 1 or labels.is_floating_point():
+        return 1.0
+    return _count(labels) / len(labels)
+
+
+def _count(labels: Tensor) -> int:
+    return int((labels != IGNORED).sum())
 
 
 class Labeller:

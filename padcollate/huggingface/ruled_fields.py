@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from padcollate.collate import ArrayRule, Pad, Rule
 from padcollate.collate.field_tree import apply_rule, leaf
 from padcollate.collate.ruleset import RuleSpec, is_optional, resolve
 from padcollate.errors import AudioError, CollateError
@@ -19,7 +20,6 @@ from padcollate.huggingface.sample_fields import IDS, Fields
 from padcollate.huggingface.tokens import Tokens
 from padcollate.results import PaddedBatch
 from padcollate.results.padded import real_entries
-from padcollate.rules import ArrayRule, Pad, Rule
 from padcollate.structure.kinds import RATE_KEYS
 
 _LABELS = ("labels", "shift_labels")

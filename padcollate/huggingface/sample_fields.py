@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padcollate.collate import field_tree
+from padcollate.collate import Bucket, Pad, field_tree
+from padcollate.collate.rules.base import run_rule
 from padcollate.errors import CollateError, ShapeMismatchError, StructureMismatchError
 from padcollate.fields.column import Column, Context, shape_of
 from padcollate.fields.convert import has_none
 from padcollate.fields.field import field_of
 from padcollate.results import ListBatch, MaybeBatch, PackedRows, PaddedBatch, RaggedBatch
-from padcollate.rules import Bucket, Pad
 from padcollate.structure.containers import Keys, container_of
 from padcollate.structure.kinds import (
     Kind,
@@ -120,7 +120,7 @@ def padded(
     boundaries: tuple[int, ...] | None = None,
 ) -> PaddedBatch:
     options = {"value": value, "side": side, "multiple_of": multiple_of, "dtype": dtype}
-    batch: PaddedBatch = _pad(boundaries, **options)._run(column)
+    batch: PaddedBatch = run_rule(_pad(boundaries, **options), column)
     return batch
 
 

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from padcollate.collate import Ragged
+from padcollate.collate.rules.base import run_rule
 from padcollate.errors import CollateError
 from padcollate.fields.column import Column
 from padcollate.fields.padding import length_mask
@@ -26,7 +28,6 @@ from padcollate.huggingface.sample_fields import (
 )
 from padcollate.huggingface.tokens import Tokens
 from padcollate.results import PaddedBatch
-from padcollate.rules import Ragged
 
 _JOINED = {dtype: Ragged(dtype=dtype) for dtype in (None, torch.int64, torch.float32)}
 
@@ -82,7 +83,7 @@ class TokenLayout:
 
     def one_row(self) -> dict[str, Any]:
         joined = {
-            role: _JOINED[field.dtype]._run(field.rows)
+            role: run_rule(_JOINED[field.dtype], field.rows)
             for role, field in self._worth_reading().items()
         }
         fields = {role: batch.values for role, batch in joined.items()}

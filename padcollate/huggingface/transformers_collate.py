@@ -6,7 +6,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from padcollate._util.checks import check_choice, check_int
-from padcollate.collate.collator import as_batch, check_sendable
+from padcollate.collate import Bucket
+from padcollate.collate.collator import OwnCollate, as_batch, check_sendable
+from padcollate.collate.rules.base import Rounding, roundings_of, rounds_sizes
+from padcollate.collate.rules.dense import boundaries_of
 from padcollate.collate.ruleset import RuleSpec
 from padcollate.errors import CollateError
 from padcollate.fields.column import Column, Context
@@ -14,8 +17,14 @@ from padcollate.huggingface import sample_fields
 from padcollate.huggingface.audio_fields import AUDIO_FIELDS, take_audio
 from padcollate.huggingface.collate_setup import Setup
 from padcollate.huggingface.images import IMAGE_FIELDS, PIXELS, take_images
-from padcollate.huggingface.label_count import UnknownLossError, labelled_share, token_labels
-from padcollate.huggingface.labels import DEFAULT_MLM_PROBABILITY, LabelChoice, Labeller
+from padcollate.huggingface.labels import (
+    DEFAULT_MLM_PROBABILITY,
+    LabelChoice,
+    Labeller,
+    UnknownLossError,
+    labelled_share,
+    token_labels,
+)
 from padcollate.huggingface.model_facts import Task
 from padcollate.huggingface.ruled_fields import checked_rules, take_ruled
 from padcollate.huggingface.sample_fields import IDS, LABEL_NAMES, MASKS, Fields, not_flattened
@@ -23,15 +32,13 @@ from padcollate.huggingface.targets import take_targets
 from padcollate.huggingface.token_fields import id_fields, take_tokens
 from padcollate.memory.allocate import in_worker
 from padcollate.memory.transport import sendable
-from padcollate.rules import Bucket
-from padcollate.rules.base import Rounding
 from padcollate.structure.kinds import RATE_KEYS, Sample
 
 # What the collator reads, or gives a model, although a trainer may not know of it.
 _READ = (*LABEL_NAMES, *IMAGE_FIELDS, "attention_mask", "position_ids", "seq_lengths")
 
 
-class TransformersCollate:
+class TransformersCollate(OwnCollate):
     """A `data_collator` for transformers' `Trainer`, or a `collate_fn` for a DataLoader.
 
     It returns a dict of plain tensors. A sample is a dict or `BatchEncoding` of lists, arrays or
@@ -149,7 +156,7 @@ class TransformersCollate:
         check_choice("padding_free", padding_free, (False, True))
         if multiple_of is not None:
             multiple_of = check_int("multiple_of", multiple_of)
-        steps = None if boundaries is None else Bucket(boundaries)._boundaries(0)
+        steps = None if boundaries is None else boundaries_of(Bucket(boundaries))
         # `Trainer` saves this beside the model.
         self.tokenizer = tokenizer
         self._setup = Setup.of(tokenizer, model, bool(padding_free), multiple_of, steps)
@@ -249,7 +256,9 @@ class TransformersCollate:
         return {} if setup.padding_free else {key: v for key, v in options.items() if v}
 
     def _rounds(self) -> bool:
-        return bool(self._row_rounding()) or any(rule._rounds() for rule in self._rules.values())
+        return bool(self._row_rounding()) or any(
+            rounds_sizes(rule) for rule in self._rules.values()
+        )
 
     def _sample_roundings(self, sample: Sample) -> list[Rounding]:
         fields = sample_fields.split_fields(Context([sample]), (), self._columns)
@@ -257,7 +266,7 @@ class TransformersCollate:
         for key, column in fields.items():
             shape = column.shapes()[0]
             if key in self._rules:
-                found += self._rules[key]._roundings(shape)
+                found += roundings_of(self._rules[key], shape)
             elif key in tokens and shape and not setup.padding_free:
                 found.append(Rounding(shape[-1], setup.multiple_of, setup.boundaries))
             elif key in AUDIO_FIELDS and len(shape) >= AUDIO_FIELDS[key]:

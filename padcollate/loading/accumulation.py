@@ -10,7 +10,8 @@ import numpy as np
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from padcollate._util.checks import check_int
-from padcollate.device.prefetcher import Prefetcher
+from padcollate._util.loader_wrapper import Rewindable, bookmark_of
+from padcollate.device.prefetcher import wrapped_loader
 from padcollate.loading.loader import Loader
 from padcollate.loading.streaming.loader import StreamLoader
 from padcollate.sampling.lengths import Indices, positions
@@ -60,12 +61,12 @@ def accumulate(
     return OptimizerSteps(loader, check_int("batches", batches), count)
 
 
-class OptimizerSteps:
+class OptimizerSteps(Rewindable):
     def __init__(self, loader: Any, batches: int, count: Count | None) -> None:
         self._loader = loader
         self._batches = batches
         self._count = count
-        self._inner = loader._loader if isinstance(loader, Prefetcher) else loader
+        self._inner = wrapped_loader(loader)
         if count is None:
             _check_sizes_are_known(self._inner)
 
@@ -76,8 +77,7 @@ class OptimizerSteps:
         return self._by_samples() if self._count is None else self._by_count(self._count)
 
     def _bookmark(self) -> Callable[[], None] | None:
-        """For a `prefetch` around these steps. See `Loader._bookmark`."""
-        return self._inner._bookmark() if isinstance(self._inner, Loader) else None
+        return bookmark_of(self._inner)
 
     def _steps(self) -> Iterator[list[tuple[Batch, int | None]]]:
         """A short last step stops at the last batch, so that a state saved then is in its epoch.
@@ -127,8 +127,8 @@ class OptimizerSteps:
         """The size of each batch of this pass, and the mean over all ranks in a whole epoch."""
         sampler = self._inner.batch_sampler
         if isinstance(sampler, EpochSampler):
-            sampler._schedule.check_equal_steps()
-            return sampler._running_sizes()
+            sampler.epochs.schedule.check_equal_steps()
+            return sampler.epochs.running_sizes()
         sizes = _fixed_sizes(sampler)
         return sizes, sizes.mean()
 
@@ -203,7 +203,10 @@ def _check_sizes_are_known(loader: Any) -> None:
 
 def _check_is_whole(loader: Any) -> None:
     sampler = getattr(loader, "batch_sampler", None)
-    if isinstance(sampler, EpochSampler) and (ranks := sampler._schedule.ranks.place()[1]) > 1:
+    if (
+        isinstance(sampler, EpochSampler)
+        and (ranks := sampler.epochs.schedule.ranks.place()[1]) > 1
+    ):
         raise ValueError(
             f"The loader gives one share of {ranks}, and there is no process group to add up the "
             "counts in. Call torch.distributed.init_process_group first."

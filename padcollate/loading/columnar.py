@@ -3,6 +3,7 @@
 import array
 import functools
 import operator
+import sys
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -120,13 +121,13 @@ def _reader_for(source: Any) -> Any:
 
         if inherits(kind, "pyarrow", "Table"):
             return tables.ArrowTable(source)
-        if has_stock_rows(source, "Dataset"):
+        if is_stock_table(source):
             return tables.DatasetsTable(source)
         return _ByRows(source)
-    if has_stock_rows(source, "TensorDataset"):
+    if has_stock_rows(source, TensorDataset):
         columns = _checked_columns(dict(enumerate(source.tensors)))
         return _Arrays(columns, example=(None,) * len(columns))
-    if has_stock_rows(source, "SparseRows"):
+    if has_stock_rows(source, SparseRows):
         features = SparseRows(source._matrix)
         if source._targets is None:
             return _Arrays({0: features}, example=None)
@@ -144,15 +145,20 @@ def _reader_for(source: Any) -> Any:
     )
 
 
-def has_stock_rows(dataset: Any, base: str) -> bool:
+def has_stock_rows(dataset: Any, base: type) -> bool:
     """Whether it is a `base` that reads its rows as that class does, and not as a subclass says."""
-    packages = ("datasets.", "torch.", "padcollate.")
     for cls in type(dataset).__mro__:
-        if cls.__name__ == base and cls.__module__.startswith(packages):
+        if cls is base:
             return True
         if vars(cls).keys() & {"__getitem__", "__getitems__", "_getitem", "__len__"}:
             break
     return False
+
+
+def is_stock_table(dataset: Any) -> bool:
+    """The same for a `datasets.Dataset`, whose package may not be installed."""
+    is_table = inherits(type(dataset), "datasets", "Dataset")
+    return is_table and has_stock_rows(dataset, sys.modules["datasets"].Dataset)
 
 
 class _ByRows:

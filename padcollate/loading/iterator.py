@@ -1,26 +1,98 @@
 """One pass of a `Loader`: read each batch, count it, and agree with the other ranks."""
 
+import inspect
 import warnings
 import zlib
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from torch.utils.data import Subset
+import torch
+from torch.utils.data import DataLoader, Subset
 
-from padcollate._util.generators import KeptGenerators, hashed, seed_generators, seeds_for
+from padcollate._compat import torch_private
+from padcollate._util.generators import KeptGenerators, Seeds, hashed, seed_generators, seeds_for
+from padcollate._util.loader_wrapper import Rewindable
 from padcollate.frameworks import accelerate, lightning
 from padcollate.loading.meeting import meeting_for
 from padcollate.loading.progress import Progress
-from padcollate.loading.reader import SeededIndices
 from padcollate.sampling.ranks import process_group
 from padcollate.structure.kinds import Batch
+
+# The options of `DataLoader` that say how batches are read, and not which.
+_CHOOSING = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last")
+_READING = inspect.signature(DataLoader).parameters.keys() - {*_CHOOSING, "generator"}
 
 # So many peeks in a row at a shuffled loader are probably meant as random batches.
 _MANY_PEEKS = 20
 
 
-class PassIterator(ABC):
+class Reader:
+    """Keeps a plain `DataLoader` with the loader's options, and so its persistent workers."""
+
+    def __init__(self) -> None:
+        self._options: dict[str, Any] = {}
+        self._source = _Source()
+        self._generator = torch.Generator()
+        # How many times it has started. Each start takes persistent workers from the one before.
+        self.starts = 0
+
+    def start(
+        self, loader: Any, batches: Iterator[Any], seed: int, **changed: Any
+    ) -> Iterator[Any]:
+        """The batches with these indices. `seed` becomes the workers' own."""
+        self.starts += 1
+        options = {name: changed.get(name, getattr(loader, name)) for name in _READING}
+        if not loader.num_workers and not loader.pin_memory:
+            # torch's iterator would take as long as the seeding does.
+            fetch = torch_private.map_fetcher(options["dataset"], options["collate_fn"])
+            return map(fetch, batches)
+        if options != self._options:
+            self._loader = DataLoader(
+                batch_sampler=self._source, generator=self._generator, **options
+            )
+            self._options = options
+        self._source.batches = batches
+        self._generator.manual_seed(seed)
+        return iter(self._loader)
+
+    def forget_workers(self) -> None:
+        """Have the next pass start new ones."""
+        self._options = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reader, ()  # a copy starts its own workers
+
+
+class _Source:
+    """The batch sampler. Were it the reader, a reference cycle would keep the workers alive."""
+
+    batches: Iterator[list[int]]
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self.batches
+
+
+class SeededIndices(list[int]):
+    """A batch's indices. A worker that unpickles them is about to read them, and is seeded.
+
+    A wrapper around the dataset would hide it from `get_worker_info().dataset`.
+    """
+
+    def __init__(self, indices: list[int], seeds: Seeds) -> None:
+        super().__init__(indices)
+        self._seeds = seeds
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _in_worker, (list(self), self._seeds)
+
+
+def _in_worker(indices: list[int], seeds: Seeds) -> list[int]:
+    seed_generators(seeds)
+    return indices
+
+
+class PassIterator(Rewindable):
     """What `iter(loader)` returns.
 
     It does nothing until its first batch, since Lightning chooses the epoch after `iter()`. That
@@ -56,7 +128,7 @@ class PassIterator(ABC):
             self._is_begun = True
         self._progress.reading = self._pass
         batch = self._next_batch()
-        return self._loader._on_device(batch)
+        return accelerate.on_device(self._loader, batch)
 
     def __del__(self) -> None:
         if self._is_open:
@@ -85,7 +157,7 @@ class PassIterator(ABC):
         self._interrupted = progress.held_pass()  # if this is a peek inside a loop
         self._loads = progress.loads
         self._open()
-        if self._loader._is_prepared:
+        if accelerate.is_prepared(self._loader):
             self._status = accelerate.PassStatus(self._pass)
         self._pass.is_held = self._is_open = True
         progress.peeks += 1
@@ -146,12 +218,12 @@ class LoaderIterator(PassIterator):
         job = process_group()
         self._rank = job.rank if job and progress.schedule.ranks.is_whole else place.rank or 0
         self._batches: Iterator[Batch] | None = None
-        if loader._is_prepared:
+        if accelerate.is_prepared(loader):
             self._pass.remainder = progress.schedule.remainder(self._pass.steps)
         lightning.record_indices(loader.batch_sampler, map(self._indices_of, self._own))
 
     def _begin(self) -> None:
-        self._loader._check_unprepared_length()
+        accelerate.check_unprepared_length(self._loader)
         if self._meeting is not None:
             base_seed = self._meeting.agree(self._facts(), self._base_seed)
             # All take rank 0's, so that its state serves for all. Batches read ahead had another.

@@ -7,12 +7,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from padcollate._util.loader_wrapper import Rewindable
 from padcollate.frameworks.accelerate import Preparable
 from padcollate.frameworks.lightning import LoaderSampler
 from padcollate.loading.gathering import restored_on_ranks
-from padcollate.loading.iterator import LoaderIterator
+from padcollate.loading.iterator import LoaderIterator, Reader
 from padcollate.loading.progress import BaseSeed, Progress
-from padcollate.loading.reader import Reader
 from padcollate.sampling.samplers import EpochSampler, plain_schedule
 from padcollate.sampling.schedule import Stats
 from padcollate.structure.kinds import Batch
@@ -21,7 +21,7 @@ T = TypeVar("T")
 Array = TypeVar("Array", bound=Tensor | NDArray[Any])
 
 
-class Loader(Preparable, DataLoader[Batch]):
+class Loader(Preparable, Rewindable, DataLoader[Batch]):
     """The `DataLoader` that `make_loader` returns.
 
     >>> from padcollate import make_loader
@@ -81,10 +81,10 @@ class Loader(Preparable, DataLoader[Batch]):
     def __init__(self, dataset: Any, *, batch_sampler: EpochSampler, **options: Any) -> None:
         super().__init__(dataset, batch_sampler=batch_sampler, **options)
         self._reader = Reader()
-        schedule = batch_sampler._epochs.schedule
+        schedule = batch_sampler.epochs.schedule
         # To predict, Lightning builds a second loader around the same sampler.
-        if not isinstance(batch_sampler._epochs, Progress):
-            batch_sampler._epochs = Progress(schedule, base_seed=BaseSeed(self.generator))
+        if not isinstance(batch_sampler.epochs, Progress):
+            batch_sampler.epochs = Progress(schedule, base_seed=BaseSeed(self.generator))
         self._progress.arrives_in_order = not self.num_workers or options.get("in_order", True)
         # DataLoader refuses to have these set.
         vars(self).update(
@@ -173,7 +173,7 @@ class Loader(Preparable, DataLoader[Batch]):
 
     @property
     def _progress(self) -> Progress:
-        return cast(Progress, self.batch_sampler._epochs)
+        return cast(Progress, self.batch_sampler.epochs)
 
     @property
     def _ranks(self) -> Any:
@@ -191,7 +191,6 @@ class Loader(Preparable, DataLoader[Batch]):
         return self._progress.unfinished_pass()
 
     def _bookmark(self) -> Callable[[], None] | None:
-        """For `prefetch`: a function that makes the state count only the batches read until now."""
         running = self._progress.reading
         return None if running is None else running.bookmark()
 
@@ -209,3 +208,12 @@ class Loader(Preparable, DataLoader[Batch]):
         self._progress.schedule = plain_schedule(
             samples, schedule.plain_batch_size, schedule.ranks, **vars(schedule.shuffling)
         )
+
+
+def progress_of(loader: Loader) -> Any:
+    """Its `Progress`, or a stream's `StreamProgress`."""
+    return loader._progress
+
+
+def ranks_of(loader: Loader) -> Any:
+    return loader._ranks

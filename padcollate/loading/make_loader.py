@@ -6,12 +6,11 @@ from typing import Any, cast
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
-from padcollate.collate import Collate
+from padcollate.collate import Collate, Rule
 from padcollate.loading.loader import Loader
 from padcollate.loading.measuring import measure_fields, read_keys
 from padcollate.loading.rule_rounding import rounding_options
 from padcollate.loading.streaming.loader import stream_loader
-from padcollate.rules import Rule
 from padcollate.sampling.lengths import Oversized, as_fields
 from padcollate.sampling.plan import Method
 from padcollate.sampling.ranks import LoaderRanks

@@ -10,11 +10,11 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from padcollate._util.checks import check_int
 from padcollate._util.formatting import listed
+from padcollate.collate import Keep
 from padcollate.collate.routing import Route
 from padcollate.loading import sample_shapes
-from padcollate.loading.columnar import Columnar, has_stock_rows
+from padcollate.loading.columnar import Columnar, has_stock_rows, is_stock_table
 from padcollate.loading.sample_shapes import UNKNOWN, Shapes, as_shapes, read_fields
-from padcollate.rules import Keep
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.kinds import inherits, type_name
 
@@ -115,19 +115,19 @@ class _Measured(NamedTuple):
 
 
 def _parts(dataset: Any, rows: Indices, places: Indices) -> Iterator[_Part]:
-    if has_stock_rows(dataset, "Subset") and isinstance(dataset, Subset):
+    if has_stock_rows(dataset, Subset) and isinstance(dataset, Subset):
         chosen = np.asarray(dataset.indices, np.int64)[rows]
         size = len(dataset.dataset)  # type: ignore[arg-type]
         if ((chosen >= -size) & (chosen < size)).all():
             yield from _parts(dataset.dataset, np.where(chosen < 0, chosen + size, chosen), places)
             return
-    elif has_stock_rows(dataset, "ConcatDataset") and isinstance(dataset, ConcatDataset):
+    elif has_stock_rows(dataset, ConcatDataset) and isinstance(dataset, ConcatDataset):
         ends = dataset.cumulative_sizes
         for inner, start, end in zip(dataset.datasets, [0, *ends], ends):
             inside = (rows >= start) & (rows < end)
             yield from _parts(inner, rows[inside] - start, places[inside])
         return
-    elif has_stock_rows(dataset, "Columnar") and isinstance(dataset, Columnar):
+    elif has_stock_rows(dataset, Columnar) and isinstance(dataset, Columnar):
         dataset = dataset if dataset._table is None else dataset._table
     yield _Part(dataset, rows, places)
 
@@ -193,7 +193,7 @@ def _read(
 
 def _is_table(source: Any) -> bool:
     if inherits(type(source), "datasets", "Dataset"):
-        return has_stock_rows(source, "Dataset") and source.format["type"] != "custom"
+        return is_stock_table(source) and source.format["type"] != "custom"
     return inherits(type(source), "pyarrow", "Table")
 
 
@@ -203,7 +203,7 @@ def _known_shapes(part: _Part, name: Hashable) -> Shapes | None:
     shapes = None
     if _is_corpus(source) and source.is_as_listed():
         return _corpus_shapes(part, name)
-    if has_stock_rows(source, "Columnar"):
+    if has_stock_rows(source, Columnar):
         shapes = source._array_shapes(name)
     elif _is_table(source):
         from padcollate.loading.tables import table_shapes  # pyarrow is optional

@@ -79,6 +79,9 @@ class LoopProgress:
     # The epoch that Lightning last said it was starting.
     trainers_epoch: int | None = None
 
+    def belongs_to(self, loader: Any) -> bool:
+        return getattr(loader, "_progress", None) is self
+
     def held_pass(self) -> Any:
         """The pass that a loop is in the middle of, or None."""
         for running in (self.reading, self.latest):

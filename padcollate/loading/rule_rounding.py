@@ -7,14 +7,15 @@ axis of the lengths takes the rounding of the padded axis whose sizes are neares
 import functools
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from padcollate.rules.base import Rounding
+from padcollate.collate.collator import first_samples_roundings, is_rounding
+from padcollate.collate.rules.base import Rounding
 from padcollate.sampling.lengths import Fields, Lengths, longest_first
 from padcollate.sampling.sizes import (
     BucketLimits,
@@ -23,7 +24,6 @@ from padcollate.sampling.sizes import (
     check_by_field,
     of_field,
 )
-from padcollate.structure.kinds import Sample
 
 # The samples that are read, as quantiles of the lengths.
 _PROBED = (0.5, 0.7, 0.9)
@@ -45,7 +45,7 @@ def rounding_options(
     workers: Mapping[str, Any],
 ) -> dict[str, Any]:
     """The two options for the sampler, given the user's own and `budget`."""
-    if not hasattr(collate, "_sample_roundings") or not collate._rounds() or not len(dataset):
+    if not is_rounding(collate) or not len(dataset):
         return {}
     for option in ("budget", "multiple_of", "boundaries"):
         check_by_field(option, given.get(option), list(fields))
@@ -82,16 +82,11 @@ def _probe(
     loader = DataLoader(
         dataset,
         batch_sampler=[[index] for index in indices],
-        collate_fn=functools.partial(_roundings, collate),
+        collate_fn=functools.partial(first_samples_roundings, collate),
         generator=torch.Generator(),
         **options,
     )
     return {index: found for index, found in zip(indices, list(loader)) if found}
-
-
-def _roundings(collate: Any, samples: Sequence[Sample]) -> list[Rounding]:
-    found: list[Rounding] = collate._sample_roundings(samples[0])
-    return found
 
 
 def _nearest(lengths: Lengths, probed: Mapping[int, list[Rounding]]) -> _Match | None:

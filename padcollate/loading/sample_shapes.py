@@ -13,13 +13,12 @@ from torch.utils.data import DataLoader
 
 from padcollate._util.formatting import listed
 from padcollate._util.progress import track
+from padcollate.collate import Keep
 from padcollate.collate.routing import Route
 from padcollate.fields.column import shape_of
 from padcollate.fields.sample_origin import reads_in_order
-from padcollate.rules import Keep
 from padcollate.structure.kinds import Sample, type_name
-from padcollate.structure.paths import path_name
-from padcollate.structure.walk import children, leaves
+from padcollate.structure.walk import children, leaves, path_name
 
 # `[samples, axes]`. A number counts as one axis of that size, which need not be whole.
 Shapes = NDArray[Any]
@@ -106,7 +105,7 @@ def _value_in(sample: Sample, name: Hashable) -> Any:
             return sample[name]
     elif isinstance(name, str) and hasattr(sample, name):
         return getattr(sample, name)
-    path, route = Route.start(name, Keep())._follow(sample)
+    path, route = Route.start(name, Keep()).follow(sample)
     if route.rest != ():
         if sample is None:
             advice = f"{BY_HAND} For AudioFiles, that is lengths=clips.lengths."

@@ -24,8 +24,7 @@ from padcollate.memory.copies import reduce_copy
 from padcollate.memory.segment import lease_of
 from padcollate.memory.views import bytes_of, write_bytes
 from padcollate.structure.kinds import Batch
-from padcollate.structure.paths import FieldPath
-from padcollate.structure.walk import map_leaves
+from padcollate.structure.walk import FieldPath, map_leaves
 
 _TORCH_SAVE_PROTOCOL = 2
 _MANY_DESCRIPTORS = 16

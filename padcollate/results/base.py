@@ -1,5 +1,7 @@
-"""What the result types share: their layout, moves, pickling and misuse errors."""
+"""What the result types share: their layout, moves, pickling, misuse errors and pad values."""
 
+import cmath
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar
 
@@ -7,6 +9,7 @@ import torch
 
 from padcollate._compat.torch_private import register_named_tuple, run_while_compiling
 from padcollate._util.checks import check_choice
+from padcollate.errors import DtypeMismatchError
 
 FORMAT_VERSION = 1
 # CUDA may wait before a larger copy from memory that is not pinned.
@@ -17,6 +20,36 @@ R = TypeVar("R", bound="Result")
 _layouts: dict[tuple[type, tuple[int, ...], str], type] = {}
 # What `_restore` makes for each name in a saved batch, given the axes and the side.
 _makers: dict[str, Callable[[tuple[int, ...], str], Callable[..., Any]]] = {}
+
+
+def holds(dtype: torch.dtype, value: complex) -> bool:
+    """Whether `dtype` can hold `value`, float rounding aside."""
+    if value.imag and not dtype.is_complex:
+        return False
+    if dtype.is_floating_point or dtype.is_complex:
+        parts = (value.real, value.imag)
+        return all(
+            abs(part) <= torch.finfo(dtype).max
+            or (isinstance(part, float) and not cmath.isfinite(part))
+            for part in parts
+        )
+    if dtype is torch.bool:
+        return value in (0, 1)
+    limits = torch.iinfo(dtype)
+    return limits.min <= value.real <= limits.max and value.real == int(value.real)
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def filler(value: complex, dtype: torch.dtype) -> torch.Tensor:
+    """`value` as a 0-d tensor, which callers share and must not change."""
+    if not holds(dtype, value):
+        raise DtypeMismatchError(
+            f"The pad value {value!r} does not fit {dtype}. Choose another value or a wider dtype."
+        )
+    if not dtype.is_complex:
+        value = float(value.real) if dtype.is_floating_point else int(value.real)
+    with torch.inference_mode(False):
+        return torch.tensor(value, dtype=dtype, device="cpu")
 
 
 class Result:

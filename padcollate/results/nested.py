@@ -24,8 +24,7 @@ from padcollate.structure.kinds import (
     kind_of_type,
     type_name,
 )
-from padcollate.structure.paths import FieldPath
-from padcollate.structure.walk import children, map_leaves
+from padcollate.structure.walk import FieldPath, children, map_leaves
 
 RESULTS = (Result, PackedSequence)
 

@@ -15,11 +15,11 @@ from padcollate.results import outputs
 from padcollate.results.base import (
     Result,
     copied_to,
+    filler,
     running_total,
     sample_axes,
     with_layout,
 )
-from padcollate.results.filler import filler
 from padcollate.results.pooling import How, pool_padded, pool_ragged
 
 # torch lacks indexing kernels for these dtypes and 8-bit floats, so they are viewed as signed

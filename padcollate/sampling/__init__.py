@@ -1,6 +1,6 @@
 """Choose which samples share a batch."""
 
-from padcollate.sampling.boundaries import bucket_boundaries
+from padcollate.sampling.bucketing import bucket_boundaries
 from padcollate.sampling.packing import pack_lengths
 from padcollate.sampling.samplers import BucketBatchSampler, PackingBatchSampler
 from padcollate.sampling.schedule import Stats

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from padcollate._util.checks import check_choice, check_int, check_positive
-from padcollate.rules import PackRows
+from padcollate.collate import PackRows
 from padcollate.sampling.bin_packing import Strategy, best_strategy, tight_fit
 from padcollate.sampling.lengths import (
     OVERSIZED,

@@ -13,11 +13,11 @@ from torch.utils.data import Sampler
 
 from padcollate._compat import callers
 from padcollate._util.checks import check_choice
+from padcollate.collate import PackRows
 from padcollate.frameworks import accelerate
-from padcollate.rules import PackRows
 from padcollate.sampling.bucketing import BucketPlanner, PlainPlanner
 from padcollate.sampling.groups import Data
-from padcollate.sampling.lengths import Fields, Indices, Oversized, as_fields, as_keys, as_lengths
+from padcollate.sampling.lengths import Fields, Oversized, as_fields, as_keys, as_lengths
 from padcollate.sampling.packing import Packer, PackingLimits, PackingPlanner
 from padcollate.sampling.plan import METHODS, Method, shuffled
 from padcollate.sampling.ranks import Ranks, refuse_second_sharding
@@ -36,11 +36,7 @@ class EpochSampler(Sampler[list[int]]):
     # Accelerate would drop its short batches.
 
     def __init__(self, schedule: Schedule) -> None:
-        self._epochs = Epochs(schedule)
-
-    @property
-    def _schedule(self) -> Schedule:
-        return self._epochs.schedule
+        self.epochs = Epochs(schedule)
 
     @property
     def sampler(self) -> "EpochSampler":
@@ -50,7 +46,7 @@ class EpochSampler(Sampler[list[int]]):
     @property
     def skipped(self) -> list[int]:
         """The indices that `oversized="skip"` leaves out."""
-        indices: list[int] = self._schedule.layout.skipped.tolist()
+        indices: list[int] = self.epochs.schedule.layout.skipped.tolist()
         return indices
 
     def set_epoch(self, epoch: int, skip_batches: int = 0) -> None:
@@ -58,7 +54,7 @@ class EpochSampler(Sampler[list[int]]):
 
         That one pass leaves out this rank's first `skip_batches` batches.
         """
-        self._epochs.choose(epoch, skip_batches)
+        self.epochs.choose(epoch, skip_batches)
 
     def stats(self, field: str | None = None) -> Stats:
         """The padding in the epoch that the next pass will give.
@@ -66,7 +62,7 @@ class EpochSampler(Sampler[list[int]]):
         Where the lengths have several fields, name one. Otherwise `waste` is the mean over all of
         them, and the sizes are the first field's.
         """
-        return self._schedule.stats(self._epochs.epoch, field)
+        return self.epochs.schedule.stats(self.epochs.epoch, field)
 
     @overload
     def restore_order(self, outputs: Array) -> Array: ...  # type: ignore[overload-overlap]
@@ -86,20 +82,20 @@ class EpochSampler(Sampler[list[int]]):
         `shuffle=False` and one rank, and raises `ValueError` if the count does not match. The
         loader from `make_loader` has a `restore_order` that gathers the outputs of all ranks.
         """
-        self._epochs.check_in_order("restore_order")
-        place = self._schedule.ranks.place()
+        self.epochs.check_in_order("restore_order")
+        place = self.epochs.schedule.ranks.place()
         if place.world_size > 1:
             raise ValueError(
                 "A sampler's restore_order needs one rank, and these batches are shared between "
                 f"{place.world_size}. Use make_loader, and its loader's restore_order."
             )
-        return restored(self._schedule, outputs)
+        return restored(self.epochs.schedule, outputs)
 
     def __len__(self) -> int:
-        return self._schedule.length()
+        return self.epochs.schedule.length()
 
     def __iter__(self) -> BatchIterator:
-        rank, ranks = self._schedule.ranks.place()
+        rank, ranks = self.epochs.schedule.ranks.place()
         # The wrappers that would silently spoil the batches give no other sign of themselves.
         if callers.read_by_batch_sampler():
             raise ValueError(
@@ -107,26 +103,18 @@ class EpochSampler(Sampler[list[int]]):
             )
         if rank is not None and ranks > 1:
             refuse_second_sharding("sampler", "Build the sampler with shard=False.")
-        is_untold = self._schedule.shuffling.shuffle and not self._epochs.was_ever_chosen
+        is_untold = self.epochs.schedule.shuffling.shuffle and not self.epochs.was_ever_chosen
         if ranks > 1 and is_untold and accelerate.is_dealing():
             warnings.warn(
                 "Accelerate has not told this sampler its epoch, as happens when training resumes, "
                 "so it gives epoch 0's batches. Call sampler.set_epoch(epoch) before each pass.",
                 stacklevel=2,
             )
-        return BatchIterator(self._epochs)
+        return BatchIterator(self.epochs)
 
     def __getstate__(self) -> dict[str, Any]:
         # So that a shallow copy counts its own epochs.
-        return {**vars(self), "_epochs": copy.copy(self._epochs)}
-
-    def _running_sizes(self) -> tuple[Indices, float]:
-        """The sizes of the batches that the latest pass gives, and the mean of its whole epoch."""
-        running = self._epochs.reading
-        assert running is not None
-        numbers = running.steps.numbers[running.start :, self._schedule.ranks.place().rank or 0]
-        sizes = np.where(numbers < 0, 0, running.steps.plan.sizes[numbers])  # a copy counts for 0
-        return sizes, self._schedule.steps(running.epoch).plan.sizes.mean()
+        return {**vars(self), "epochs": copy.copy(self.epochs)}
 
 
 def plain_schedule(samples: int, batch_size: int, ranks: Ranks, **shuffling: Any) -> Schedule:

@@ -253,6 +253,14 @@ class Epochs:
         self.latest = self.reading = running
         return running
 
+    def running_sizes(self) -> tuple[NDArray[np.int64], float]:
+        """The sizes of the batches that the latest pass gives, and the mean of its whole epoch."""
+        running = self.reading
+        assert running is not None
+        numbers = running.steps.numbers[running.start :, self.schedule.ranks.place().rank or 0]
+        sizes = np.where(numbers < 0, 0, running.steps.plan.sizes[numbers])  # a copy counts for 0
+        return sizes, self.schedule.steps(running.epoch).plan.sizes.mean()
+
     def check_in_order(self, need: str) -> None:
         if not self.arrives_in_order:
             raise ValueError(f"{need} needs the batches in order. Remove in_order=False.")
@@ -265,7 +273,7 @@ class BatchIterator:
     """One pass over a sampler, whose state can be saved."""
 
     def __init__(self, epochs: Epochs) -> None:
-        self._epochs = epochs
+        self.epochs = epochs
         # Set at the first batch: a DataLoader with workers makes an iterator that it never uses.
         self._pass: Pass | None = None
 
@@ -273,7 +281,7 @@ class BatchIterator:
         return self
 
     def __next__(self) -> list[int]:
-        running = self._pass or self._follow(self._epochs.begin())
+        running = self._pass or self._follow(self.epochs.begin())
         if running.position >= len(self._own):
             raise StopIteration
         running.position += 1
@@ -281,14 +289,14 @@ class BatchIterator:
 
     def state_dict(self) -> dict[str, Any]:
         """Which samples are still to come, as JSON-safe values. It is the same on every rank."""
-        running = self._pass or self._epochs.upcoming()
+        running = self._pass or self.epochs.upcoming()
         # With the plan's digest even at the start, for the steps that torchdata counts after it.
         digest = {"plan": running.steps.digest}
-        return saved(self._epochs.schedule, running, running.position) | digest
+        return saved(self.epochs.schedule, running, running.position) | digest
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue with the same batches if that can be done, and otherwise plan the rest again."""
-        schedule = self._epochs.schedule
+        schedule = self.epochs.schedule
         state = checked(state, schedule, "sampler")
         replayed = torchdata.steps_since_snapshot()
         running = resumed(schedule, state, replayed)
@@ -296,9 +304,9 @@ class BatchIterator:
         if replayed > running.position:
             raise ValueError(_replay_refusal(replayed))
         running.position -= replayed
-        self._follow(self._epochs.follow(running))
+        self._follow(self.epochs.follow(running))
 
     def _follow(self, running: Pass) -> Pass:
         self._pass = running
-        self._own = self._epochs.schedule.own(running.steps)
+        self._own = self.epochs.schedule.own(running.steps)
         return running

@@ -8,8 +8,8 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from padcollate._util.checks import check_choice, check_int
+from padcollate.collate import PackRows
 from padcollate.frameworks import torchdata
-from padcollate.rules import PackRows
 from padcollate.sampling.lengths import Oversized
 from padcollate.sampling.packing import PackingLimits
 from padcollate.sampling.ranks import LoaderRanks, refuse_second_sharding
@@ -53,7 +53,7 @@ class Stream(IterableDataset[list[Any]]):
                 "list of files and reader=. To mix streaming tables, use "
                 "datasets.interleave_datasets."
             )
-        self._recipe = Recipe(
+        self.recipe = Recipe(
             source=source,
             length_fn=length_fn,
             batcher=batcher,
@@ -68,15 +68,15 @@ class Stream(IterableDataset[list[Any]]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch, from which counting goes on."""
-        self._recipe.passes.choose(epoch)
-        if self._recipe.shuffle:
-            self._recipe.source.set_epoch(epoch)
+        self.recipe.passes.choose(epoch)
+        if self.recipe.shuffle:
+            self.recipe.source.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[list[Any]]:
         self._refuse_second_sharding()
         if torchdata.is_restoring_by_replay():
-            return ReplayedIterator(StreamIterator(self._recipe, is_old=True))
-        return StreamIterator(self._recipe)
+            return ReplayedIterator(StreamIterator(self.recipe, is_old=True))
+        return StreamIterator(self.recipe)
 
     def __getstate__(self) -> dict[str, Any]:
         # A worker that is not forked cannot see who has started it.
@@ -84,7 +84,7 @@ class Stream(IterableDataset[list[Any]]):
         return vars(self)
 
     def _refuse_second_sharding(self) -> None:
-        if not self._recipe.source.is_own and self._recipe.ranks.place().world_size > 1:
+        if not self.recipe.source.is_own and self.recipe.ranks.place().world_size > 1:
             refuse_second_sharding("stream", "Prepare the loader from make_loader instead.")
 
 

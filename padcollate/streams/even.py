@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler, IterableDataset, Subset
@@ -26,6 +27,14 @@ FORMAT_VERSION = 1
 _KEYS = {"version", "loader", "steps", "ran_out", "settings"}
 # The step before the first.
 _START = 0
+
+
+class EvenLoader(ABC):
+    """A loader whose ranks take equal steps already."""
+
+    @abstractmethod
+    def _with_even_steps(self, drop_last: bool, group: Any) -> Any:
+        """What `even_steps` gives for it."""
 
 
 def even_steps(loader: Iterable[Batch], *, drop_last: bool = False, group: Any = None) -> EvenSteps:
@@ -84,8 +93,8 @@ def even_steps(loader: Iterable[Batch], *, drop_last: bool = False, group: Any =
     check_choice("drop_last", drop_last, (False, True))
     if group is not None:
         _check_group(group)
-    if hasattr(type(loader), "_with_even_steps"):
-        return loader._with_even_steps(bool(drop_last), group)  # type: ignore[attr-defined,no-any-return]
+    if isinstance(loader, EvenLoader):
+        return cast(EvenSteps, loader._with_even_steps(bool(drop_last), group))
     ending: Ending = "drop" if drop_last else "fill"
     if hasattr(loader, "state_dict"):
         return _StatefulEvenSteps(loader, ending, group)
@@ -236,7 +245,7 @@ def _check_sharding(loader: Any, exchange: Exchange) -> None:
 def _check_stream(loader: Any, exchange: Exchange) -> None:
     """After the first batch: compare what the ranks' streams have found in their sources."""
     stream = getattr(loader, "dataset", loader)
-    recipe = stream._recipe if isinstance(stream, Stream) else None
+    recipe = stream.recipe if isinstance(stream, Stream) else None
 
     def found() -> tuple[Any, list[Sighting]]:
         if recipe is None:
@@ -274,10 +283,10 @@ def _share(loader: Any) -> tuple[int, int] | None:
     dataset, sampler = getattr(loader, "dataset", loader), _sampler(loader)
     if isinstance(sampler, DistributedSampler):
         rank, ranks = Place(sampler.rank, sampler.num_replicas)
-    elif isinstance(dataset, Stream) and not dataset._recipe.source.is_own:
-        rank, ranks = dataset._recipe.ranks.place()
+    elif isinstance(dataset, Stream) and not dataset.recipe.source.is_own:
+        rank, ranks = dataset.recipe.ranks.place()
     elif isinstance(sampler, EpochSampler):
-        rank, ranks = sampler._schedule.ranks.place()
+        rank, ranks = sampler.epochs.schedule.ranks.place()
     else:
         return None
     return None if rank is None or ranks == 1 else (rank, ranks)

@@ -12,8 +12,7 @@ from padcollate.sampling.plan import Plan, shuffled
 from padcollate.streams.batchers import Batches, Buffer
 from padcollate.streams.shares import Cuts, cuts_of
 from padcollate.structure.kinds import NUMBERS, Sample, StreamBatch, has_axes
-from padcollate.structure.paths import FieldPath, path_label
-from padcollate.structure.walk import in_sample, leaves, map_leaves
+from padcollate.structure.walk import FieldPath, in_sample, leaves, map_leaves, path_label
 
 _ALWAYS_CUT = [("input_ids",), ("labels",), ("attention_mask",)]
 # Samples that agree on a field's length, beyond chance.

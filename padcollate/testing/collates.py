@@ -12,12 +12,13 @@ from padcollate.check.refusals import copied
 from padcollate.check.report import notable_samples
 from padcollate.collate import Collate
 from padcollate.collate.collator import ruled_columns
+from padcollate.collate.rules.base import alters_values
 from padcollate.loading.make_loader import CollateSpec, as_collate
 from padcollate.results import MaybeBatch
 from padcollate.results.nested import RESULTS
 from padcollate.structure import walk
 from padcollate.structure.kinds import Batch, Sample
-from padcollate.structure.paths import FieldPath, path_label
+from padcollate.structure.walk import FieldPath, path_label
 from padcollate.testing.compare import Broken, as_array, brief, check_unbinds, holds_padded, leaves
 from padcollate.testing.stored_data import check_reads_change_nothing
 from padcollate.testing.strategies import find_failing, index_lists, scanned, shrunk
@@ -134,7 +135,7 @@ def _altered(collate: Any, samples: list[Sample]) -> set[FieldPath]:
     """The fields whose rule was asked to change the values."""
     if not isinstance(collate, Collate):
         return set()
-    return {column.path for column in ruled_columns(collate, samples) if column.rule._alters()}
+    return {column.path for column in ruled_columns(collate, samples) if alters_values(column.rule)}
 
 
 def _check_tensors(

@@ -25,7 +25,7 @@ from padcollate.structure.kinds import (
     is_scipy_sparse,
     kind_of,
 )
-from padcollate.structure.paths import FieldPath
+from padcollate.structure.walk import FieldPath
 
 
 class Broken(AssertionError):

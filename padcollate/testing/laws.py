@@ -12,16 +12,16 @@ from hypothesis import strategies as st
 from hypothesis.strategies import SearchStrategy
 from torch import Tensor
 
-from padcollate.collate import Collate, Each
-from padcollate.collate.nesting_rule import NestingRule
+from padcollate.collate import Collate, Each, Rule
+from padcollate.collate.rules.base import alters_values
+from padcollate.collate.rules.nesting import NestingRule, inner_rules
 from padcollate.collate.ruleset import RuleSpec, resolve
 from padcollate.errors import CollateError
 from padcollate.memory.allocate import poisoned
 from padcollate.results import ListBatch, MaybeBatch
 from padcollate.results.nested import RESULTS
-from padcollate.rules import Rule
 from padcollate.structure import walk
-from padcollate.structure.paths import FieldPath
+from padcollate.structure.walk import FieldPath
 from padcollate.testing import strategies
 from padcollate.testing.compare import (
     Broken,
@@ -131,7 +131,7 @@ def _check_laws(rule: Rule, twin: Rule, values: list[Any], round_trip: bool) -> 
         raise Broken("its output changes when it is pickled")
     if hasattr(type(output), "with_data"):
         _check_with_data(output)
-    if round_trip and isinstance(output, RESULTS) and not rule._alters():
+    if round_trip and isinstance(output, RESULTS) and not alters_values(rule):
         check_unbinds(output, values, "its output")
     _check_against_singles(output, [_apply(rule, [value]) for value in values], values)
     return True
@@ -201,7 +201,7 @@ def _accepted(rule: Rule | None) -> tuple[SearchStrategy[Any], SearchStrategy[An
 def _values_for(rule: Rule | None) -> SearchStrategy[Any]:
     if not isinstance(rule, NestingRule):
         return _accepted(rule)[0]
-    routes, default = rule._rules
+    routes, default = inner_rules(rule)
     fields = {route.literal_path(): _values_for(route.rule) for route in routes}
     inner = st.fixed_dictionaries(fields).map(_nested) if routes else _values_for(default)
     return st.lists(inner, max_size=4) if isinstance(rule, Each) else st.none() | inner

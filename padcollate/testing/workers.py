@@ -17,7 +17,7 @@ from padcollate.check.scan import is_map_style
 from padcollate.loading.make_loader import CollateSpec, as_collate
 from padcollate.streams.datasets import Stream
 from padcollate.structure.kinds import Sample
-from padcollate.structure.paths import path_label
+from padcollate.structure.walk import path_label
 from padcollate.testing.compare import alike, digest, leaves
 from padcollate.testing.stored_data import check_reads_change_nothing, generators
 

@@ -110,9 +110,10 @@ def test_items_of_one_size_are_stacked():
     assert (values["vector"].shape, values["span"].shape) == ((9, 3), (9, 2))
 
 
-def test_items_that_no_rule_takes_stay_in_their_lists():
+def test_items_that_no_rule_takes_are_kept():
     samples = [{"x": [[np.longdouble(1)] * count]} for count in (1, 2)]
-    assert pc.check_dataset(samples).collate(nested=True) == pc.Collate({"x": "keep"})
+    batch = pc.check_dataset(samples).collate(nested=True)(samples)
+    assert batch["x"].unbind() == [sample["x"] for sample in samples]
 
 
 def test_faults_inside_items_are_found():

@@ -22,8 +22,8 @@ def new_stream(kind, source, limit, **options):
 def readers(stream, layout, work, ranks, workers):
     """Every worker of every rank, all in this process."""
     seats = [each for rank in range(ranks) for each in Seat(rank, ranks, 0, workers).of_workers()]
-    marks = [stream._recipe.first_mark(layout, seat, 0, work) for seat in seats]
-    return [ShareReader(stream._recipe, mark, seat, 0) for mark, seat in zip(marks, seats)]
+    marks = [stream.recipe.first_mark(layout, seat, 0, work) for seat in seats]
+    return [ShareReader(stream.recipe, mark, seat, 0) for mark, seat in zip(marks, seats)]
 
 
 def tokens(reader, most):
@@ -65,7 +65,7 @@ def test_each_token_comes_once_and_no_finished_file_is_opened(kind, sizes, setup
         options = {"reader": read, "buffer_size": setup["buffer_size"]}
         stream = new_stream(kind, range(len(files)), setup["limit"], **options)
         if layout is None:
-            layout = stream._recipe.layout(Seat(0, setup["ranks"], 0, setup["workers"]), 0, 0)
+            layout = stream.recipe.layout(Seat(0, setup["ranks"], 0, setup["workers"]), 0, 0)
         running = readers(stream, layout, work, setup["ranks"], setup["workers"])
         for reader, count in zip(running, setup["batches"]):
             left.subtract(tokens(reader, 2000 if setup is setups[-1] else count))
@@ -114,7 +114,7 @@ def test_ranks_have_batches_of_like_cost_in_a_step(kind):
 
 def test_a_readers_mark_is_small_even_half_way_through_a_full_buffer():
     stream = pc.BucketStream(range(40), abs, reader=lambda _: range(1, 3000), budget=100_000)
-    layout = stream._recipe.layout(Seat(0, 1, 0, 0), 0, 0)
+    layout = stream.recipe.layout(Seat(0, 1, 0, 0), 0, 0)
     (reader,) = readers(stream, layout, None, 1, 0)
     while sum(map(len, reader.mark.done)) < 4 * 5000 or reader.batches_given < 400:
         reader.next_batch()

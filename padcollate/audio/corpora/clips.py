@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from padcollate._util.explanation import Explanation
 from padcollate._util.formatting import printable, shortened
 from padcollate._util.packed import PackedValues, Strings
 from padcollate._util.progress import track
@@ -20,7 +19,7 @@ from padcollate.audio.reading import decode
 from padcollate.audio.reading.damage import Unreadable
 from padcollate.audio.reading.limits import AudioLimits, check_format, check_size
 from padcollate.audio.reading.segments import Window
-from padcollate.errors import AudioError
+from padcollate.errors import AudioError, Explanation
 
 T = TypeVar("T")
 

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from padcollate._util.checks import check_choice, check_int
-from padcollate._util.explanation import Explanation, Offer
 from padcollate._util.formatting import listed
 from padcollate._util.progress import track
 from padcollate.audio.corpora.clips import ClipReader, Survey, is_misstated
@@ -25,7 +24,7 @@ from padcollate.audio.reading import decode
 from padcollate.audio.reading.damage import Unreadable
 from padcollate.audio.reading.limits import AudioLimits, check_limits
 from padcollate.audio.reading.segments import Window
-from padcollate.errors import AudioError
+from padcollate.errors import AudioError, Explanation, Offer
 from padcollate.fields import dtypes
 
 # Lossy codecs and resampling overshoot full scale, but not by this factor.
@@ -384,10 +383,6 @@ class AudioFiles(Dataset[dict[str, Any]]):
             shapes[:, 1] = shapes[:, 1].clip(max=self._crop.length)
         return shapes[:, 1:] if self._mono else shapes
 
-    def _path_at(self, index: int) -> str:
-        """The path of an item, without reading it."""
-        return self._listing.paths[int(self._rows[index])]
-
     def _reader(self) -> ClipReader:
         keep_int16 = self._dtype is torch.int16
         return ClipReader(self._listing, self._rate or None, self._mono, keep_int16, self._limits)
@@ -475,6 +470,11 @@ class UncheckedFiles(AudioFiles):
     def _misstated(self, fact: str, offers: list[Offer]) -> None:
         headline = f"{fact} Fix the duration, or the offset."
         raise Explanation(headline, advice=offers).as_error(AudioError)
+
+
+def path_at(clips: AudioFiles, index: int) -> str:
+    """The path of an item, without reading it."""
+    return clips._listing.paths[int(clips._rows[index])]
 
 
 def _is_float_waveform(result: Any, audio: torch.Tensor) -> bool:

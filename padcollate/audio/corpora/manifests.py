@@ -12,11 +12,10 @@ from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from padcollate._util.explanation import Explanation
 from padcollate._util.formatting import printable
 from padcollate.audio.corpora.clips import is_audio
 from padcollate.audio.corpora.options import offer
-from padcollate.errors import AudioError
+from padcollate.errors import AudioError, Explanation
 
 Rows = Iterator[tuple[int, dict[str, Any]]]  # each with its line number
 Lines = Iterator[tuple[int, list[str]]]

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 from padcollate._util.checks import check_choice
-from padcollate._util.explanation import Offer
 from padcollate._util.formatting import call_code, printable
-from padcollate.errors import AudioError
+from padcollate.errors import AudioError, Offer
 
 Segment = tuple[str, str | None] | Literal["nemo", False] | None
 Unit = Literal["s", "ms", "samples"]

@@ -8,14 +8,13 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from padcollate._util.explanation import Advice, Explanation
 from padcollate._util.formatting import listed
 from padcollate.audio.corpora import columns
 from padcollate.audio.corpora.clips import TEMPLATE, Listing, is_audio
 from padcollate.audio.corpora.columns import BadCell, Roles, Time, is_blank, parse_time
 from padcollate.audio.corpora.manifests import BadRow, Rows
 from padcollate.audio.corpora.options import ManifestOptions, offer
-from padcollate.errors import AudioError
+from padcollate.errors import Advice, AudioError, Explanation
 
 _PER_SECOND = {"s": 1, "ms": 1000}
 _UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "samples": "samples"}

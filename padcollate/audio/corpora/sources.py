@@ -10,14 +10,13 @@ from typing import Any
 
 import torch
 
-from padcollate._util.explanation import Advice, Explanation, Offer
 from padcollate._util.formatting import printable, shortened
 from padcollate.audio.corpora import columns, manifests
 from padcollate.audio.corpora.clips import ENDINGS, Listing, is_audio, shown_path
 from padcollate.audio.corpora.manifests import BadRow, Rows, read_text
 from padcollate.audio.corpora.options import ManifestOptions, offer
 from padcollate.audio.corpora.rows import Origin, RowReader
-from padcollate.errors import AudioError
+from padcollate.errors import Advice, AudioError, Explanation, Offer
 
 KaldiTable = dict[str, tuple[int, str]]  # each id's line number, and the rest of its line
 

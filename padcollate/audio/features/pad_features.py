@@ -34,14 +34,15 @@ from padcollate.audio.features.transform import (
     length_limit,
 )
 from padcollate.audio.features.waveform import as_waveform, as_waveforms, expected_rate, require
+from padcollate.collate import Bucket, Pad, Rule
+from padcollate.collate.registry import register
+from padcollate.collate.rules.base import Rounding, rounds_sizes
+from padcollate.collate.rules.dense import boundaries_of, padded_width
 from padcollate.errors import AudioError, CollateError, ShapeMismatchError
 from padcollate.fields.field import Field
 from padcollate.fields.padding import check_number
-from padcollate.registry import register
 from padcollate.results import PaddedBatch
 from padcollate.results.base import Result
-from padcollate.rules import Bucket, Pad, Rule
-from padcollate.rules.base import Rounding
 from padcollate.structure.kinds import RATE_KEYS, Sample
 
 _KINDS: dict[str, type[FrameTransform]] = {
@@ -171,14 +172,14 @@ class PadFeatures(Rule):
         return True
 
     def _rounds(self) -> bool:
-        return self._padding._rounds()
+        return rounds_sizes(self._padding)
 
     def _roundings(self, shape: Sequence[int]) -> list[Rounding]:
         """In frames, and again in samples. Only our own transforms say where their frames lie."""
         if not is_batchable(self.transform) or not shape:
             return []
         framing, padding = self.transform._framing, self._padding
-        in_frames = Rounding(framing.lengths(shape[-1]), self.multiple_of, padding._boundaries(0))
+        in_frames = Rounding(framing.lengths(shape[-1]), self.multiple_of, boundaries_of(padding))
         clips = range(framing.max_samples + 1 if framing.max_samples else 2**62)
 
         def longest_clip(frames: int) -> int:
@@ -242,7 +243,7 @@ class PadFeatures(Rule):
         dim = self._frame_axis(field, arrays, probe, shortest)
         counts, shape = arrays.lengths(dim), arrays.shapes[0]
         self._check_limit(field, counts)
-        width, axis = self._padding._width(max(counts), 0), dim
+        width, axis = padded_width(self._padding, max(counts)), dim
         if self.normalize:
             arrays = _normalized(field, arrays, dim)
         if self.frames_first:
@@ -318,7 +319,7 @@ class PadFeatures(Rule):
         if self._limit is None:
             longest = transform._framing.fixed_width or longest
         return FeatureLayout(
-            self._padding._width(longest, 0), self._value, self.normalize, self.frames_first
+            padded_width(self._padding, longest), self._value, self.normalize, self.frames_first
         )
 
     def _check_limit(self, field: Field, counts: Sequence[int]) -> None:

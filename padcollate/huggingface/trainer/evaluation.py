@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from padcollate.frameworks.accelerate import PassStatus
 from padcollate.frameworks.private import private
-from padcollate.huggingface.label_count import labelled_share
+from padcollate.huggingface.labels import labelled_share
 from padcollate.huggingface.trainer.feeding import Feed
 from padcollate.huggingface.trainer.overrides import batch_loss, gathering_any_rows, replaced
 from padcollate.huggingface.trainer.settings import is_from
+from padcollate.loading.loader import progress_of, ranks_of
 from padcollate.loading.make_loader import make_loader
 from padcollate.loading.meeting import meeting_for
 from padcollate.sampling.ranks import Place
@@ -59,7 +60,7 @@ class EvaluationLoader:
         self._loader: Any = make_loader(self.dataset, feed.collate, **feed.reading(), **options)
         if feed.is_iterable:
             accelerator.prepare(self._loader)
-            self._loader._ranks.fills = True
+            ranks_of(self._loader).fills = True
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -69,7 +70,7 @@ class EvaluationLoader:
 
     def _of_stream(self) -> Iterator[Any]:
         for batch in self._loader:
-            self.samples = self._loader._progress.reading.position.samples
+            self.samples = progress_of(self._loader).reading.position.samples
             yield batch
 
     def _of_steps(self, steps: Steps) -> Iterator[Any]:
@@ -106,8 +107,8 @@ def _apart(feed: Feed, place: Place, most: int) -> Steps:
     if lengths is not None:
         keys |= {"lengths": lengths, "budget": budget, "oversized": "alone"}
     loader = make_loader(feed.dataset, feed.collate, batch_size=most, **keys)
-    loader._ranks.assign(*place, fills=True)
-    planned = loader._progress.schedule.steps(0)
+    ranks_of(loader).assign(*place, fills=True)
+    planned = progress_of(loader).schedule.steps(0)
     return [[planned.plan.batch(n) if n >= 0 else [] for n in step] for step in planned.numbers]
 
 

@@ -13,7 +13,7 @@ from padcollate.fields.column import shape_of
 from padcollate.frameworks.private import private
 from padcollate.huggingface.trainer import settings
 from padcollate.huggingface.transformers_collate import TransformersCollate
-from padcollate.loading.loader import Loader
+from padcollate.loading.loader import Loader, ranks_of
 from padcollate.loading.make_loader import make_loader
 from padcollate.loading.measuring import measure_fields
 from padcollate.streams.datasets import BucketStream, PackingStream, Stream
@@ -72,7 +72,7 @@ class Feed:
         )
         self.trainer.accelerator.prepare(loader)
         if not self.is_iterable:
-            loader._ranks.fills = False  # or unshuffled batches would be filled with copies
+            ranks_of(loader).fills = False  # or unshuffled batches would be filled with copies
         return loader
 
     @property

@@ -1,23 +1,30 @@
 """`TrainerMixin`: the methods of `Trainer` that padcollate takes over."""
 
+import json
 import math
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
 from padcollate.frameworks.private import private
-from padcollate.huggingface.label_count import UnknownLossError, token_labels
+from padcollate.huggingface.labels import UnknownLossError, token_labels
 from padcollate.huggingface.model_facts import Task, read_model, require_transformers
-from padcollate.huggingface.trainer import checkpoints, settings
+from padcollate.huggingface.trainer import settings
 from padcollate.huggingface.trainer.evaluation import EvaluationLoader, evaluated
 from padcollate.huggingface.trainer.feeding import Feed
 from padcollate.huggingface.trainer.training import TrainingEpoch, prepare_again_for_training
 from padcollate.huggingface.transformers_collate import TransformersCollate
-from padcollate.loading.loader import Loader
+from padcollate.loading.loader import Loader, progress_of
 from padcollate.structure.kinds import type_name
+
+_FILE = "loader_state.json"
+_START_AN_EPOCH = (
+    "To take only the weights and the optimizer from it, and start an epoch, pass "
+    "ignore_data_skip=True in the training arguments."
+)
 
 if TYPE_CHECKING:
     _Trainer = Any
@@ -26,6 +33,58 @@ else:
 
 # The private methods of `Trainer` that the mixin overrides, and that must therefore be called.
 _OVERRIDDEN = ("_init_training_state", "_run_epoch", "_save_checkpoint")
+
+
+class Resume(NamedTuple):
+    global_step: int
+    epoch: int
+    # This rank's batches in the rest of that epoch. None for a stream.
+    batches_left: int | None
+
+    def extra_steps(self, epoch_steps: int, accumulation: int) -> int:
+        """The steps that were taken, less those that today's ranks and limits would have taken."""
+        if self.batches_left is None:
+            return 0
+        steps_left = math.ceil(self.batches_left / accumulation)
+        return self.global_step + steps_left - (self.epoch + 1) * epoch_steps
+
+    def counts(self, epoch_steps: int, accumulation: int) -> dict[str, int]:
+        """The arguments with which `Trainer._run_epoch` takes just the batches that are left."""
+        if self.batches_left is None:
+            return {}
+        steps_left = math.ceil(self.batches_left / accumulation)
+        skipped = max(0, epoch_steps - steps_left)
+        return {
+            "steps_trained_in_current_epoch": skipped * accumulation,
+            "steps_in_epoch": skipped * accumulation + self.batches_left,
+            "num_update_steps_per_epoch": skipped + steps_left,
+        }
+
+
+def _save_loader_state(folder: Path, state: dict[str, Any]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _FILE).write_text(json.dumps(state), "utf-8")
+
+
+def _load_loader_state(checkpoint: Any, output_dir: str, loader: Loader) -> Resume:
+    """`checkpoint` is a folder, or True for the last one."""
+    from transformers.trainer_utils import get_last_checkpoint
+
+    folder = Path(get_last_checkpoint(output_dir) if checkpoint is True else checkpoint)
+    if not (folder / _FILE).exists():
+        raise ValueError(
+            f"{folder} has no {_FILE}, so it is not known which samples are left. It was saved "
+            f"without TrainerMixin. {_START_AN_EPOCH}"
+        )
+    try:
+        loader.load_state_dict(json.loads((folder / _FILE).read_bytes()))
+    except ValueError as error:
+        raise ValueError(f"Cannot resume from {folder}. {error}\n{_START_AN_EPOCH}") from None
+    global_step = json.loads((folder / "trainer_state.json").read_bytes())["global_step"]
+    if isinstance(loader.dataset, IterableDataset):
+        return Resume(global_step, loader.epoch, None)
+    rest = progress_of(loader).upcoming()
+    return Resume(global_step, loader.epoch, len(rest.steps.numbers) - rest.position)
 
 
 class TrainerMixin(_Trainer):  # type: ignore[misc]
@@ -82,7 +141,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
     a budget. `include_for_metrics=["loss"]`. A sampler of your own, such as `_get_train_sampler`.
     """
 
-    _resume: checkpoints.Resume | None = None
+    _resume: Resume | None = None
     _checkpoint: Any = None
     _epoch: TrainingEpoch | None = None
 
@@ -178,7 +237,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         self._read_model()
         self._resume = None
         if self._checkpoint and not args.ignore_data_skip:
-            self._resume = checkpoints.load(self._checkpoint, args.output_dir, dataloader)
+            self._resume = _load_loader_state(self._checkpoint, args.output_dir, dataloader)
         values = super().set_initial_training_values(args, dataloader)
         epochs, epoch_steps, examples, samples, step_size, batches, max_steps = values
         if self._resume is not None:
@@ -211,7 +270,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         # First, since the trainer then uploads the folder and deletes older ones.
         if self.args.should_save and self._epoch is not None:
             folder = Path(private(self, "_get_output_dir")(trial))
-            checkpoints.save(folder / f"checkpoint-{self.state.global_step}", self._epoch.state())
+            _save_loader_state(folder / f"checkpoint-{self.state.global_step}", self._epoch.state())
         return super()._save_checkpoint(model, trial, **options)
 
     def _read_model(self) -> None:

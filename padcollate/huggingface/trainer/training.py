@@ -8,8 +8,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from padcollate.huggingface.label_count import labelled_share
-from padcollate.huggingface.labels import NO_LABELS
+from padcollate._util.loader_wrapper import bookmark_of
+from padcollate.huggingface.labels import NO_LABELS, labelled_share
 from padcollate.huggingface.trainer.overrides import batch_loss, gathering_any_rows, replaced
 from padcollate.loading.accumulation import Step, accumulate
 from padcollate.loading.loader import Loader
@@ -60,7 +60,7 @@ class TrainingEpoch:
         """The loader's state after the last whole step. A signal may save in the middle of one."""
         if self._step_begun != self._trainer.state.global_step:
             return self._loader.state_dict()
-        restore = self._loader._bookmark()
+        restore = bookmark_of(self._loader)
         if self._rewind is None or restore is None:
             return self._first_state
         self._rewind()
@@ -70,7 +70,7 @@ class TrainingEpoch:
 
     def _next_step(self, stand_in: Any, expected: int, device: Any) -> tuple[list[Any], None]:
         trainer = self._trainer
-        self._rewind = None if self._step_begun is None else self._loader._bookmark()
+        self._rewind = None if self._step_begun is None else bookmark_of(self._loader)
         step = next(self._steps, [])
         self._step_begun = trainer.state.global_step if step else None
         if not step:  # a stream has ended

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 
 from padcollate._util.generators import hashed
-from padcollate.frameworks import lightning
-from padcollate.loading.iterator import PassIterator
+from padcollate.frameworks import accelerate, lightning
+from padcollate.loading.iterator import PassIterator, Reader
 from padcollate.loading.meeting import meeting_for
-from padcollate.loading.reader import Reader
 from padcollate.loading.streaming.positions import Position, StreamPass, StreamProgress, settings_of
 from padcollate.loading.streaming.workers import Start, Ticket, Workers
 from padcollate.sampling.ranks import Place, process_group
@@ -74,7 +73,7 @@ class StreamLoaderIterator(PassIterator):
         try:
             batch, position = self._ahead.pop() if self._ahead else self._step()
             # Accelerate must know at the last batch that it is the last.
-            if batch is not NO_BATCH and self._loader._is_prepared:
+            if batch is not NO_BATCH and accelerate.is_prepared(self._loader):
                 self._ahead.append(self._step())
                 position = position._replace(is_over=self._ahead[0][0] is NO_BATCH)
         except BaseException:
@@ -200,5 +199,5 @@ class StreamLoaderIterator(PassIterator):
         if loader.drop_last:
             return "drop"
         is_training = torch.is_grad_enabled() if loader.trains is None else loader.trains
-        is_gathered = loader._is_prepared and loader.recipe.ranks.fills
+        is_gathered = accelerate.is_prepared(loader) and loader.recipe.ranks.fills
         return "fill" if is_training or is_gathered else "uneven"

@@ -10,14 +10,15 @@ from torch.utils.data import DataLoader
 from padcollate._compat.datasets_private import shuffle_seeds
 from padcollate._util.checks import check_int
 from padcollate.frameworks import accelerate, lightning
+from padcollate.loading.iterator import Reader
 from padcollate.loading.loader import Loader
 from padcollate.loading.progress import BaseSeed
-from padcollate.loading.reader import Reader
 from padcollate.loading.streaming import positions
 from padcollate.loading.streaming.iterator import StreamLoaderIterator
 from padcollate.loading.streaming.positions import Position, SavedPosition, StreamProgress
 from padcollate.sampling.ranks import LoaderRanks
 from padcollate.streams.datasets import Stream
+from padcollate.streams.even import EvenLoader
 from padcollate.streams.exchange import place_in
 from padcollate.streams.passes import Passes
 from padcollate.streams.reading import Recipe, Seat
@@ -31,7 +32,7 @@ class StreamStats(NamedTuple):
     mean_batch_size: float
 
 
-class StreamLoader(Loader):
+class StreamLoader(Loader, EvenLoader):
     """The `Loader` of an iterable dataset. `Loader`'s docstring says how it differs."""
 
     _progress: StreamProgress = None  # type: ignore[assignment]
@@ -117,7 +118,6 @@ class StreamLoader(Loader):
         return Seat(rank or 0, ranks, 0, self.num_workers)
 
     def _with_even_steps(self, drop_last: bool, group: Any) -> "StreamLoader":
-        """What `even_steps` gives for this loader, whose steps are equal already."""
         even = copy.copy(self)
         vars(even).update(trains=True, _group=group, drop_last=drop_last or self.drop_last)
         return even
@@ -128,7 +128,7 @@ def stream_loader(
 ) -> StreamLoader:
     """`options` are those of `DataLoader`."""
     if isinstance(dataset, Stream):
-        recipe = dataset._recipe
+        recipe = dataset.recipe
         if shuffle not in (None, recipe.shuffle):  # its passes are not the stream's epochs
             recipe = recipe._replace(shuffle=bool(shuffle), passes=Passes())
         ranks = copy.copy(recipe.ranks) if ranks.is_default else ranks

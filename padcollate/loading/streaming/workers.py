@@ -14,9 +14,9 @@ from torch.utils.data import get_worker_info
 
 from padcollate._compat import torch_private
 from padcollate._util.generators import KeptGenerators, hashed, seed_generators, seeds_for
-from padcollate.collate import Collate
-from padcollate.loading.reader import Reader
-from padcollate.rules import Bucket, Keep, PackRows, Pad, Ragged, Stack
+from padcollate.collate import Bucket, Collate, Keep, PackRows, Pad, Ragged, Stack
+from padcollate.collate.collator import rules_of
+from padcollate.loading.iterator import Reader
 from padcollate.streams.exchange import NO_BATCH
 from padcollate.streams.reading import Recipe, Seat, ShareReader
 from padcollate.streams.shares import ShareMark
@@ -146,8 +146,7 @@ def _may_draw(collate: Any) -> bool:
     """Seeding takes a tenth as long as padding a small batch, and the basic rules need none."""
     if type(collate) is not Collate:
         return True
-    rules = [*collate._rules.named().values(), collate._rules.default]
-    return not all(rule is None or type(rule) in _PLAIN_RULES for rule in rules)
+    return not all(type(rule) in _PLAIN_RULES for rule in rules_of(collate))
 
 
 def _unchanged(reply: Any) -> Any:

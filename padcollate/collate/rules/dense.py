@@ -9,13 +9,13 @@ from typing import Any, Literal
 import torch
 
 from padcollate._util.checks import check_choice, check_int
+from padcollate.collate.registry import register
+from padcollate.collate.rules.base import ArrayRule, Rounding
 from padcollate.errors import CollateError, ShapeMismatchError
 from padcollate.fields.arrays import marked_axes, suggested_dim
 from padcollate.fields.field import Field
 from padcollate.fields.padding import PadValue, check_pad_value
-from padcollate.registry import register
 from padcollate.results import PaddedBatch
-from padcollate.rules.base import ArrayRule, Rounding
 
 _KEPT: dict[str, Literal["start", "end"]] = {"keep_start": "start", "keep_end": "end"}
 # 8, 12, 16, 24, 32, ...: with two steps per doubling, rounding up adds less than a third of a row.
@@ -227,3 +227,13 @@ def _numbers(name: str, given: Any, least: int | None) -> int | tuple[int, ...] 
 
 def _nth(option: int | tuple[int, ...] | None, place: int) -> int | None:
     return option[place] if isinstance(option, tuple) else option
+
+
+def padded_width(pad: Pad, longest: int) -> int:
+    """The size that the first padded axis gets."""
+    return pad._width(longest, 0)
+
+
+def boundaries_of(pad: Pad) -> tuple[int, ...] | None:
+    """The sizes that the first padded axis may get, if they are few."""
+    return pad._boundaries(0)

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from padcollate._util.checks import check_choice
+from padcollate.collate.registry import register
+from padcollate.collate.rules.base import Rule
+from padcollate.collate.rules.dense import Stack
+from padcollate.collate.rules.joined import Ragged
 from padcollate.errors import CollateError, ShapeMismatchError, StructureMismatchError
 from padcollate.fields import dtypes
 from padcollate.fields.field import Field
-from padcollate.registry import register
-from padcollate.rules.base import Rule
-from padcollate.rules.dense import Stack
-from padcollate.rules.joined import Ragged
 from padcollate.structure.kinds import is_sparse, type_name
 
 _KEEP = {"To get the values as a list": "keep"}

@@ -7,18 +7,17 @@ import numpy as np
 import torch
 
 from padcollate.collate.field_tree import build, leaf
-from padcollate.collate.nested.contents import Contents, pads_arrays
-from padcollate.collate.nested.functions import apply_inner
-from padcollate.collate.nested.spread import Spreader
-from padcollate.collate.nesting_rule import NestingRule, as_options
+from padcollate.collate.registry import register
+from padcollate.collate.rules.contents import Contents, Spreader, pads_arrays
+from padcollate.collate.rules.function import Keep
+from padcollate.collate.rules.functions import apply_inner
+from padcollate.collate.rules.nesting import NestingRule, as_options
 from padcollate.collate.ruleset import RuleSet
 from padcollate.errors import CollateError
 from padcollate.fields.column import Column, OuterField
 from padcollate.fields.field import Field, column_of, field_of
 from padcollate.fields.padding import check_number
-from padcollate.registry import register
 from padcollate.results import MaybeBatch
-from padcollate.rules import Keep
 from padcollate.structure.kinds import CONTAINERS, kind_of
 
 _IGNORED = (

@@ -3,13 +3,12 @@
 import difflib
 import importlib
 import inspect
-import weakref
 from collections.abc import Callable
 from importlib import metadata
 from typing import Any, TypeVar
 
+from padcollate.collate.rules.base import Rule
 from padcollate.errors import CollateError
-from padcollate.structure.kinds import inherits
 
 ENTRY_POINT_GROUP = "padcollate.rules"
 # This name is not a rule. It stands for `Collate()`'s own choice between padding and stacking.
@@ -18,18 +17,11 @@ AUTO = "auto"
 T = TypeVar("T", bound=Callable[..., Any])
 
 _rules: dict[str, Callable[..., Any]] = {}
-# A class keeps its name even after a notebook cell has registered a replacement. A subclass does
-# not inherit the name.
-_class_names: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
-# Built-in rules register themselves, and their modules load on first use.
+# The package whose import registers each built-in rule.
 _BUILT_IN = {
-    **dict.fromkeys(
-        ["bucket", "keep", "pack_rows", "pack_sequence", "pad", "ragged", "sparse", "stack"],
-        "padcollate.rules",
-    ),
+    **dict.fromkeys(["bucket", "each", "keep", "maybe", "pack_rows"], "padcollate.collate"),
+    **dict.fromkeys(["pack_sequence", "pad", "ragged", "sparse", "stack"], "padcollate.collate"),
     "audio_features": "padcollate.audio.features.pad_features",
-    "each": "padcollate.collate.nested.each",
-    "maybe": "padcollate.collate.nested.maybe",
 }
 
 
@@ -46,7 +38,7 @@ def register(name: str, *, replace: bool = False) -> Callable[[T], T]:
         raise TypeError('register needs a name: write @register("name").')
 
     def add(rule: T) -> T:
-        is_other_class = inspect.isclass(rule) and not inherits(rule, "padcollate", "Rule")
+        is_other_class = inspect.isclass(rule) and not issubclass(rule, Rule)
         if not callable(rule) or is_other_class:
             raise TypeError(f"Only a Rule subclass or a function can be a rule, not {rule!r}.")
         ours = name in _BUILT_IN and str(rule.__module__).startswith(_BUILT_IN[name])
@@ -60,7 +52,8 @@ def register(name: str, *, replace: bool = False) -> Callable[[T], T]:
             )
         _rules[name] = rule
         if inspect.isclass(rule):
-            _class_names[rule] = name
+            # It keeps the name even after a notebook cell has registered a replacement.
+            rule._registered_as = name  # type: ignore[attr-defined]
         return rule
 
     return add
@@ -81,8 +74,8 @@ def lookup(name: str) -> Callable[..., Any]:
 
 
 def name_of(maker: Callable[..., Any]) -> str | None:
-    name = _class_names.get(maker) if inspect.isclass(maker) else None
-    return name or next((name for name, rule in _rules.items() if rule is maker), None)
+    """The name under which a function is registered."""
+    return next((name for name, rule in _rules.items() if rule is maker), None)
 
 
 def _load_entry_point(name: str) -> None:

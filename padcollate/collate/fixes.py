@@ -5,22 +5,21 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from padcollate._util.explanation import Explanation, Offer
 from padcollate._util.formatting import is_pasteable
+from padcollate.collate import infer_rules
 from padcollate.collate.field_tree import build, walk
-from padcollate.collate.fixes import infer_rules
-from padcollate.collate.nesting_rule import NestingRule, takes_whole
+from padcollate.collate.rules.base import ArrayRule, Rule, array_options, with_options
+from padcollate.collate.rules.dense import Pad, Stack
+from padcollate.collate.rules.function import Keep
+from padcollate.collate.rules.nesting import NestingRule, takes_whole
 from padcollate.collate.ruleset import RuleSet, entries_code, is_optional, resolve
-from padcollate.errors import CollateError
+from padcollate.errors import CollateError, Explanation, Offer
 from padcollate.fields import dtypes
 from padcollate.fields.arrays import Arrays, Dim, suggested_dim
 from padcollate.fields.column import Column, Context, Fault, Remedy
 from padcollate.fields.sample_origin import are_rebuilt
-from padcollate.rules import ArrayRule, Keep, Pad, Rule, Stack
-from padcollate.rules.base import array_options, with_options
 from padcollate.structure.kinds import Kind, has_axes, kind_of
-from padcollate.structure.paths import FieldPath
-from padcollate.structure.walk import children, loose_columns
+from padcollate.structure.walk import FieldPath, children, loose_columns
 
 # Returns the code of the user's `Collate`, with any set of rules.
 Code = Callable[[RuleSet], str]

@@ -6,20 +6,115 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from padcollate.collate.field_tree import leaf, walk
-from padcollate.collate.nested.functions import apply_inner, keeps_structure_with_nothing
-from padcollate.collate.nested.spread import Spreader
-from padcollate.collate.nesting_rule import is_built_in, knows_structure, takes_whole
+from padcollate.collate.rules.base import ArrayRule, Rule
+from padcollate.collate.rules.function import FunctionRule, Keep
+from padcollate.collate.rules.functions import apply_inner, keeps_structure_with_nothing
+from padcollate.collate.rules.nesting import is_built_in, knows_structure, takes_whole
 from padcollate.collate.ruleset import RuleSet
-from padcollate.errors import CollateError, StructureMismatchError
+from padcollate.errors import CollateError, DtypeMismatchError, StructureMismatchError
+from padcollate.fields import dtypes
 from padcollate.fields.column import Column, OuterField, Remedy
-from padcollate.results import PaddedBatch
-from padcollate.results.nested import as_fields
-from padcollate.rules import ArrayRule, Keep, Rule
-from padcollate.rules.function import FunctionRule
+from padcollate.results import ListBatch, MaybeBatch, PackedRows, PaddedBatch, RaggedBatch
+from padcollate.results.base import filler, holds
+from padcollate.results.nested import as_fields, has_fields
+from padcollate.results.padded import as_signed
 from padcollate.structure.containers import container_of
-from padcollate.structure.paths import FieldPath
+from padcollate.structure.kinds import Batch, type_name
+from padcollate.structure.walk import FieldPath, children
+
+
+class Spreader:
+    """Puts the first `len(rows)` entries of a result at `rows`, in a batch of `count`."""
+
+    def __init__(self, rows: list[int], count: int, fill: complex = 0) -> None:
+        self.rows = rows
+        self.count = count
+        self.fill = fill
+        self.used_fill = False
+
+    def arrange(self, entries: list[Any]) -> list[Any]:
+        placed = [None] * self.count
+        for row, entry in zip(self.rows, entries):
+            placed[row] = entry
+        return placed
+
+    def spread(self, batch: Batch, column: Column) -> Any:
+        """`batch` is what a rule made of `column`."""
+        if has_fields((), batch):
+            container = container_of(batch)
+            parts = [self.spread(part, column) for _, part in children(batch)]
+            placed = container.rebuild(batch, container.keys(batch), parts)
+            for name, entries in container.per_sample(batch).items():
+                container.set_per_sample(placed, name, self.arrange(entries))
+            return placed
+        if _entry_count(batch) != len(column.values):
+            raise column.make_error(
+                CollateError,
+                f"the rule returned a {type_name(batch)}, and absent values can be filled in only "
+                "in a tensor, list or result with one entry for each value",
+            )
+        if isinstance(batch, MaybeBatch):
+            return batch._replace(
+                data=Spreader(self.rows, self.count).spread(batch.data, column),
+                present=self._rows(batch.present, 0, column),
+            )
+        if isinstance(batch, PaddedBatch | RaggedBatch | PackedRows | ListBatch):
+            return self._with_lengths(batch, column)
+        if isinstance(batch, list):
+            return self.arrange(batch)
+        if batch.layout is not torch.strided:
+            return self._sparse(batch)
+        self._check_fill(batch, column)
+        return self._rows(batch, self.fill, column)
+
+    def _with_lengths(self, batch: Batch, column: Column) -> Any:
+        lengths = self._rows(batch.lengths, 0, column)
+        if isinstance(batch, PaddedBatch):
+            self._check_fill(batch.data, column)
+            return batch._replace(data=self._rows(batch.data, self.fill, column), lengths=lengths)
+        if isinstance(batch, RaggedBatch) and not self.rows:
+            return batch._replace(values=batch.values.narrow(batch.axes[0], 0, 0), lengths=lengths)
+        return batch._replace(lengths=lengths)
+
+    def _rows(self, tensor: Tensor, fill: complex, column: Column) -> Tensor:
+        if len(self.rows) == self.count == len(tensor):
+            return tensor
+        out = column.allocate((self.count, *tensor.shape[1:]), tensor.dtype, tensor.device)
+        index = torch.tensor(self.rows, dtype=torch.int64, device=tensor.device)
+        out.copy_(filler(fill, tensor.dtype))
+        as_signed(out).index_copy_(0, index, as_signed(tensor[: len(self.rows)]))
+        return out
+
+    def _sparse(self, batch: Tensor) -> Tensor:
+        entries = batch.to_sparse_coo().coalesce()
+        indices = entries.indices().clone()
+        indices[0] = torch.tensor(self.rows, device=indices.device)[indices[0]]
+        size = (self.count, *batch.shape[1:])
+        placed = torch.sparse_coo_tensor(
+            indices, entries.values(), size, device=batch.device, check_invariants=False
+        )
+        return placed.coalesce().to_sparse(layout=batch.layout)
+
+    def _check_fill(self, batch: Tensor, column: Column) -> None:
+        self.used_fill = True
+        if not holds(batch.dtype, self.fill):
+            wider = dtypes.exact([batch], self.fill)
+            raise column.make_error(
+                DtypeMismatchError,
+                f"fill={self.fill!r} does not fit {dtypes.name(batch.dtype)}",
+                advice="Choose another fill, or a wider dtype.",
+                fixes={"To widen the data": {"dtype": wider}} if wider else None,
+            )
+
+
+def _entry_count(batch: Batch) -> int | None:
+    if isinstance(batch, PaddedBatch | RaggedBatch | PackedRows | ListBatch | MaybeBatch):
+        return len(batch[-1])
+    is_array = isinstance(batch, Tensor) and batch.ndim > 0
+    return len(batch) if is_array or isinstance(batch, list) else None
 
 
 class Contents:

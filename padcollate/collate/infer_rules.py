@@ -4,20 +4,20 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from padcollate.collate.field_tree import is_text_array
-from padcollate.collate.nested.each import Each
-from padcollate.collate.nested.maybe import Maybe
-from padcollate.collate.nesting_rule import NestingRule, takes_whole
 from padcollate.collate.routing import Route, step
+from padcollate.collate.rules.base import ArrayRule, Rule, with_options
+from padcollate.collate.rules.dense import Pad, Stack
+from padcollate.collate.rules.each import Each
+from padcollate.collate.rules.function import Keep
+from padcollate.collate.rules.maybe import Maybe
+from padcollate.collate.rules.nesting import NestingRule, takes_whole
 from padcollate.collate.ruleset import RuleSet, is_optional
 from padcollate.errors import CollateError
 from padcollate.fields.arrays import Arrays, ArraySpec
 from padcollate.fields.column import Column, Context
 from padcollate.fields.field import validate_arrays
-from padcollate.rules import ArrayRule, Keep, Pad, Rule, Stack
-from padcollate.rules.base import with_options
 from padcollate.structure.kinds import CONTAINERS, Kind, is_array_like, kind_of
-from padcollate.structure.paths import FieldPath, exact_names
-from padcollate.structure.walk import loose_columns
+from padcollate.structure.walk import FieldPath, exact_names, loose_columns
 
 # Deeper or wider than this, the code for a rule would not be worth reading.
 _DEEPEST = 6

@@ -4,12 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from padcollate._util.explanation import Explanation, NamedSample
-from padcollate.errors import CollateError
+from padcollate.collate.registry import register
+from padcollate.collate.rules.base import Rule, code_by_name
+from padcollate.errors import CollateError, Explanation, NamedSample
 from padcollate.fields.column import Column
 from padcollate.fields.field import Field
-from padcollate.registry import register
-from padcollate.rules.base import Rule, code_by_name
 
 
 @register("keep")

@@ -10,16 +10,16 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from padcollate._util.checks import check_int
+from padcollate.collate.registry import register
+from padcollate.collate.rules.base import ArrayRule, array_options
+from padcollate.collate.rules.dense import Pad
 from padcollate.errors import ShapeMismatchError
 from padcollate.fields.arrays import marked_axes
 from padcollate.fields.field import Field
 from padcollate.fields.padding import check_number
-from padcollate.registry import register
 from padcollate.results import PackedRows, RaggedBatch
 from padcollate.results.padded import pack
-from padcollate.rules.base import ArrayRule, array_options
-from padcollate.rules.dense import Pad
-from padcollate.structure.paths import path_label
+from padcollate.structure.walk import path_label
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -8,15 +8,14 @@ import numpy as np
 import torch
 
 from padcollate.collate.field_tree import build
-from padcollate.collate.nested.contents import Contents
-from padcollate.collate.nested.functions import apply_inner
-from padcollate.collate.nested.spread import Spreader
-from padcollate.collate.nesting_rule import NestingRule, knows_structure
+from padcollate.collate.registry import register
+from padcollate.collate.rules.contents import Contents, Spreader
+from padcollate.collate.rules.functions import apply_inner
+from padcollate.collate.rules.nesting import NestingRule, knows_structure
 from padcollate.errors import StructureMismatchError
 from padcollate.fields import convert, dtypes
 from padcollate.fields.column import Column, OuterField, Remedy
 from padcollate.fields.field import Field, column_of
-from padcollate.registry import register
 from padcollate.results import ListBatch
 from padcollate.structure.kinds import Kind, is_array_like, is_image, kind_of_type, type_name
 

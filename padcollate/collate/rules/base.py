@@ -1,7 +1,7 @@
 """`Rule` and `ArrayRule`: the base classes of built-in rules and of plug-ins.
 
 The methods that only padcollate calls start with an underscore, so that none can clash with a
-plug-in's own options.
+plug-in's own options. Other folders reach them through the functions at the end.
 """
 
 import dataclasses
@@ -13,12 +13,11 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 
-from padcollate import registry
 from padcollate._util.checks import check_choice, check_int
 from padcollate._util.formatting import call_code, literal
 from padcollate.fields import dtypes
 from padcollate.fields.column import Column
-from padcollate.fields.field import Field, field_of
+from padcollate.fields.field import Field, field_of, validate
 from padcollate.structure.kinds import Sample
 
 
@@ -93,7 +92,7 @@ class Rule(ABC):
 
     def _name(self) -> str | None:
         """The registry name. A subclass does not inherit it."""
-        return registry.name_of(type(self))
+        return vars(type(self)).get("_registered_as")
 
     def _options(self) -> dict[str, Any]:
         """The constructor's arguments, without those that have their default value."""
@@ -122,9 +121,9 @@ class Rule(ABC):
 
 @functools.cache
 def _collate_type() -> Any:
-    # The one import that points up the layers. Calling a rule walks the samples, gives their other
-    # fields other rules, and offers yet others in its errors. All of those derive from `Rule`.
-    from padcollate.collate import Collate
+    # Imported late. Calling a rule walks the samples, gives their other fields other rules, and
+    # offers yet others in its errors. All of those derive from `Rule`.
+    from padcollate.collate.collator import Collate
 
     return Collate
 
@@ -168,7 +167,7 @@ class ArrayRule(Rule):
 
     def _validate(self, field: Field) -> None:
         """Raise unless the values belong together, so that `apply` never sees any that do not."""
-        field._validated()
+        validate(field)
 
 
 def code_by_name(name: str, options: dict[str, Any]) -> str:
@@ -187,3 +186,19 @@ def with_options(rule: Rule, changes: Mapping[str, Any]) -> Rule | None:
 def array_options(rule: Rule) -> dict[str, Any]:
     """The options that carry over when a fix swaps one array rule for another."""
     return {key: value for key, value in rule._options().items() if key in ("dtype", "none")}
+
+
+def run_rule(rule: Rule, column: Column) -> Any:
+    return rule._run(column)
+
+
+def alters_values(rule: Rule) -> bool:
+    return rule._alters()
+
+
+def rounds_sizes(rule: Rule) -> bool:
+    return rule._rounds()
+
+
+def roundings_of(rule: Rule, shape: Sequence[int]) -> list[Rounding]:
+    return rule._roundings(shape)

@@ -6,14 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from padcollate.collate.field_tree import apply_rule, call_with_context
+from padcollate.collate.rules.function import FunctionRule
 from padcollate.fields.column import Column
 from padcollate.fields.field import Field
 from padcollate.results.nested import RESULTS, as_fields, has_fields
-from padcollate.rules.function import FunctionRule
 from padcollate.structure.containers import is_tensordict
 from padcollate.structure.kinds import Batch
-from padcollate.structure.paths import FieldPath
-from padcollate.structure.walk import children, leaves, map_leaves
+from padcollate.structure.walk import FieldPath, children, leaves, map_leaves
 
 
 def apply_inner(column: Column) -> Any:

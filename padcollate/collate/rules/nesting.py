@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from padcollate._util.formatting import call_code
+from padcollate.collate.registry import AUTO
+from padcollate.collate.rules.base import ArrayRule, Rule
+from padcollate.collate.rules.dense import Stack
+from padcollate.collate.rules.function import FunctionRule, Keep
 from padcollate.collate.ruleset import Rules, RuleSet, RuleSpec
-from padcollate.registry import AUTO
-from padcollate.rules import ArrayRule, Keep, Rule, Stack
-from padcollate.rules.function import FunctionRule
 from padcollate.structure.kinds import CONTAINERS, is_number_tuple, kind_of
 
 
@@ -73,6 +74,10 @@ class NestingRule(Rule):
     def _with_rules(self, rules: RuleSet) -> NestingRule:
         """A copy with other inner rules."""
         return dataclasses.replace(self, **as_options(rules))
+
+
+def inner_rules(rule: NestingRule) -> RuleSet:
+    return rule._rules
 
 
 def is_built_in(rule: Rule) -> bool:

@@ -1,1 +1,0 @@
-"""The fixes that errors offer, as code to paste."""

@@ -1,1 +1,0 @@
-"""`Each` and `Maybe`: rules for lists of items, and for values that may be absent."""

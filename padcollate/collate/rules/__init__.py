@@ -1,0 +1,1 @@
+"""`Rule`, and the built-in rules."""
