@@ -14,6 +14,7 @@ from benchmarks.data import DATA, ROOT
 
 SECTIONS = (
     "collation",
+    "defaults",
     "nested",
     "columnar",
     "workers",

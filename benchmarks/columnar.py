@@ -75,12 +75,12 @@ def _batches_in_an_epoch(epoch: Epoch, batches: list[list[int]]) -> int:
     return min(len(batches), math.ceil(_EPOCH_SECONDS / one))
 
 
-def _on_disk(table: datasets.Dataset, folder: Path) -> datasets.Dataset:
+def on_disk(table: datasets.Dataset, folder: Path) -> datasets.Dataset:
     table.save_to_disk(folder)
     return datasets.load_from_disk(folder).shuffle(0)
 
 
-def _token_table(rows: int) -> datasets.Dataset:
+def token_table(rows: int) -> datasets.Dataset:
     """With the types that a tokenizer's `map` gives."""
     random = np.random.default_rng(0)
     ends = np.cumsum([0, *random.integers(20, 901, rows)], dtype=np.int32)
@@ -91,7 +91,7 @@ def _token_table(rows: int) -> datasets.Dataset:
     return datasets.Dataset(pyarrow.table(columns), fingerprint="made-up")
 
 
-def _transformers_collate(**options: Any) -> pc.TransformersCollate:
+def transformers_collate(**options: Any) -> pc.TransformersCollate:
     config = transformers.LlamaConfig(hidden_size=32, intermediate_size=32, num_hidden_layers=1)
     model = transformers.AutoModelForCausalLM.from_config(config)
     return pc.TransformersCollate(padding_tokenizer(), model=model, **options)
@@ -106,7 +106,7 @@ def _tokens(table: datasets.Dataset) -> None:
         ("32 rows of 20-900 tokens", False, padding, 25),
         ("The same, padding-free", True, flattening, 15),
     ):
-        collate = _transformers_collate(padding_free=padding_free)
+        collate = transformers_collate(padding_free=padding_free)
         _row(work, table, collate, 32, partial(_epoch, table, stock), least)
 
 
@@ -119,7 +119,7 @@ def _orb(folder: Path) -> None:
         return orb(pictures[number][shift:, shift:])
 
     numbers = datasets.Dataset.from_dict({"number": range(240)})
-    table = _on_disk(numbers.map(features, remove_columns="number", new_fingerprint="orb"), folder)
+    table = on_disk(numbers.map(features, remove_columns="number", new_fingerprint="orb"), folder)
     rules = {
         "descriptors": pc.Pad(shape=(None, 32), dtype=torch.uint8),
         "keypoints": pc.Pad(shape=(None, 2)),
@@ -143,7 +143,7 @@ def _in_memory() -> None:
     _row(work, pc.SparseRows(matrix), pc.Collate("stack"), 64, by_hand, 0.8)
 
 
-def _own_megabytes() -> float:
+def own_megabytes() -> float:
     """Without the pages of mapped files, which the system shares and can take back."""
     found = re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())
     assert found
@@ -151,19 +151,19 @@ def _own_megabytes() -> float:
 
 
 def _reading(folder: Path) -> Callable[[], float]:
-    table, collate = datasets.load_from_disk(folder).shuffle(0), _transformers_collate()
+    table, collate = datasets.load_from_disk(folder).shuffle(0), transformers_collate()
     batches = _batches(len(table), 32, 2000)
 
     def work() -> float:
-        before, dataset = _own_megabytes(), pc.Columnar(table)
+        before, dataset = own_megabytes(), pc.Columnar(table)
         _epoch(dataset, collate, batches)()
-        return _own_megabytes() - before
+        return own_megabytes() - before
 
     return work
 
 
 def _growth(small: Path, large: Path) -> None:
-    collate, works = _transformers_collate(), {}
+    collate, works = transformers_collate(), {}
     for folder in (small, large):
         table = datasets.load_from_disk(folder).shuffle(0)
         works[folder.name] = _epoch(pc.Columnar(table), collate, _batches(len(table), 32))
@@ -181,8 +181,8 @@ def run() -> None:
     report.speed_table("Reading whole batches", _PEERS)
     with tempfile.TemporaryDirectory() as temporary:
         small, large = (Path(temporary, f"{rows:,}") for rows in (_TOKEN_ROWS, 10 * _TOKEN_ROWS))
-        _tokens(_on_disk(_token_table(_TOKEN_ROWS), small))
+        _tokens(on_disk(token_table(_TOKEN_ROWS), small))
         _orb(Path(temporary, "orb"))
         _in_memory()
-        _on_disk(_token_table(10 * _TOKEN_ROWS), large)
+        on_disk(token_table(10 * _TOKEN_ROWS), large)
         _growth(small, large)

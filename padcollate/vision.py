@@ -15,6 +15,8 @@ __all__ = ["OrbFeatures"]
 
 # ORB ignores this many pixels at each edge, so a narrower image has no keypoint.
 _BORDER = 31
+# The share of the pixels that are not black whose values decide an image's depth.
+_NOT_HOT = 0.995
 # The attribute of OpenCV's keypoints for each detail.
 _DETAILS = {"angles": "angle", "sizes": "size", "responses": "response"}
 
@@ -29,8 +31,9 @@ class OrbFeatures:
     Keypoints are (x, y) pairs, strongest first, and N may be 0. The image is an array, a tensor or
     a PIL image. It is grey `[H, W]`, or has 1, 3 (RGB) or 4 (RGBA) channels on its first or last
     axis. Its dtype is uint8, uint16, bool, or float with values from 0 to 1. A uint16 image is read
-    as 8, 10, 12, 14 or 16 bits deep, whichever is the smallest that holds its values. Any other
-    image raises `ValueError`. It needs OpenCV, from the `vision` extra.
+    as 8, 10, 12, 14 or 16 bits deep, whichever is the smallest that holds all but its brightest
+    0.5%, which may be hot pixels. Any other image raises `ValueError`. It needs OpenCV, from the
+    `vision` extra.
 
     Args:
         n_features: The largest number of keypoints to return.
@@ -141,8 +144,9 @@ def _eight_bit(pixels: NDArray[Any]) -> NDArray[np.uint8]:
         return pixels
     if pixels.dtype.name == "uint16":
         # Cameras and scanners store 10, 12 or 14 bits in 16, and ORB needs contrast.
-        used = int(pixels.max(initial=0)).bit_length()
-        return np.asarray(pixels >> max(0, used + used % 2 - 8), np.uint8)
+        lit = pixels[pixels > 0]
+        used = int(np.quantile(lit, _NOT_HOT, method="higher") if lit.size else 0).bit_length()
+        return np.asarray((pixels >> max(0, used + used % 2 - 8)).clip(max=255), np.uint8)
     if pixels.dtype.kind in "bf" and ((pixels >= 0) & (pixels <= 1)).all():
         eight_bit: NDArray[np.uint8] = np.rint(pixels * 255.0).astype(np.uint8)
         return eight_bit

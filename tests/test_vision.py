@@ -5,6 +5,7 @@ import cv2
 import numpy as np
 import PIL.Image
 import pytest
+import skimage.data
 import torch
 from torch.utils.data import DataLoader
 
@@ -118,3 +119,11 @@ def test_details_of_a_blank_image_are_empty():
 def test_an_impossible_option_is_named(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         pc.vision.OrbFeatures(**option)
+
+
+def test_a_hot_pixel_does_not_darken_a_deep_image():
+    image = skimage.data.camera().astype(np.uint16) << 4
+    clean = pc.vision.OrbFeatures()(image)["keypoints"]
+    image[0, 0] = 65_535
+    assert len(clean) == 500
+    assert torch.equal(pc.vision.OrbFeatures()(image)["keypoints"], clean)

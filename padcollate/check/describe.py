@@ -4,7 +4,7 @@ import functools
 import math
 import numbers
 import weakref
-from collections.abc import Hashable, Set
+from collections.abc import Hashable, Mapping, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,6 +105,8 @@ class Observation(NamedTuple):
     refusal: Refusal | None = None
     # The fields whose floats the collate function warned that it would round.
     rounded: Set[FieldPath] = frozenset()
+    # Its length in each field that the collate function padded.
+    padded_lengths: Mapping[FieldPath, int] = {}
 
 
 def observe(sample: Sample) -> Observation:
@@ -245,11 +247,11 @@ def _describe_python(value: Any, is_rate: bool) -> Description:
     try:
         shape, items = python_numbers.flatten(value)
         try:
-            flat, wider = python_numbers.read([items], None, single=bool(shape))
-        except python_numbers.TooLarge as error:
+            flat, wider = python_numbers.read([items], None, single=bool(shape)), None
+        except (python_numbers.TooLarge, python_numbers.Rounded) as error:
             if error.wider not in (torch.float64, torch.complex128):
                 return _HUGE, (), None
-            flat, wider = python_numbers.read([items], error.wider, single=False)[0], error.wider
+            flat, wider = python_numbers.read([items], error.wider, single=False), error.wider
     except python_numbers.NotNumbers:
         return UNEVEN, (len(value),), None
     array = flat.numpy()

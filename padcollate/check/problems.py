@@ -20,7 +20,13 @@ from padcollate.check.profile import (
 )
 from padcollate.check.render import range_text
 from padcollate.check.scan import ScanRecord
-from padcollate.check.suggest_collate import Fitter, each_rule, exact_dtype, maybe_rule
+from padcollate.check.suggest_collate import (
+    Fitter,
+    each_rule,
+    exact_dtype,
+    maybe_rule,
+    padding_options,
+)
 from padcollate.collate import Pad
 from padcollate.collate.fixes import fixed_size, may_be_log_features
 from padcollate.errors import Advice, Explanation
@@ -97,7 +103,7 @@ class Findings:
                 yield from self._sizes(profile)
             yield from self._numbers(profile, tried)
         usual = [profile for profile in self._profiles.values() if profile.is_usual_field()]
-        for own, partner, indices in unequal_lengths(usual, self._record.count):
+        for own, partner, indices in unequal_lengths(usual, self._record):
             yield self._length(own, partner, indices)
 
     def note(self, profile: Profile) -> Problem | None:
@@ -214,6 +220,7 @@ class Findings:
         options: dict[str, Any] = {}
         if dtype := getattr(self._fitter.rules.get(profile.path), "dtype", None):
             options["dtype"] = dtype
+        options |= padding_options(profile)
         padding = Pad(dim=dim, **options)
         yield self._fitter.offer("If that size is right, pad it", {profile.path: padding})
         sizes, counts = np.unique(profile.shapes[:, varying], axis=0, return_counts=True)

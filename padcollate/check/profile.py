@@ -256,13 +256,16 @@ class Lengths(NamedTuple):
     sizes: Indices
 
 
-def unequal_lengths(found: list[Profile], total: int) -> Iterator[tuple[Lengths, Lengths, Indices]]:
+def unequal_lengths(
+    found: list[Profile], record: ScanRecord
+) -> Iterator[tuple[Lengths, Lengths, Indices]]:
     """Find fields that nearly always have one length, such as tokens and their labels.
 
     Yields a field's lengths, the lengths that the others agree on, and the samples that differ.
     """
-    families: list[list[Lengths]] = []
-    for own in _varying_lengths(found, total):
+    total, families = record.count, list[list[Lengths]]()
+    given = list(_varying_lengths(found, total))
+    for own in [*_lengths_in_frames(given, record), *given]:
         for family in families:
             # Never compare two axes of one field: most pictures may be square and a few not.
             if all(member.path != own.path for member in family) and _shared(family[0], own):
@@ -291,6 +294,17 @@ def _varying_lengths(found: list[Profile], total: int) -> Iterator[Lengths]:
                 if group.shapes().size and (not axis or signature.rank == rank):
                     sizes[group.indices()] = group.shapes()[:, axis]
             yield Lengths(profile.path, sizes)
+
+
+def _lengths_in_frames(given: list[Lengths], record: ScanRecord) -> Iterator[Lengths]:
+    """The lengths that a collate function gives in another unit, as for a waveform's features."""
+    for own in given:
+        if own.path in record.padded_lengths:
+            indices, lengths = np.array(record.padded_lengths[own.path]).reshape(-1, 2).T
+            if (own.sizes[indices] != lengths).mean() > 0.5:
+                sizes = np.full(record.count, -1)
+                sizes[indices] = lengths
+                yield Lengths(own.path, np.where(own.sizes < 0, -1, sizes))
 
 
 def _shared(first: Lengths, second: Lengths) -> bool:

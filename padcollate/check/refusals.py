@@ -15,9 +15,11 @@ from padcollate.collate import Collate, default_collate
 from padcollate.collate.collator import DryRun, dry_run, with_explicit_shapes
 from padcollate.errors import CollateError, Explanation, Offer
 from padcollate.fields.column import Remedy
+from padcollate.results import PaddedBatch
+from padcollate.results.nested import has_fields
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.kinds import Batch, Sample
-from padcollate.structure.walk import FieldPath
+from padcollate.structure.walk import FieldPath, leaves
 
 # A stream's typical samples are found among this many, which are held in memory.
 _HEAD = 256
@@ -47,7 +49,8 @@ class Trial:
             self._explained.add(cause_of(refusal))
             refusal = refusal._replace(fixes=self._fixes([*self.usual, *self.usual[:1], sample]))
         rounded = {fault.column.path for fault in outcome.warnings if fault.fixes}
-        return observation._replace(refusal=refusal, rounded=rounded)
+        lengths = _last_lengths(outcome.batch)
+        return observation._replace(refusal=refusal, rounded=rounded, padded_lengths=lengths)
 
     def scan(self, dataset: Any, workers: int, limit: int | None, progress: bool) -> ScanRecord:
         """Choose the typical samples, and then try every sample with them."""
@@ -104,12 +107,11 @@ class Trial:
         )
 
     def _try(self, batch: list[Any]) -> tuple[Refusal | None, DryRun]:
-        outcome = DryRun()
         try:
             if isinstance(self._collate, Collate):
                 outcome = dry_run(self._collate, batch)
             else:
-                self._call(batch)
+                outcome = DryRun(batch=self._call(batch))
         except Exception as error:
             outcome = DryRun(error)
         if outcome.error is None:
@@ -119,12 +121,12 @@ class Trial:
             cause = f"{type(outcome.error).__name__}: {cause}"
         return Refusal(outcome.failure.column.path if outcome.failure else (), cause), outcome
 
-    def _call(self, batch: list[Any]) -> None:
+    def _call(self, batch: list[Any]) -> Batch:
         if not isinstance(self._collate, Collate) and self._collate is not default_collate:
             batch = copied(batch)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            self._collate(batch)
+            return self._collate(batch)
 
     def _fixes(self, batch: list[Any]) -> tuple[Offer, ...]:
         try:
@@ -132,6 +134,14 @@ class Trial:
         except Exception as error:
             return tuple(offer for offer in Explanation.of(error).offers() if offer.is_fix)
         return ()
+
+
+def _last_lengths(batch: Batch) -> dict[FieldPath, int]:
+    """The last sample's length in each field that is padded on one axis."""
+    padded = [
+        (path, part) for path, part in leaves(batch, has_fields) if isinstance(part, PaddedBatch)
+    ]
+    return {path: int(part.lengths[-1]) for path, part in padded if part.lengths.shape[1:] == ()}
 
 
 def copied(samples: list[Sample]) -> list[Any]:

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
@@ -74,26 +73,16 @@ class Report:
         """Return each sample's length in `field`, as an int64 NumPy array for a batch sampler.
 
         The length is the size of the axis that varies, and 0 for a sample that has no usable value.
-        `per_axis=True` gives a row of sizes, one for each axis that varies. Without it, several
-        such axes give the product of their sizes, with a warning. By default, `field` is the
-        largest field that varies. Raises `CollateError` if there is no such array field.
+        Where several axes vary, and always with `per_axis=True`, each sample has a row of their
+        sizes. By default, `field` is the largest field that varies. Raises `CollateError` if there
+        is no such array field.
         """
         check_choice("per_axis", per_axis, (False, True))
         profile = self._array_field(field)
         axes = profile.length_axes()
         sizes = np.zeros((self._record.count, len(axes)), np.int64)
         sizes[profile.indices] = profile.shapes[:, axes]
-        if per_axis:
-            return sizes
-        if len(axes) > 1:
-            warnings.warn(
-                f"This field varies on axes {axes}, and each is padded to its own longest, so a "
-                "budget on the product of its sizes will not hold. For a row of sizes that a "
-                "sampler can use, pass per_axis=True.",
-                stacklevel=2,
-            )
-        lengths: Indices = sizes.prod(1)
-        return lengths
+        return sizes if per_axis or len(axes) > 1 else sizes[:, 0]
 
     def plot(self, field: Hashable = None) -> "Figure":
         """Return a matplotlib figure of a field's lengths, and its padding with and without

@@ -75,6 +75,8 @@ class ScanRecord:
         self.messages: dict[int, str] = {}
         self.refused: dict[tuple[FieldPath, str], tuple[Refusal, Group]] = {}
         self.rounded: set[FieldPath] = set()
+        # Pairs of an index and that sample's length in a batch.
+        self.padded_lengths: dict[FieldPath, Any] = defaultdict(functools.partial(array.array, "q"))
         self.files = Strings()
 
     def add(self, observation: Observation) -> None:
@@ -91,6 +93,11 @@ class ScanRecord:
         if observation.refusal:
             key = cause_of(observation.refusal) if len(self.refused) < _MOST else ((), "")
             self.refused.setdefault(key, (observation.refusal, Group()))[1].add(index)
+        for path, length in observation.padded_lengths.items():
+            self.padded_lengths[path].extend((index, length))
+        self._add_fields(index, observation)
+
+    def _add_fields(self, index: int, observation: Observation) -> None:
         for path, (signature, shape, extent) in observation.fields:
             groups = self.fields.get(path)
             if groups is None:

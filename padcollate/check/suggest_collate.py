@@ -17,6 +17,7 @@ from padcollate.check.describe import ITEM, OF_OBJECTS, OVER_FLOAT64, SCIPY, UNE
 from padcollate.check.profile import Profile, Role
 from padcollate.collate import Collate, Each, Keep, Maybe, Pad, Rule, Sparse, Stack
 from padcollate.collate.infer_rules import as_each, as_maybe
+from padcollate.collate.labels import label_options
 from padcollate.collate.ruleset import RuleSet, entries_code
 from padcollate.errors import CollateError, Offer
 from padcollate.fields import dtypes
@@ -109,11 +110,18 @@ def _candidates(profile: Profile) -> Iterator[Rule | None]:
         if not free:
             yield None
     if profile.signature.kind is Kind.NUMERIC:
-        rule = Pad if free else Stack
+        rule, ignoring = (Pad, padding_options(profile)) if free else (Stack, {})
         for layout in layouts:
-            yield rule(**layout)
+            yield rule(**layout, **ignoring)
             if dtype := exact_dtype([profile.signature, *profile.usual]):
-                yield rule(**layout, dtype=dtypes.parse(dtype))
+                yield rule(**{**layout, "dtype": dtypes.parse(dtype), **ignoring})
+
+
+def padding_options(profile: Profile) -> dict[str, Any]:
+    """Those that a `Pad` needs if the field holds labels."""
+    if not profile.path or profile.signature.dtype is None:
+        return {}
+    return label_options(profile.path[-1], dtypes.parse(profile.signature.dtype))
 
 
 def exact_dtype(signatures: Sequence[Signature]) -> str | None:
@@ -130,7 +138,7 @@ def exact_dtype(signatures: Sequence[Signature]) -> str | None:
 def maybe_rule(profile: Profile) -> Rule:
     """A `Maybe` that takes every value of a field, and its absence."""
     values = [*_all_made_up(profile), None]
-    rule = as_maybe(values, _STACKING, False)
+    rule = as_maybe(values, _STACKING, False, profile.path[-1:])
     return rule if _takes(rule, values) else Maybe(Keep())
 
 
@@ -139,7 +147,7 @@ def each_rule(profile: Profile) -> Rule | None:
     lists = [value for value in _all_made_up(profile) if value is not None]
     if ITEM not in profile.children or not all(isinstance(value, list) for value in lists):
         return None
-    rule = as_each(lists, _STACKING)
+    rule = as_each(lists, _STACKING, profile.path[-1:])
     if rule is None or rule == Each(Keep()) or not _takes(rule, [*lists, []]):
         return None
     return rule

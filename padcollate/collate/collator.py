@@ -14,7 +14,9 @@ from padcollate.collate.field_tree import apply_rule, build, call_with_context, 
 from padcollate.collate.fixes import add_fixes, warn_with_fixes
 from padcollate.collate.registry import AUTO
 from padcollate.collate.rules.base import ArrayRule, Rounding, Rule
-from padcollate.collate.rules.joined import PackRows
+from padcollate.collate.rules.dense import Bucket, Pad, Stack
+from padcollate.collate.rules.function import Keep
+from padcollate.collate.rules.joined import PackRows, Ragged
 from padcollate.collate.rules.nesting import NestingRule, knows_structure
 from padcollate.collate.ruleset import Rules, RuleSet, RuleSpec, is_optional
 from padcollate.errors import Advice, CollateError, Offer, StructureMismatchError
@@ -34,11 +36,17 @@ from padcollate.structure.kinds import (
 )
 from padcollate.structure.walk import FieldPath, leaves
 
+_PLAIN_RULES = (Bucket, Keep, PackRows, Pad, Ragged, Stack)
+
 
 class OwnCollate(ABC):
-    """The base of padcollate's collate classes, which can tell a loader how they pad."""
+    """The base of padcollate's collate classes, which can tell a loader what they do."""
 
     __slots__ = ()
+
+    @abstractmethod
+    def _may_draw(self) -> bool:
+        """False if it is known to draw no random numbers."""
 
     @abstractmethod
     def _rounds(self) -> bool:
@@ -47,6 +55,16 @@ class OwnCollate(ABC):
     @abstractmethod
     def _sample_roundings(self, sample: Sample) -> list[Rounding]:
         """How each padded axis of this sample is rounded."""
+
+
+def is_own(collate: Any) -> bool:
+    """Whether it is one of those classes itself. A user's subclass may do anything."""
+    return OwnCollate in type(collate).__bases__
+
+
+def may_draw(collate: Any) -> bool:
+    """False if a loader need not seed it, which takes as long as padding a small batch."""
+    return not is_own(collate) or collate._may_draw()
 
 
 def is_rounding(collate: Any) -> bool:
@@ -68,9 +86,10 @@ class Collate(OwnCollate):
     a `CollateError` that names the field, the sample and a fix. A `Collate` is immutable and can be
     pickled.
 
-    A nested field is named by a dotted string or a tuple. If a sample has a key that itself
-    contains the dot, that key is used. A key that is not a string, such as an Enum member, can also
-    be named by its `str`. A named field's rule receives its whole value, even a dict or a list.
+    A nested field is named by a dotted string, a tuple, or a dict inside the dict of rules. If a
+    sample has a key that itself contains the dot, that key is used. A key that is not a string,
+    such as an Enum member, can also be named by its `str`. A named field's rule receives its
+    whole value, even a dict or a list.
 
     Containers keep their type, and may be nested 32 deep:
 
@@ -90,13 +109,15 @@ class Collate(OwnCollate):
       differ in box format, image mode or column names raise an error.
     - A PIL image is `[H, W]` or `[H, W, C]`, and a palette image gives its palette indices.
     - Lists of floats become float32, unless all are NumPy float64 numbers. If that changes one by
-      more than 0.5, as it does a timestamp, a warning suggests `dtype=torch.float64`.
+      more than 0.5, as it does a timestamp, an error asks for a `dtype`.
     - If every sample is `[]`, the dtype is the rule's `dtype`, or int64 by default.
 
     Args:
         rules: One rule for every array field, or a dict from field names to rules. A rule is a
             `Rule`, a registered name, a `(name, options)` pair, or a function of the list of
             values. Without rules, fields with one axis are padded and the others are stacked.
+            Integers under the key "labels", or one that ends in "_labels", are then padded with
+            -100, which losses ignore.
         default: The rule for array fields that the dict does not name. It is "stack" unless given,
             and "auto" chooses as `Collate()` does.
         skip_none: Leave out samples that are None. If every sample is None, the batch is None.
@@ -217,7 +238,14 @@ class Collate(OwnCollate):
         warn_with_fixes(text, fault, self._rules, self._code)
 
     def _rounds(self) -> bool:
-        return any(rule._rounds() for rule in rules_of(self))
+        return any(rule._rounds() for rule in self._given_rules())
+
+    def _may_draw(self) -> bool:
+        return not all(type(rule) in _PLAIN_RULES for rule in self._given_rules())
+
+    def _given_rules(self) -> list[Rule]:
+        routes, default = self._rules
+        return [rule for rule in (*(route.rule for route in routes), default) if rule is not None]
 
     def _sample_roundings(self, sample: Sample) -> list[Rounding]:
         roundings = []
@@ -245,12 +273,6 @@ class Collate(OwnCollate):
 
 def _unpickle(arguments: dict[str, Any]) -> Collate:
     return Collate(**arguments)
-
-
-def rules_of(collate: Collate) -> list[Rule]:
-    """The rules that it was given."""
-    routes, default = collate._rules
-    return [rule for rule in (*(route.rule for route in routes), default) if rule is not None]
 
 
 def collate_code(
@@ -365,28 +387,32 @@ class DryRun(NamedTuple):
     # What the error is about, unless it is about no field.
     failure: Fault | None = None
     warnings: Sequence[Fault] = ()
+    batch: Batch = None
 
 
 def dry_run(collate: Collate, samples: list[Sample]) -> DryRun:
     """Collate an arbitrary set of samples only to see which error and warnings that gives."""
     warned: list[Fault] = []
     context = Context(samples, collate._max_bytes, lambda text, fault: warned.append(fault))
+    batch = None
     try:
         as_batch(samples)
         if (tree := collate._walk(context)) is not None:
             for column in tree.leaves():
                 if isinstance(column.rule, PackRows):  # fitting the row count is the sampler's job
                     leaf(column, dataclasses.replace(column.rule, rows=None))
-            _assemble(tree)
+            batch = _assemble(tree)
     except CollateError as error:
         return DryRun(error, context.faults.pop(error, None), warned)
-    return DryRun(warnings=warned)
+    return DryRun(warnings=warned, batch=batch)
 
 
 def with_explicit_shapes(collate: Collate, samples: list[Sample]) -> Collate:
     """`collate`, with these samples' shapes and dtypes wherever an empty batch needs them."""
     changes = {
-        column.path: infer_rules.with_explicit_shapes(column.rule, column.values, not column.path)
+        column.path: infer_rules.with_explicit_shapes(
+            column.rule, column.values, not column.path, column.path[-1:]
+        )
         for column in ruled_columns(collate, samples)
         if _needs_structure(column.rule) and not knows_structure(column.rule)
     }

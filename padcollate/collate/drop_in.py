@@ -45,10 +45,19 @@ from padcollate.memory.transport import sendable
 from padcollate.results.nested import as_fields
 from padcollate.structure.containers import container_of, is_tensordict
 from padcollate.structure.gathered import Gathered
-from padcollate.structure.kinds import MAX_DEPTH, NUMBERS, Batch, Kind, is_sparse, kind_of
+from padcollate.structure.kinds import (
+    MAX_DEPTH,
+    NUMBERS,
+    SPARSE_LAYOUTS,
+    Batch,
+    Kind,
+    is_sparse,
+    kind_of,
+)
 from padcollate.structure.walk import FieldPath, in_sample, leaves, loose_columns
 
 _STACKED = (Tensor, int, float)
+_PLAIN = (tuple, list)
 
 Functions = dict[Any, Callable[..., Any]]
 
@@ -164,7 +173,8 @@ def _takes_as_gathered(column: Column, function: Callable[..., Any] | None) -> b
 
 def _are_stackable(column: Column) -> bool:
     first = column.values[0]
-    return len(column.types) == 1 and type(first) in _STACKED and not is_sparse(first)
+    is_sparse_tensor = type(first) is Tensor and first.layout in SPARSE_LAYOUTS
+    return len(column.types) == 1 and type(first) in _STACKED and not is_sparse_tensor
 
 
 def _by_registered(column: Column, function: Callable[..., Any]) -> Any:
@@ -261,17 +271,17 @@ def _none(column: Column) -> CollateError:
 
 def _container(column: Column, outbound: bool) -> Any:
     first = column.examples[0]
-    is_mapping = isinstance(first, Mapping)
     _check_containers(column)
     keys, values = split(column, container_of(first))
     parts = [
         _collate(Column((*column.path, key), child, column.context), outbound)
         for key, child in zip(keys, values)
     ]
+    if type(first) in _PLAIN and not column.context.outer:
+        return parts
+    is_mapping = isinstance(first, Mapping)
     if column.context.outer and not is_mapping and not hasattr(first, "_fields"):
         return as_fields(*parts)
-    if type(first) is tuple or type(first) is list:
-        return parts
     return call_with_context(
         column, "rebuilding it", _mapping if is_mapping else _sequence, column, keys, parts
     )
@@ -281,7 +291,7 @@ def _check_containers(column: Column) -> None:
     first = column.examples[0]
     if type(None) in column.types:
         raise _none(column)
-    if not isinstance(first, (Mapping, Sequence)):
+    if not isinstance(first, (*_PLAIN, dict, Mapping, Sequence)):  # the first three are quicker
         if kind_of(first) is Kind.DATACLASS:
             reason = f"torch does not batch a {type(first).__name__}"
             raise column.make_error(

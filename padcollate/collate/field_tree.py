@@ -10,6 +10,7 @@ from torch import Tensor
 
 from padcollate._util.formatting import listed
 from padcollate.collate import routing
+from padcollate.collate.labels import auto_padding
 from padcollate.collate.routing import Route
 from padcollate.collate.rules.base import ArrayRule, Rule
 from padcollate.collate.rules.dense import Pad, Stack
@@ -48,7 +49,7 @@ _PLAIN = (dict, tuple, list)
 _SCALARS = {int, float, bool}
 # The most common types of default rule, which can skip a slow check against an abstract class.
 _FIELD_BY_FIELD = {type(None), Stack, Pad}
-_KEEP, _PAD, _STACK = Keep(), Pad(), Stack()
+_KEEP, _STACK = Keep(), Stack()
 
 
 def walk(column: Column, routes: Sequence[Route], default: Rule | None) -> Column:
@@ -185,7 +186,7 @@ def _is_kept_whole(value: Any) -> bool:
 def _choose(column: Column, kind: Kind, default: Rule | None) -> Rule:
     values = column.examples
     if kind is Kind.NUMERIC:
-        return _STACK if column.types <= _SCALARS else _choose_for_arrays(values, default)
+        return _STACK if column.types <= _SCALARS else _choose_for_arrays(column, default)
     if kind in (Kind.TEXT, Kind.TEXT_LIST):
         return _KEEP
     if isinstance(default, Keep):
@@ -197,7 +198,8 @@ def _choose(column: Column, kind: Kind, default: Rule | None) -> Rule:
     raise no_rule(column)
 
 
-def _choose_for_arrays(values: Sequence[Any], default: Rule | None) -> Rule:
+def _choose_for_arrays(column: Column, default: Rule | None) -> Rule:
+    values = column.examples
     if isinstance(values[0], np.ndarray) and all(map(is_text_array, values)):
         return _KEEP
     is_array = getattr(values[0], "ndim", 0)
@@ -205,7 +207,7 @@ def _choose_for_arrays(values: Sequence[Any], default: Rule | None) -> Rule:
         return _STACK
     if default is not None:
         return default
-    return _PAD if _has_one_axis(values) else _STACK
+    return auto_padding(column) if _has_one_axis(values) else _STACK
 
 
 def is_text_array(value: Any) -> bool:

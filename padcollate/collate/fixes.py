@@ -1,5 +1,6 @@
 """Propose changes of rules that might fix an error, try each, and offer those that work as code."""
 
+import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 from padcollate._util.formatting import is_pasteable
 from padcollate.collate import infer_rules
 from padcollate.collate.field_tree import build, walk
+from padcollate.collate.labels import label_options
 from padcollate.collate.rules.base import ArrayRule, Rule, array_options, with_options
 from padcollate.collate.rules.dense import Pad, Stack
 from padcollate.collate.rules.function import Keep
@@ -223,12 +225,12 @@ def _remedied(remedy: Remedy, column: Column, rules: RuleSet) -> Iterator[Candid
     elif remedy is Remedy.MAYBE:
         yield from _allowing_absent_keys(column, rules)
     elif remedy is Remedy.EACH:
-        if each := infer_rules.as_each(values, _rules_at(context, rules, path)):
+        if each := infer_rules.as_each(values, _rules_at(context, rules, path), path[-1:]):
             yield Candidate("To collate each list's items", {path: each})
     elif remedy is Remedy.KEEP:
         yield Candidate("To get the values as a list", {path: Keep()})
     elif remedy is Remedy.EXPLICIT_SHAPES and rule is not None:
-        full = infer_rules.with_explicit_shapes(rule, values, context.is_root(path))
+        full = infer_rules.with_explicit_shapes(rule, values, context.is_root(path), path[-1:])
         if full != rule:
             yield Candidate("To set the shape and dtype", {path: full})
 
@@ -247,7 +249,9 @@ def _allowing_none(column: Column, rules: RuleSet) -> Iterator[Candidate]:
     if rule and varies and (emptying := with_options(rule, {"none": "empty"})):
         emptying = infer_rules.with_explicit_shapes(emptying, values, False)
         yield Candidate("To treat None as empty", {path: emptying})
-    maybe = infer_rules.as_maybe(values, _rules_at(context, rules, path), context.is_root(path))
+    maybe = infer_rules.as_maybe(
+        values, _rules_at(context, rules, path), context.is_root(path), path[-1:]
+    )
     yield Candidate("To allow None", {path: maybe})
 
 
@@ -264,7 +268,7 @@ def _allowing_absent_keys(column: Column, rules: RuleSet) -> Iterator[Candidate]
         path = (*column.path, key)
         inner = _rules_at(column.context, rules, path)
         if not any(route.rest == () and is_optional(route.rule) for route in inner.routes):
-            changes[path] = infer_rules.as_maybe(columns[key], inner, False)
+            changes[path] = infer_rules.as_maybe(columns[key], inner, False, (key,))
     yield Candidate("To allow absent keys", changes)
 
 
@@ -291,10 +295,11 @@ def _pad_in_place_of(
     options = array_options(rule) if isinstance(rule, ArrayRule) else {}
     if isinstance(rule, Stack) and rule.shape is not None:
         options["shape"] = rule.shape
+    options |= label_options(path[-1], arrays.dtype) if path else {}
     note = NEGATIVE if _look_logarithmic(arrays) else None
     purpose = "To pad that axis" if isinstance(dim, int) else "To pad those axes"
     yield Candidate(purpose, {path: Pad(dim=dim, **options)}, mild=True, note=note)
-    shapes = list(map(tuple, arrays.sizes[arrays.varying()].T.tolist()))
+    shapes = arrays.shapes(arrays.varying())
     if isinstance(rule, Stack) and (fixed := fixed_size(dim, Counter(shapes), options)):
         yield Candidate(fixed[0], {path: fixed[1]}, note=note)
 
@@ -324,7 +329,7 @@ def may_be_log_features(shape: Sequence[int], varying: list[int], low: float, hi
 def _look_logarithmic(arrays: Arrays) -> bool:
     if not arrays.dtype.is_floating_point or arrays.device.type == "meta":
         return False
-    largest = dtypes.as_tensor(arrays.given()[int(arrays.sizes.prod(0).argmax())])
+    largest = dtypes.as_tensor(max(arrays.given(), key=lambda piece: math.prod(piece.shape)))
     if not largest.numel():
         return False
     low, high = map(float, dtypes.stored(largest).detach().float().aminmax())

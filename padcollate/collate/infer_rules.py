@@ -1,9 +1,13 @@
 """Infer rules, with explicit shapes and dtypes, that accept a batch's values."""
 
+import contextlib
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
+import torch
+
 from padcollate.collate.field_tree import is_text_array
+from padcollate.collate.labels import IGNORED, label_options
 from padcollate.collate.routing import Route, step
 from padcollate.collate.rules.base import ArrayRule, Rule, with_options
 from padcollate.collate.rules.dense import Pad, Stack
@@ -13,39 +17,44 @@ from padcollate.collate.rules.maybe import Maybe
 from padcollate.collate.rules.nesting import NestingRule, takes_whole
 from padcollate.collate.ruleset import RuleSet, is_optional
 from padcollate.errors import CollateError
-from padcollate.fields.arrays import Arrays, ArraySpec
-from padcollate.fields.column import Column, Context
+from padcollate.fields.arrays import KEEP_EXACT, Arrays, ArraySpec
+from padcollate.fields.column import Column, Context, Fault
 from padcollate.fields.field import validate_arrays
 from padcollate.structure.kinds import CONTAINERS, Kind, is_array_like, kind_of
 from padcollate.structure.walk import FieldPath, exact_names, loose_columns
 
+# The keys on the way to a value, with None for each step into an `Each` or a `Maybe`.
+Trail = tuple[Hashable, ...]
+
 # Deeper or wider than this, the code for a rule would not be worth reading.
-_DEEPEST = 6
+_DEEPEST = 7
 _MOST_FIELDS = 40
 
 
 def as_arrays(values: Sequence[Any], rule: Rule | None = None) -> Arrays | None:
     """The values as `rule` would read them, or None if it would refuse them.
 
-    Where it would warn of rounding, they have the dtype that the warning offers.
+    Where it would round Python's floats, they have the dtype that keeps them.
     """
-    offered: list[dict[str, Any]] = []
-    context = Context(values, warn=lambda text, fault: offered.extend(fault.fixes.values()))
+    faults: list[Fault] = []
+    context = Context(values, warn=lambda text, fault: faults.append(fault))
     column = Column((), values, context)
     spec = ArraySpec.of(rule if isinstance(rule, ArrayRule) else None)
+    arrays = None
     try:
         arrays = validate_arrays(column, spec)
-        if offered:
-            return validate_arrays(column, spec._replace(**offered[-1]))
-    except CollateError:
-        return None
+    except CollateError as error:
+        faults.append(context.faults.pop(error, Fault(column)))
+    if faults and KEEP_EXACT in faults[-1].fixes:
+        with contextlib.suppress(CollateError):
+            return validate_arrays(column, spec._replace(**faults[-1].fixes[KEEP_EXACT]))
     return arrays
 
 
-def with_explicit_shapes(rule: Rule, values: Sequence[Any], root: bool, depth: int = 0) -> Rule:
+def with_explicit_shapes(rule: Rule, values: Sequence[Any], root: bool, trail: Trail = ()) -> Rule:
     """`rule`, with the shape and dtype of these values wherever it has none."""
     if isinstance(rule, NestingRule):
-        return _with_explicit_inner_shapes(rule, values, root or not is_optional(rule), depth)
+        return _with_explicit_inner_shapes(rule, values, root or not is_optional(rule), trail)
     if not isinstance(rule, ArrayRule) or (arrays := as_arrays(values, rule)) is None:
         return rule
     shape = rule.shape
@@ -56,7 +65,7 @@ def with_explicit_shapes(rule: Rule, values: Sequence[Any], root: bool, depth: i
 
 
 def _with_explicit_inner_shapes(
-    rule: NestingRule, values: Sequence[Any], root: bool, depth: int
+    rule: NestingRule, values: Sequence[Any], root: bool, trail: Trail
 ) -> Rule:
     contents = rule._contents(values)
     if not contents:
@@ -64,7 +73,7 @@ def _with_explicit_inner_shapes(
     routes, default = rule._rules
     if not routes and default is not None and takes_whole(default, contents, root):
         routes = (Route((), (), default),)
-    return _nested(rule, contents, RuleSet(routes, default), root, depth)
+    return _nested(rule, contents, RuleSet(routes, default), root, trail)
 
 
 def _free_axes(rule: ArrayRule, arrays: Arrays) -> set[int]:
@@ -76,16 +85,21 @@ def _free_axes(rule: ArrayRule, arrays: Arrays) -> set[int]:
     return free | {dim % arrays.rank for dim in ArraySpec.of(rule).dims() if isinstance(dim, int)}
 
 
-def as_maybe(values: Sequence[Any], rules: RuleSet, root: bool, depth: int = 0) -> Rule:
+def as_maybe(values: Sequence[Any], rules: RuleSet, root: bool, trail: Trail = ()) -> Rule:
     """`rules` are those that lead into the field, and the default."""
     present = [value for value in values if value is not None]
     if not present:
         named = rules.own_rule()
         return Maybe(Keep() if named is None else named)
-    return _nested(Maybe(), present, rules, root, depth)
+    maybe = _nested(Maybe(), present, rules, root, trail)
+    if isinstance(maybe.rule, Stack) and _label_options(trail, maybe.rule.dtype) == {
+        "value": IGNORED
+    }:
+        return Maybe(maybe.rule, fill=IGNORED)
+    return maybe
 
 
-def as_each(values: Sequence[Any], rules: RuleSet, depth: int = 0) -> Rule | None:
+def as_each(values: Sequence[Any], rules: RuleSet, trail: Trail = ()) -> Rule | None:
     """None unless the values are lists of something other than numbers."""
     if not all(isinstance(value, list | tuple) for value in values):
         return None
@@ -94,33 +108,33 @@ def as_each(values: Sequence[Any], rules: RuleSet, depth: int = 0) -> Rule | Non
         return None
     named = rules.own_rule()
     default = named if isinstance(named, ArrayRule) else rules.default
-    return _nested(Each(), items, RuleSet((), default), True, depth)
+    return _nested(Each(), items, RuleSet((), default), True, trail)
 
 
 def _nested(
-    owner: NestingRule, contents: list[Any], rules: RuleSet, root: bool, depth: int
-) -> Rule:
-    fields = dict(_fields((), contents, rules, root, depth + 1))
+    owner: NestingRule, contents: list[Any], rules: RuleSet, root: bool, trail: Trail
+) -> NestingRule:
+    fields = dict(_fields((), contents, rules, root, (*trail, None)))
     if not fields or (() in fields and takes_whole(fields[()], contents, root)):
         return owner._with_rules(RuleSet((), fields.get((), Keep())))
     return owner._with_rules(RuleSet.of(dict(zip(exact_names(fields), fields.values()))))
 
 
 def _fields(
-    path: FieldPath, values: Sequence[Any], rules: RuleSet, root: bool, depth: int
+    path: FieldPath, values: Sequence[Any], rules: RuleSet, root: bool, trail: Trail
 ) -> Iterator[tuple[FieldPath, Rule]]:
     named = rules.own_rule()
     has_none = any(value is None for value in values)
-    if depth > _DEEPEST:
+    if len(trail) > _DEEPEST:
         yield path, Keep()
     elif named is not None and not (has_none and _refuses_none(named)):
-        yield path, with_explicit_shapes(named, values, root, depth)
+        yield path, with_explicit_shapes(named, values, root, trail)
     elif has_none:
-        yield path, as_maybe(values, rules, root, depth)
+        yield path, as_maybe(values, rules, root, trail)
     elif (columns := _columns(values, root)) is None:
-        yield path, _guess(values, rules, root, depth)
+        yield path, _guess(values, rules, root, trail)
     else:
-        yield from _inner_fields(path, columns, isinstance(values[0], list | tuple), rules, depth)
+        yield from _inner_fields(path, columns, isinstance(values[0], list | tuple), rules, trail)
 
 
 def _inner_fields(
@@ -128,12 +142,14 @@ def _inner_fields(
     columns: dict[Hashable, list[Any]],
     is_sequence: bool,
     rules: RuleSet,
-    depth: int,
+    trail: Trail,
 ) -> Iterator[tuple[FieldPath, Rule]]:
     steps = [step(route, columns, is_sequence) for route in rules.routes]
     for key, column in columns.items():
         routes = tuple(found[1] for found in steps if found and found[0] == key)
-        yield from _fields((*path, key), column, RuleSet(routes, rules.default), False, depth + 1)
+        yield from _fields(
+            (*path, key), column, RuleSet(routes, rules.default), False, (*trail, key)
+        )
     for route, found in zip(rules.routes, steps):
         if found is None:  # a Maybe for a key that none of these has
             yield (*path, *route.literal_path()), route.rule
@@ -155,26 +171,30 @@ def _columns(values: Sequence[Any], root: bool) -> dict[Hashable, list[Any]] | N
     return columns if 0 < len(columns) <= _MOST_FIELDS else None
 
 
-def _guess(values: Sequence[Any], rules: RuleSet, root: bool, depth: int) -> Rule:
+def _guess(values: Sequence[Any], rules: RuleSet, root: bool, trail: Trail) -> Rule:
     kinds = set(map(kind_of, values))
     if kinds & {Kind.TEXT, Kind.TEXT_LIST} or any(map(is_text_array, values)):
         return Keep()
     default = None if isinstance(rules.default, Keep | NestingRule) else rules.default
     if (arrays := as_arrays(values, default)) is not None:
-        return with_explicit_shapes(_rule_for(arrays, default), values, root, depth)
-    if each := as_each(values, rules, depth):
+        return with_explicit_shapes(_rule_for(arrays, default, trail), values, root, trail)
+    if each := as_each(values, rules, trail):
         return each
     if kinds == {Kind.NUMERIC} or all(map(is_array_like, values)):
         return default or Stack()
     return Keep()
 
 
-def _rule_for(arrays: Arrays, default: Rule | None) -> Rule:
+def _rule_for(arrays: Arrays, default: Rule | None, trail: Trail) -> Rule:
     if not arrays.rank:
         return Stack()
     if default is not None and not isinstance(default, Stack):
         return default
-    varies = arrays.varying() or not arrays.sizes.all()
+    varies = arrays.varying() or not all(map(all, arrays.sizes))
     if varies or (default is None and arrays.rank == 1):
-        return Pad()
+        return Pad(**_label_options(trail, arrays.dtype))
     return default or Stack()
+
+
+def _label_options(trail: Trail, dtype: torch.dtype | None) -> dict[str, Any]:
+    return label_options(next((key for key in reversed(trail) if key is not None), None), dtype)

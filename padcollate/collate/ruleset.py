@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from padcollate._util.formatting import literal
@@ -37,7 +37,7 @@ class RuleSet(NamedTuple):
     def of(cls, rules: Rules, default: RuleSpec | None = None) -> RuleSet:
         routes: tuple[Route, ...] = ()
         if isinstance(rules, Mapping):
-            routes = tuple(Route.start(name, resolve(rule)) for name, rule in rules.items())
+            routes = tuple(Route.start(name, resolve(rule)) for name, rule in _flattened(rules))
             default = Stack() if default is None else default
         elif rules is not None:
             if default is not None:
@@ -87,6 +87,22 @@ class RuleSet(NamedTuple):
         ]
 
 
+def _flattened(rules: Mapping[Any, Any]) -> Iterator[tuple[Hashable, Any]]:
+    """Each name and rule. A dict inside the dict names the fields inside that field."""
+    for name, rule in rules.items():
+        if not isinstance(rule, Mapping) or not rule:
+            yield name, rule
+            continue
+        for inner, inner_rule in _flattened(rule):
+            if type(name) is str and type(inner) is str:
+                yield f"{name}.{inner}", inner_rule
+            else:
+                outer_path, inner_path = (
+                    Route.start(n, Stack()).literal_path() for n in (name, inner)
+                )
+                yield (*outer_path, *inner_path), inner_rule
+
+
 def entries_code(named: Mapping[Hashable, Rule]) -> str:
     return ", ".join(f"{literal(name)}: {rule._code()}" for name, rule in named.items())
 
@@ -104,7 +120,7 @@ def resolve(spec: Any) -> Rule:
         return FunctionRule(spec, registry.name_of(spec))
     raise TypeError(
         f'{spec!r} is not a rule. Pass one such as Pad(), a name such as "pad", or a function of '
-        'the list of values. Name a nested field with a dotted string: {"target.boxes": "ragged"}.'
+        "the list of values."
     )
 
 

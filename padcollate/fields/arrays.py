@@ -7,6 +7,7 @@ Values of one plain type take a fast path for that type, which returns None if a
 from __future__ import annotations
 
 import functools
+import math
 import operator
 import struct
 from collections.abc import Mapping, Sequence
@@ -15,7 +16,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from padcollate._compat.torch_private import is_transforming
@@ -30,8 +30,8 @@ from padcollate.memory.allocate import CPU, allocate, scratch
 from padcollate.memory.views import write_bytes
 from padcollate.structure.gathered import GatheredArrays
 
-# `[rank, samples]`
-Sizes = NDArray[np.int64]
+# For each axis, every sample's size on it. Lists, since NumPy is slow on so few numbers.
+Sizes = Sequence[Sequence[int]]
 Dim = int | tuple[int, ...]
 Pattern = tuple[int | None, ...]
 
@@ -41,10 +41,18 @@ SMALL_SAMPLE = 48 * 1024
 # Samples of fewer numbers than this are joined before they are padded, which takes fewer calls.
 _SHORT_SAMPLE = 128
 
+# Up to this many small tensors are copied one by one. Joining them first has a higher fixed cost.
+FEW_SAMPLES = 24
+
+KEEP_EXACT = "To keep them exact"
+_ROUNDS = "float32 rounds some Python numbers by more than 0.5"
+
 _PYTHON_NUMBERS = {int, float, bool, complex}
 _INTS, _FLOATS = {int}, {float}
 _TENSORS = {Tensor}
 _DTYPE = operator.attrgetter("dtype")
+_SHAPE = operator.attrgetter("shape")
+_SIZE = operator.attrgetter("size")
 
 
 class ArraySpec(NamedTuple):
@@ -92,8 +100,8 @@ class Arrays:
     ) -> None:
         self.column = column
         self.sizes = sizes
-        self.rank: int = sizes.shape[0]
-        self.count: int = sizes.shape[1]
+        self.rank = len(sizes)
+        self.count = len(column.values)
         self.dtype = dtype
         self.device = device
         self.flat = flat
@@ -104,12 +112,15 @@ class Arrays:
         self._needs_cast = needs_cast
 
     def shape(self, position: int) -> list[int]:
-        shape: list[int] = self.sizes[:, position].tolist()
-        return shape
+        return [sizes[position] for sizes in self.sizes]
+
+    def shapes(self, axes: Sequence[int] | None = None) -> list[tuple[int, ...]]:
+        """Each sample's sizes on these axes, or on all."""
+        chosen = self.sizes if axes is None else [self.sizes[axis] for axis in axes]
+        return list(zip(*chosen)) or [()] * self.count
 
     def varying(self) -> list[int]:
-        differs = (self.sizes != self.sizes[:, :1]).any(1).tolist()
-        return [axis for axis in range(self.rank) if differs[axis]]
+        return [axis for axis, own in enumerate(self.sizes) if own.count(own[0]) < self.count]
 
     def require_equal(self, free: Sequence[int]) -> None:
         """All axes but the `free` ones must agree."""
@@ -121,16 +132,21 @@ class Arrays:
                 ShapeMismatchError,
                 which,
                 "shape",
-                list(map(tuple, self.sizes[odd].T.tolist())),
-                list(map(str, self.sizes.T.tolist())),
+                self.shapes(odd),
+                [str(list(shape)) for shape in self.shapes()],
                 Remedy.PAD,
+                Remedy.EACH,
                 advice=advice if free else None,
             )
 
     def lengths(self, axes: int | Sequence[int]) -> Tensor:
         """int64 `[B]` for one axis, or `[B, k]` for several."""
-        sizes = self.sizes[axes] if isinstance(axes, int) else self.sizes[list(axes)].T
-        return write_bytes(allocate(sizes.shape, torch.int64), sizes.tobytes())
+        if isinstance(axes, int):
+            sizes, out = self.sizes[axes], allocate((self.count,), torch.int64)
+        else:
+            sizes = list(chain.from_iterable(self.shapes(axes)))
+            out = allocate((self.count, len(axes)), torch.int64)
+        return write_bytes(out, python_numbers.packer(len(sizes), "q")(*sizes))
 
     def pieces(self) -> list[Any]:
         """The samples in the field's dtype, as all tensors or all ndarrays."""
@@ -149,8 +165,9 @@ class Arrays:
         """The samples, which may not have been cast yet."""
         if self._pieces is None:
             assert self.flat is not None
-            parts = self.flat.split(self.sizes.prod(0).tolist())
-            self._pieces = [part.view(s) for part, s in zip(parts, self.sizes.T.tolist())]
+            shapes = self.shapes()
+            parts = self.flat.split(list(map(math.prod, shapes)))
+            self._pieces = [part.view(shape) for part, shape in zip(parts, shapes)]
         return self._pieces
 
     def truncated(self, limits: Mapping[int, int], keep_end: bool) -> Arrays:
@@ -175,7 +192,7 @@ class Arrays:
 
     def write_end_to_end(self, out: Tensor) -> bool:
         """Fill `out` with all the samples in one step, and say whether their form allowed it."""
-        if self.flat is None:
+        if self.flat is None or self.needs_torch_ops:
             return False
         out.copy_(self.flat.view(out.shape))
         return True
@@ -197,7 +214,7 @@ class _Unread(Arrays):
     """Values that are still in their column, and go from there straight to the output."""
 
     def __init__(self, column: Column, values: GatheredArrays, dtype: torch.dtype) -> None:
-        super().__init__(column, values.sizes, dtype)
+        super().__init__(column, values.sizes.tolist(), dtype)
         self._values = values
 
     def given(self) -> list[Any]:
@@ -207,7 +224,7 @@ class _Unread(Arrays):
 
     def for_padding(self) -> Arrays:
         views = self._values.views()
-        if views is not None and sum([view.size for view in views]) > _SHORT_SAMPLE * self.count:
+        if views is not None and sum(map(_SIZE, views)) > _SHORT_SAMPLE * self.count:
             return Arrays(self.column, self.sizes, self.dtype, pieces=views)
         return Arrays(self.column, self.sizes, self.dtype, flat=_joined(self._values, self.dtype))
 
@@ -217,9 +234,8 @@ class _Unread(Arrays):
 
 
 def sizes_of(shapes: Sequence[Sequence[int]]) -> Sizes:
-    rank = len(shapes[0])
-    flat = np.fromiter(chain.from_iterable(shapes), np.int64, rank * len(shapes))
-    return flat.reshape(len(shapes), rank).T
+    """Raises `ValueError` if their ranks differ."""
+    return list(zip(*shapes, strict=True))
 
 
 def suggested_dim(axes: Sequence[int], rank: int) -> int | tuple[int, ...]:
@@ -258,7 +274,7 @@ def _gathered(column: Column, values: GatheredArrays, spec: ArraySpec) -> Arrays
     flat = dtypes.cast(exact, target)
     if flat is None or (spec.dtype is None and ((flat - exact).abs() > 0.5).any()):
         return None
-    return Arrays(column, values.sizes, target, flat=flat)
+    return Arrays(column, values.sizes.tolist(), target, flat=flat)
 
 
 def _joined(values: GatheredArrays, dtype: torch.dtype) -> Tensor:
@@ -277,7 +293,8 @@ def _is_widening(stored: torch.dtype, target: torch.dtype) -> bool:
 def _tensors(column: Column, spec: ArraySpec) -> Arrays | None:
     values = column.values
     dtype, rank, strided = values[0].dtype, values[0].ndim, torch.strided
-    if spec.dims() in ((0,), (-rank,)) and (joined := _joined_tensors(column, spec.dtype)):
+    may_join = len(values) > FEW_SAMPLES and spec.dims() in ((0,), (-rank,))
+    if may_join and (joined := _joined_tensors(column, spec.dtype)):
         return joined
     for value in values:
         if (
@@ -290,7 +307,7 @@ def _tensors(column: Column, spec: ArraySpec) -> Arrays | None:
     if values[0].is_quantized:
         return None
     try:
-        shapes = [value.shape for value in values]
+        shapes = list(map(_SHAPE, values))
     except RuntimeError:  # nested tensors have none
         return None
     return _of_one_dtype(column, spec, shapes, dtype)
@@ -302,22 +319,22 @@ def _joined_tensors(column: Column, dtype: torch.dtype | None) -> Arrays | None:
     if not _may_be_small(values[0]) or not _look_plain(column, dtype):
         return None
     first = values[0]
-    counts = np.fromiter(map(Tensor.numel, values), np.int64, len(values))
-    total, rest = int(np.add.reduce(counts)), first.shape[1:]
+    counts = list(map(Tensor.numel, values))
+    total, rest = sum(counts), first.shape[1:]
     if total * first.itemsize > SMALL_SAMPLE * len(values):
         return None
     # cat skips an empty one-axis tensor, whatever the rank of the others.
-    if rest and not counts.all() and len({value.ndim for value in values}) > 1:
+    if rest and not all(counts) and len({value.ndim for value in values}) > 1:
         return None
     flat = scratch(total, first.dtype)
     try:
         torch.cat(values, out=flat.view(-1, *rest) if rest else flat)  # type: ignore[arg-type]
     except RuntimeError:
         return None
-    sizes = counts[None]
+    sizes = [counts]
     if rest:
-        sizes = np.array([[0], *zip(rest)], np.int64).repeat(len(values), 1)
-        sizes[0] = counts // rest.numel()
+        row = rest.numel()
+        sizes = [[count // row for count in counts], *([size] * len(values) for size in rest)]
     return Arrays(column, sizes, first.dtype, pieces=list(values), flat=flat)
 
 
@@ -353,18 +370,20 @@ def _ndarrays(column: Column, spec: ArraySpec) -> Arrays | None:
 def _of_one_dtype(
     column: Column, spec: ArraySpec, shapes: Sequence[Sequence[int]], dtype: torch.dtype
 ) -> Arrays | None:
-    if len(set(map(len, shapes))) > 1:
+    try:
+        sizes = sizes_of(shapes)
+    except ValueError:
         return None
     target, pieces = spec.dtype or dtype, list(column.values)
-    return Arrays(column, sizes_of(shapes), target, pieces=pieces, needs_cast=target is not dtype)
+    return Arrays(column, sizes, target, pieces=pieces, needs_cast=target is not dtype)
 
 
 def _lists(column: Column, spec: ArraySpec) -> Arrays | None:
     values = column.values
     exact = python_numbers.read_integers(values) if any(values) else None
     if exact is not None:
-        warn_if_rounded(column, exact, spec)
-        sizes = np.fromiter(map(len, values), np.int64, len(values))[None]
+        _warn_if_rounded(column, exact, spec)
+        sizes: Sizes = [list(map(len, values))]
     else:
         shapes, rows = zip(*map(python_numbers.flatten, values, range(len(values))))
         if len(set(map(len, shapes))) > 1 or not any(rows):
@@ -382,29 +401,31 @@ def _numbers(column: Column, spec: ArraySpec) -> Arrays | None:
     except python_numbers.NotNumbers:
         return None
     flat = dtypes.cast(exact, spec.dtype or exact.dtype)
-    sizes = np.zeros((0, len(column.values)), np.int64)
-    return None if flat is None else Arrays(column, sizes, flat.dtype, flat=flat)
+    return None if flat is None else Arrays(column, [], flat.dtype, flat=flat)
 
 
 def read_numbers(column: Column, rows: Any, spec: ArraySpec, *, single: bool) -> Tensor:
-    flat, wider = python_numbers.read(rows, spec.dtype, single=single)
-    warn_if_rounded(column, flat, spec, wider)
+    try:
+        flat = python_numbers.read(rows, spec.dtype, single=single)
+    except python_numbers.Rounded as error:
+        fact = error.fact
+        raise column.make_error(
+            DtypeMismatchError,
+            _ROUNDS,
+            column.describe_samples([error.position], lambda _: fact),
+            advice=f"Give its rule dtype={error.wider}, or dtype=torch.float32 to round them.",
+            fixes={KEEP_EXACT: {"dtype": error.wider}},
+        ) from None
+    _warn_if_rounded(column, flat, spec)
     return flat
 
 
-def warn_if_rounded(
-    column: Column, flat: Tensor, spec: ArraySpec, wider: torch.dtype | None = None
-) -> None:
-    """Warn if float32 changes a number. `wider` is given if reading has already rounded one."""
-    is_nested = column.context.outer is not None
+def _warn_if_rounded(column: Column, flat: Tensor, spec: ArraySpec) -> None:
     # Inside `Each` and `Maybe`, a dtype may have been given only for the sake of empty batches.
-    if is_nested and spec.dtype is torch.float32 and not flat.is_complex():
+    if column.context.outer is not None and spec.dtype is torch.float32 and not flat.is_complex():
         moved = (flat.float().double() - flat.double()).abs()
-        wider = torch.float64 if ((moved > 0.5) & moved.isfinite()).any() else None
-    if wider is not None:
-        rounded = dtypes.name(spec.dtype or flat.dtype)
-        fact = f"{rounded} rounds some Python numbers by more than 0.5"
-        column.warn(fact, {"To keep them exact": {"dtype": wider}})
+        if ((moved > 0.5) & moved.isfinite()).any():
+            column.warn(_ROUNDS, {KEEP_EXACT: {"dtype": torch.float64}})
 
 
 def stack_quickly(column: Column, rule: Any) -> Tensor | None:

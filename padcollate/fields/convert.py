@@ -29,6 +29,7 @@ from padcollate.structure.kinds import (
 )
 
 _NOT_AN_ARRAY = object()
+_NESTED = "Return list(tensor.unbind()) from the dataset, and give that field the rule Each(Pad())."
 
 
 class _Numbers(NamedTuple):
@@ -232,6 +233,7 @@ def _not_arrays(column: Column, positions: list[int]) -> CollateError:
         "the rule takes dense arrays of numbers",
         column.describe_samples(positions, lambda i: f"has type {type_name(values[i])}"),
         Remedy.KEEP,
+        advice=_NESTED if any(getattr(value, "is_nested", False) for value in values) else None,
         fixes=fixes,
     )
 

@@ -35,6 +35,10 @@ def name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def is_integer(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex or dtype is torch.bool)
+
+
 def as_tensor(value: Tensor | NDArray[Any]) -> Tensor:
     """A tensor of an array's values, copied only where torch cannot share the memory."""
     if isinstance(value, Tensor):
@@ -97,7 +101,7 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor | None:
     if tensor.dtype is dtype:
         return tensor
     if tensor.is_complex() and not dtype.is_complex:
-        return None if tensor.imag.any() else cast(tensor.real, dtype)
+        return None if tensor.imag.any() else cast(tensor.real.contiguous(), dtype)
     result = tensor.to(dtype)
     if not tensor.numel() or tensor.dtype is torch.bool:
         return result

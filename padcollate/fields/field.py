@@ -23,7 +23,6 @@ from padcollate.fields.arrays import (
     ArraySpec,
     Dim,
     Pattern,
-    Sizes,
     read_plain,
     stack_quickly,
     suggested_dim,
@@ -180,13 +179,12 @@ class Field:
     @property
     def shapes(self) -> list[tuple[int, ...]]:
         """The shape of each sample, as a list of tuples."""
-        return list(map(tuple, self._validated().sizes.T.tolist()))
+        return self._validated().shapes()
 
     def lengths(self, dim: int = 0) -> list[int]:
         """Return each sample's size on the axis `dim`, as a list."""
         arrays = self._validated()
-        lengths: list[int] = arrays.sizes[self._axes(arrays, dim)[0]].tolist()
-        return lengths
+        return list(arrays.sizes[self._axes(arrays, dim)[0]])
 
     def varying_axes(self) -> list[int]:
         """Return the axes whose size differs between the samples of this batch."""
@@ -265,11 +263,12 @@ class Field:
         axes = self._axes(arrays, dim)
         kind: type[PaddedBatch] = _with_layout(PaddedBatch, axes, side)
         arrays.require_equal(axes)
-        widths = {axis: int(np.maximum.reduce(arrays.sizes[axis])) for axis in axes}
-        for axis, width in {} if size is None else _per_axis(axes, size).items():
-            if widths[axis] > width:
-                raise self._too_long(axis, width)
-            widths[axis] = width
+        widths = {axis: max(arrays.sizes[axis]) for axis in axes}
+        if size is not None:
+            for axis, width in _per_axis(axes, size).items():
+                if widths[axis] > width:
+                    raise self._too_long(axis, width)
+                widths[axis] = width
         data = padding.pad(arrays, widths, check_pad_value(value), side == "left")
         return kind(data, arrays.lengths(axes[0] if isinstance(dim, int) else axes))
 
@@ -283,7 +282,7 @@ class Field:
         check_choice("keep", keep, ("start", "end"))
         arrays = self._validated()
         limits = _per_axis(self._axes(arrays, dim), size)
-        if all(arrays.sizes[axis].max() <= limit for axis, limit in limits.items()):
+        if all(max(arrays.sizes[axis]) <= limit for axis, limit in limits.items()):
             return self
         field = field_of(self._column, self._rule or ArraySpec())
         field._arrays = arrays.truncated(limits, keep == "end")
@@ -316,7 +315,7 @@ class Field:
     def _joined(self, arrays: Arrays, axis: int) -> Tensor:
         arrays.require_equal((axis,))
         shape = arrays.shape(0)
-        shape[axis] = int(arrays.sizes[axis].sum())
+        shape[axis] = sum(arrays.sizes[axis])
         if arrays.needs_torch_ops:
             self._column.check_size(shape, arrays.dtype)
             return torch.cat(arrays.pieces(), axis)
@@ -373,26 +372,33 @@ def validate_arrays(column: Column, spec: ArraySpec) -> Arrays:
     except python_numbers.NotNumbers as error:
         raise _unreadable(column, error) from None
     if spec.shape is not None:
-        _require_shape(column, arrays.sizes, spec.shape)
+        _require_shape(arrays, spec.shape)
     return arrays
 
 
-def _require_shape(column: Column, sizes: Sizes, pattern: Pattern) -> None:
-    fits = np.full(sizes.shape[1], len(sizes) == len(pattern))
-    for found, wanted in zip(sizes, pattern):
-        if wanted is not None:
-            fits &= found == wanted
-    if not fits.all():
-        odd = np.flatnonzero(~fits).tolist()
-        freed = tuple(p if (found == p).all() else None for found, p in zip(sizes, pattern))
-        raise column.make_error(
-            ShapeMismatchError,
-            f"the rule asks for shape={pattern}",
-            column.describe_samples(odd, lambda i: f"has {sizes[:, i].tolist()}"),
-            Remedy.SCAN,
-            advice="Fix those samples, or put None in shape for each axis that may vary.",
-            fixes={"If that axis varies": {"shape": freed}},
-        )
+def _require_shape(arrays: Arrays, pattern: Pattern) -> None:
+    # The pattern, with None for each size that some sample lacks.
+    freed = tuple(
+        wanted if sizes.count(wanted or 0) == arrays.count else None
+        for sizes, wanted in zip(arrays.sizes, pattern)
+    )
+    if arrays.rank == len(pattern) and freed == pattern:
+        return
+    shapes = arrays.shapes()
+    odd = [position for position, shape in enumerate(shapes) if not fits_pattern(shape, pattern)]
+    raise arrays.column.make_error(
+        ShapeMismatchError,
+        f"the rule asks for shape={pattern}",
+        arrays.column.describe_samples(odd, lambda i: f"has {list(shapes[i])}"),
+        Remedy.SCAN,
+        advice="Fix those samples, or put None in shape for each axis that may vary.",
+        fixes={"If that axis varies": {"shape": freed}},
+    )
+
+
+def fits_pattern(shape: Sequence[int], pattern: Pattern) -> bool:
+    sizes_fit = all(wanted in (None, size) for size, wanted in zip(shape, pattern))
+    return sizes_fit and len(shape) == len(pattern)
 
 
 def _unreadable(column: Column, error: python_numbers.NotNumbers) -> CollateError:

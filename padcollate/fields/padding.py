@@ -17,9 +17,9 @@ from torch import Tensor
 
 from padcollate.errors import DtypeMismatchError
 from padcollate.fields import dtypes
-from padcollate.fields.arrays import SMALL_SAMPLE, Arrays
+from padcollate.fields.arrays import FEW_SAMPLES, SMALL_SAMPLE, Arrays, Sizes
 from padcollate.fields.column import Column
-from padcollate.memory.views import are_plain_bytes, numpy_view, pad_bytes
+from padcollate.memory.views import are_plain_bytes, copy_to_rows, numpy_view
 from padcollate.results.base import filler
 
 PadValue = complex | Literal["min", "edge", "wrap"]
@@ -30,7 +30,7 @@ _TINY = 2 * 1024
 # An output this size stays in cache, where one fill is cheaper than a fill per sample.
 _CACHED = 1024 * 1024
 
-_DLPACK_DTYPES = (
+_DLPACK_DTYPES = {
     torch.float32,
     torch.float64,
     torch.float16,
@@ -38,7 +38,7 @@ _DLPACK_DTYPES = (
     torch.int32,
     torch.int16,
     torch.uint8,
-)
+}
 
 
 def check_number(name: str, value: Any) -> complex:
@@ -79,8 +79,11 @@ def pad(arrays: Arrays, widths: Mapping[int, int], value: PadValue, left: bool) 
     if value == "min" and arrays.dtype.is_complex:
         reason, fixes = "complex numbers have no minimum", {"To pad with zero": {"value": 0}}
         raise arrays.column.make_error(DtypeMismatchError, reason, fixes=fixes)
-    shape = [widths.get(axis, size) for axis, size in enumerate(arrays.shape(0))]
+    shape = [widths.get(axis, sizes[0]) for axis, sizes in enumerate(arrays.sizes)]
     out = arrays.column.allocate((arrays.count, *shape), arrays.dtype, arrays.device)
+    all_fill_their_rows = all(min(arrays.sizes[axis]) == widths[axis] for axis in widths)
+    if all_fill_their_rows and arrays.write_end_to_end(out):
+        return out
     if isinstance(value, str):
         _extend(out, arrays, list(widths), value, left)
     else:
@@ -89,31 +92,44 @@ def pad(arrays: Arrays, widths: Mapping[int, int], value: PadValue, left: bool) 
 
 
 def _pad_with(out: Tensor, arrays: Arrays, axes: list[int], fill: Tensor, left: bool) -> None:
+    lengths = [arrays.sizes[axis] for axis in axes]
     if arrays.needs_torch_ops:
-        _place(out, arrays.pieces(), axes, arrays.sizes[axes], fill.to(out.device), left)
-        return
-    target, filling = numpy_view(out), _as_array(fill)
-    if arrays.flat is not None and axes == [0]:
-        _place_joined(target, numpy_view(arrays.flat), arrays.sizes[0], filling, left)
-        return
-    pieces, lengths = arrays.pieces(), arrays.sizes[axes]
-    if isinstance(pieces[0], np.ndarray):
-        _place(target, pieces, axes, lengths, filling, left)
-    elif out.nbytes > SMALL_SAMPLE * len(pieces) and out.dtype in _DLPACK_DTYPES:
-        if axes == [0] and not any(filling.tobytes()) and are_plain_bytes(pieces):
-            pad_bytes(out, pieces, left)
+        _place(out, arrays.pieces(), axes, lengths, fill.to(out.device), left)
+    elif arrays.flat is not None and axes == [0]:
+        _place_joined(numpy_view(out), numpy_view(arrays.flat), lengths[0], _as_array(fill), left)
+    elif type((pieces := arrays.pieces())[0]) is np.ndarray:
+        _place(numpy_view(out), pieces, axes, lengths, _as_array(fill), left)
+    else:
+        _pad_tensors(out, pieces, axes, lengths, fill, left)
+
+
+def _pad_tensors(
+    out: Tensor, pieces: list[Tensor], axes: list[int], lengths: Sizes, fill: Tensor, left: bool
+) -> None:
+    are_large = out.nbytes > SMALL_SAMPLE * len(pieces)
+    is_common_dtype = out.dtype in _DLPACK_DTYPES
+    goes_one_by_one = is_common_dtype and (are_large or len(pieces) <= FEW_SAMPLES)
+    if goes_one_by_one and axes == [0] and are_plain_bytes(pieces):
+        is_zero = _is_zero(fill)
+        if out.nbytes <= _CACHED:
+            copy_to_rows(out.zero_() if is_zero else out.fill_(fill), pieces, left, zero_rest=False)
             return
+        if is_zero:
+            copy_to_rows(out, pieces, left, zero_rest=True)
+            return
+    if are_large and is_common_dtype:
         # DLPack lets NumPy view the memory, and NumPy's memcpy is faster than torch's copy.
         views = [np.from_dlpack(piece.resolve_neg()) for piece in pieces]
-        _place(target, views, axes, lengths, filling, left)
-    elif out.nbytes > SMALL_SAMPLE * len(pieces) or len(axes) > 1:
+        _place(numpy_view(out), views, axes, lengths, _as_array(fill), left)
+    elif are_large or len(axes) > 1:
         _place(out, pieces, axes, lengths, fill, left)
     else:
-        joined = numpy_view(torch.cat(pieces, axes[0]).contiguous())
+        target, joined = numpy_view(out), numpy_view(torch.cat(pieces, axes[0]).contiguous())
         if axes == [0]:
-            _place_joined(target, joined, lengths[0], filling, left)
+            _place_joined(target, joined, lengths[0], _as_array(fill), left)
         else:
-            _place(target, _split(joined, axes[0], lengths[0]), axes, lengths, filling, left)
+            views = _split(joined, axes[0], lengths[0])
+            _place(target, views, axes, lengths, _as_array(fill), left)
 
 
 @functools.lru_cache(maxsize=256)
@@ -122,15 +138,21 @@ def _as_array(fill: Tensor) -> NDArray[Any]:
     return numpy_view(fill)
 
 
-def _split(joined: NDArray[Any], axis: int, lengths: NDArray[np.int64]) -> list[NDArray[Any]]:
-    lead, sizes = (slice(None),) * axis, lengths.tolist()
+@functools.lru_cache(maxsize=256)
+def _is_zero(fill: Tensor) -> bool:
+    """Whether all its bits are, which those of -0.0 are not."""
+    return not any(_as_array(fill).tobytes())
+
+
+def _split(joined: NDArray[Any], axis: int, sizes: Sequence[int]) -> list[NDArray[Any]]:
+    lead = (slice(None),) * axis
     return [joined[(*lead, slice(end - n, end))] for n, end in zip(sizes, accumulate(sizes))]
 
 
 def _place_joined(
     target: NDArray[Any],
     source: NDArray[Any],
-    lengths: NDArray[np.int64],
+    lengths: Sequence[int],
     fill: NDArray[Any],
     left: bool,
 ) -> None:
@@ -139,11 +161,11 @@ def _place_joined(
         return
     if source.nbytes > _TINY * len(lengths):
         pieces = _split(source.reshape(-1, *target.shape[2:]), 0, lengths)
-        _place(target, pieces, (0,), lengths[None], fill, left)
+        _place(target, pieces, (0,), [lengths], fill, left)
         return
     margins, filling = _quickest_fill(target, fill)
     margins[...] = filling
-    real = _masks(target.shape[1], left)[lengths]
+    real = _masks(target.shape[1], left)[np.array(lengths)]
     if target.ndim > 2:
         # View each row as one item, so that it is copied whole.
         row = np.dtype((np.void, target[0, 0].nbytes))
@@ -175,7 +197,7 @@ def _place(
     out: Any,
     samples: Sequence[Any],
     axes: Sequence[int],
-    lengths: NDArray[np.int64],
+    lengths: Sizes,
     fill: Any,
     left: bool,
 ) -> None:
@@ -185,14 +207,14 @@ def _place(
     if prefilled:
         margins[...] = fill
     if list(axes) == [0] and not left:  # the most common case, with the cheapest indexing
-        for row, (sample, size) in enumerate(zip(samples, lengths[0].tolist())):
+        for row, (sample, size) in enumerate(zip(samples, lengths[0])):
             out[row, :size] = sample
             if not prefilled:
                 margins[row, size:] = fill
         return
     index: list[Any] = [slice(None)] * out.ndim
     shape = out.shape
-    for row, (sample, sizes) in enumerate(zip(samples, lengths.T.tolist())):
+    for row, (sample, sizes) in enumerate(zip(samples, zip(*lengths))):
         where = index.copy()
         where[0] = row
         for axis, size in zip(axes, sizes):

@@ -32,6 +32,10 @@ class TooLarge(NotNumbers):
     """A number that the dtype cannot hold. `wider`, if any, is a dtype to offer."""
 
 
+class Rounded(NotNumbers):
+    """A float that float32 would change by more than 0.5, as it does a timestamp."""
+
+
 def flatten(value: Any, position: int = 0) -> tuple[tuple[int, ...], list[Any]]:
     """The shape and items of a number or a rectangular list."""
     if not isinstance(value, list | tuple):
@@ -97,31 +101,28 @@ def _pack_rows(rows: Sequence[list[Any]]) -> NDArray[np.int64]:
     return values
 
 
-def read(
-    rows: Sequence[list[Any]], wanted: torch.dtype | None, *, single: bool
-) -> tuple[torch.Tensor, torch.dtype | None]:
+def read(rows: Sequence[list[Any]], wanted: torch.dtype | None, *, single: bool) -> torch.Tensor:
     """Return all the rows' numbers, concatenated, in a dtype that suits them all.
 
     Floats become float32 if `single`, and float64 otherwise. With a `wanted` dtype they stay
-    float64, so that the caller's cast is the only rounding. If float32 changed a value by more than
-    0.5, the second result is a dtype that would not have.
+    float64, so that the caller's cast is the only rounding.
     """
     if (integers := read_integers(rows)) is not None:
-        return integers, None
+        return integers
     types = set(map(type, chain.from_iterable(rows)))
     if not all(map(_is_number, types)):
         position, item = _first(rows, lambda item: not _is_number(type(item)))
         raise NotNumbers(position, f"holds a {type(item).__name__} where a number should be")
     exact = _read_as(_storage(types, wanted), rows, types)
     if exact.dtype.kind not in "fc":
-        return dtypes.as_tensor(exact), None
-    values, wider = exact, None
+        return dtypes.as_tensor(exact)
+    values = exact
     if wanted is None and _narrows(types, single) and not _needs_double(rows, types):
-        values, wider = _narrowed(exact, rows)
+        values = _narrowed(exact, rows)
     may_round = wanted is not None and (wanted.is_floating_point or wanted.is_complex)
     if not may_round and _has_integers(types):
         _check_integers(values, exact, rows)
-    return dtypes.as_tensor(values), wider
+    return dtypes.as_tensor(values)
 
 
 def _read_as(dtype: np.dtype[Any], rows: Sequence[list[Any]], types: Set[type]) -> NDArray[Any]:
@@ -205,20 +206,21 @@ def _overflows(item: Any, dtype: np.dtype[Any]) -> bool:
     return False
 
 
-def _narrowed(
-    exact: NDArray[Any], rows: Sequence[list[Any]]
-) -> tuple[NDArray[Any], torch.dtype | None]:
+def _narrowed(exact: NDArray[Any], rows: Sequence[list[Any]]) -> NDArray[Any]:
     with np.errstate(over="ignore", invalid="ignore"):
         values = exact.astype(_SINGLE[exact.dtype.name])
         moved = np.abs(values - exact) > 0.5
     if not moved.any():
-        return values, None
+        return values
     lost = np.isinf(values) & np.isfinite(exact)
     if lost.any():
         index = int(lost.argmax())
         fact = f"holds {exact[index]}, too large for {values.dtype}"
         raise TooLarge(_row_of(index, rows), fact, wider=_if_exact(exact, rows))
-    return values, dtypes.from_numpy(exact.dtype)
+    _check_integers(values, exact, rows)
+    index = int(moved.argmax())
+    fact = f"holds {exact[index]}, which would become {values[index].item()}"
+    raise Rounded(_row_of(index, rows), fact, wider=dtypes.from_numpy(exact.dtype))
 
 
 def _check_integers(values: NDArray[Any], exact: NDArray[Any], rows: Sequence[list[Any]]) -> None:

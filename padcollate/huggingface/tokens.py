@@ -88,7 +88,10 @@ def _choice_count(ids: Column) -> int:
         )
     counts = [shape[0] if len(shape) == 2 else 1 for shape in shapes]
     if len(set(counts)) > 1:
-        advice = "Give all samples the same number, since a model could pick a padded choice."
+        advice = (
+            "Give all samples the same number, since a model could pick a padded choice. For a "
+            f"model of your own, batch any number with Collate({{{ids.path[0]!r}: Each(Pad())}})."
+        )
         reason = "the number of choices differs"
         raise ids.mismatch(ShapeMismatchError, reason, "choices:", counts, advice=advice)
     return counts[0]

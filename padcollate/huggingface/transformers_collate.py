@@ -255,6 +255,9 @@ class TransformersCollate(OwnCollate):
         options = {"multiple_of": setup.multiple_of, "boundaries": setup.boundaries}
         return {} if setup.padding_free else {key: v for key, v in options.items() if v}
 
+    def _may_draw(self) -> bool:
+        return self._labeller.choice == "mlm" or bool(self._rules)
+
     def _rounds(self) -> bool:
         return bool(self._row_rounding()) or any(
             rounds_sizes(rule) for rule in self._rules.values()

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import Dataset, Subset, TensorDataset
 
 from padcollate._util.formatting import listed
 from padcollate.loading.array_columns import ArrayColumn, SparseRows
@@ -243,3 +243,30 @@ def _torch_stacks_rows() -> bool:
     except TypeError:
         return False
     return True
+
+
+def by_columns(dataset: Any) -> Any:
+    """The dataset with the same batches, read from its columns if it has any."""
+    if has_stock_rows(dataset, Subset):
+        inner = by_columns(dataset.dataset)
+        return dataset if inner is dataset.dataset else Subset(inner, dataset.indices)
+    is_tensors = has_stock_rows(dataset, TensorDataset) and _are_columns(dataset.tensors)
+    if is_tensors or is_stock_table(dataset) or has_stock_rows(dataset, SparseRows):
+        return Columnar(dataset)
+    return dataset
+
+
+def _are_columns(tensors: Sequence[Any]) -> bool:
+    are_tensors = all(isinstance(tensor, Tensor) for tensor in tensors)
+    return are_tensors and len({tensor.size(0) for tensor in tensors}) == 1
+
+
+def is_deterministic(dataset: Any) -> bool:
+    """Whether reading it is known to draw no random numbers."""
+    if has_stock_rows(dataset, Subset):
+        return is_deterministic(dataset.dataset)
+    if has_stock_rows(dataset, Columnar):
+        table = dataset._table
+        is_transformed = is_stock_table(table) and table.format["type"] == "custom"
+        return not is_transformed and not isinstance(dataset._reader, _ByRows)
+    return False

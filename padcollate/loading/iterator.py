@@ -1,5 +1,6 @@
 """One pass of a `Loader`: read each batch, count it, and agree with the other ranks."""
 
+import functools
 import inspect
 import warnings
 import zlib
@@ -8,12 +9,15 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, Subset, get_worker_info
 
 from padcollate._compat import torch_private
 from padcollate._util.generators import KeptGenerators, Seeds, hashed, seed_generators, seeds_for
 from padcollate._util.loader_wrapper import Rewindable
+from padcollate.collate import default_collate
+from padcollate.collate.collator import is_own, may_draw
 from padcollate.frameworks import accelerate, lightning
+from padcollate.loading.columnar import by_columns, is_deterministic
 from padcollate.loading.meeting import meeting_for
 from padcollate.loading.progress import Progress
 from padcollate.sampling.ranks import process_group
@@ -36,6 +40,8 @@ class Reader:
         self._generator = torch.Generator()
         # How many times it has started. Each start takes persistent workers from the one before.
         self.starts = 0
+        # Whether reading and collating may draw random numbers.
+        self.may_draw = True
 
     def start(
         self, loader: Any, batches: Iterator[Any], seed: int, **changed: Any
@@ -43,13 +49,15 @@ class Reader:
         """The batches with these indices. `seed` becomes the workers' own."""
         self.starts += 1
         options = {name: changed.get(name, getattr(loader, name)) for name in _READING}
+        reading = _by_columns(options)
+        self.may_draw = may_draw(reading["collate_fn"]) or not is_deterministic(reading["dataset"])
         if not loader.num_workers and not loader.pin_memory:
             # torch's iterator would take as long as the seeding does.
-            fetch = torch_private.map_fetcher(options["dataset"], options["collate_fn"])
+            fetch = torch_private.map_fetcher(reading["dataset"], reading["collate_fn"])
             return map(fetch, batches)
-        if options != self._options:
+        if options != self._options or not loader.persistent_workers:
             self._loader = DataLoader(
-                batch_sampler=self._source, generator=self._generator, **options
+                batch_sampler=self._source, generator=self._generator, **reading
             )
             self._options = options
         self._source.batches = batches
@@ -62,6 +70,24 @@ class Reader:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Reader, ()  # a copy starts its own workers
+
+
+def _by_columns(options: dict[str, Any]) -> dict[str, Any]:
+    """A DataLoader's options, with a dataset that reads whole columns if it and the collate can."""
+    dataset, collate = options["dataset"], options["collate_fn"]
+    # A user's function or subclass may need a list of samples.
+    is_ours = collate is default_collate or is_own(collate)
+    if not is_ours or (columnar := by_columns(dataset)) is dataset:
+        return options
+    start = functools.partial(start_worker, dataset, options["worker_init_fn"])
+    return options | {"dataset": columnar, "worker_init_fn": start}
+
+
+def start_worker(dataset: Any, worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
+    """Let the user's code find its own dataset in `get_worker_info()`."""
+    object.__setattr__(get_worker_info(), "dataset", dataset)
+    if worker_init_fn is not None:
+        worker_init_fn(worker)
 
 
 class _Source:
@@ -258,7 +284,7 @@ class LoaderIterator(PassIterator):
         if self._batches is None or has_lost_workers:
             self._batches = self._start_reading()
         try:
-            if loader.num_workers:
+            if loader.num_workers or not self._may_draw:
                 batch = next(self._batches)
             else:
                 with KeptGenerators():  # the training loop's are left as they were
@@ -293,6 +319,7 @@ class LoaderIterator(PassIterator):
             indices = (SeededIndices(batch, seeds_for(key, step)) for step, batch in numbered)
         batches: Iterator[Batch] = loader._reader.start(loader, indices, seeds_for(key, -1)[0])
         self._key = key
+        self._may_draw = loader._reader.may_draw
         self._start = loader._reader.starts
         return batches
 

@@ -277,7 +277,8 @@ def _struct_columns(column: Any) -> dict[Any, Any]:
 
 def _gatherer(column: Any, feature: Any, form: Format) -> Gather:
     kind, _ = innermost(column.type)
-    if kind in _DTYPES:
+    # An extension type that is defined in Python cannot be hashed.
+    if not isinstance(kind, pa.BaseExtensionType) and kind in _DTYPES:
         return functools.partial(_numbers, ArrowColumn(column), _DTYPES[kind], form)
     is_text = column.type in (pa.string(), pa.large_string())
     if is_text and form != "numpy" and (feature is None or type(feature).__name__ == "Value"):

@@ -5,6 +5,7 @@
 
 import ctypes
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ _copy: Any = ctypes.cast(
     ctypes.memmove,
     ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t),
 )
+_NBYTES = operator.attrgetter("nbytes")
 
 
 class _Interface:
@@ -73,21 +75,21 @@ def copy_from_address(out: Tensor, address: int) -> None:
 
 
 def are_plain_bytes(tensors: Sequence[Tensor]) -> bool:
-    """Whether the memory of each of these real CPU tensors is just its values, in order."""
-    is_plain = set(map(type, tensors)) == {Tensor} and all(map(Tensor.is_contiguous, tensors))
-    return is_plain and not any(map(Tensor.is_neg, tensors))
+    """Whether the memory of each of these plain, real CPU tensors is just its values, in order."""
+    return all(map(Tensor.is_contiguous, tensors)) and not any(map(Tensor.is_neg, tensors))
 
 
-def pad_bytes(out: Tensor, samples: Sequence[Tensor], left: bool) -> None:
-    """Copy each sample, which `are_plain_bytes`, to its row of `out`, and zero the rest."""
-    row, width = _address(out), out.nbytes // len(samples)
-    for sample in samples:
-        size = sample.nbytes
-        if size > width:
-            raise ValueError(f"A sample of {size} bytes does not fit a row of {width}.")
-        if size:
-            ctypes.memmove(row + (width - size) * left, _address(sample), size)
-        ctypes.memset(row + size * (not left), 0, width - size)
+def copy_to_rows(out: Tensor, samples: Sequence[Tensor], left: bool, *, zero_rest: bool) -> None:
+    """Copy each sample, which `are_plain_bytes`, to the start or the end of its row of `out`."""
+    row, width = out.data_ptr(), out.nbytes // len(samples)
+    # Only long copies are worth releasing the GIL for.
+    copy = ctypes.memmove if zero_rest else _copy
+    for address, size in zip(map(Tensor.data_ptr, samples), map(_NBYTES, samples)):
+        if size > width or (size and not (address and row)):
+            raise ValueError(f"A sample of {size} bytes cannot be copied to a row of {width}.")
+        copy(row + width - size if left else row, address, size)
+        if zero_rest:
+            ctypes.memset(row if left else row + size, 0, width - size)
         row += width
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from padcollate._compat.torch_private import needs_torch_ops
 from padcollate.errors import DtypeMismatchError, ShapeMismatchError
+from padcollate.results.base import sample_axes
 
 
 def can_read(lengths: Tensor) -> bool:
@@ -25,6 +26,29 @@ def check_tensor(output: Any, least_axes: int) -> None:
         raise ShapeMismatchError(
             f"The output has shape {list(output.shape)}, with no axis left for the samples' "
             "lengths. An output that is already pooled needs no with_data."
+        )
+
+
+def axes_in(
+    shape: Sequence[int], axes: tuple[int, ...], dim: int | Sequence[int] | None
+) -> tuple[int, ...]:
+    """The varying axes of output samples that have this shape. In the input they were `axes`."""
+    if dim is None and max(axes) >= len(shape):
+        raise ShapeMismatchError(
+            f"The varying axis was axis {max(axes)} of a sample, and in the output a sample has "
+            f"shape {list(shape)}. Say where it is now, as in dim=-1."
+        )
+    return sample_axes(axes if dim is None else dim, len(shape))
+
+
+def check_no_new_channels(data: Tensor, output: Tensor) -> None:
+    """An embedding puts its new axis last. Other layers differ, and sizes may agree by chance."""
+    are_token_ids = data.dtype in (torch.int32, torch.int64)
+    if data.ndim == 2 and output.ndim > 2 and not are_token_ids:
+        raise ShapeMismatchError(
+            f"The batch was [B, time], and the output has shape {list(output.shape)}, so its "
+            "channels may come before time or after it. Say where time is: dim=-1 after a "
+            "convolution, or dim=0 after a linear or recurrent layer."
         )
 
 

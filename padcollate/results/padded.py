@@ -110,10 +110,11 @@ class PaddedBatch(Result, _Padded):  # type: ignore[misc]
                 is refused for a batch that is padded on the left.
             dim: Where the padded axis is in the output, counting a sample's axes as `Pad` does.
                 By default it has the same number from the front, so give it if the model has put
-                channels before it.
+                channels before it. It is required if waveforms, or any other `[B, time]` data but
+                token ids, have gained an axis and there are no new lengths.
         """
         outputs.check_tensor(output, 2)
-        axes = sample_axes(self.axes if dim is None else dim, output.ndim - 1)
+        axes = outputs.axes_in(output.shape[1:], self.axes, dim)
         if output.shape[0] != self.data.shape[0] or len(axes) != len(self.axes):
             raise ShapeMismatchError(
                 f"The batch has {self.data.shape[0]} samples with {len(self.axes)} padded axes, "
@@ -126,6 +127,8 @@ class PaddedBatch(Result, _Padded):  # type: ignore[misc]
             raise outputs.resized(before, after, "pad on the right: here padding shifts the result")
         if before != after and lengths is None:
             raise outputs.resized(before, after, "pass the new lengths")
+        if dim is None and lengths is None:
+            outputs.check_no_new_channels(self.data, output)
         lengths = self.lengths if lengths is None else outputs.as_lengths(lengths, self.lengths)
         if dim is None and len(axes) == 1 and before != after:
             outputs.check_axis(self.lengths, before[0], lengths, output.shape[1:], axes[0])
@@ -230,7 +233,7 @@ class RaggedBatch(Result, _Ragged):  # type: ignore[misc]
         size. It is otherwise as `PaddedBatch.with_data`.
         """
         outputs.check_tensor(output, 1)
-        axes = sample_axes(self.axes if dim is None else dim, output.ndim)
+        axes = outputs.axes_in(output.shape, self.axes, dim)
         before, after = self.values.shape[self.axes[0]], output.shape[axes[0]]
         if before != after and lengths is None:
             raise outputs.resized([before], [after], "pass the new lengths")

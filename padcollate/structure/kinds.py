@@ -158,6 +158,8 @@ def type_name(value: Any) -> str:
     name = type(value).__name__
     if isinstance(value, list | tuple) and value and not hasattr(value, "_fields"):
         name += f" of {' and '.join(sorted({type(item).__name__ for item in value}))}"
+    elif isinstance(value, torch.Tensor) and (value.is_nested or value.is_quantized):
+        name = f"{'nested' if value.is_nested else 'quantized'} {name}"
     elif isinstance(value, np.ndarray) and value.dtype.kind not in "biufc":
         name += f" of {value.dtype}"
     return shortened(name, 80)

@@ -217,9 +217,9 @@ def test_wide_and_tall_images_give_rows_of_sizes_that_keep_a_budget():
         torch.empty(1, *[(100, 400), (400, 100)][n % 2], dtype=torch.uint8) for n in range(128)
     ]
     report = pc.check_dataset(images)
-    with pytest.warns(UserWarning, match="per_axis=True"):
-        assert set(report.lengths()) == {40_000}
-    for batch in pc.BucketBatchSampler(report.lengths(per_axis=True), budget=160_000):
+    assert report.lengths().tolist() == [list(image.shape[1:]) for image in images]
+    assert pc.check_dataset([[1], [2, 3]]).lengths(per_axis=True).tolist() == [[1], [2]]
+    for batch in pc.BucketBatchSampler(report.lengths(), budget=160_000):
         assert pc.Pad(dim=(1, 2))([images[index] for index in batch]).data.numel() <= 160_000
     assert report.to_dict()["fields"][0]["padding"] == {"random": 0.75, "bucketed": 0}
 

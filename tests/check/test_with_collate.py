@@ -140,3 +140,16 @@ def test_a_missing_label_is_found_though_both_fields_are_padded():
     dataset[19]["labels"].pop()
     (problem,) = pc.check_dataset(dataset, collate=pc.Pad(dim=0)).problems
     assert (problem.kind, problem.indices) == ("length", [19])
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_frame_labels_are_compared_with_the_features_that_the_collate_makes(is_wrapped):
+    transform = pc.audio.LogMel(8000, n_fft=256, hop_length=80, n_mels=20)
+    clips = [torch.zeros(20_000 + 400 * index) for index in range(40)]
+    samples = [{"audio": x, "frames": [1] * transform.num_frames(len(x))} for x in clips]
+    collate = pc.Collate({"audio": pc.audio.PadFeatures(transform), "frames": "pad"})
+    given = (lambda batch: collate(batch)) if is_wrapped else collate
+    assert pc.check_dataset(samples, collate=given).ok
+    del samples[17]["frames"][-200:]
+    (problem,) = pc.check_dataset(samples, collate=given).problems
+    assert (problem.kind, problem.field, problem.indices) == ("length", "frames", [17])

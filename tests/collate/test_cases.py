@@ -164,3 +164,31 @@ def test_sparse_samples_come_through_workers_as_one_sparse_batch(collate):
     batches = list(loader)
     assert all(type(b) is torch.Tensor and b.layout is not torch.strided for b in batches)
     assert torch.equal(torch.cat([batch.to_dense() for batch in batches]), dense)
+
+
+def test_timestamps_that_float32_would_merge_need_a_dtype():
+    times = [1700000001.0, 1700000050.0]
+    samples = [{"t": [0.5]}, {"t": times}]
+    with pytest.raises(pc.DtypeMismatchError, match=r"(?s)position 1 holds 1700000001.*dtype="):
+        pc.Collate()(samples)
+    assert pc.Pad(dtype=torch.float64)(samples)["t"].data[1].tolist() == times
+    assert pc.Pad(dtype=torch.float32)(samples)["t"].data[1].tolist() == [1.7e9, 1.7e9]
+
+
+def test_a_dict_inside_the_rules_names_nested_fields():
+    nested = pc.Collate({"a": {"x": pc.Pad(), "b": {"y": "keep"}, "pair": {0: "ragged"}}})
+    assert nested == pc.Collate({"a.x": pc.Pad(), "a.b.y": "keep", ("a", "pair", 0): "ragged"})
+    samples = [{"a": {"x": [1] * n, "b": {"y": n}, "pair": ([n] * n, 0)}} for n in (1, 2)]
+    assert nested(samples)["a"]["x"].data.tolist() == [[1, 0], [1, 1]]
+
+
+def test_samples_with_two_and_three_choices_are_offered_each():
+    with pytest.raises(pc.ShapeMismatchError, match=r"Each\(Pad\("):
+        pc.Collate()([{"input_ids": [[1, 2]] * 2}, {"input_ids": [[1, 2, 3]] * 3}])
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_a_nested_tensor_is_named_as_one():
+    samples = [{"x": torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])}] * 2
+    with pytest.raises(pc.CollateError, match=r"(?s)nested Tensor.*unbind.*Each\(Pad\(\)\)"):
+        pc.Collate()(samples)

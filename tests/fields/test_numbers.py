@@ -14,12 +14,12 @@ TIMES = [1700000000.0, 1700000001.0, 1700000060.0]
 
 @pytest.mark.parametrize("rule", [None, "stack", "ragged", pc.Each("pad")])
 @pytest.mark.parametrize("beside", [TIMES, torch.ones(3)])
-def test_timestamps_that_float32_would_move_get_a_warning_with_a_fix(rule, beside):
+def test_timestamps_that_float32_would_move_are_an_error_with_a_fix(rule, beside):
     wrap = (lambda row: [row]) if isinstance(rule, pc.Each) else (lambda row: row)
     samples = [{"t": wrap(TIMES)}, {"t": wrap(beside)}]
-    with pytest.warns(UserWarning, match=r"(?s)field 't'.*dtype=torch.float64") as caught:
+    with pytest.raises(pc.DtypeMismatchError, match=r"(?s)'t'.*dtype=torch.float64") as caught:
         pc.Collate(rule)(samples)
-    (fix,) = fixes(str(caught[0].message))
+    (fix,) = fixes(str(caught.value))
     first = fix(samples)["t"].unbind()[0]
     assert (first[0] if isinstance(first, list) else first).tolist() == TIMES
 

@@ -458,3 +458,96 @@ def test_a_view_of_a_mapped_array_stays_mapped(mapped, view):
     assert len(again) < 1000
     batch = pc.default_collate(pickle.loads(again).__getitems__([0, -1, 7]))
     assert batch["x"].tolist() == array[[0, -1, 7]].tolist()
+
+
+class Unit(pa.ExtensionType):
+    def __init__(self):
+        super().__init__(pa.int64(), "tests.unit")
+
+    def __arrow_ext_serialize__(self):
+        return b""
+
+    @classmethod
+    def __arrow_ext_deserialize__(cls, storage_type, serialized):
+        return cls()
+
+
+def test_a_column_of_a_type_defined_in_python_is_read_by_rows():
+    table = pa.table({"x": pa.ExtensionArray.from_storage(Unit(), pa.array([4, 5]))})
+    expected = outcome(table.to_pylist(), "Collate()", [[1, 0]])
+    assert outcome(pc.Columnar(table), "Collate()", [[1, 0]]) == expected
+
+
+@pytest.mark.parametrize("value", [2, 2j])
+def test_complex_columns_are_cast_as_their_rows_are(value):
+    rows, code = (
+        TensorDataset(torch.full((2, 3), value, dtype=torch.complex64)),
+        "Pad(size=4, dtype='float32')",
+    )
+    assert outcome(pc.Columnar(rows), code, [[1, 0]]) == outcome(rows, code, [[1, 0]])
+
+
+def epoch_of(loader):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            return list(map(exactly, loader))
+        except pc.CollateError as error:
+            return type(error), re.sub("0x[0-9a-f]+", "", str(error))
+
+
+@given(st.data(), st.booleans())
+def test_make_loader_gives_a_table_the_batches_that_its_rows_give(data, is_subset):
+    table = data.draw(tables().flatmap(formatted))
+    dataset = Subset(table, range(len(table) - 1, -1, -1)) if is_subset else table
+    assume(is_readable(table, [[row] for row in range(len(table))] + [range(len(table))]))
+    collate = paste(data.draw(collates(table.column_names)), Halved=Halved)
+    by_rows = DataLoader(dataset, len(table), collate_fn=collate)
+    assert epoch_of(pc.make_loader(dataset, collate, batch_size=len(table))) == epoch_of(by_rows)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_make_loader_reads_no_row_and_keeps_the_users_dataset(monkeypatch, workers):
+    table = datasets.Dataset.from_dict({"x": [[1, 2], [3], [4]]})
+    pairs = TensorDataset(torch.arange(6).view(3, 2), torch.arange(3))
+    for dataset in (table, pairs):
+        expected = exactly(list(DataLoader(dataset, 2, collate_fn=pc.Collate())))
+
+        def start(worker, dataset=dataset):
+            assert torch.utils.data.get_worker_info().dataset is dataset
+
+        loader = pc.make_loader(dataset, batch_size=2, num_workers=workers, worker_init_fn=start)
+        monkeypatch.setattr(type(dataset), "__getitem__", None)
+        assert exactly(list(loader)) == expected
+        assert loader.dataset is dataset
+
+
+def test_make_loader_honours_a_subclass_a_later_change_and_a_random_transform():
+    class Doubled(TensorDataset):
+        def __getitem__(self, index):
+            return 2 * super().__getitem__(index)[0]
+
+    assert next(iter(pc.make_loader(Doubled(torch.arange(3)), batch_size=3))).tolist() == [0, 2, 4]
+    pairs = TensorDataset(torch.arange(3))
+    loader = pc.make_loader(pairs, batch_size=3)
+    list(loader)
+    pairs.tensors = (torch.ones(3),)
+    assert next(iter(loader))[0].tolist() == [1, 1, 1]
+
+    table = datasets.Dataset.from_dict({"x": range(4)})
+    loader = pc.make_loader(table, batch_size=2)
+    table.set_transform(lambda rows: {"x": torch.rand(len(rows["x"]))})
+    first = [batch["x"].tolist() for batch in loader]
+    loader.set_epoch(0)
+    assert [batch["x"].tolist() for batch in loader] == first
+    assert first[0] != first[1]
+
+
+def test_make_loader_gives_a_users_collate_a_list():
+    class Own(pc.Collate):
+        def __call__(self, samples):
+            return type(samples)
+
+    pairs = TensorDataset(torch.arange(3))
+    for collate in (Own(), lambda samples: type(samples)):
+        assert list(pc.make_loader(pairs, collate, batch_size=3)) == [list]

@@ -131,3 +131,22 @@ print("equal")
 @pytest.mark.integration
 def test_it_compiles_whole_in_a_process_that_has_not_seen_the_new_axis():
     assert python("-c", COMPILED).stdout == "equal\n"
+
+
+def test_waveforms_that_gain_channels_need_dim():
+    batch = pc.Pad()([torch.ones(8), torch.ones(4)])
+    convolved = torch.nn.Conv1d(1, 8, 2, stride=2)(batch.data[:, None])
+    with pytest.raises(pc.ShapeMismatchError, match="dim=-1 after a convolution"):
+        batch.with_data(convolved)
+    shapes = [clip.shape for clip in batch.with_data(convolved, [4, 2], dim=-1).unbind()]
+    assert shapes == [(8, 4), (8, 2)]
+    ids = pc.Pad()([[1] * 8, [1] * 4])
+    assert ids.with_data(torch.nn.Embedding(2, 4)(ids.data)).unbind()[1].shape == (4, 4)
+
+
+@pytest.mark.parametrize(("rule", "classes"), [(pc.Pad(dim=-1), 1), (pc.Ragged(dim=-1), 0)])
+def test_an_output_that_has_lost_an_axis_asks_for_dim(rule, classes):
+    logits = rule([torch.randn(5, 7), torch.randn(5, 3)])
+    with pytest.raises(pc.ShapeMismatchError, match="Say where it is now, as in dim=-1"):
+        logits.with_data(logits[0].argmax(classes))
+    assert list(map(len, logits.with_data(logits[0].argmax(classes), dim=-1).unbind())) == [7, 3]

@@ -46,7 +46,7 @@ class Each(NestingRule):
     For a batch with no items, a function is called with an empty list, and a dict of rules gives a
     dict, or a tuple if its names are 0, 1, 2 and so on. An early warning says so if the function
     cannot handle that, or if your items have another type. Because such a batch needs a `dtype`,
-    `dtype=torch.float32` does not silence the warning about a rounded Python number here.
+    `dtype=torch.float32` warns here if it rounds a Python number by more than 0.5.
 
     Args:
         rule: The rule for the items, or a dict of rules for their fields, as in `Collate`. Give it

@@ -14,7 +14,7 @@ from padcollate.collate.rules.dense import Stack
 from padcollate.collate.rules.joined import Ragged
 from padcollate.errors import CollateError, ShapeMismatchError, StructureMismatchError
 from padcollate.fields import dtypes
-from padcollate.fields.field import Field
+from padcollate.fields.field import Field, fits_pattern
 from padcollate.structure.kinds import is_sparse, type_name
 
 _KEEP = {"To get the values as a list": "keep"}
@@ -67,9 +67,7 @@ class Sparse(Rule):
 def stack_sparse(field: Field, rule: Stack) -> Tensor:
     """Stack sparse tensors. Unlike `Sparse`, it always adds a batch axis."""
     shape, pattern = _common_shape(field), rule.shape
-    if pattern is not None and (
-        len(pattern) != len(shape) or any(p not in (None, s) for p, s in zip(pattern, shape))
-    ):
+    if pattern is not None and not fits_pattern(shape, pattern):
         raise field.error(
             range(len(field.values)),
             f"the rule asks for shape={pattern}",

@@ -14,16 +14,13 @@ from torch.utils.data import get_worker_info
 
 from padcollate._compat import torch_private
 from padcollate._util.generators import KeptGenerators, hashed, seed_generators, seeds_for
-from padcollate.collate import Bucket, Collate, Keep, PackRows, Pad, Ragged, Stack
-from padcollate.collate.collator import rules_of
-from padcollate.loading.iterator import Reader
+from padcollate.collate.collator import may_draw
+from padcollate.loading.iterator import Reader, start_worker
 from padcollate.streams.exchange import NO_BATCH
 from padcollate.streams.reading import Recipe, Seat, ShareReader
 from padcollate.streams.shares import ShareMark
 from padcollate.streams.sightings import Sighting
 from padcollate.structure.kinds import Batch
-
-_PLAIN_RULES = (Bucket, Keep, PackRows, Pad, Ragged, Stack)
 
 
 class Start(NamedTuple):
@@ -63,7 +60,7 @@ class BatchServer:
         if request:
             (self._start,) = request
             self._reader = ShareReader(self.recipe, *self._start[:3])
-            self._may_draw = _may_draw(self.collate)
+            self._may_draw = may_draw(self.collate)
         reader, self._reader = self._reader, None  # after an error it gives no more
         if reader is None or reader.mark.is_last:
             return None
@@ -142,21 +139,10 @@ class Workers:
         return self._received[worker]
 
 
-def _may_draw(collate: Any) -> bool:
-    """Seeding takes a tenth as long as padding a small batch, and the basic rules need none."""
-    if type(collate) is not Collate:
-        return True
-    return not all(type(rule) in _PLAIN_RULES for rule in rules_of(collate))
-
-
 def _unchanged(reply: Any) -> Any:
     return reply
 
 
 def _start_worker(worker: int) -> None:
-    """Let the user's code find its own dataset in `get_worker_info()`."""
     info: Any = get_worker_info()
-    server = info.dataset
-    object.__setattr__(info, "dataset", server.dataset)
-    if server.worker_init_fn is not None:
-        server.worker_init_fn(worker)
+    start_worker(info.dataset.dataset, info.dataset.worker_init_fn, worker)
