@@ -25,6 +25,7 @@ SECTIONS = (
     "audio",
     "seeking",
     "crops",
+    "recordings",
     "bucketing",
     "steps",
     "loader",

@@ -1,15 +1,17 @@
-"""Fine-tune Whisper on a manifest of recordings and their texts, with transformers' Trainer.
+"""Fine-tune Whisper on recordings and their texts, and report its word error rate before and after.
 
     python examples/finetune_whisper.py             # on beeps that it makes
     python examples/finetune_whisper.py train.csv   # on your own
 
-The manifest has a column of paths, such as path or file_name, and one named text, transcript,
-transcription or sentence. A folder stands for the one manifest in it, such as metadata.csv.
-It needs transformers and accelerate, and downloads the model (150 MB).
+Give it a manifest, a folder with one manifest in it, or a datasets table that was saved to disk.
+The texts are in a column named text, transcript, transcription or sentence. It needs transformers
+and accelerate, and downloads the model (150 MB).
 """
 
 import argparse
 import functools
+import operator
+import re
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +28,7 @@ TEXT_COLUMNS = ("text", "transcript", "transcription", "sentence")
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("manifest", nargs="?", type=Path)
+    parser.add_argument("corpus", nargs="?", type=Path)
     parser.add_argument("--model", default="openai/whisper-tiny")
     parser.add_argument("--language", default="en")
     parser.add_argument("--out", type=Path, default=Path("whisper-out"))
@@ -50,12 +52,17 @@ def make_beeps(folder: Path) -> Path:
 
 def open_corpus(source: Path) -> tuple[AudioFiles, str]:
     """The clips that Whisper can take, and the name of their column of texts."""
-    if source.is_dir():
+    corpus: Any = source
+    if (source / "dataset_info.json").exists():
+        import datasets
+
+        corpus = datasets.load_from_disk(source)
+    elif source.is_dir():
         found = [path for path in source.iterdir() if path.suffix in (".csv", ".tsv", ".jsonl")]
         if len(found) != 1:
             raise SystemExit(f"{source} has {len(found)} manifests. Name the one to use.")
-        source = found[0]
-    clips = AudioFiles(source, sample_rate=RATE, mono=True, unreadable="none")
+        corpus = found[0]
+    clips = AudioFiles(corpus, sample_rate=RATE, mono=True, unreadable="none")
     first = next(filter(None, clips), {})
     column = next((name for name in TEXT_COLUMNS if name in first), None)
     if column is None:
@@ -74,9 +81,33 @@ def to_sample(tokenizer: Any, column: str, clip: dict[str, Any]) -> dict[str, An
     return {"input_features": clip["audio"], "labels": tokenizer(f" {clip[column]}").input_ids}
 
 
+def word_errors(reference: list[str], guess: list[str]) -> int:
+    """The fewest words to insert, delete or replace."""
+    costs = list(range(len(guess) + 1))
+    for word in reference:
+        above, costs = costs, [costs[0] + 1]
+        for at, other in enumerate(guess):
+            costs.append(min(above[at] + (word != other), above[at + 1] + 1, costs[at] + 1))
+    return costs[-1]
+
+
+def word_error_rate(model: Any, processor: Any, clips: AudioFiles, column: str) -> float:
+    features = PadFeatures(WhisperLogMel(model.config.num_mel_bins))
+    loader = pc.make_loader(clips.map(operator.itemgetter("audio")), features, batch_size=8)
+    texts = []
+    for audio in pc.prefetch(loader, model.device):
+        ids = model.eval().generate(audio.data, attention_mask=audio.mask(), max_new_tokens=128)
+        texts += processor.batch_decode(ids, skip_special_tokens=True)
+    references, guesses = (
+        [re.findall(r"[\w']+", str(text).lower()) for text in each]
+        for each in (clips.column(column), loader.restore_order(texts))
+    )
+    return sum(map(word_errors, references, guesses)) / max(1, sum(map(len, references)))
+
+
 def main() -> None:
     options = parse_options()
-    clips, column = open_corpus(options.manifest or make_beeps(options.out / "beeps"))
+    clips, column = open_corpus(options.corpus or make_beeps(options.out / "beeps"))
     processor = transformers.AutoProcessor.from_pretrained(options.model)
     model = transformers.WhisperForConditionalGeneration.from_pretrained(options.model)
     if model.generation_config.is_multilingual:
@@ -84,7 +115,11 @@ def main() -> None:
         model.generation_config.language = options.language
         model.generation_config.task = "transcribe"
 
-    samples = clips.map(functools.partial(to_sample, processor.tokenizer, column))
+    train, test = clips, clips
+    if len(clips) >= 20:
+        is_held_out = np.arange(len(clips)) % 10 == 0
+        train, test = clips.select(~is_held_out), clips.select(is_held_out)
+    samples = train.map(functools.partial(to_sample, processor.tokenizer, column))
     features = PadFeatures(WhisperLogMel(model.config.num_mel_bins))
     collate = pc.TransformersCollate(processor, model=model, fields={"input_features": features})
     arguments = transformers.TrainingArguments(
@@ -97,10 +132,14 @@ def main() -> None:
         save_strategy="no",
     )
     trainer = transformers.Trainer(model, arguments, collate, samples, processing_class=processor)
+    before = word_error_rate(model, processor, test, column)
     trainer.train()
+    after = word_error_rate(model, processor, test, column)
     trainer.save_model()
     for entry in trainer.state.log_history[:-1]:
         print(f"epoch {entry['epoch']:.0f}: loss {entry['loss']:.3f}")
+    kind = "training" if test is train else "held-out"
+    print(f"Word error rate on {len(test)} {kind} clips: {before:.1%} before, {after:.1%} after")
     print(f"The model is in {options.out}")
 
 

@@ -1,8 +1,10 @@
-"""What a streaming table of `datasets` does not offer in public. Tests pin all of it."""
+"""What a table of `datasets` does not offer in public. Tests pin all of it."""
 
 import sys
 from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 _NAMES = ("_distributed", "_epoch", "_ex_iterable")
 
@@ -83,3 +85,8 @@ def _check(table: Any) -> None:
             f"padcollate needs IterableDataset.{missing[0]}, which this version of datasets does "
             "not have. Upgrade both."
         )
+
+
+def stored_rows(table: Any) -> Any:
+    """Where the rows of a table on disk lie after select, shuffle or filter. None if in order."""
+    return None if table._indices is None else np.asarray(table._indices.column(0))

@@ -4,8 +4,12 @@ import importlib
 import math
 import operator
 from collections.abc import Collection
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
+
+# True while `check_dataset` reads a sample. A warning about its data is then an error.
+checking_dataset = ContextVar("checking_dataset", default=False)
 
 
 def check_int(name: str, value: Any, *, least: int | None = 1) -> int:

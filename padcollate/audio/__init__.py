@@ -11,7 +11,7 @@ from padcollate.audio.features.spectrogram import (
     Spectrogram,
     WhisperLogMel,
 )
-from padcollate.audio.reading.decode import load
+from padcollate.audio.reading.decode import duration, load
 from padcollate.audio.reading.limits import AudioLimits
 from padcollate.errors import AudioError
 
@@ -27,5 +27,6 @@ __all__ = [
     "SpecAugment",
     "Spectrogram",
     "WhisperLogMel",
+    "duration",
     "load",
 ]

@@ -27,10 +27,10 @@ def check_dataset(
     >>> report.ok, report.problems[0].kind, report.problems[0].indices
     (False, 'size', [9])
 
-    An exception from reading a sample is reported as a problem, and is not raised. Arrays inside
-    lists are checked too, for NaN and for rare differences. The report keeps the samples' shapes
-    and ranges, but not their data. An iterable dataset's samples are numbered in the order in which
-    they arrive.
+    An exception from reading a sample is reported as a problem, and is not raised. So is a warning
+    about a recording, and a cropped one is decoded whole. Arrays inside lists are checked too, for
+    NaN and for rare differences. The report keeps the samples' shapes and ranges, but not their
+    data. An iterable dataset's samples are numbered in the order in which they arrive.
 
     Args:
         dataset: A map-style or iterable dataset. Given a `DataLoader`, it checks its dataset.

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from padcollate._util.checks import checking_dataset
 from padcollate._util.packed import Strings
 from padcollate._util.progress import track
 from padcollate.check.describe import ITEM, Observation, Refusal, Signature, observe
@@ -188,10 +189,18 @@ class _Failed(NamedTuple):
 def _read_indices(dataset: Any, indices: range) -> Iterator[Sample]:
     for index in indices:
         try:
-            sample = dataset[index]
+            sample = _strictly(dataset.__getitem__, index)
         except Exception as error:
             sample = _Failed(error, _file_at(dataset, index))
         yield sample
+
+
+def _strictly(read: Callable[[Any], Sample], argument: Any) -> Sample:
+    token = checking_dataset.set(True)
+    try:
+        return read(argument)
+    finally:
+        checking_dataset.reset(token)
 
 
 def _file_at(dataset: Any, index: int) -> str | None:
@@ -211,7 +220,7 @@ def read_stream(dataset: Any) -> Iterator[Sample]:
     failures = 0
     while failures < _MAX_CONSECUTIVE_FAILURES:
         try:
-            item, failures = next(items), 0
+            item, failures = _strictly(next, items), 0
         except StopIteration:
             return
         except Exception as error:

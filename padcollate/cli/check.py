@@ -25,7 +25,6 @@ from padcollate.audio.corpora.options import ManifestOptions
 from padcollate.audio.reading.damage import Unreadable
 from padcollate.audio.reading.decode import Samples
 from padcollate.audio.reading.limits import AudioLimits
-from padcollate.audio.reading.segments import Window
 from padcollate.check import check_dataset
 from padcollate.check.scan import is_dataset
 from padcollate.errors import AudioError, CollateError, Explanation, Offer
@@ -50,9 +49,9 @@ class Recordings(UncheckedFiles):
         except AudioError as error:
             raise AudioError(_with_flags(Explanation.of(error))) from None
 
-    def _read(self, row: int, window: Window | None = None) -> tuple[Samples, int]:
+    def _read(self, index: int, row: int) -> tuple[Samples, int, dict[str, Any]]:
         try:
-            return super()._read(row, window)
+            return super()._read(index, row)
         except Unreadable as cause:
             if cause.limits is None:
                 raise

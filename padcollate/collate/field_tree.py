@@ -40,7 +40,7 @@ from padcollate.structure.kinds import (
     kind_of_type,
     type_name,
 )
-from padcollate.structure.walk import equal, loose_columns
+from padcollate.structure.walk import equal, loose_columns, path_label
 
 # Puts a list with an entry for each container into the order and length of the batch.
 Arrange = Callable[[list[Any]], list[Any]]
@@ -206,8 +206,22 @@ def _choose_for_arrays(column: Column, default: Rule | None) -> Rule:
     if not is_array and not any(map(has_axes, values)):
         return _STACK
     if default is not None:
+        if default._takes_one_field:
+            _check_is_only_field(column, default)
         return default
     return auto_padding(column) if _has_one_axis(values) else _STACK
+
+
+def _check_is_only_field(column: Column, default: Rule) -> None:
+    context = column.context
+    first = context.notes.setdefault((id(default), context.base), column.path)
+    if first != column.path:
+        name = type(default).__name__
+        raise column.make_error(
+            CollateError,
+            f"{name} has no field's name, and has taken {path_label(first)} already",
+            fixes={"If this field is something else": Pad(dim=-1), "If it is for both": default},
+        )
 
 
 def is_text_array(value: Any) -> bool:

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from padcollate.collate import Collate, Rule
 from padcollate.loading.loader import Loader
-from padcollate.loading.measuring import measure_fields, read_keys
+from padcollate.loading.measuring import check_corpora, measure_fields, read_keys
 from padcollate.loading.rule_rounding import rounding_options
 from padcollate.loading.streaming.loader import stream_loader
 from padcollate.sampling.lengths import Oversized, as_fields
@@ -126,6 +126,9 @@ def make_loader(
         _check_for_packing(limits, bucketing, drop_last)
     else:
         _check_has_size(dataset, limits, samplers)
+
+    if groups is None and "batch_sampler" not in samplers:
+        check_corpora(dataset)
 
     loader_options["collate_fn"] = collate_fn
     if samplers:

@@ -1,7 +1,6 @@
 """`measure_lengths`: one field's length in every sample, with no sample read if that can be."""
 
-import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -12,6 +11,7 @@ from padcollate._util.checks import check_int
 from padcollate._util.formatting import listed
 from padcollate.collate import Keep
 from padcollate.collate.routing import Route
+from padcollate.errors import AudioError
 from padcollate.loading import sample_shapes
 from padcollate.loading.columnar import Columnar, has_stock_rows, is_stock_table
 from padcollate.loading.sample_shapes import UNKNOWN, Shapes, as_shapes, read_fields
@@ -51,8 +51,7 @@ def measure_lengths(dataset: Any, field: Hashable, *, num_workers: int = 0) -> N
     - A manifest's column in `AudioFiles`, from the manifest.
     - The "audio" of `AudioFiles` with no `transform` or `map`, from the files' headers. Unlike
       `clips.lengths`, this does not trust a duration that the manifest states.
-    - A `Subset`, `ConcatDataset` or `Columnar` of those. Corpora of different sample rates get a
-      warning.
+    - A `Subset`, `ConcatDataset` or `Columnar` of those.
 
     Args:
         dataset: A map-style dataset.
@@ -79,7 +78,6 @@ def measure_fields(
         dataset = Columnar(dataset)
     everything = np.arange(len(dataset))
     parts = [part for part in _parts(dataset, everything, everything) if len(part.rows)]
-    _warn_of_mixed_rates(parts)
     measured, unread = _without_reading(dataset, parts, names)
     for fields, pending in unread.items():
         for name, result in _read(dataset, pending, fields, workers):
@@ -137,13 +135,24 @@ def _is_corpus(source: Any) -> bool:
     return issubclass(type(source), Corpus)
 
 
-def _warn_of_mixed_rates(parts: list[_Part]) -> None:
-    items = [part.source.listed_item(part.rows[0]) for part in parts if _is_corpus(part.source)]
-    if len(rates := sorted({item["sample_rate"] for item in items})) > 1:
-        warnings.warn(
-            f"The dataset joins audio at {listed(rates)} Hz, so batches will mix those rates. "
-            f"Give each AudioFiles the same one, such as sample_rate={rates[-1]}.",
-            stacklevel=4,
+def check_corpora(dataset: Any) -> None:
+    """Raise if the dataset joins recordings of different rates."""
+    inner = dataset
+    while isinstance(inner, Subset):
+        inner = inner.dataset
+    if isinstance(inner, ConcatDataset):
+        everything = np.arange(len(dataset))
+        parts = [part for part in _parts(dataset, everything, everything) if len(part.rows)]
+        corpora = [part for part in parts if _is_corpus(part.source)]
+        check_one_rate([part.source.listed_item(part.rows[0])["sample_rate"] for part in corpora])
+
+
+def check_one_rate(rates: Iterable[int]) -> None:
+    if len(found := sorted(set(rates))) > 1:
+        raise AudioError(
+            f"The dataset joins audio at {listed(found)} Hz, so batches would mix those rates. "
+            f"Give each AudioFiles the same one, such as sample_rate={found[-1]}. To keep them "
+            'apart, pass a ConcatDataset to make_loader with groups="sample_rate".'
         )
 
 

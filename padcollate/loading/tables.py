@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from padcollate._compat.datasets_private import stored_rows
 from padcollate._util.formatting import listed
 from padcollate.collate import Keep
 from padcollate.collate.routing import Route, step
@@ -418,10 +419,9 @@ def table_shapes(table: Any, name: Hashable) -> Shapes | None:
             return None
         column, feature, route = parts[found[0]], feature and feature[found[0]], found[1]
     shapes = None if column.null_count else _shapes(column)
-    # After select, shuffle or filter, the rows are those that this private table lists.
-    if shapes is None or is_arrow or table._indices is None:
+    if shapes is None or is_arrow or (rows := stored_rows(table)) is None:
         return shapes
-    chosen: Shapes = shapes[np.asarray(table._indices.column(0))]
+    chosen: Shapes = shapes[rows]
     return chosen
 
 

@@ -195,6 +195,19 @@ def test_lhotse_cuts(talks):
         follow("lhotse cuts", lhotse=lhotse)
 
 
+def test_lhotse_cuts_of_speakers_who_overlap_keep_their_own_text():
+    audio = record("a.wav", 80_000)
+    recordings = lhotse.RecordingSet.from_recordings([lhotse.Recording.from_file("a.wav")])
+    spoken = [("first", 0, 5), ("second", 4.5, 4)]
+    segments = [lhotse.SupervisionSegment(n, "a", at, length, text=n) for n, at, length in spoken]
+    cuts = lhotse.CutSet.from_manifests(recordings, lhotse.SupervisionSet.from_segments(segments))
+    for saved in (cuts, cuts.trim_to_supervisions()):
+        saved.to_eager().to_file("cuts.jsonl.gz")
+        clips = follow("lhotse cuts", lhotse=lhotse)
+        assert clips.column("text") == ["first", "second"]
+        assert_audio(clips, [audio[:, :40_000], audio[:, 36_000:68_000]])
+
+
 def test_a_folder_for_each_class():
     audio = [record(f"sounds/{name}.wav") for name in ("cat/1", "dog/1", "dog/2")]
     write("sounds/cat/._1.wav", "metadata from macOS")
@@ -215,20 +228,6 @@ def test_a_datasets_audio_column():
     assert (batch["audio"].lengths.tolist(), batch["text"]) == ([900, 901], ["one", "two"])
 
 
-def test_a_datasets_table_of_paths_is_a_source_and_one_of_bytes_says_how_to_read_it():
-    audio = record("a.wav")
-
-    def table(cell):
-        plain = datasets.Dataset.from_dict({"audio": [cell], "label": [3]})
-        return plain.cast_column("audio", datasets.Audio(decode=False))
-
-    clips = AudioFiles(table("a.wav"))
-    assert_audio(clips, [audio])
-    assert labels(clips) == [{"label": 3}]
-    with pytest.raises(AudioError, match=r"holds the audio itself.*load\(io.BytesIO"):
-        AudioFiles(table({"bytes": Path("a.wav").read_bytes(), "path": "a.wav"}))
-
-
 @pytest.mark.parametrize("workers", [0, 2])
 def test_webdataset_shards(workers):
     audio = {}
@@ -237,7 +236,7 @@ def test_webdataset_shards(workers):
             audio[f"text {n}"] = record(f"{n}.flac", 1000 + 100 * n, 16_000)
             data = Path(f"{n}.flac").read_bytes()
             shards.write({"__key__": f"clip{n}", "flac": data, "txt": f"text {n}"})
-    recipe = follow("WebDataset shards", result="loader", wds=webdataset, soundfile=soundfile)
+    recipe = follow("WebDataset shards", result="loader", wds=webdataset)
     batches = iter(recipe.dataset)
     first, state = next(batches), batches.state_dict()
     assert len({clip["__url__"] for clip in first}) == 2
@@ -316,7 +315,7 @@ def test_overlapping_chunks():
     assert clips.lengths.tolist() == [len(chunk) for chunk in wanted]
     whisper = pc.Collate({"audio": pc.audio.PadFeatures(pc.audio.WhisperLogMel())})
     assert whisper([clips[0], clips[3]])["audio"].data.shape == (2, 80, 3000)
-    assert clips.column("offset") == [start for _, start in chunks]
+    assert clips.column("window_start") == [16_000 * start for _, start in chunks]
 
 
 def test_a_data_frame_keeps_its_types_its_named_index_and_its_gaps():

@@ -4,8 +4,12 @@ import collections
 import itertools
 import json
 import re
+from pathlib import Path
 
+import datasets
+import numpy as np
 import pytest
+import torchaudio
 import transformers
 
 from examples import chat_finetune, finetune_whisper, speaker_id
@@ -92,10 +96,18 @@ def test_chat_finetuning_marks_exactly_the_assistants_turns():
 
 @pytest.mark.parametrize("corpus", [None, "speech"])
 def test_whisper_finetuning_lowers_its_loss(corpus, data, tmp_path):
-    arguments = [data.resolve() / corpus] if corpus else []
+    arguments = []
+    if corpus:
+        clips, column = finetune_whisper.open_corpus(data.resolve() / corpus)
+        cells = [{"bytes": Path(path).read_bytes(), "path": None} for path in clips.column("path")]
+        table = datasets.Dataset.from_dict({"audio": cells, "text": clips.column(column)})
+        table.cast_column("audio", datasets.Audio()).save_to_disk(tmp_path / "table")
+        arguments = ["table"]
     output = python(EXAMPLES / "finetune_whisper.py", *arguments, "--epochs=2", cwd=tmp_path).stdout
     first, second = losses(output)
     assert second < 0.8 * first
+    before, after = map(float, re.findall(r"([\d.]+)% (?:before|after)", output))
+    assert after < before, output
     assert (tmp_path / "whisper-out" / "model.safetensors").exists()
     saved = transformers.GenerationConfig.from_pretrained(tmp_path / "whisper-out")
     assert (saved.language, saved.task) == ("en", "transcribe")
@@ -155,6 +167,12 @@ def test_whisper_finetuning_reads_metadata_csv_and_leaves_out_a_damaged_file(col
     with pytest.warns(UserWarning, match=r"bad\.flac.*Its item is None"):
         clips, found = finetune_whisper.open_corpus(tmp_path)
     assert [clip[found] for clip in clips] == ["Yes"]
+
+
+def test_whisper_finetuning_counts_word_errors_as_torchaudio_does():
+    for first, second in np.random.default_rng(0).integers(3, size=(50, 2, 7)).tolist():
+        expected = torchaudio.functional.edit_distance(first[:5], second)
+        assert finetune_whisper.word_errors(first[:5], second) == expected
 
 
 def test_whisper_finetuning_keeps_a_text_that_is_the_number_zero(tmp_path):

@@ -278,13 +278,6 @@ def test_audio_is_read_after_a_transform_and_its_columns_are_not(corpus, monkeyp
     assert measured(clips, "text") == [3, 5]
 
 
-def test_corpora_of_different_rates_warn_when_they_are_joined(corpus):
-    with pytest.warns(UserWarning, match="8000, 11025 Hz.*sample_rate=11025"):
-        pc.make_loader(
-            AudioFiles(["a.wav"]) + AudioFiles(["b.flac"]), lengths="audio", batch_size=2
-        )
-
-
 @pytest.mark.filterwarnings("ignore")
 def test_real_files_of_every_format_have_the_lengths_that_are_decoded(data):
     clips = AudioFiles(data / "odd-audio", sample_rate=16_000, mono=True, unreadable="skip")

@@ -5,29 +5,37 @@ import copy
 import functools
 import math
 import os
+import re
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from padcollate._util.formatting import printable, shortened
+from padcollate._util.formatting import literal, printable, shortened
 from padcollate._util.packed import PackedValues, Strings
 from padcollate._util.progress import track
 from padcollate.audio.reading import decode
 from padcollate.audio.reading.damage import Unreadable
 from padcollate.audio.reading.limits import AudioLimits, check_format, check_size
-from padcollate.audio.reading.segments import Window
-from padcollate.errors import AudioError, Explanation
+from padcollate.audio.reading.segments import Request, Window
+from padcollate.errors import AudioError
 
 T = TypeVar("T")
 
+# A path, or a file that a table holds.
+File = str | BinaryIO
+
 ENDINGS = (
-    ".3gp .aac .ac3 .aif .aifc .aiff .amr .ape .au .caf .flac .m4a .m4b .mka .mp2 .mp3 .mp4 .nist "
-    ".oga .ogg .opus .rf64 .snd .sph .w64 .wav .wave .weba .webm .wma .wv"
+    ".3gp .aac .ac3 .aif .aifc .aiff .amr .ape .au .avi .bwf .caf .flac .flv .m4a .m4b .m4v .mka "
+    ".mkv .mov .mp2 .mp3 .mp4 .mpeg .mpg .nist .oga .ogg .opus .rf64 .snd .sph .tta .voc .w64 .wav "
+    ".wave .weba .webm .wma .wmv .wv"
 )
 TEMPLATE = 'a template of column names, such as "wavs/{id}.wav"'
+# A variable or a Windows drive, to which a manifest's own folder has been joined.
+_FOREIGN_START = re.compile(r"\$\w+|\$?\{\w+\}|\b[A-Z]:/.*")
 _SUFFIXES = frozenset(ENDINGS.split())
 _CHECK_UNIT = 'Check unit, which is "s", "ms" or "samples"'
 # The most files that a message names.
@@ -57,8 +65,10 @@ class Listing:
 
     # How a message points to a row.
     place = "line {} of the manifest"
-    # Why these may not be the clips that were meant.
-    warning: Explanation | None = None
+    # Whether a listed duration may stand in for reading the file's header.
+    trusts_durations = True
+    # The rate to which the source says that its clips are resampled.
+    stated_rate: int | None = None
     # Whether the times came from `segment`'s columns, and whether they count samples.
     has_segments = in_frames = False
     # Whether a duration cuts even where there is no offset, as in NeMo.
@@ -95,7 +105,7 @@ class Listing:
         self._offsets.append(offset)
         self.durations.append(duration)
 
-    def files(self, row: int) -> list[str]:
+    def files(self, row: int) -> list[File]:
         """The clip's file, or its file for each channel."""
         if not self._more_ends[-1]:
             return [self.paths[row]]
@@ -140,6 +150,10 @@ class Listing:
             item[self.offset_column] = self.segment(row)[0]
         return item
 
+    def whole_column(self, name: str) -> list[Any] | None:
+        """Every row's value, if that is quicker than asking for each row's labels."""
+        return None
+
     def misplaced_files(self) -> str | None:
         """What to try, if the first files of a manifest are all missing."""
         first_paths = [self.paths[row] for row in range(min(len(self), _NAMED))]
@@ -147,9 +161,15 @@ class Listing:
             return None
         if "://" in first_paths[0]:
             return "The paths are URLs. Download the files, and list where they are."
+        folders = zip(*(path.replace("\\", "/").split("/")[:-1] for path in first_paths))
+        folder = "/".join(names[0] for names in takewhile(lambda n: len(set(n)) == 1, folders))
+        if foreign := _FOREIGN_START.search(folder):
+            folder = foreign[0]
+        mapping = f'root={{{literal(shown_path(folder or "/their/data"))}: "your/folder"}}'
         return (
-            "The first files are all missing. If their paths start in another folder, give that as "
-            f"root. If they lack a folder or an ending, give path {TEMPLATE}."
+            "The first files are all missing. If their paths are relative to another folder, give "
+            f"that as root. If they start with a variable or another machine's folder, replace it: "
+            f"{mapping}. If they lack a folder or an ending, give path {TEMPLATE}."
         )
 
 
@@ -160,8 +180,6 @@ class Measurement(NamedTuple):
     channels: int
     # In samples at the output rate.
     length: int
-    # What to say if its segment runs well past the end of its file.
-    overrun: str | None
 
 
 @dataclass
@@ -180,38 +198,27 @@ class ClipReader:
     _probed: dict[str, decode.Info | Unreadable] = field(default_factory=dict)
 
     def measure(self, row: int) -> Measurement:
-        listing = self.listing
-        offset, duration = listing.segment(row)
-        first, *others = _each_file(listing.files(row), self._probe)
+        first, *others = _each_file(self.listing.files(row), self._probe)
         for other in others:
             _check_channels_match((first.frames, first.rate), (other.frames, other.rate))
-        rate, seconds = first.rate, first.frames / first.rate
-        per_second = rate if listing.in_frames else 1
-        if listing.has_segments and offset and offset / per_second >= seconds:
-            raise Unreadable(
-                f"its segment starts at {offset / per_second:g} s, and the file ends at "
-                f"{seconds:g} s. {_CHECK_UNIT}"
-            )
-        frames = decode.span(first.frames, rate, offset, duration, in_frames=listing.in_frames)[1]
-        if listing.has_segments and first.frames and not frames:
-            raise Unreadable("its segment is shorter than one sample. Check unit, and its end")
-        decode.check_decoded_size(first, frames, self.limits, self.sample_rate)
-        overrun = None
-        if listing.has_segments and duration and is_misstated(duration / per_second, frames / rate):
-            overrun = (
-                f"{listing.where(row)} has a segment that ends at "
-                f"{(offset + duration) / per_second:g} s, and the file ends at {seconds:g} s. "
-                f"{_CHECK_UNIT}."
-            )
+        request = self._request(row)
+        if self.listing.has_segments:
+            _check_segment(request, first)
+        request.span(first)  # which checks the offset and the limits
         channels = first.channels + sum(other.channels for other in others)
-        if (channel := listing.channel(row)) is not None:
+        if (channel := self.listing.channel(row)) is not None:
             _check_has_channel(channels, channel)
             channels = 1
-        output_rate = self.sample_rate or rate
-        length = int(decode.resampled_length(frames, rate, output_rate))
-        return Measurement(rate, channels, self._cut_length(row, length, output_rate), overrun)
+        return Measurement(first.rate, channels, request.length(first))
 
-    def _probe(self, path: str) -> decode.Info:
+    def _request(self, row: int) -> Request:
+        offset, duration = self.listing.segment(row)
+        in_frames = self.listing.in_frames
+        return Request(self.limits, self.sample_rate, offset, duration, in_frames, self.keep_int16)
+
+    def _probe(self, path: File) -> decode.Info:
+        if not isinstance(path, str):
+            return decode.probe(path, limits=self.limits, sample_rate=self.sample_rate)
         if path not in self._probed:
             listing = self.listing
             shares_files = listing.has_segments or listing.always_cuts or listing.offset_column
@@ -227,48 +234,28 @@ class ClipReader:
             raise copy.copy(known)
         return known
 
-    def _cut_length(self, row: int, length: int, rate: int) -> int:
-        """Resampling may round NeMo's cut up, and a budget relies on the listed length."""
-        if self.listing.always_cuts and (duration := self.listing.duration(row)) is not None:
-            return min(length, round(duration * rate))
-        return length
-
-    def read(self, row: int, window: Window | None) -> tuple[decode.Samples, int]:
-        """`[channels, frames]`, and their rate."""
-        files, channel = self.listing.files(row), self.listing.channel(row)
-        if len(files) > 1:
-            samples, rate = self._read_joined(row, files, window)
-        elif channel is None:
-            samples, rate = self._read_file(row, files[0], window)
-        else:
-            samples, rate = replace(self, mono=False)._read_file(row, files[0], window)
-            _check_has_channel(len(samples), channel)
-            samples = samples[channel : channel + 1].copy()
-        if (length := self._cut_length(row, samples.shape[1], rate)) < samples.shape[1]:
-            samples = samples[:, :length].copy()
-        return samples, rate
-
-    def _read_file(self, row: int, file: str, window: Window | None) -> tuple[decode.Samples, int]:
-        return decode.read(
-            file,
-            self.sample_rate,
-            self.mono,
-            *self.listing.segment(row),
-            keep_int16=self.keep_int16,
-            in_frames=self.listing.in_frames,
-            limits=self.limits,
-            window=window,
-        )
-
-    def _read_joined(
-        self, row: int, files: list[str], window: Window | None
+    def read(
+        self, row: int, window: Window | None = None, speed: tuple[int, int] = (1, 1)
     ) -> tuple[decode.Samples, int]:
-        plain = replace(self, mono=False, keep_int16=False)
+        """`[channels, frames]`, and their rate. `window` is a stretch of the clip at that speed."""
+        files, channel = self.listing.files(row), self.listing.channel(row)
+        request = self._request(row)
+        if window is not None or speed != request.speed:
+            request = request._replace(window=window, speed=speed)
+        if len(files) > 1:
+            return self._read_joined(files, request._replace(keep_int16=False))
+        if channel is None:
+            return decode.read(files[0], request, self.mono)
+        samples, rate = decode.read(files[0], request, False)
+        _check_has_channel(len(samples), channel)
+        return samples[channel : channel + 1].copy(), rate
+
+    def _read_joined(self, files: list[File], request: Request) -> tuple[decode.Samples, int]:
         channels = 0
 
-        def read_within_limits(file: str) -> tuple[decode.Samples, int]:
+        def read_within_limits(file: File) -> tuple[decode.Samples, int]:
             nonlocal channels
-            samples, rate = plain._read_file(row, file, window)
+            samples, rate = decode.read(file, request, False)
             channels += len(samples)
             # The limits are for the whole clip, however many files it has.
             check_format(self.limits, self.limits.min_sample_rate, channels)
@@ -285,16 +272,31 @@ class ClipReader:
         return samples, rate
 
 
-def _each_file(files: list[str], function: Callable[[str], T]) -> list[T]:
+def _each_file(files: list[File], function: Callable[[Any], T]) -> list[T]:
     """Apply `function` to a clip's files. A message names the first, so a fault names any other."""
     results = [function(files[0])]
-    for file in files[1:]:
+    for number, file in enumerate(files[1:], 2):
         try:
             results.append(function(file))
         except Unreadable as cause:
-            fact = f"its other file, {shown_path(file)}, cannot be read: {cause.fact}"
+            name = shown_path(file) if isinstance(file, str) else f"number {number}"
+            fact = f"its other file, {name}, cannot be read: {cause.fact}"
             raise Unreadable(fact, cause.limits) from None
     return results
+
+
+def _check_segment(request: Request, info: decode.Info) -> None:
+    """A segment must lie in its file. One that does not usually shows a wrong unit."""
+    per_second = info.rate if request.in_frames else 1
+    start, seconds = request.offset / per_second, info.frames / info.rate
+    file_end = f"and the file ends at {seconds:g} s. {_CHECK_UNIT}"
+    if start and start >= seconds:
+        raise Unreadable(f"its segment starts at {start:g} s, {file_end}")
+    if info.frames and not request.length(info):
+        raise Unreadable("its segment is shorter than one sample. Check unit, and its end")
+    duration = (request.duration or 0) / per_second
+    if start + duration > seconds and is_misstated(duration, seconds - start):
+        raise Unreadable(f"its segment ends at {start + duration:g} s, {file_end}")
 
 
 def _check_channels_match(first: tuple[int, int], other: tuple[int, int]) -> None:
@@ -323,17 +325,17 @@ class Survey:
         self.shapes: NDArray[np.int64] = np.zeros((len(listing), 2), np.int64)
         channels, lengths = self.shapes.T
         self.unreadable: dict[int, str] = {}
-        self.first_overrun: str | None = None
         # Segments are always measured, since that is what shows a wrong unit.
-        trusts = trust_durations and not listing.has_segments
-        check_exists = functools.lru_cache(maxsize=1)(decode.check_exists)
+        trusts = trust_durations and listing.trusts_durations and not listing.has_segments
+        check_exists: Any = functools.lru_cache(maxsize=1)(decode.check_exists)
         for row in track(range(len(listing)), "Reading audio headers", len(listing), show=progress):
             try:
-                if trusts and listing.duration(row) is not None:
-                    _each_file(listing.files(row), check_exists)
+                # A clip's files must be seen to match, which reading it at another rate would hide.
+                files = listing.files(row) if trusts else []
+                if len(files) == 1 and listing.duration(row) is not None:
+                    check_exists(files[0])
                 else:
-                    self._rates[row], channels[row], lengths[row], overrun = reader.measure(row)
-                    self.first_overrun = self.first_overrun or overrun
+                    self._rates[row], channels[row], lengths[row] = reader.measure(row)
             except Unreadable as cause:
                 self.unreadable[row] = str(cause)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from padcollate._util.formatting import listed
 from padcollate.audio.corpora.manifests import IsPath, column_name
-from padcollate.audio.corpora.options import ManifestOptions
+from padcollate.audio.corpora.options import ManifestOptions, Template, parse_template
 
 # In order of preference. Case, spaces and underscores do not count.
 _PATH_COLUMNS = (
@@ -19,11 +19,12 @@ _PATH_COLUMNS = (
 _PATH_RANKS = {name: rank for rank, name in enumerate(_PATH_COLUMNS.replace("_", "").split())}
 _DURATIONS = ("duration", "durations", "durationsec", "durationseconds", "durationms")
 _ITEM_KEYS = ("audio", "sample_rate", "path")
-# The names of times. They decide whether to warn, and whether the second column of `segment` is a
+# The names of times. They decide whether to ask for `segment`, and whether its second column is a
 # length or an end. No other audio is cut because of them.
 _TIME = re.compile(
     "(?:seg|segment|utt|utterance|clip|event|audio|sample|time|t)?"
-    "(?:(?P<start>start|begin|onset)|(?P<offset>offset)|(?P<end>end|stop|finish)"
+    "(?:(?P<start>start|begin|onset|from|[tx]min)|(?P<offset>offset)"
+    "|(?P<end>end|stop|finish|to|[tx]max)"
     "|(?P<length>durations?|dur|lengths?|len|(?:n|num)(?=samples|frames))(?:in)?)"
     "(?:time)?(?P<unit>s|secs?|seconds|ms|msec|millis|milliseconds|samples?|frames?)?"
 )
@@ -54,36 +55,41 @@ class Roles:
     """The keys of a row that have a meaning. Most manifests have the same keys in every row."""
 
     def __init__(self, keys: tuple[Any, ...], options: ManifestOptions) -> None:
-        plains = {key: _plain(key) for key in keys if isinstance(key, str)}
-        self.template = [(text, name and _path_key(name, keys)) for text, name in options.template]
-        # None with a template, or where no column holds the path.
-        self.path: str | None = None
-        if options.path is None:
-            known = [key for key, name in plains.items() if name in _PATH_RANKS]
-            self.path = min(known, key=lambda key: _PATH_RANKS[plains[key]], default=None)
-        elif not self.template:
-            self.path = _path_key(options.path, keys)
+        self._find_paths(keys, options)
         types = options.types.items()
         self.types = [(key, kind) for name, kind in types if (key := find_key(name, keys))]
-        others = [key for key in keys if key != self.path]
+        others = [key for key in keys if key not in self.paths]
         # New names for the columns that an item's own keys would hide.
         self.renamed = {key: renamed_column(key, others) for key in _ITEM_KEYS if key in others}
         self.item_keys = [self.renamed.get(key, key) for key in others]
+        self._find_times([key for key in keys if isinstance(key, str)], options)
 
-        durations = [key for key, name in plains.items() if name in _DURATIONS]
+    def _find_paths(self, keys: tuple[Any, ...], options: ManifestOptions) -> None:
+        # The columns that hold a clip's files, or else the templates that name them.
+        self.paths: list[str] = []
+        self.templates: list[Template] = []
+        if any(map(parse_template, options.paths)):
+            for path in options.paths:
+                parts = parse_template(path) or [("", path)]
+                self.templates.append([(text, key and _path_key(key, keys)) for text, key in parts])
+        elif options.paths:
+            self.paths = [_path_key(name, keys) for name in options.paths]
+        elif column := path_column(keys):
+            self.paths = [column]
+
+    def _find_times(self, keys: list[str], options: ManifestOptions) -> None:
+        durations = [key for key in keys if _plain(key) in _DURATIONS]
         self.duration = next((Time(key, stated_unit(key) or "s") for key in durations), None)
         self.offset: Time | None = None
-        # Beside an onset, "offset" is where a sound ends.
-        has_onset = any("onset" in _plain(key) for key in _named_like("start", plains))
-        if options.segment == "nemo" or (options.segment is None and not has_onset):
-            self.offset = next((Time(key, "s") for key in plains if plains[key] == "offset"), None)
+        if _reads_offset(keys, options):
+            self.offset = next((Time(key, "s") for key in keys if _plain(key) == "offset"), None)
         self.start: Time | None = None
         self.end: Time | None = None
         self.suspected_segment: tuple[str, str | None] | None = None
         if isinstance(options.segment, tuple):
             self._find_segment(*options.segment, options.unit, keys)
         elif options.segment is None and not (self.offset and self.duration):
-            self._suspect_segment(plains)
+            self._suspect_segment(keys)
 
     def _find_segment(self, start: str, end: str | None, unit: str, keys: Collection[Any]) -> None:
         if key := find_key(start, keys):
@@ -102,9 +108,31 @@ class Roles:
         if starts := _named_like("start", keys) + offsets:
             ends = _named_like("end", keys) + offsets + _named_like("length", keys)
             end = next((key for key in ends if key != starts[0]), None)
-            is_unread_offset = starts[0] in offsets and self.offset is None
-            if end or is_unread_offset:
+            is_read = self.offset is not None and starts[0] == self.offset.key
+            if end or not is_read:
                 self.suspected_segment = starts[0], end
+
+
+def _reads_offset(keys: list[str], options: ManifestOptions) -> bool:
+    # Beside an onset, "offset" is where a sound ends.
+    has_onset = any("onset" in _plain(key) for key in _named_like("start", keys))
+    return options.segment == "nemo" or (options.segment is None and not has_onset)
+
+
+def path_column(keys: Collection[Any]) -> str | None:
+    """The key that has the most usual name for a path, if any has one."""
+    known = [key for key in keys if isinstance(key, str) and _plain(key) in _PATH_RANKS]
+    return min(known, key=lambda key: _PATH_RANKS[_plain(key)], default=None)
+
+
+def is_time(key: str) -> bool:
+    return _TIME.fullmatch(_plain(key)) is not None or _plain(key) in _DURATIONS
+
+
+def looks_like_time(cell: Any) -> bool:
+    """False for a blank, and for a name or a date under a heading such as "from"."""
+    text = str(cell.item() if getattr(cell, "ndim", None) == 0 else cell)
+    return re.fullmatch(r"[\d.,:]*\d([eE][-+]?\d+)? ?m?s?", text) is not None
 
 
 def _plain(name: str) -> str:
@@ -201,17 +229,7 @@ def convert(value: Any, kind: Callable[[Any], Any], column: str, delimiter: str 
     try:
         if kind is bool:
             return _TRUTH[str(value).lower().removesuffix(".0")]
-        number = value
-        if is_builtin and isinstance(value, str) and not value.isdecimal():
-            text = _with_point(value.strip(), column, kind is int, delimiter == ";")
-            if kind is int and not _NUMBER.fullmatch(text):
-                raise ValueError("it is not a plain number")
-            number = Decimal(text) if kind is int else text
-        result = kind(number)
-        # pandas writes 3.0 for a column of integers that has a blank, so only a fraction is wrong.
-        if kind is int and isinstance(number, (Decimal, numbers.Real)) and result != number:
-            raise ValueError("it has a fraction")
-        return result
+        return _as_number(value, kind, column, delimiter) if is_builtin else kind(value)
     except BadCell:
         raise
     except Exception as error:
@@ -220,6 +238,21 @@ def convert(value: Any, kind: Callable[[Any], Any], column: str, delimiter: str 
             f"{getattr(kind, '__name__', 'its function')} ({type(error).__name__}: "
             f"{error!s:.100}). Fix the cell, or change types"
         ) from None
+
+
+def _as_number(value: Any, kind: Callable[[Any], Any], column: str, delimiter: str | None) -> Any:
+    """`kind` is int or float."""
+    if isinstance(value, str) and not value.isdecimal():
+        value = _with_point(value.strip(), column, kind is int, delimiter == ";")
+        if kind is int:
+            if not _NUMBER.fullmatch(value):
+                raise ValueError("it is not a plain number")
+            value = Decimal(value)
+    result = kind(value)
+    # pandas writes 3.0 for a column of integers that has a blank, so only a fraction is wrong.
+    if kind is int and isinstance(value, (Decimal, numbers.Real)) and result != value:
+        raise ValueError("it has a fraction")
+    return result
 
 
 def _with_point(text: str, column: str, is_count: bool, has_decimal_commas: bool) -> str:

@@ -1,9 +1,10 @@
 """`AudioFiles`: recordings as a dataset."""
 
 import copy
+import functools
 import operator
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -11,35 +12,40 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from padcollate._util.checks import check_choice, check_int
+from padcollate._util.checks import check_choice, check_int, checking_dataset
 from padcollate._util.formatting import listed
 from padcollate._util.progress import track
 from padcollate.audio.corpora.clips import ClipReader, Survey, is_misstated
 from padcollate.audio.corpora.columns import find_key, renamed_column
-from padcollate.audio.corpora.options import ManifestOptions, Segment, Types, Unit, offer
+from padcollate.audio.corpora.merging import merged
+from padcollate.audio.corpora.options import ManifestOptions, Root, Segment, Types, Unit, offer
 from padcollate.audio.corpora.sources import list_clips
-from padcollate.audio.corpora.subsets import Crop, chosen_indices
+from padcollate.audio.corpora.views import Crop, Views, as_ratio, chosen_indices
 from padcollate.audio.features.waveform import expected_rate
+from padcollate.audio.rates import note_rate, note_rates
 from padcollate.audio.reading import decode
 from padcollate.audio.reading.damage import Unreadable
 from padcollate.audio.reading.limits import AudioLimits, check_limits
 from padcollate.audio.reading.segments import Window
-from padcollate.errors import AudioError, Explanation, Offer
+from padcollate.errors import AudioError, Explanation
 from padcollate.fields import dtypes
+from padcollate.loading.measuring import check_one_rate
 
 # Lossy codecs and resampling overshoot full scale, but not by this factor.
 _OVERSHOOT = 2.0
-# Where measuring a file means decoding all of it, one crop in this many does so.
-_CROPS_PER_MEASUREMENT = 50
+# A crop of more seconds than this that crops nothing was given in another unit.
+_LONGEST_CROP = 600
+# A slow clip's rounded length may be this many samples more than resampling gives.
+_MOST_FILLED = 12
 
 Clips = TypeVar("Clips", bound="AudioFiles")
 
 
 class AudioFiles(Dataset[dict[str, Any]]):
-    """The recordings in a folder, a list of paths, a manifest, or rows made in Python.
+    """The recordings in a folder, a list of paths, a manifest, a `datasets` table, or rows.
 
-    An item is `{"audio", "sample_rate", "path"}` and the row's other columns. `select`, `map` and
-    `crop` each give a new dataset at once, in any order, which shares this one's listing.
+    An item is `{"audio", "sample_rate", "path"}` and the row's other columns. `select`, `map`,
+    `crop`, `windows` and `speeds` each give a new dataset, which shares this one's listing.
 
     Making the dataset reads each file's header once, however many segments it has, and decodes the
     files whose header cannot be trusted. If the manifest has durations, `sample_rate` is given,
@@ -49,17 +55,19 @@ class AudioFiles(Dataset[dict[str, Any]]):
 
     Args:
         source: A folder; a list of paths, which keeps its order; a CSV, TSV, JSON or JSONL
-            manifest; Kaldi's `wav.scp`; rows; or a pandas DataFrame. The notes describe each.
+            manifest; Kaldi's `wav.scp`; a `datasets` table; rows; or a pandas DataFrame. The notes
+            describe each.
         root: The folder where relative paths start. By default it is the manifest's own, or for
             rows the working directory. A `clips` folder there is searched too. It also stands for
-            `$data_root`, `{data_root}` or `{data_folder}` at the start of a path.
+            `$data_root`, `{data_root}` or `{data_folder}` at the start of a path. A dict replaces
+            the start of each path, as in `{"/their/data": "data", "$noise_folder": "noise"}`.
         path: The column of paths, or a template of plain `{column}` names, such as
             `"wavs/{id}.wav"`, which uses the cells as they are written, before `types`. By default
             it is the first of `audio_filepath`, `audio_path`, `audio_file`, `path`, `filepath`,
             `filename`, `file`, `wav`, `wav_path`, `wav_filename`, `audio`, `clip`, `fname` and
-            `audio_filename`, ignoring case, spaces and underscores. A cell with a list of paths
-            gives one clip with each file's channels in turn, and the item's `path` is the first.
-            Those files must have one length and rate.
+            `audio_filename`, ignoring case, spaces and underscores. A list of columns or templates,
+            or a cell with a list of paths, gives one clip with each file's channels in turn, and
+            the item's `path` is the first. Those files must have one length and rate.
         names: The columns' names, for a manifest with no header or for rows that are tuples.
         types: Types or functions that convert columns, as in `{"label": int}`. With `int`, `float`
             and `bool`, a blank or NA becomes None. `bool` reads true, false, yes, no, 1 and 0, and
@@ -67,8 +75,8 @@ class AudioFiles(Dataset[dict[str, Any]]):
         encoding: The manifest's encoding, such as "cp1252", if it is not UTF-8, UTF-16 or UTF-32.
         segment: The columns where each clip starts and ends. False reads whole files whatever the
             columns are, and "nemo" cuts each file at its `duration` even with no `offset`.
-            A segment that is empty or starts past the end of its file is unreadable. One that ends
-            past it stops there, with a warning if it is over by more than half a second and 2%.
+            It must be given if columns look like a segment's. One that is empty, starts past the
+            end of its file, or ends past it by over half a second and 2% is unreadable.
         unit: What the columns of `segment` count: "s", "ms", or "samples" at the file's own rate.
             Seconds may be written as `0:01:02.5`. A `duration_ms` is always in milliseconds, and a
             `duration` beside a name such as `offset_ms` is in seconds.
@@ -88,13 +96,14 @@ class AudioFiles(Dataset[dict[str, Any]]):
         Each kind of source is read as follows:
 
         - A folder gives its audio files at every depth, in sorted order, by file ending in any
-          case. Hidden folders and `._*` files are left out. A `metadata.csv` or `metadata.jsonl`
-          with a `file_name` column is not read, and a warning says to pass it instead.
+          case. Hidden folders and `._*` files are left out. One that holds `wav.scp`, or a
+          `metadata.csv` or `metadata.jsonl` with a `file_name` column, is an error: pass that file.
         - CSV and TSV have a row for each clip, below a header unless you give `names`. The
-          separator may be a comma, semicolon, tab or bar. Titles above the header, blank rows,
-          columns with no name, spaces around cells, decimal commas and backslashes in paths are
-          all accepted. With a tab or bar, quotes are kept as they are unless the file escapes them
-          as CSV does. Anything else is an error with its line.
+          separator may be a comma, semicolon, tab or bar, and with `names` also spaces, as in RTTM.
+          Titles above the header, blank rows, columns with no name, spaces around cells, decimal
+          commas and backslashes in paths are all accepted. With a tab or bar, quotes are kept as
+          they are unless the file escapes them as CSV does. Anything else is an error with its
+          line.
         - JSON has an object on each line, a list of objects, or one object of them by id, which
           gives the column `id`.
         - Kaldi's `wav.scp` is read with `segments`, `text` and `utt2spk` if they are beside it. The
@@ -102,6 +111,9 @@ class AudioFiles(Dataset[dict[str, Any]]):
           A segment's fifth field chooses one `channel`, from 0. A missing label is None. Relative
           paths start in the working directory, or else beside the file. A command is never run: it
           is an error that names its line.
+        - A table's clips are in its `Audio` column, as bytes or paths, or in a column of either.
+          They are read where they lie, with no torchcodec, and keep their rate unless the column or
+          `sample_rate` states one. A clip with no path has one such as "row 7".
         - Rows are any iterable of dicts or named tuples, or of tuples with `names`. Values keep
           their types, and must pickle.
         - A DataFrame gives its rows, with a named index as a column, and None for missing values.
@@ -119,8 +131,8 @@ class AudioFiles(Dataset[dict[str, Any]]):
         self,
         source: decode.FilePath | Iterable[Any],
         *,
-        root: decode.FilePath | None = None,
-        path: str | None = None,
+        root: Root = None,
+        path: str | Sequence[str] | None = None,
         names: Iterable[str] | None = None,
         types: Types | None = None,
         encoding: str | None = None,
@@ -156,10 +168,8 @@ class AudioFiles(Dataset[dict[str, Any]]):
             unit=unit,
         )
         self._listing = list_clips(source, options)
-        if self._listing.warning:
-            warnings.warn(self._listing.warning.text(), stacklevel=2)
         # 0 until it is known, which reads each file at its own rate.
-        self._rate = sample_rate or 0
+        self._rate = sample_rate or self._listing.stated_rate or 0
         self._measure(skips=unreadable != "error", progress=progress)
         if expected_rate(transform) not in (None, self._rate):
             raise AudioError(
@@ -177,26 +187,25 @@ class AudioFiles(Dataset[dict[str, Any]]):
             if not skips:
                 raise AudioError(f"{report}\n{offer('To leave them out', unreadable='skip')}")
             warnings.warn(f"{report}\nThey are left out, and listed in .skipped.", stacklevel=3)
-        if found.first_overrun:
-            warnings.warn(f"{found.first_overrun} Such clips stop at the file's end.", stacklevel=3)
         self._skipped = found.unreadable
         self._rate = self._rate or found.common_rate()
-        self._rows = np.delete(np.arange(len(listing)), list(found.unreadable))
+        rows = np.delete(np.arange(len(listing)), list(found.unreadable))
         # Each listed clip's channels and length by its header, or 0 channels if that was not read.
         self._shapes = found.shapes
-        lengths = found.shapes[:, 1]
-        if listing.durations and not listing.has_segments:
-            stated = np.rint(np.array(listing.durations) * self._rate)
-            lengths = np.where(np.isnan(stated), lengths, stated).astype(np.int64)
-        self._lengths: NDArray[np.int64] = lengths[self._rows]
+        channels, lengths = found.shapes.T
+        if not channels[rows].all():
+            stated = np.rint(np.nan_to_num(np.array(listing.durations)) * self._rate)
+            lengths = np.where(channels, lengths, stated).astype(np.int64)
+        self._views = Views(rows, lengths[rows])
 
     @property
     def lengths(self) -> NDArray[np.int64]:
-        """Each clip's samples at the output rate, after `crop` and before `transform` or `map`.
+        """Each item's samples at the output rate, after `crop` and before `transform` or `map`.
 
-        Where the manifest lists a `duration`, the length comes from that and is as exact as it is.
+        Where no header was read, the length is the listed `duration`, and is as exact as that.
         """
-        return self._lengths if self._crop is None else self._lengths.clip(max=self._crop.length)
+        lengths = self._views.lengths
+        return lengths if self._crop is None else lengths.clip(max=self._crop.length)
 
     @property
     def sample_rate(self) -> int:
@@ -212,25 +221,80 @@ class AudioFiles(Dataset[dict[str, Any]]):
         """Every item's value under `name`, with None where a row has none. No audio is read."""
         if name == "audio":
             raise AudioError('column() reads no audio. Use item["audio"] for each item.')
-        listing = self._listing
-        if (key := find_key(name, listing.column_names)) is None:
-            known = listed(listing.column_names, 20)
-            raise AudioError(f"There is no column {name!r:.60}. There are {known}.")
-        clips = zip(self._rows.tolist(), self._lengths.tolist())
-        return [listing.labels(row, length, self._rate).get(key) for row, length in clips]
+        listing, added = self._listing, self._views.fields(0) if len(self) else {}
+        names = [*listing.column_names, *added]
+        names += [renamed_column(key, names) for key in added if key in listing.column_names]
+        if (key := find_key(name, names)) is None:
+            raise AudioError(f"There is no column {name!r:.60}. There are {listed(names, 20)}.")
+        if key not in added and (values := listing.whole_column(key)) is not None:
+            return [values[row] for row in self._views.rows.tolist()]
+        return [self.listed_item(index).get(key) for index in range(len(self))]
 
     def select(self: Clips, indices_or_mask: Iterable[int] | Iterable[bool]) -> Clips:
         """The clips at these indices, in that order, or those for which this mask is True."""
-        chosen = chosen_indices(indices_or_mask, len(self))
+        return self._with_views(self._views.select(chosen_indices(indices_or_mask, len(self))))
+
+    def speeds(self: Clips, *factors: float) -> Clips:
+        """Each clip once at each of these speeds, as in `speeds(0.9, 1.0, 1.1)`.
+
+        The audio is resampled, so its pitch changes too. Each item gains `speed`. Any header that
+        has not been read is read now, so `lengths` are exact. A `crop` applies after the speed.
+        """
+        return self._with_views(self._measured_views().at_speeds(factors))
+
+    def windows(self: Clips, seconds: float, *, overlap: float = 0) -> Clips:
+        """Each clip cut into windows of this length, which share `overlap` seconds with the next.
+
+        A clip's last window may be shorter, and a short clip is one window. Each item gains
+        `window_start`, in samples at the output rate, and is that slice of its whole clip. Any
+        header that has not been read is read now, so `lengths` are exact.
+        """
+        if self._crop is not None:
+            raise ValueError("A random crop has no fixed windows. Call windows before crop.")
+        return self._with_views(self._measured_views().in_windows(seconds, overlap, self._rate))
+
+    def merge(self, outputs: Iterable[Any]) -> list[Any]:
+        """Join one `[frames, ...]` output for each window into one for each clip.
+
+        `outputs` are tensors or arrays with no padding, in this dataset's order. The result is in
+        the order of the clips that `windows` was called on. Half of every overlap is cut from each
+        side. If windows start a whole number of the model's frames apart, and half the overlap
+        covers its receptive field, that gives the frames of the whole clip. If they start between
+        two frames, each is placed at the nearest.
+        """
+        if self._views.windowing is None or self._crop is not None:
+            raise ValueError(
+                "merge is for the dataset that windows gave, with no crop or speeds after it."
+            )
+        return merged(self._views, outputs)
+
+    def _with_views(self: Clips, views: Views) -> Clips:
         clips = copy.copy(self)
-        clips._rows, clips._lengths = self._rows[chosen], self._lengths[chosen]
+        clips._views = views
         return clips
+
+    def _measured_views(self) -> Views:
+        views = self._views
+        if views.speeds is not None or views.starts is not None:
+            return views
+        return views._replace(lengths=self._measured_shapes(views.rows)[:, 1])
+
+    def _measured_shapes(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        """These clips' channels and lengths, for which it reads any headers that it lacks."""
+        reader, unread = self._reader(), np.unique(rows[self._shapes[rows, 0] == 0]).tolist()
+        for row in track(unread, "Reading audio headers", len(unread)):
+            try:
+                self._shapes[row] = reader.measure(row)[1:]
+            except Unreadable as cause:
+                raise self._cannot_read(row, cause) from None
+        return self._shapes[rows]
 
     def map(self: Clips, function: Callable[[Any], Any]) -> Clips:
         """The same clips, with each item replaced by what `function` returns for it.
 
         It runs each time that an item is read, after any `crop` and `transform`, and is not called
-        for an item that is None. `column` and `lengths` go on describing the files.
+        for an item that is None. `column` and `lengths` go on describing the files. Features
+        are still checked against the corpus's rate, so if it resamples, return the "sample_rate".
         """
         if not callable(function):
             raise TypeError(f"map takes a function of an item, not {function!r:.80}.")
@@ -249,38 +313,41 @@ class AudioFiles(Dataset[dict[str, Any]]):
         Each item gains `crop_start`, in samples at the output rate from the clip's start, and a
         multiple of `step`. A column of that name becomes `manifest_crop_start` in the item.
 
-        The stretch can lie anywhere in the file, whatever `duration` is listed. The exception is a
-        file that FFmpeg reads, such as M4A, if it was not scanned. Its `duration` is then trusted,
-        and one crop in 50 checks it.
+        The stretch can lie anywhere in the file, whatever `duration` is listed.
         """
         clips = copy.copy(self)
         clips._crop = Crop.of(seconds, step, self._rate, self._crop)
-        # By the manifest, and by the headers that have been read.
-        longest = int(np.maximum(self._lengths, self._shapes[self._rows, 1]).max(initial=0))
+        longest = int(self._views.lengths.max(initial=0))
         if 0 < longest <= clips._crop.length:
-            warnings.warn(
+            message = (
                 f"crop({seconds:g}) crops nothing: the longest clip lasts "
-                f"{longest / self._rate:g} s. Give the length in seconds, not samples.",
-                stacklevel=2,
+                f"{longest / self._rate:g} s. Give the length in seconds, not samples."
             )
+            if seconds > _LONGEST_CROP:
+                raise ValueError(message)
+            warnings.warn(message, stacklevel=2)
         return clips
 
+    def __add__(self, other: Any) -> Any:
+        if isinstance(other, AudioFiles):
+            check_one_rate([self._rate, other._rate])
+        return super().__add__(other)
+
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._views.rows)
 
     def __getitem__(self, index: int) -> Any:
-        row = int(self._rows[operator.index(index)])
+        index = operator.index(index)
+        row = int(self._views.rows[index])
         try:
-            if self._crop is None:
-                item = self._whole_item(row)
-            else:
-                item = self._cropped_item(index, self._crop)
+            samples, rate, labels = self._read(index, row)
         except Unreadable as cause:
             self._report(row, cause)
             return None
+        item = {"audio": self._as_audio(samples, row), **labels}
+        if isinstance(item["audio"], torch.Tensor):
+            note_rate(item["audio"], rate, samples.shape[1])
         for function in self._maps:
-            if item is None:
-                break
             try:
                 item = function(item)
             except Exception as error:
@@ -288,46 +355,61 @@ class AudioFiles(Dataset[dict[str, Any]]):
                     f"The function given to map raised {type(error).__name__} on "
                     f"{self._listing.where(row)}: {error}"
                 ) from error
+            if item is None:
+                break
+            note_rates(item, rate, samples.shape[1])
         return item
 
-    def _whole_item(self, row: int) -> Any:
-        samples, rate = self._read(row)
-        length = samples.shape[1]
-        if (duration := self._listing.duration(row)) is not None and not self._listing.has_segments:
-            self._check_duration(row, duration, length / rate)
-        return {"audio": self._as_audio(samples, row), **self._listing.labels(row, length, rate)}
+    def _read(self, index: int, row: int) -> tuple[decode.Samples, int, dict[str, Any]]:
+        """An item's samples, rate and other fields."""
+        views = self._views
+        if self._crop is None and views.speeds is None and views.starts is None:
+            samples, rate = self._reader().read(row)
+            self._check_duration(row, samples.shape[1] / rate)
+            return samples, rate, self._listing.labels(row, samples.shape[1], rate)
+        whole = self._whole_window(index, row)
+        labels = self._labels(index, whole.length)
+        if self._crop is None:
+            return self._read_window(index, row, whole), self._rate, labels
+        if checking_dataset.get():
+            self._read_window(index, row, whole)
+        window = self._crop.draw(whole)
+        _add_fields(labels, {"crop_start": window.start - whole.start})
+        return self._read_window(index, row, window), self._rate, labels
 
-    def _cropped_item(self, index: int, crop: Crop) -> Any:
-        row, listed = int(self._rows[index]), int(self._lengths[index])
-        total = self._length_to_crop(row, listed)
-        window = crop.draw(total)
-        samples, _ = self._read(row, window)
-        if samples.shape[1] != min(total, crop.length):
-            total = self._measured_length(row)
-            window = crop.draw(total)
-            samples, _ = self._read(row, window._replace(length=min(total, crop.length)))
-        self._check_duration(row, listed / self._rate, total / self._rate)
-        labels = self._listing.labels(row, total, self._rate)
-        if "crop_start" in labels:
-            labels[renamed_column("crop_start", labels)] = labels["crop_start"]
-        return {"audio": self._as_audio(samples, row), **labels, "crop_start": window.start}
+    def _whole_window(self, index: int, row: int) -> Window:
+        """The stretch of its clip that an item is before any crop."""
+        views = self._views
+        if views.starts is not None:
+            return Window(int(views.starts[index]), int(views.lengths[index]))
+        if views.speeds is not None:
+            return Window(0, int(views.lengths[index]))
+        if not self._shapes[row, 0]:
+            self._shapes[row] = self._measurer.measure(row)[1:]
+        length = int(self._shapes[row, 1])
+        self._check_duration(row, length / self._rate)
+        return Window(0, length)
 
-    def _length_to_crop(self, row: int, listed: int) -> int:
-        """The clip's real length where that is cheap to find, and otherwise the listed one."""
-        if self._shapes[row, 0] > 0:
-            return self._measured_length(row)
-        _, cut_at = self._listing.segment(row)
-        if cut_at is not None:
-            return listed
-        if info := decode.probe_header(self._listing.paths[row], self._limits):
-            return int(decode.resampled_length(info.frames, info.rate, self._rate))
-        if torch.randint(_CROPS_PER_MEASUREMENT, (), device="cpu") == 0:
-            return self._measured_length(row)
-        return listed
+    def _read_window(self, index: int, row: int, window: Window) -> decode.Samples:
+        speeds = self._views.speeds
+        speed = as_ratio(1 if speeds is None else float(speeds[index]))
+        # A whole file is read with fewer checks than a part of one.
+        is_whole = self._views.starts is None and self._crop is None
+        samples, _ = self._reader().read(row, None if is_whole else window, speed)
+        samples = np.ascontiguousarray(samples[:, : window.length])
+        missing = window.length - samples.shape[1]
+        if missing > _MOST_FILLED:
+            raise Unreadable("it is shorter than when it was measured. Make the dataset again")
+        return np.pad(samples, ((0, 0), (0, missing))) if missing else samples
 
-    def _measured_length(self, row: int) -> int:
-        channels, length = self._shapes[row].tolist()
-        return int(length) if channels else self._reader().measure(row).length
+    def _labels(self, index: int, length: int) -> dict[str, Any]:
+        labels = self._listing.labels(int(self._views.rows[index]), length, self._rate)
+        if fields := self._views.fields(index):
+            _add_fields(labels, fields)
+            if self._listing.duration_column:
+                key, per_second = self._listing.duration_column
+                labels[key] = per_second * length / self._rate
+        return labels
 
     def _as_audio(self, samples: decode.Samples, row: int) -> Any:
         is_int16 = self._dtype is torch.int16
@@ -361,7 +443,7 @@ class AudioFiles(Dataset[dict[str, Any]]):
 
         :meta private:
         """
-        return self._listing.labels(int(self._rows[index]), int(self._lengths[index]), self._rate)
+        return self._labels(index, int(self._views.lengths[index]))
 
     def audio_shapes(self, indices: NDArray[np.int64]) -> NDArray[np.int64] | None:
         """These items' audio shapes by their headers, or None if a transform may change them.
@@ -370,15 +452,9 @@ class AudioFiles(Dataset[dict[str, Any]]):
         """
         if self._transform is not None:
             return None
-        reader, rows = self._reader(), self._rows[indices]
-        shapes = self._shapes[rows]
-        unread = np.flatnonzero(shapes[:, 0] == 0).tolist()
-        for position in track(unread, "Reading audio headers", len(unread)):
-            try:
-                found = reader.measure(rows[position])
-            except Unreadable as cause:
-                raise self._cannot_read(rows[position], cause) from None
-            shapes[position] = found.channels, found.length
+        shapes = self._measured_shapes(self._views.rows[indices])
+        if self._views.speeds is not None or self._views.starts is not None:
+            shapes[:, 1] = self._views.lengths[indices]
         if self._crop is not None:
             shapes[:, 1] = shapes[:, 1].clip(max=self._crop.length)
         return shapes[:, 1:] if self._mono else shapes
@@ -387,8 +463,10 @@ class AudioFiles(Dataset[dict[str, Any]]):
         keep_int16 = self._dtype is torch.int16
         return ClipReader(self._listing, self._rate or None, self._mono, keep_int16, self._limits)
 
-    def _read(self, row: int, window: Window | None = None) -> tuple[decode.Samples, int]:
-        return self._reader().read(row, window)
+    @functools.cached_property
+    def _measurer(self) -> ClipReader:
+        """Kept, so that the segments of one file share its measurement."""
+        return self._reader()
 
     def _rounded(self, samples: decode.Samples, where: str) -> NDArray[np.int16]:
         peak = float(np.abs(samples).max(initial=0))
@@ -418,17 +496,20 @@ class AudioFiles(Dataset[dict[str, Any]]):
             )
         raise error from None
 
-    def _check_duration(self, row: int, stated: float, real: float) -> None:
-        if is_misstated(stated, real):
-            fact = f"{self._listing.where(row)} lasts {real:.2f} s, and is listed as {stated:g} s."
-            cut = offer("To cut each file at its duration, as NeMo does", segment="nemo")
-            self._misstated(fact, [cut] if real > stated else [])
-
-    def _misstated(self, fact: str, offers: list[Offer]) -> None:
+    def _check_duration(self, row: int, real: float) -> None:
+        stated = self._listing.duration(row)
+        if stated is None or self._listing.has_segments or not is_misstated(stated, real):
+            return
+        fact = f"{self._listing.where(row)} lasts {real:.2f} s, and is listed as {stated:g} s."
+        cut = offer("To cut each file at its duration, as NeMo does", segment="nemo")
+        offers = [cut] if real > stated else []
+        if checking_dataset.get():
+            headline = f"{fact} Fix the duration, or the offset."
+            raise Explanation(headline, advice=offers).as_error(AudioError)
         if not self._warned:
             self._warned = True
             advice = "Batch budgets rely on the durations. padcollate check lists all such rows."
-            warnings.warn(Explanation(f"{fact} {advice}", advice=offers).text(), stacklevel=5)
+            warnings.warn(Explanation(f"{fact} {advice}", advice=offers).text(), stacklevel=4)
 
 
 class UncheckedFiles(AudioFiles):
@@ -449,32 +530,34 @@ class UncheckedFiles(AudioFiles):
     ) -> None:
         self._listing = list_clips(source, options)
         self.notes = []
-        if self._listing.warning:
-            self.notes.append(self._listing.warning)
         if misplaced := self._listing.misplaced_files():
             self.notes.append(Explanation(misplaced))
-        self._rows = np.arange(len(self._listing))
+        rows = np.arange(len(self._listing))
+        self._views = Views(rows, np.zeros_like(rows))
         self._rate = sample_rate or 0
         self._mono = mono
         self._dtype = dtype
         self._limits = limits
         self._transform = None
         self._unreadable = "error"
-        self._measurer = self._reader()
 
-    def _read(self, row: int, window: Window | None = None) -> tuple[decode.Samples, int]:
-        if self._listing.has_segments and (overrun := self._measurer.measure(row).overrun):
-            raise AudioError(overrun)
-        return super()._read(row, window)
+    def _read(self, index: int, row: int) -> tuple[decode.Samples, int, dict[str, Any]]:
+        if self._listing.has_segments or len(self._listing.files(row)) > 1:
+            self._measurer.measure(row)
+        return super()._read(index, row)
 
-    def _misstated(self, fact: str, offers: list[Offer]) -> None:
-        headline = f"{fact} Fix the duration, or the offset."
-        raise Explanation(headline, advice=offers).as_error(AudioError)
+
+def _add_fields(labels: dict[str, Any], fields: dict[str, Any]) -> None:
+    """A column that has one of these names is kept under another."""
+    for name, value in fields.items():
+        if name in labels:
+            labels[renamed_column(name, labels)] = labels[name]
+        labels[name] = value
 
 
 def path_at(clips: AudioFiles, index: int) -> str:
     """The path of an item, without reading it."""
-    return clips._listing.paths[int(clips._rows[index])]
+    return clips._listing.paths[int(clips._views.rows[index])]
 
 
 def _is_float_waveform(result: Any, audio: torch.Tensor) -> bool:

@@ -159,7 +159,9 @@ def read_table(text: str, is_path: IsPath) -> tuple[Rows, str] | None:
     headers = []
     for number, line in enumerate(top, 1):
         for delimiter in _DELIMITERS:
-            if any(map(is_path, cells := _cells(line, delimiter))):
+            cells = _cells(line, delimiter)
+            # A row may have a cell such as "wav" too, but then it also names a file.
+            if any(map(is_path, cells)) and not any(map(_names_a_file, cells)):
                 filled = sum(bool(cell.strip()) for cell in cells)
                 # A title may be one word such as "Audio", so a later line with more columns wins.
                 rank = (filled == 1, number, -filled, -len(cells))
@@ -177,6 +179,10 @@ def read_table(text: str, is_path: IsPath) -> tuple[Rows, str] | None:
     return _records(lines, names, "the header"), delimiter
 
 
+def _names_a_file(cell: str) -> bool:
+    return is_audio(cell.strip(' "')) and not re.search("[\t|;,]", cell)
+
+
 def read_headless(text: str, names: list[str], is_path: IsPath) -> tuple[Rows, str]:
     """The rows of a file that has no header, and the delimiter that gives a cell for each name."""
     text = re.sub(r"\Asep=.(?=\n)", "", text)  # a note to Excel
@@ -190,6 +196,8 @@ def read_headless(text: str, names: list[str], is_path: IsPath) -> tuple[Rows, s
         return fitting, files, sum(delimiter in line for line in top)
 
     delimiter = max(_DELIMITERS, key=fit)
+    if top and not fit(delimiter)[0] and all(len(line.split()) == len(names) for line in top):
+        return _records(enumerate(map(str.split, split_lines(text)), 1), names, "names"), " "
     if top and list(map(column_name, _cells(top[0], delimiter))) == list(map(column_name, names)):
         raise BadRow(1, "it is a header, and names is for a file that has none. Leave names out")
     lines = _lines(text, delimiter, names, is_path, prefers_csv=False)

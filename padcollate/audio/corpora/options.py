@@ -3,15 +3,19 @@
 import os
 import re
 import string
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from padcollate._util.checks import check_choice
 from padcollate._util.formatting import call_code, printable
+from padcollate.audio.reading.byte_source import FilePath
 from padcollate.errors import AudioError, Offer
 
 Segment = tuple[str, str | None] | Literal["nemo", False] | None
 Unit = Literal["s", "ms", "samples"]
+Root = FilePath | Mapping[Any, FilePath] | None
+# Each piece of literal text, with the column that follows it. Empty for a plain column.
+Template = list[tuple[str, str | None]]
 Types = Mapping[str, Callable[[Any], Any]]
 
 
@@ -21,18 +25,28 @@ class ManifestOptions:
     def __init__(
         self,
         *,
-        root: str | bytes | os.PathLike[Any] | None = None,
-        path: str | None = None,
+        root: Root = None,
+        path: str | Sequence[str] | None = None,
         names: Iterable[str] | None = None,
         types: Types | None = None,
         encoding: str | None = None,
         segment: Segment = None,
         unit: Unit = "s",
     ) -> None:
-        self.root = None if root is None else _check_root(root)
-        self.path = path
-        # Each piece of literal text, with the column that follows it. Empty for a column's name.
-        self.template = [] if path is None else _parse_template(path)
+        self.root: str | None = None
+        # The starts of paths and what replaces each, longest first.
+        self.replacements: list[tuple[str, str]] = []
+        if isinstance(root, Mapping):
+            pairs = [(_with_slashes(old), _check_root(new)) for old, new in root.items()]
+            self.replacements = sorted(pairs, key=lambda pair: -len(pair[0]))
+        elif root is not None:
+            self.root = _check_root(root)
+        # A column or a template for each of a clip's files.
+        self.paths: list[str] = []
+        if path is not None:
+            self.paths = list(path) if isinstance(path, list | tuple) and path else [path]  # type: ignore[list-item]
+        for each in self.paths:
+            parse_template(each)
         self.names = None if names is None else _check_names(names)
         self.types = {} if types is None else _check_types(types)
         self.encoding = None if encoding is None else _check_encoding(encoding)
@@ -47,13 +61,18 @@ class ManifestOptions:
 
     def path_columns(self) -> list[str]:
         """The columns that `path` names."""
-        if self.template:
-            return [column for _, column in self.template if column is not None]
-        return [] if self.path is None else [self.path]
+        templates = [parse_template(path) or [("", path)] for path in self.paths]
+        return [column for template in templates for _, column in template if column]
+
+    def other_columns(self) -> list[str]:
+        """The columns that `types` and `segment` name."""
+        times = self.segment if isinstance(self.segment, tuple) else ()
+        return [*self.types, *filter(None, times)]
 
     def refuse(self, source: str, *options: str) -> None:
         """Raise if any of these options was given, since `source` would ignore it."""
-        if given := [option for option in options if getattr(self, option)]:
+        values = vars(self) | {"path": self.paths, "root": self.root or self.replacements}
+        if given := [option for option in options if values[option]]:
             raise AudioError(f"{source}, so {given[0]} has no meaning. Leave it out.")
 
 
@@ -72,10 +91,17 @@ def _check_root(root: Any) -> str:
     return folder
 
 
-def _parse_template(path: Any) -> list[tuple[str, str | None]]:
+def _with_slashes(start: Any) -> str:
+    """The start of a path, as whole folders."""
+    if not isinstance(start, str | bytes | os.PathLike) or not start:
+        raise TypeError(f"Each key of root must be the start of some paths, not {start!r:.60}.")
+    return os.fsdecode(start).replace("\\", "/").rstrip("/") + "/"
+
+
+def parse_template(path: Any) -> Template:
     if not isinstance(path, str) or not path:
         raise TypeError(
-            f'path must be a column\'s name, or a template such as "wavs/{{id}}.wav", '
+            f'path must be a column\'s name, a template such as "wavs/{{id}}.wav", or a list, '
             f"not {path!r:.60}."
         )
     if not re.search("[{}]", path):

@@ -5,7 +5,7 @@ import math
 import os
 import pickle
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from padcollate._util.formatting import listed
@@ -30,11 +30,14 @@ class Origin(NamedTuple):
     name: str  # as a message begins with it
     counted: str  # what a row's number counts, such as "line"
     folders: list[str]  # where relative paths start
+    replacements: Sequence[tuple[str, str]]  # for the starts of paths
     delimiter: str | None = None
 
     def locate(self, path: str) -> str:
         """Where a listed path leads: the first reading of it that exists, or else the first."""
         portable = path.replace("\\", "/")
+        if self.replacements and (replaced := self.replaced(path)):
+            return replaced
         if path[0] == "~":
             portable = os.path.expanduser(portable)
         elif path[0] in "${":
@@ -44,6 +47,14 @@ class Origin(NamedTuple):
         spellings = dict.fromkeys([portable, path])
         places = [os.path.join(folder, name) for name in spellings for folder in self.folders]
         return next(filter(os.path.exists, places), places[0])
+
+    def replaced(self, path: str) -> str | None:
+        """The path with its start replaced, if a mapping as `root` names that."""
+        portable = path.replace("\\", "/")
+        for old, new in self.replacements:
+            if portable.startswith(old):
+                return os.path.join(new, portable.removeprefix(old))
+        return None
 
     def audio_column(self, row: Mapping[Any, Any]) -> str | None:
         """The first column that names an audio file that exists."""
@@ -57,7 +68,7 @@ class Origin(NamedTuple):
         """What to pass for a row none of whose columns has a known name for a path."""
         if column := self.audio_column(row):
             return offer("To say where the audio is", path=column)
-        return f"Give path the column that names each file, or {TEMPLATE}."
+        return f'Name the column of files, as in path="file", or give path {TEMPLATE}.'
 
 
 class RowReader:
@@ -85,11 +96,9 @@ class RowReader:
         if not len(self._listing):
             raise AudioError(f"{self._origin.name} has no rows.")
         # Some rows may lack a column, but an option that matches none is a mistake.
-        named = dict.fromkeys(self._options.types, "types")
-        if isinstance(self._options.segment, tuple):
-            named |= dict.fromkeys(filter(None, self._options.segment), "segment")
-        for name, option in named.items():
+        for name in self._options.other_columns():
             if columns.find_key(name, self._keys) is None:
+                option = "types" if name in self._options.types else "segment"
                 raise AudioError(
                     f"{self._origin.name}: {option} names the column {name!r:.60}, and the "
                     f"columns are {listed(self._keys, 20)}."
@@ -102,18 +111,19 @@ class RowReader:
         return roles
 
     def _add(self, number: int, row: dict[Any, Any]) -> None:
-        listing, roles = self._listing, self._roles(tuple(row))
-        if roles.path is not None and type(row[roles.path]) is dict:
-            _flatten(row, roles.path)
-            roles = self._roles(tuple(row))
-        pair = roles.suspected_segment
-        if pair and listing.warning is None and not all(is_blank(row.get(key)) for key in pair):
-            listing.warning = self._segment_warning(row, pair, cuts=roles.offset is not None)
+        listing = self._listing
+        for key in self._roles(tuple(row)).paths:
+            if type(row[key]) is dict:
+                _flatten(row, key)
+        roles = self._roles(tuple(row))
+        if roles.suspected_segment:
+            self._check_is_whole(row, roles.suspected_segment)
         # A template is filled in first, so that "007" stays so in a column of integers.
-        path = roles.template and _fill(roles.template, row)
+        paths = [_fill(template, row) for template in roles.templates]
         for key, kind in roles.types:
             row[key] = columns.convert(row[key], kind, key, self._origin.delimiter)
-        paths = [path] if path else self._pop_paths(row, roles.path)
+        if not paths:
+            paths = self._pop_paths(row, roles.paths)
         if listing.has_segments:
             offset, duration = self._segment_times(row, roles)
         else:
@@ -129,13 +139,12 @@ class RowReader:
                 "Keep to text, numbers, arrays and shallow lists or dicts"
             ) from None
 
-    def _segment_warning(
-        self, row: Mapping[Any, Any], pair: tuple[str, str | None], *, cuts: bool
-    ) -> Explanation:
-        """The warning for columns that look like a segment. `cuts` if an offset is applied."""
+    def _check_is_whole(self, row: Mapping[Any, Any], pair: tuple[str, str | None]) -> None:
+        """Raise if these columns hold times. Only the user knows whether the files are cut."""
         cells = {key: row[key] for key in pair if key}
+        if not any(map(columns.looks_like_time, cells.values())):
+            return
         values = " and ".join(f"{key!r} is {cell!r:.30}" for key, cell in cells.items())
-        result = "read to the end of its file" if cuts else "read whole"
         stated = columns.stated_unit(pair[0])
         units = [stated or "s"]
         if not stated and any(_LARGE_COUNT.fullmatch(str(cell)) for cell in cells.values()):
@@ -144,19 +153,24 @@ class RowReader:
             offer(f"To cut them, if they count {_UNIT_NAMES[unit]}", segment=pair, unit=unit)
             for unit in units
         ]
-        return Explanation(
-            f"{self._origin.name} seems to list segments ({values} in one row), but each clip is "
-            f"{result}.",
+        raise Explanation(
+            f"{self._origin.name} seems to list segments ({values} in one row). Say whether to "
+            "cut them from their files.",
             advice=[*offers, offer("If the files are cut already", segment=False)],
-        )
+        ).as_error(AudioError)
 
-    def _pop_paths(self, row: dict[Any, Any], key: str | None) -> list[str]:
-        if key is None:
+    def _pop_paths(self, row: dict[Any, Any], keys: list[str]) -> list[str]:
+        if not keys:
             if len(self._listing):
                 raise BadCell("it has no path. Add one as the rows above do, or delete it")
             advice = self._origin.path_advice(row)
             raise BadCell(f"it has no column of paths among {listed(row)}", advice)
-        value = row.pop(key)
+        paths = [path for key in keys for path in self._paths_in(row[key], key)]
+        for key in keys:
+            row.pop(key, None)
+        return paths
+
+    def _paths_in(self, value: Any, key: str) -> list[str]:
         if type(value) is str and value:
             return [value]
         if is_blank(value):
@@ -221,8 +235,8 @@ def _flatten(row: dict[Any, Any], key: str) -> None:
     cell = dict(row[key])
     if cell.pop("bytes", None) is not None or "array" in cell:
         raise BadCell(
-            f"{key} holds the audio itself, and AudioFiles reads files. "
-            'Decode it with pc.audio.load(io.BytesIO(cell["bytes"]))'
+            f"{key} holds the audio itself, and AudioFiles reads files. Pass a datasets table "
+            "with an Audio column as it is, and not its rows"
         )
     if inner := next((name for name in ("file", "files", "path") if name in cell), None):
         row[key] = cell.pop(inner)

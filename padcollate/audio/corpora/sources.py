@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,28 +18,40 @@ from padcollate.audio.corpora.manifests import BadRow, Rows, read_text
 from padcollate.audio.corpora.options import ManifestOptions, offer
 from padcollate.audio.corpora.rows import Origin, RowReader
 from padcollate.errors import Advice, AudioError, Explanation, Offer
+from padcollate.structure.kinds import inherits
 
 KaldiTable = dict[str, tuple[int, str]]  # each id's line number, and the rest of its line
 
 _COLUMN_OPTIONS = ("path", "names", "types", "encoding", "segment")
 _KALDI_LABELS = {"text": "text", "speaker": "utt2spk"}
+_LISTS = {"metadata.csv", "metadata.jsonl", "wav.scp"}
 _NOTHING = object()
 _FIRST_BYTES = 2**16
 # Advice makes up names for at most this many columns.
 _MOST_NAMES = 12
-_DICT_VALUES = Explanation(
-    "The source is a dict, and only its keys are read, as paths.",
+_DICT = Explanation(
+    "The source is a dict, which may hold paths and their labels, or a corpus's splits.",
     advice=[
-        Offer(
-            "To keep its values as labels", 'AudioFiles(source.items(), names=["path", "label"])'
-        ),
-        Offer("To read only the paths", "AudioFiles(list(source))"),
+        Offer("For paths and labels", 'AudioFiles(source.items(), names=["path", "label"])'),
+        Offer("For only the paths", "AudioFiles(list(source))"),
+        Offer("For one split", 'AudioFiles(source["train"])'),
     ],
 )
 
 
 def list_clips(source: Any, options: ManifestOptions) -> Listing:
     """The clips in anything that `AudioFiles` takes as its source."""
+    if inherits(type(source), "datasets", "Dataset"):
+        from padcollate.audio.corpora.tables import TableListing  # datasets is optional
+
+        return TableListing(source, options)
+    if isinstance(source, Mapping):
+        raise _DICT.as_error(AudioError)
+    if inherits(type(source), "datasets", "IterableDataset"):
+        raise AudioError(
+            "A streaming table has no rows to index. Load it without streaming=True, or give it to "
+            "BucketStream, with pc.audio.duration for its lengths."
+        )
     listing = Listing()
     if isinstance(source, str | bytes | os.PathLike):
         _add_path(listing, os.path.expanduser(os.fsdecode(source)), options)
@@ -58,19 +71,18 @@ def _add_entries(listing: Listing, source: Iterable[Any], options: ManifestOptio
     if first is _NOTHING:
         raise AudioError("The list of files is empty. Check the pattern that made it.")
     entries = chain([first], entries)
+    origin = Origin("The list", "row", [options.root or ""], options.replacements)
     if isinstance(first, Mapping | tuple | list):
         options.refuse("The rows are not read from a file", "encoding")
         listing.place = "row {}"
-        origin = Origin("The list", "row", [options.root or ""])
         RowReader(listing, options, origin).add_all(_python_rows(entries, options))
         return
     for place, path in enumerate(entries):
         if not isinstance(path, str | bytes | os.PathLike):
             raise AudioError(f"Item {place} of the list is {path!r:.60}, not a path.")
-        listing.paths.append(os.path.join(options.root or "", os.fsdecode(path)))
+        name = os.fsdecode(path)
+        listing.paths.append(origin.replaced(name) or os.path.join(options.root or "", name))
     options.refuse("A list of paths has no columns", *_COLUMN_OPTIONS)
-    if isinstance(source, Mapping):
-        listing.warning = _DICT_VALUES
 
 
 def _python_rows(entries: Iterable[Any], options: ManifestOptions) -> Rows:
@@ -138,25 +150,33 @@ def _add_folder(listing: Listing, folder: str) -> None:
         seen.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         files += [os.path.join(parent, name) for name in names if is_audio(name)]
-        for name in ("metadata.csv", "metadata.jsonl"):
-            if name in names and listing.warning is None:
-                listing.warning = _unused_labels(os.path.join(parent, name))
+        for name in sorted(_LISTS.intersection(names)):
+            _check_has_no_labels(folder, os.path.join(parent, name))
     for file in sorted(files):
         listing.paths.append(file)
     if not files:
-        advice = f"These endings count: {ENDINGS}. For others, pass a list of paths"
-        if os.path.isfile(scp := os.path.join(folder, "wav.scp")):
-            advice = f"It is a Kaldi folder, so pass {printable(scp)} instead"
-        raise AudioError(f"There is no audio file under {printable(folder)}. {advice}.")
+        raise AudioError(
+            f"There is no audio file under {printable(folder)}. These endings count: {ENDINGS}. "
+            "For others, pass a list of paths."
+        )
 
 
-def _unused_labels(manifest: str) -> Explanation | None:
-    """A warning if the file has a file_name column, as `datasets` keeps a folder's labels."""
+def _check_has_no_labels(folder: str, manifest: str) -> None:
+    """Raise for Kaldi's list, or one with a file_name column, as `datasets` keeps labels."""
     with contextlib.suppress(OSError), open(manifest, "rb") as file:
-        if b"file_name" in file.read(_FIRST_BYTES):
-            fact = f"The folder is read without the labels in {printable(manifest)}."
-            return Explanation(fact, advice=[Offer("To have them", f"AudioFiles({manifest!r})")])
-    return None
+        head = file.read(_FIRST_BYTES)
+        text = head.decode(json.detect_encoding(head), "replace")
+        if manifest.endswith(".scp") or "file_name" in text:
+            offers = [
+                Offer("To read that", f"AudioFiles({manifest!r})"),
+                Offer(
+                    "For whole files alone", f'AudioFiles(sorted(Path({folder!r}).rglob("*.wav")))'
+                ),
+            ]
+            fact = (
+                f"The folder would be read without the labels or segments of {printable(manifest)}."
+            )
+            raise Explanation(fact, advice=offers).as_error(AudioError)
 
 
 def _add_manifest(listing: Listing, manifest: str, options: ManifestOptions) -> None:
@@ -177,12 +197,18 @@ def _add_manifest(listing: Listing, manifest: str, options: ManifestOptions) -> 
         elif table := manifests.read_table(text, is_path):
             rows, delimiter = table
         else:
-            raise _no_header(Origin(shown, counted, folders), manifests.first_cells(text), options)
+            raise _no_header(
+                Origin(shown, counted, folders, options.replacements),
+                manifests.first_cells(text),
+                options,
+            )
     except BadRow as fault:
         raise fault.at(f"{shown}, line") from None
     del text  # a table's rows keep only the part below the header
     listing.place = f"{counted} {{}} of the manifest"
-    RowReader(listing, options, Origin(shown, counted, folders, delimiter)).add_all(rows)
+    RowReader(
+        listing, options, Origin(shown, counted, folders, options.replacements, delimiter)
+    ).add_all(rows)
 
 
 def _no_header(origin: Origin, lines: list[list[str]], options: ManifestOptions) -> AudioError:
@@ -234,7 +260,9 @@ def _add_kaldi(listing: Listing, scp: str, options: ManifestOptions) -> None:
             rows = _labelled(rows, column, labels)
     # Kaldi's paths start where its scripts run, which is not the data folder.
     folders = ["", os.path.dirname(scp)] if options.root is None else [options.root]
-    RowReader(listing, options, Origin(printable(source), "line", folders)).add_all(rows)
+    RowReader(
+        listing, options, Origin(printable(source), "line", folders, options.replacements)
+    ).add_all(rows)
 
 
 def _beside(scp: str, name: str) -> str | None:

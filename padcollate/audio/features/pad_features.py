@@ -34,6 +34,7 @@ from padcollate.audio.features.transform import (
     length_limit,
 )
 from padcollate.audio.features.waveform import as_waveform, as_waveforms, expected_rate, require
+from padcollate.audio.rates import LOST_RATE, other_rate
 from padcollate.collate import Bucket, Pad, Rule
 from padcollate.collate.registry import register
 from padcollate.collate.rules.base import Rounding, rounds_sizes
@@ -65,8 +66,9 @@ class PadFeatures(Rule):
     It can also be called on a `PaddedBatch` or `RaggedBatch` of waveforms, on any device.
 
     With `top_db`, `MFCC` and `WhisperLogMel`, silence is each clip's own floor. The transform's
-    rate is checked against the sample's `sample_rate` field. `Collate.to_config()` can hold
-    padcollate's six transforms, unless one has a `window_fn` or hooks.
+    rate is checked against the sample's `sample_rate` field, or else against the rate at which
+    `AudioFiles` or `load` read the clip. `Collate.to_config()` can hold padcollate's six
+    transforms, unless one has a `window_fn` or hooks. Without a field's name it takes one field.
 
     Any other callable works too. If it returns a tuple, the first item is used, and `lengths`
     counts all the frames that it returns. It is also run on up to four made-up clips for each
@@ -102,6 +104,7 @@ class PadFeatures(Rule):
     normalize: bool = False
 
     _verb = "compute features for"
+    _takes_one_field = True
     # Set on each instance. It is no field, since it is not one of the rule's options.
     _padding: ClassVar[Pad]
 
@@ -137,6 +140,7 @@ class PadFeatures(Rule):
         waveforms, lengths = as_waveforms(samples)
         transform, limit = self.transform, self._limit
         if is_batchable(transform) and self.dim in (-1, waveforms.ndim - 1):
+            transform._check_scale(waveforms)
             framing, width = transform._framing, waveforms.shape[-1]
             frames = framing.lengths(min(width, framing.max_samples or width))
             if limit and frames > limit:  # it may be that only the padding is over
@@ -222,6 +226,13 @@ class PadFeatures(Rule):
                 detail=lambda position: f"has {sizes[position]:,} samples",
                 advice=SPLIT_ADVICE,
             )
+        for position, clip in enumerate(clips):
+            try:
+                transform._check_scale(clip)
+            except AudioError as error:
+                raise field.error(
+                    position, "it is too loud", kind=AudioError, advice=str(error)
+                ) from None
         counts = [framing.lengths(size) for size in sizes]
         self._check_limit(field, counts)
         layout = self._layout(transform, max(counts))
@@ -339,10 +350,11 @@ class PadFeatures(Rule):
         )
 
     def _check_rates(self, field: Field) -> None:
-        """Compare the nearest `sample_rate` field with the transform's."""
-        wanted, rates = expected_rate(self.transform), field.nearest(*RATE_KEYS)
-        if wanted is None or rates is None:
+        """Compare the transform's rate with a `sample_rate` field, or else with the file's."""
+        if (wanted := expected_rate(self.transform)) is None:
             return
+        stated = field.nearest(*RATE_KEYS)
+        rates = stated or [other_rate(waveform, wanted) for waveform in field.values]
         odd = [i for i, rate in enumerate(rates) if rate is not None and rate != wanted]
         if odd:
             raise field.error(
@@ -351,7 +363,7 @@ class PadFeatures(Rule):
                 kind=AudioError,
                 detail=lambda position: f"is at {rates[position]} Hz",
                 advice=f"Resample with AudioFiles(..., sample_rate={wanted}), or build the "
-                "transform for the audio's rate.",
+                f"transform for the audio's rate. {'' if stated else LOST_RATE}".rstrip(),
             )
 
 

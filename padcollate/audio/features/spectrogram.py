@@ -7,10 +7,12 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
+from padcollate._compat.torch_private import is_recording
 from padcollate._util.checks import check_choice, check_int, check_positive
 from padcollate.audio.features import kernels
 from padcollate.audio.features.framing import PAD_MODES, Framing, is_number
 from padcollate.audio.features.transform import FrameTransform
+from padcollate.audio.features.waveform import require
 from padcollate.memory.allocate import CPU
 
 PadMode = Literal["reflect", "constant", "replicate", "circular"]
@@ -18,6 +20,12 @@ PadMode = Literal["reflect", "constant", "replicate", "circular"]
 _FLOOR = 1e-10
 # Slaney's scale is linear up to 1 kHz, which is 15 mels, and gains 27 mels for each factor of 6.4.
 _KNEE_HZ, _KNEE_MELS, _LOG_STEP = 1000.0, 15.0, math.log(6.4) / 27
+# Even a waveform that was normalized to unit variance peaks well below this.
+_LOUDEST = 100
+_UNSCALED = (
+    f"Whisper takes samples from -1 to 1, and these reach over {_LOUDEST}, as 16-bit ones do after "
+    "a cast to float. Leave them as int16, or divide them by 32768."
+)
 _WHISPER_RATE = 16_000
 
 
@@ -342,6 +350,11 @@ class WhisperLogMel(MelSpectrogram):
         )
         self._framing = WhisperFraming(**vars(self._framing))
         self._shown = {"n_mels": self._bands}
+
+    def _check_scale(self, waveform: Tensor) -> None:
+        if waveform.numel() and (torch.compiler.is_compiling() or not is_recording()):
+            low, high = waveform.detach().aminmax()
+            require(~(torch.maximum(-low, high) > _LOUDEST), _UNSCALED)
 
     @property
     def _floor_ratio(self) -> float:

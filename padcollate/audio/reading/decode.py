@@ -7,19 +7,19 @@ import numpy as np
 import soxr
 import torch
 
-from padcollate._util.checks import check_int, check_positive
+from padcollate._util.checks import check_int, check_positive, checking_dataset
+from padcollate.audio.rates import note_rate
 from padcollate.audio.reading import ffmpeg, formats, libsndfile
 from padcollate.audio.reading.byte_source import ByteSource, describe, opened
 from padcollate.audio.reading.byte_source import FilePath as FilePath
 from padcollate.audio.reading.byte_source import check_exists as check_exists
 from padcollate.audio.reading.damage import Unreadable as Unreadable
 from padcollate.audio.reading.formats import Pcm16
-from padcollate.audio.reading.limits import DEFAULT_LIMITS, AudioLimits, check_limits, check_size
-from padcollate.audio.reading.segments import Decoded, Request, Run, Window
+from padcollate.audio.reading.limits import DEFAULT_LIMITS, AudioLimits, check_limits
+from padcollate.audio.reading.segments import Decoded, Request, Run
 from padcollate.audio.reading.segments import Info as Info
 from padcollate.audio.reading.segments import Samples as Samples
 from padcollate.audio.reading.segments import resampled_length as resampled_length
-from padcollate.audio.reading.segments import span as span
 from padcollate.errors import AudioError
 
 
@@ -42,8 +42,7 @@ def load(
             If it can seek, it is also left at that position. If it cannot, it is read to its end,
             and anything over 4 MB waits in a temporary file. A member of a zip or compressed tar
             archive is copied in the same way, so that it is decompressed only once.
-        sample_rate: Resample to this rate, with soxr. A segment is cut first, so the resampler sees
-            silence beyond its edges.
+        sample_rate: Resample to this rate, with soxr.
         mono: Average the channels into one.
         offset: Where to start, in seconds. A segment is that slice of a whole read. In a lossy
             format it is aligned to the sample, and any difference is at least 45 dB below it.
@@ -78,33 +77,36 @@ def load(
     if duration is not None:
         duration = check_positive("duration", duration, or_zero=True)
     try:
-        samples, rate = read(path, sample_rate, mono, offset, duration, limits=check_limits(limits))
+        samples, rate = read(
+            path, Request(check_limits(limits), sample_rate, offset, duration), mono
+        )
     except Unreadable as cause:
         raise unreadable_file(path, cause) from cause.__cause__
-    return torch.from_numpy(samples), rate
+    waveform = torch.from_numpy(samples)
+    note_rate(waveform, rate, samples.shape[1])
+    return waveform, rate
+
+
+def duration(path: FilePath | BinaryIO, *, limits: AudioLimits | None = None) -> float:
+    """The seconds of audio that `load` gives, for a path or a binary file object.
+
+    Where the header can be trusted, as in WAV, FLAC, Ogg and most MP3 files, nothing is decoded.
+    It raises `AudioError` for a file that is cut short, or cannot be read.
+    """
+    try:
+        info = probe(path, check_limits(limits))
+    except Unreadable as cause:
+        raise unreadable_file(path, cause) from cause.__cause__
+    return info.frames / info.rate
 
 
 def unreadable_file(path: FilePath | BinaryIO, cause: Unreadable) -> AudioError:
     return AudioError(f"Cannot read {describe(path)}: {cause}.")
 
 
-def read(
-    path: FilePath | BinaryIO,
-    sample_rate: int | None,
-    mono: bool,
-    offset: float,
-    duration: float | None,
-    *,
-    keep_int16: bool = False,
-    in_frames: bool = False,
-    limits: AudioLimits = DEFAULT_LIMITS,
-    window: Window | None = None,
-) -> tuple[Samples, int]:
-    """float32, or with `keep_int16` the file's own 16-bit samples if they need no arithmetic.
-
-    With `in_frames`, `offset` and `duration` count frames at the file's own rate.
-    """
-    request = Request(limits, sample_rate, offset, duration, in_frames, keep_int16, window)
+def read(path: FilePath | BinaryIO, request: Request, mono: bool) -> tuple[Samples, int]:
+    """The samples and their rate: float32, or with `keep_int16` 16-bit ones that need no change."""
+    limits = request.limits
     with opened(path, limits) as source:
         route = formats.route(source, limits)
         decoded = None
@@ -114,15 +116,15 @@ def read(
             decoded = libsndfile.read(source, route, request)
         info, runs = decoded or ffmpeg.read(source, request)
     _warn(path, source)
-    rate = sample_rate or info.rate
-    length = resampled_length(info.frames, info.rate, rate)
-    if len(runs) == 1 and runs[0].rate == rate and runs[0].samples.shape[1] == length:
-        return np.ascontiguousarray(_converted(runs[0].samples, mono, keep_int16)), rate
-    samples = _resampled([Run(_converted(run, mono), own) for run, own in runs], rate, length)
-    if window is not None:
-        _, _, lead = window.source(info.rate, rate)
-        samples = np.ascontiguousarray(samples[:, lead : lead + window.length])
-    return samples, rate
+    rate = request.sample_rate or info.rate
+    given, output = request.rates(info.rate)
+    if len(runs) == 1 and runs[0].rate == info.rate and given == output:
+        return np.ascontiguousarray(_converted(runs[0].samples, mono, request.keep_int16)), rate
+    sped_up = [Run(_converted(run, mono), request.rates(own)[0]) for run, own in runs]
+    samples = _resampled(sped_up, output, resampled_length(info.frames, given, output))
+    wanted = request.wanted(info.rate)
+    _, _, lead = wanted.source(given, output)
+    return np.ascontiguousarray(samples[:, lead : lead + wanted.length]), rate
 
 
 def probe(
@@ -141,12 +143,6 @@ def probe(
     return info
 
 
-def probe_header(path: FilePath, limits: AudioLimits) -> Info | None:
-    """What `probe` finds, without its warnings, or None if it would have to decode the file."""
-    with opened(path, limits) as source:
-        return _header_info(source, limits)
-
-
 def _header_info(source: ByteSource, limits: AudioLimits) -> Info | None:
     route = formats.route(source, limits)
     if isinstance(route, Pcm16):
@@ -156,15 +152,10 @@ def _header_info(source: ByteSource, limits: AudioLimits) -> Info | None:
     return libsndfile.probe(source, route, limits)
 
 
-def check_decoded_size(
-    info: Info, frames: int, limits: AudioLimits, sample_rate: int | None
-) -> None:
-    """Refuse, as `read` will, this many frames of a file. Only the caller knows its segment."""
-    check_size(limits, Request(limits, sample_rate).size(info.rate, info.channels, frames))
-
-
 def _warn(path: FilePath | BinaryIO, source: ByteSource) -> None:
     for text in dict.fromkeys(source.warnings):
+        if checking_dataset.get():
+            raise Unreadable(text)
         warnings.warn(f"Read {describe(path)}, but {text}.", stacklevel=4)
 
 

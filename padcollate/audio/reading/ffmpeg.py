@@ -359,6 +359,9 @@ class _Pass:
             return
         self._start, count = request.bounds(rate)
         self._stop = self._start + count
+        given, output = request.rates(rate)
+        # So many frames are certainly within the limit.
+        self._fitting = request.limits.max_decoded_bytes // (8 * channels * -(-output // given))
         expected = min(count, max(0, round(self._track.promised * rate) - self._start))
         check_size(request.limits, request.size(rate, channels, expected))
         # Skipping has the segment decoded twice, which pays only if it is the shorter part.
@@ -381,8 +384,7 @@ class _Pass:
         if self._position <= self._start:
             return
         stop = min(self._position, self._stop)
-        size = self._request.size(self._rate, channels, stop - self._start)
-        if size > self._request.limits.max_decoded_bytes:
+        if stop - self._start > self._fitting and self._is_over_limit(stop - self._start):
             self._blocks.clear()  # the rest is only counted, so that the error can give its size
         elif stop > before:
             block = _as_float(frame)
@@ -391,6 +393,10 @@ class _Pass:
             if before < self._start:
                 block = block[:, resampled_length(self._start - before, self._rate, rate) :]
             self._blocks.append(Run(block, rate))
+
+    def _is_over_limit(self, frames: int) -> bool:
+        request = self._request
+        return request.size(self._rate, self._channels, frames) > request.limits.max_decoded_bytes
 
     def _advance(self, frames: int) -> None:
         self._run_frames += frames

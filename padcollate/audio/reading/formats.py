@@ -19,6 +19,8 @@ from padcollate.audio.reading.segments import Info
 TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 _HEAD = 4096
 _CHUNK = 2**18
+# Up to this many unknown bytes after the audio are left out with a warning.
+_MOST_JUNK = 1024
 _MPEG_IN_WAV = (0x50, 0x55)
 _ASF = bytes.fromhex("3026b2758e66cf11")
 _ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
@@ -159,12 +161,16 @@ def audio_bytes(source: ByteSource, start: int, declared: int) -> int:
         return declared
     if not declared or is_placeholder(declared):
         return present
-    if spare >= 8 and any(after):
-        source.warnings.append(
-            f"its header counts {declared:,} bytes of audio, and {spare:,} more follow that were "
-            "not read. If they are audio, recover a WAV file with ffmpeg -ignore_length 1 -i in "
-            f"out.wav, or import the file as raw PCM from byte {start:,} on"
+    chunks = (source.read_at(at, _CHUNK) for at in range(start + declared, source.size, _CHUNK))
+    if spare >= 8 and any(chunk.strip(b"\0") for chunk in chunks):
+        fact = (
+            f"its header counts {declared:,} bytes of audio, and {spare:,} more follow. If they "
+            "are audio, recover a WAV file with ffmpeg -ignore_length 1 -i in out.wav, or import "
+            f"the file as raw PCM from byte {start:,} on. If not, ffmpeg -i in out.wav drops them"
         )
+        if spare > _MOST_JUNK:
+            raise Unreadable(fact)
+        source.warnings.append(fact)
     return declared
 
 
@@ -217,11 +223,10 @@ def flac_start(source: ByteSource) -> int:
 
 # MP3, which has no index, and whose only statement of length is an optional Xing header
 
-# The frames between two entry points. A frame's data may start 511 bytes before it, which at 8
-# kbit/s is 85 frames.
+# The frames between two entry points.
 _STRIDE = 128
-# The most samples that `mp3_from` gives before they are those of the whole file.
-MP3_LEAD = _STRIDE * 1152
+# After a frame whose data is all there, so many more frames give the samples of a whole read.
+_SETTLING = 4
 # Files are padded to a whole block of a disk. More than that is room kept for a download.
 _MOST_PADDING = 2**16
 _XING = re.compile(rb"(?:Xing|Info)\0\0\0[\x01\x03\x05\x07\x09\x0b\x0d\x0f](.{4})(.{4})", re.DOTALL)
@@ -336,13 +341,13 @@ def _next_frame(source: ByteSource, at: int) -> int:
     return source.size
 
 
-def mp3_from(source: ByteSource, index: Mp3Index, position: int) -> ByteSource:
-    """The file as it would be with no audio before the frame at `position`."""
+def mp3_from(source: ByteSource, index: Mp3Index, position: int) -> tuple[ByteSource, int]:
+    """The file with no audio before the frame at `position`, and how many samples that spoils."""
     (audio,) = index.stretches
     prefix = bytearray(source.read_at(audio.start, index.entry_positions[0] - audio.start))
     # The next frames' data lies in frames that are left out. They are made silent, or the decoder
     # would print errors about them, and their own bytes stay for the frames that follow.
-    reservoir = 0
+    reservoir = silenced = 0
     while frame := _frame(source.read_at(position, 4)):
         bits, width = 8, (17, 9)[frame.is_mono]
         if frame.samples == 1152:
@@ -354,12 +359,14 @@ def mp3_from(source: ByteSource, index: Mp3Index, position: int) -> ByteSource:
         # Side information opens with how many earlier bytes the decoder must keep.
         data[side : side + width] = (reservoir << 8 * width - bits).to_bytes(width, "big")
         prefix += data
+        silenced += 1
         position += frame.length
         reservoir += max(1, frame.length - side - width)
     xing = _XING.search(prefix)
     assert xing is not None
     prefix[xing.start(2) : xing.end(2)] = (len(prefix) + audio.stop - position).to_bytes(4, "big")
-    return Spliced(source, [bytes(prefix), range(position, audio.stop)])
+    lead = (silenced + _SETTLING) * index.entry_samples // _STRIDE
+    return Spliced(source, [bytes(prefix), range(position, audio.stop)]), lead
 
 
 # Ogg. Both decoders skip a damaged page in silence. libsndfile also takes the length and the target

@@ -5,7 +5,7 @@
 
 import contextlib
 import re
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import soundfile
@@ -51,13 +51,17 @@ class _Sound(soundfile.SoundFile):  # type: ignore[misc]
 
 
 def probe(source: ByteSource, route: Route, limits: AudioLimits) -> Info | None:
+    if route == "flac":
+        if info := source.remembered(_whole_flac):
+            check_format(limits, info.rate, info.channels)
+        return info or None
     with contextlib.suppress(*_FAILURES), _checked(source, route, limits) as sound:
         return Info(sound.samplerate, sound.channels, sound.frames)
     return None
 
 
 def read(source: ByteSource, route: Route, request: Request) -> Decoded | None:
-    is_whole = not request.offset and request.duration is None and request.window is None
+    is_whole = request.is_whole
     with (
         contextlib.suppress(*_FAILURES),
         _checked(source, route, request.limits, is_whole) as sound,
@@ -85,7 +89,7 @@ def _checked(source: ByteSource, route: Route, limits: AudioLimits, is_whole: bo
     """The open file, once its length is known to be right. A whole read is its own check."""
     if route == "mp3" and not source.remembered(formats.mp3_index).samples:
         raise _Disagreement
-    if route == "flac" and not is_whole and not source.remembered(_has_its_flac_length):
+    if route == "flac" and not is_whole and not source.remembered(_whole_flac):
         raise _Disagreement
     if route == "ogg":
         _check_ogg(source, is_whole)
@@ -152,10 +156,12 @@ def _decodes_to_its_length(source: ByteSource) -> bool:
     return False
 
 
-def _has_its_flac_length(source: ByteSource) -> bool:
+def _whole_flac(source: ByteSource) -> Info | Literal[False]:
+    """What its header says, if it has just that many frames."""
     with contextlib.suppress(*_FAILURES), _Sound(source) as sound:
         sound.seek(min(sound.frames, _UNKNOWN_FRAMES) - 1)  # fails if the end is missing
-        return not _has_more_flac_frames(source)
+        if sound.frames < _UNKNOWN_FRAMES and not _has_more_flac_frames(source):
+            return Info(sound.samplerate, sound.channels, sound.frames)
     return False
 
 
@@ -182,12 +188,13 @@ def _compressed_segment(
 def _mp3_segment(source: ByteSource, start: int, count: int) -> Samples:
     """libsndfile's own seek would scan the file from its start, and print errors."""
     index = source.remembered(formats.mp3_index)
-    entry = (start - formats.MP3_LEAD) // index.entry_samples
-    if entry < 1:
-        raise _Disagreement
-    with _Sound(formats.mp3_from(source, index, index.entry_positions[entry])) as sound:
-        _discard(sound, start - entry * index.entry_samples)
-        return _take(sound, count)
+    for entry in range(min(start // index.entry_samples, len(index.entry_positions) - 1), 0, -1):
+        rest, lead = formats.mp3_from(source, index, index.entry_positions[entry])
+        if (skipped := start - entry * index.entry_samples) >= lead:
+            with _Sound(rest) as sound:
+                _discard(sound, skipped)
+                return _take(sound, count)
+    raise _Disagreement
 
 
 def _ogg_segment(index: OggIndex, sound: Any, start: int, count: int) -> Samples:

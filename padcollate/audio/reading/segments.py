@@ -55,61 +55,90 @@ class Window(NamedTuple):
         return periods * (rate // common), count, lead
 
 
+_EVERYTHING = Window(0, 2**63)
+
+
 class Request(NamedTuple):
+    """What to read: a slice of the file as it would be if all of it were resampled."""
+
     limits: AudioLimits
     sample_rate: int | None = None
     offset: float = 0
     duration: float | None = None
+    # Whether those two count frames at the file's own rate, and not seconds.
     in_frames: bool = False
     keep_int16: bool = False
+    # A stretch from the offset on, in place of `duration`.
     window: Window | None = None
+    # As a numerator and a denominator.
+    speed: tuple[int, int] = (1, 1)
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.offset and self.duration is None and self.window is None
+
+    def rates(self, rate: int) -> tuple[int, int]:
+        """The two rates between which a file at `rate` is resampled."""
+        return rate * self.speed[0], (self.sample_rate or rate) * self.speed[1]
+
+    def wanted(self, rate: int) -> Window:
+        """The output samples that are wanted, if the file is long enough."""
+        if self.is_whole:
+            return _EVERYTHING
+        given, output = self.rates(rate)
+        per_unit = output / given if self.in_frames else output / self.speed[0]
+        start = _whole(self.offset * per_unit)
+        if self.window is not None:
+            return Window(start + self.window.start, self.window.length)
+        return Window(
+            start, _whole(math.inf if self.duration is None else self.duration * per_unit)
+        )
+
+    def length(self, info: Info) -> int:
+        """How many output samples there are."""
+        start, length = self.wanted(info.rate)
+        total = int(resampled_length(info.frames, *self.rates(info.rate)))
+        return max(0, min(length, total - start))
 
     def bounds(self, rate: int) -> tuple[int, int]:
-        """The first frame wanted, and the most that are wanted, if the file is long enough."""
-        return self._narrowed(rate, *_bounds(rate, self.offset, self.duration, self.in_frames))
+        """The first frame to decode, and the most that are needed."""
+        return self.wanted(rate).source(*self.rates(rate))[:2]
 
     def span(self, info: Info) -> tuple[int, int]:
-        """The first frame wanted and how many there are, once they are known to fit the limits."""
-        segment = span(info.frames, info.rate, self.offset, self.duration, in_frames=self.in_frames)
-        start, count = self._narrowed(info.rate, *segment)
+        """The first frame to decode and how many there are, once they fit the limits."""
+        start, count = 0, info.frames
+        if not self.is_whole:
+            self._check_offset(info)
+            start, count = self.bounds(info.rate)
+            start = min(start, info.frames)
+            count = min(count, info.frames - start)
         check_size(self.limits, self.size(info.rate, info.channels, count))
         return start, count
 
-    def _narrowed(self, rate: int, start: int, count: int) -> tuple[int, int]:
-        if self.window is None:
-            return start, count
-        first, frames, _ = self.window.source(rate, self.sample_rate or rate)
-        first = min(first, count)
-        return start + first, min(frames, count - first)
-
     def size(self, rate: int, channels: int, frames: int) -> int:
         """The bytes that these frames take when decoded, or when resampled if that is more."""
-        resampled = resampled_length(frames, rate, self.sample_rate or rate)
-        return 4 * channels * max(frames, int(resampled))
+        given, output = self.rates(rate)
+        if given == output:
+            return 4 * channels * frames
+        # A segment counts only its own samples, and not the margin for resampling them.
+        length = min(resampled_length(frames, given, output), self.wanted(rate).length)
+        return 4 * channels * int(max(length, resampled_length(length, output, given)))
+
+    def _check_offset(self, info: Info) -> None:
+        if self.in_frames and self.offset > info.frames:
+            raise Unreadable(
+                f"the offset, sample {self.offset:,.0f}, is past its end at sample {info.frames:,}"
+            )
+        if not self.in_frames and _whole(self.offset * info.rate) > info.frames:
+            raise Unreadable(
+                f"the offset, {self.offset:.12g} s, is past its end at "
+                f"{info.frames / info.rate:.3f} s. Give it in seconds"
+            )
+
+
+def _whole(samples: float) -> int:
+    return round(min(samples, 2**63))
 
 
 def resampled_length(frames: Any, rate: Any, new_rate: int) -> Any:
     return (2 * frames * new_rate + rate) // (2 * rate)
-
-
-def span(
-    frames: int, rate: int, offset: float, duration: float | None, *, in_frames: bool = False
-) -> tuple[int, int]:
-    """The first frame wanted, and how many."""
-    start, count = _bounds(rate, offset, duration, in_frames)
-    if start > frames and in_frames:
-        raise Unreadable(f"the offset, sample {start:,}, is past its end at sample {frames:,}")
-    if start > frames:
-        raise Unreadable(
-            f"the offset, {offset:.12g} s, is past its end at {frames / rate:.3f} s. "
-            "Give it in seconds"
-        )
-    return start, min(count, frames - start)
-
-
-def _bounds(rate: int, offset: float, duration: float | None, in_frames: bool) -> tuple[int, int]:
-    if in_frames:
-        rate = 1
-    if duration is None:
-        duration = math.inf
-    return round(min(offset * rate, 2**63)), round(min(duration * rate, 2**63))

@@ -56,6 +56,8 @@ class Rule(ABC):
     _verb: ClassVar[str] = "collate"
     # Whether the rule's field may be absent from a sample.
     _is_optional: ClassVar[bool] = False
+    # Whether it would spoil a field that it was not meant for, and so is the default for only one.
+    _takes_one_field: ClassVar[bool] = False
 
     @abstractmethod
     def apply(self, field: Field) -> Any:

@@ -43,6 +43,8 @@ def jsonl(*rows):
         ("Start Time,End Time", "0:00:01,0:00:01.5", 0),
         ("begin,end,duration", "1,1.5,0.5", 0),
         ("onset,offset", "1,1.5", 0),
+        ("from,to", "1,1.5", 0),
+        ("tmin,tmax", "1,1.5", 0),
         ("start,duration", "1,0.5", 0),
         ("start,stop", "8000,12000", 0),
         ("start,stop", "1000,1500", 1),
@@ -52,12 +54,13 @@ def jsonl(*rows):
         ("offset_ms,duration", "1000,0.5", 0),
     ],
 )
-def test_columns_that_look_like_a_segment_warn_with_both_choices(talk, header, cells, choice):
+def test_columns_that_look_like_a_segment_are_an_error_with_both_choices(
+    talk, header, cells, choice
+):
     manifest = save(f"path,{header}\ntalk.wav,{cells}\n")
-    with pytest.warns(UserWarning, match="seems to list segments") as caught:
+    with pytest.raises(AudioError, match="seems to list segments") as caught:
         AudioFiles(manifest)
-    assert caught[0].filename == __file__
-    choices = offers(caught[0].message)
+    choices = offers(caught.value)
     clips = AudioFiles(manifest, **choices[choice])
     assert_audio(clips, [talk[:, 8000:12_000]])
     assert clips.lengths.tolist() == [4000]
@@ -67,26 +70,27 @@ def test_columns_that_look_like_a_segment_warn_with_both_choices(talk, header, c
         assert_audio(AudioFiles(manifest, segment=False), [talk])
 
 
-def test_an_offset_beside_an_onset_is_not_taken_for_a_start(talk):
-    with pytest.warns(UserWarning, match="read whole"):
-        assert_audio(AudioFiles(save("path,onset,offset\ntalk.wav,1,2\n")), [talk])
+def test_a_lone_start_is_an_error_too(talk):
+    with pytest.raises(AudioError, match="seems to list segments") as caught:
+        AudioFiles(save("path,start\ntalk.wav,1\n"))
+    assert_audio(AudioFiles("list.csv", **offers(caught.value)[0]), [talk[:, 8000:]])
 
 
 @pytest.mark.parametrize(
     ("text", "stop"), [("offset_ms\ntalk.wav,1000", 24_000), ("offset,end\ntalk.wav,1,2", 16_000)]
 )
-def test_an_offset_in_another_unit_or_beside_an_end_warns(talk, text, stop):
-    with pytest.warns(UserWarning, match="seems to list segments") as caught:
+def test_an_offset_in_another_unit_or_beside_an_end_is_an_error(talk, text, stop):
+    with pytest.raises(AudioError, match="seems to list segments") as caught:
         AudioFiles(save(f"path,{text}"))
-    assert_audio(AudioFiles("list.csv", **offers(caught[0].message)[0]), [talk[:, 8000:stop]])
+    assert_audio(AudioFiles("list.csv", **offers(caught.value)[0]), [talk[:, 8000:stop]])
 
 
 def test_speechbrains_nested_segments_count_samples(talk):
     cells = [{"start": 8, "stop": 880}, {"start": 800}, {"start": 16, "stop": 16}]
     rows = {f"u{n}": {"wav": {"file": "talk.wav", **cell}} for n, cell in enumerate(cells)}
-    with pytest.warns(UserWarning, match="seems to list segments") as caught:
+    with pytest.raises(AudioError, match="seems to list segments") as caught:
         AudioFiles(save(json.dumps(rows)))
-    clips = AudioFiles("list.csv", **offers(caught[0].message)[0])
+    clips = AudioFiles("list.csv", **offers(caught.value)[0])
     assert_audio(clips, [talk[:, 8:880], talk[:, 800:], talk[:, 16:]])
 
 
@@ -135,7 +139,7 @@ def test_segments_outside_their_file_or_backwards_are_named_or_skipped(talk):
         clips = AudioFiles(manifest, segment=("a", "b"), unreadable="skip")
     assert_audio(clips, [talk[:, :8000]])
     assert clips.column("b") == [1]
-    with pytest.warns(UserWarning, match="line 2.*ends at 8000 s, and the file ends at 3 s"):
+    with pytest.raises(AudioError, match=r"line 2.*ends at 8000 s, and the file ends at 3 s"):
         AudioFiles(save("path,a,b\ntalk.wav,0,8000\n"), segment=("a", "b"))
 
 
@@ -162,13 +166,15 @@ def test_a_clip_cut_as_in_nemo_is_never_longer_than_its_length(rate):
 def test_rounded_durations_pass_a_budget_unless_the_lengths_allow_for_them():
     for number in range(8):
         record(f"{number}.wav", 8390)
-    clips = AudioFiles([{"path": f"{number}.wav", "duration": 1.0} for number in range(8)])
+    rows = [{"path": f"{number}.wav", "duration": 1.0} for number in range(8)]
+    clips = AudioFiles(rows, sample_rate=8000)
 
     def largest(lengths):
         loader = pc.make_loader(clips, lengths=lengths, budget=32_000)
         return max(batch["audio"].data.numel() for batch in loader)
 
     assert largest(clips.lengths + 0.05 * clips.sample_rate) <= 32_000 < largest(clips.lengths)
+    assert largest(AudioFiles(rows).lengths) <= 32_000
 
 
 @pytest.mark.parametrize("options", [{}, {"sample_rate": 8000}])
@@ -218,7 +224,7 @@ def test_a_template_uses_cells_as_written_and_keeps_its_columns():
 
 
 def test_a_file_that_is_not_there_is_not_offered_as_the_path():
-    with pytest.raises(AudioError, match="Give path the column") as caught:
+    with pytest.raises(AudioError, match="Name the column of files") as caught:
         AudioFiles(save("sound,label\ngone.wav,dog\n"))
     assert offers(caught.value) == []
 
@@ -249,7 +255,7 @@ def test_a_manifest_that_is_refused_loads_with_the_option_that_the_error_shows(t
     ("text", "words"),
     [
         ("filename,fold,target\n1-A.wav,1,0\n", "give that as root"),
-        ("name,label\nclip1,dog\n", "Give path the column"),
+        ("name,label\nclip1,dog\n", "Name the column of files"),
         ("LJ1|Printing, in the, only|x\nLJ1|and more|y\n", "also give names"),
         ("/data/corpus\n1-A.wav\t8000\n", "pass them as rows"),
         ("# Made today\n# a=1, b=2\n# YTID, start, end\nx, 0, 10\n", "pass them as rows"),
@@ -378,7 +384,7 @@ def test_a_fault_in_a_kaldi_folder_names_its_file_and_line_and_runs_nothing(file
     with pytest.raises(AudioError, match=words):
         AudioFiles(kaldi(**{"wav_scp": "a talk.wav\n", **files}))
     assert not Path("ran").exists()
-    with pytest.raises(AudioError, match=r"pass data.wav\.scp"):
+    with pytest.raises(AudioError, match=r"AudioFiles..data.wav\.scp"):
         AudioFiles("data")
 
 
@@ -446,13 +452,13 @@ def test_a_length_is_never_taken_for_an_end(talk, name, cells, unit):
     manifest = save(f"path,start,{name}\ntalk.wav,{cells}\n")
     clips = AudioFiles(manifest, segment=("start", name), unit=unit)
     assert torch.equal(clips[0]["audio"], pc.audio.load("talk.wav")[0][:, 4000:20_000])
-    with pytest.warns(UserWarning, match=f'segment=."start", "{name}"'):
+    with pytest.raises(AudioError, match=f'segment=."start", "{name}"'):
         AudioFiles(manifest)
 
 
 @pytest.mark.parametrize("header", ["offset,duration_secs", "start,offset"])
-def test_an_offset_that_may_not_run_to_the_end_warns(header):
-    with pytest.warns(UserWarning, match='"{}", "{}"'.format(*header.split(","))):
+def test_an_offset_that_may_not_run_to_the_end_is_an_error(header):
+    with pytest.raises(AudioError, match='"{}", "{}"'.format(*header.split(","))):
         AudioFiles(save(f"path,{header}\ntalk.wav,1,2\n"))
 
 
@@ -463,9 +469,9 @@ def test_a_segment_of_no_samples_is_unreadable():
 
 def test_a_dicts_values_are_not_dropped_in_silence():
     source = {"talk.wav": "cat"}
-    with pytest.warns(UserWarning, match="only its keys") as caught:
+    with pytest.raises(AudioError, match="The source is a dict") as caught:
         AudioFiles(source)
-    offered = str(caught[0].message).splitlines()[1].partition(":  ")[2]
+    offered = str(caught.value).splitlines()[1].partition(":  ")[2]
     assert eval(offered)[0]["label"] == "cat"
 
 
@@ -511,8 +517,8 @@ def test_a_kaldi_segments_fifth_field_is_its_channel(mono):
 def test_a_folder_whose_labels_would_be_ignored_names_their_file(name, text):
     record("corpus/train/data/a.wav")
     save(text, f"corpus/train/{name}")
-    with pytest.warns(UserWarning, match="without the labels in corpus/train/metadata") as caught:
+    with pytest.raises(AudioError, match="segments of corpus/train/metadata") as caught:
         AudioFiles("corpus")
-    assert eval(str(caught[0].message).split()[-1]).column("label") == ["dog"]
+    assert eval(str(caught.value).splitlines()[1].split()[-1]).column("label") == ["dog"]
     save("LJ1|a text\n", f"corpus/train/{name}")
     assert len(AudioFiles("corpus")) == 1

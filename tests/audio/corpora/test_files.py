@@ -149,7 +149,7 @@ def test_a_manifest_gives_the_same_items_however_it_was_saved(manifest, tmp_path
     files = AudioFiles(manifest(SAVED[name]))
     wanted = [{**row, "path": str(tmp_path / row["path"]), "sample_rate": 8000} for row in ROWS]
     assert [{k: v for k, v in item.items() if k != "audio"} for item in files] == wanted
-    assert files.lengths.tolist() == [800, 2000]
+    assert files.lengths.tolist() == [800, 1600]
 
 
 @pytest.mark.parametrize(

@@ -261,7 +261,9 @@ def test_a_crop_that_no_clip_is_longer_than_warns_and_reads_nothing(monkeypatch)
     trusted = AudioFiles([{"path": "1.wav", "duration": 1}], sample_rate=8000)
     monkeypatch.setattr(decode, "opened", None)
     for clips in (scanned, trusted):
-        with pytest.warns(UserWarning, match=r"crop\(8192\) crops nothing.* 1 s.* in seconds"):
+        with pytest.warns(UserWarning, match=r"crop\(5\) crops nothing"):
+            clips.crop(5)
+        with pytest.raises(ValueError, match=r"crop\(8192\) crops nothing.* 1 s.* in seconds"):
             clips.crop(8192, step=256)
         clips.crop(0.9)
         clips.select([]).crop(8192)

@@ -299,7 +299,8 @@ def test_log_mel_is_hifi_gans_on_real_speech_by_either_path(data, rate, added, w
     rule = audio.PadFeatures(audio.LogMel(22_050, **options))
     rule = pc.Collate.from_config(pc.Collate(rule).to_config())._rules.default
     paths = sorted(data.glob("speech/*.flac"))
-    clips = [audio.load(path, sample_rate=rate)[0][0] for path in paths] + [torch.zeros(999)]
+    clips = [audio.load(path, sample_rate=rate)[0][0].clone() for path in paths]  # with no rate
+    clips.append(torch.zeros(999))
     waveforms = pc.Pad()(clips)
     # With gradients a CPU runs the code that other devices run.
     traced = pc.PaddedBatch(waveforms.data.clone().requires_grad_(), waveforms.lengths)

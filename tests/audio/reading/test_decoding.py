@@ -338,8 +338,11 @@ def test_a_large_size_is_a_placeholder_only_if_writers_use_it_as_one(save, subty
 
 
 def test_audio_after_the_size_that_a_wav_declares_is_reported(save):
-    with pytest.warns(UserWarning, match="32,000 bytes of audio, and 288,000 more follow"):
-        assert agreed(save(wav_declaring(32_000, "PCM_16")))[0].shape == (1, RATE)
+    data = wav_declaring(32_000, "PCM_16")
+    with pytest.raises(AudioError, match="32,000 bytes of audio, and 288,000 more follow"):
+        agreed(save(data))
+    with pytest.warns(UserWarning, match="32,000 bytes of audio, and 500 more follow"):
+        assert agreed(save(data[: -288_000 + 500]))[0].shape == (1, RATE)
 
 
 def screen_recording(pause):

@@ -212,10 +212,10 @@ def test_wma_files_that_were_joined_are_refused():
 @pytest.mark.parametrize("format", ["RF64", "AIFF", "AU", "CAF"])
 def test_audio_after_a_stale_size_is_reported(format):
     first, whole = (by_libsndfile(part, RATE, format) for part in (SPEECH[:RATE], SPEECH))
-    with pytest.warns(UserWarning, match="32,000 bytes of audio, and 96,000 more follow"):
-        assert samples(first + whole[len(first) :]).shape == (1, RATE)
-    with pytest.warns(UserWarning, match="more follow"):
-        assert samples(first + whole).shape == (1, RATE)
+    with pytest.raises(AudioError, match="32,000 bytes of audio, and 96,000 more follow"):
+        samples(first + whole[len(first) :])
+    with pytest.raises(AudioError, match="more follow"):
+        samples(first + whole)
 
 
 @pytest.mark.parametrize("frames", [0, 1001])

@@ -12,8 +12,9 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from padcollate.audio import AudioError, AudioFiles, load
+from padcollate.audio import AudioError, AudioFiles, AudioLimits, load
 from padcollate.audio.reading import decode, ffmpeg, libsndfile
+from padcollate.audio.reading.segments import Request
 from tests.audio.encoders import babble, by_ffmpeg, by_libsndfile, copied, repeated
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -151,7 +152,9 @@ def test_the_scan_gives_the_shape_that_is_read_and_decoders_print_nothing(record
         soundfile.read(path)  # its first frames may be incomplete, and libmpg123 always says so
     unavoidable = capfd.readouterr().err.splitlines()
     assert decode.probe(path) == (rate, *whole.shape)
-    segment, _ = decode.read(path, None, False, whole.shape[1] - 700, 9999, in_frames=True)
+    segment, _ = decode.read(
+        path, Request(AudioLimits(), None, whole.shape[1] - 700, 9999, True), False
+    )
     assert_same_slice(name, torch.from_numpy(segment), whole[:, -700:])
     with pytest.raises(AudioError, match=f"past its end at {whole.shape[1] / rate:.3f} s"):
         load(path, offset=whole.shape[1] / rate + 0.01)
