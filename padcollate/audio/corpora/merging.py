@@ -46,6 +46,11 @@ def _checked(outputs: Iterable[Any], count: int) -> list[Any]:
                 f"merge takes a [frames, ...] tensor or array for each window, and output {index} "
                 f"is a {type_name(part)} with no frames. Group texts by column('path') instead."
             )
+        if part.shape[1:] != parts[0].shape[1:]:
+            raise ValueError(
+                f"Output 0 has shape {list(parts[0].shape)}, and output {index} has "
+                f"{list(part.shape)}. Put each output's frames on its first axis."
+            )
     return parts
 
 

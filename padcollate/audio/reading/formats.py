@@ -11,7 +11,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from padcollate.audio.reading.byte_source import ByteSource, Spliced
+from padcollate.audio.reading.byte_source import ByteSource
 from padcollate.audio.reading.damage import LEEWAY, Unreadable, cut_short, damaged
 from padcollate.audio.reading.limits import AudioLimits, check_format
 from padcollate.audio.reading.segments import Info
@@ -227,6 +227,8 @@ def flac_start(source: ByteSource) -> int:
 _STRIDE = 128
 # After a frame whose data is all there, so many more frames give the samples of a whole read.
 _SETTLING = 4
+# The decoder may not look at this many frames, if the header states a long delay.
+_PASSED_OVER = 5
 # Files are padded to a whole block of a disk. More than that is room kept for a download.
 _MOST_PADDING = 2**16
 _XING = re.compile(rb"(?:Xing|Info)\0\0\0[\x01\x03\x05\x07\x09\x0b\x0d\x0f](.{4})(.{4})", re.DOTALL)
@@ -341,8 +343,9 @@ def _next_frame(source: ByteSource, at: int) -> int:
     return source.size
 
 
-def mp3_from(source: ByteSource, index: Mp3Index, position: int) -> tuple[ByteSource, int]:
-    """The file with no audio before the frame at `position`, and how many samples that spoils."""
+def mp3_between(source: ByteSource, index: Mp3Index, first: int, last: int) -> tuple[bytes, int]:
+    """A file of the audio between two entry points, and how many of its first samples are wrong."""
+    position = index.entry_positions[first]
     (audio,) = index.stretches
     prefix = bytearray(source.read_at(audio.start, index.entry_positions[0] - audio.start))
     # The next frames' data lies in frames that are left out. They are made silent, or the decoder
@@ -361,12 +364,14 @@ def mp3_from(source: ByteSource, index: Mp3Index, position: int) -> tuple[ByteSo
         prefix += data
         silenced += 1
         position += frame.length
-        reservoir += max(1, frame.length - side - width)
+        if silenced > _PASSED_OVER:
+            reservoir += max(1, frame.length - side - width)
+    stop = index.entry_positions[last] if last < len(index.entry_positions) else audio.stop
+    prefix += source.read_at(position, stop - position)
     xing = _XING.search(prefix)
     assert xing is not None
-    prefix[xing.start(2) : xing.end(2)] = (len(prefix) + audio.stop - position).to_bytes(4, "big")
-    lead = (silenced + _SETTLING) * index.entry_samples // _STRIDE
-    return Spliced(source, [bytes(prefix), range(position, audio.stop)]), lead
+    prefix[xing.start(2) : xing.end(2)] = len(prefix).to_bytes(4, "big")
+    return bytes(prefix), (silenced + _SETTLING) * index.entry_samples // _STRIDE
 
 
 # Ogg. Both decoders skip a damaged page in silence. libsndfile also takes the length and the target

@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import io
 import re
 from typing import Any, Literal
 
@@ -42,8 +43,8 @@ _FAILURES = (_Disagreement, soundfile.LibsndfileError)
 
 
 class _Sound(soundfile.SoundFile):  # type: ignore[misc]
-    def __init__(self, source: ByteSource, **raw: Any) -> None:
-        super().__init__(source.rewound(), **raw)
+    def __init__(self, source: ByteSource | io.BytesIO, **raw: Any) -> None:
+        super().__init__(source.rewound() if isinstance(source, ByteSource) else source, **raw)
 
     def seekable(self) -> bool:
         # Otherwise soundfile seeks after every read, which restarts an MP3's decoder.
@@ -188,10 +189,11 @@ def _compressed_segment(
 def _mp3_segment(source: ByteSource, start: int, count: int) -> Samples:
     """libsndfile's own seek would scan the file from its start, and print errors."""
     index = source.remembered(formats.mp3_index)
+    last = (start + count + _MOST_TRIMMED) // index.entry_samples + 1
     for entry in range(min(start // index.entry_samples, len(index.entry_positions) - 1), 0, -1):
-        rest, lead = formats.mp3_from(source, index, index.entry_positions[entry])
+        content, lead = formats.mp3_between(source, index, entry, last)
         if (skipped := start - entry * index.entry_samples) >= lead:
-            with _Sound(rest) as sound:
+            with _Sound(io.BytesIO(content)) as sound:
                 _discard(sound, skipped)
                 return _take(sound, count)
     raise _Disagreement

@@ -156,6 +156,8 @@ def test_the_scan_gives_the_shape_that_is_read_and_decoders_print_nothing(record
         path, Request(AudioLimits(), None, whole.shape[1] - 700, 9999, True), False
     )
     assert_same_slice(name, torch.from_numpy(segment), whole[:, -700:])
+    for second in range(5, whole.shape[1] // rate, 4):
+        load(path, offset=second, duration=0.01)
     with pytest.raises(AudioError, match=f"past its end at {whole.shape[1] / rate:.3f} s"):
         load(path, offset=whole.shape[1] / rate + 0.01)
     assert set(capfd.readouterr().err.splitlines()) <= set(unavoidable)
