@@ -89,4 +89,6 @@ def _check(table: Any) -> None:
 
 def stored_rows(table: Any) -> Any:
     """Where the rows of a table on disk lie after select, shuffle or filter. None if in order."""
-    return None if table._indices is None else np.asarray(table._indices.column(0))
+    if table._indices is None:
+        return None
+    return np.asarray(table._indices.column(0))

@@ -17,7 +17,9 @@ def printable(text: str) -> str:
 
 
 def shortened(text: str, width: int) -> str:
-    return text if len(text) <= width else f"{text[: width // 2]}...{text[3 - width // 2 :]}"
+    if len(text) <= width:
+        return text
+    return f"{text[: width // 2]}...{text[3 - width // 2 :]}"
 
 
 def listed(values: Iterable[Any], most: int = _LISTED) -> str:

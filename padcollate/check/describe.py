@@ -181,7 +181,9 @@ def _container_signature(value: Any, root: bool) -> Signature | None:
             _REBUILDS[cls] = True
         except Exception:  # a user's constructor can fail in any way
             _REBUILDS[cls] = False
-    return _signature_of(cls, kind, frozenset(keys)) if _REBUILDS[cls] else None
+    if _REBUILDS[cls]:
+        return _signature_of(cls, kind, frozenset(keys))
+    return None
 
 
 @functools.lru_cache(maxsize=256)

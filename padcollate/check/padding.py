@@ -43,7 +43,9 @@ def padding_share(profile: Profile, plan: Plan) -> float:
     cells = plan.sizes.astype(np.float64)
     for column in sizes.T:
         cells *= plan.reduce(np.maximum, column)
-    return float(1 - sizes.prod(1).sum() / cells.sum()) if cells.any() else 0.0
+    if cells.any():
+        return float(1 - sizes.prod(1).sum() / cells.sum())
+    return 0.0
 
 
 def can_draw() -> bool:

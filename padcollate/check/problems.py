@@ -94,17 +94,20 @@ class Findings:
         """Every problem. If samples were `tried` with a collate function, it judges their form."""
         yield from self._failures()
         for profile in self._profiles.values():
-            if not tried and profile.role is Role.RARE:
-                continue
-            for kind, odd in _by_difference(profile).items():
-                if not tried or kind == "sample_rate":
-                    yield self._differences(profile, kind, odd)
-            if not tried and (profile.role is Role.USUAL or profile.signature.is_array()):
-                yield from self._sizes(profile)
-            yield from self._numbers(profile, tried)
+            if tried or profile.role is not Role.RARE:
+                yield from self._in_field(profile, tried)
         usual = [profile for profile in self._profiles.values() if profile.is_usual_field()]
         for own, partner, indices in unequal_lengths(usual, self._record):
             yield self._length(own, partner, indices)
+
+    def _in_field(self, profile: Profile, tried: bool) -> Iterator[Finding]:
+        for kind, odd in _by_difference(profile).items():
+            if not tried or kind == "sample_rate":
+                yield self._differences(profile, kind, odd)
+        if not tried and (profile.role is Role.USUAL or profile.signature.is_array()):
+            yield from self._sizes(profile)
+        yield from self._nonfinite(profile)
+        yield from self._rounded(profile, tried)
 
     def note(self, profile: Profile) -> Problem | None:
         """Samples whose values lie far outside the others'. They may be right, and do collate."""
@@ -182,13 +185,17 @@ class Findings:
         elif kind == "keys" and usual.kind is Kind.SEQUENCE:
             yield "If it holds a varying number of items, give it the rule Each."
         elif kind == "keys":
-            keys = {key for other in odd for key in set(other.keys or ()) ^ set(usual.keys or ())}
-            if len(keys) <= _MOST_OPTIONAL and keys <= profile.children.keys():
-                optional = [profile.children[key] for key in sorted(keys, key=repr)]
-                changes = {child.path: maybe_rule(child) for child in optional}
-                yield fitter.offer("If they are optional", changes)
+            yield from self._optional_keys(profile, odd)
         elif set(odd) <= {UNEVEN, OF_OBJECTS} and (each := each_rule(profile)):
             yield fitter.offer("If it is a list of items", {path: each})
+
+    def _optional_keys(self, profile: Profile, odd: list[Signature]) -> Iterator[Advice]:
+        usual = set(profile.signature.keys or ())
+        keys = {key for other in odd for key in set(other.keys or ()) ^ usual}
+        if len(keys) <= _MOST_OPTIONAL and keys <= profile.children.keys():
+            optional = [profile.children[key] for key in sorted(keys, key=repr)]
+            changes = {child.path: maybe_rule(child) for child in optional}
+            yield self._fitter.offer("If they are optional", changes)
 
     def _sizes(self, profile: Profile) -> Iterator[Finding]:
         path = profile.path
@@ -232,11 +239,14 @@ class Findings:
             if has_floats and may_be_log_features(shape, varying, *profile.extent()):
                 yield 'For decibels or logarithms, add value="min" to the Pad.'
 
-    def _numbers(self, profile: Profile, tried: bool) -> Iterator[Finding]:
+    def _nonfinite(self, profile: Profile) -> Iterator[Finding]:
         path = profile.path
         indices = profile.indices_of(found for found in profile.groups if not found.finite)
         if len(indices) and (profile.role is not Role.INNER or profile.signature.is_array()):
             yield self._finding("nonfinite", path, indices, "holds NaN or infinity")
+
+    def _rounded(self, profile: Profile, tried: bool) -> Iterator[Finding]:
+        path = profile.path
         if tried:
             is_rounded = tuple(key for key in path if key is not ITEM) in self._record.rounded
         else:

@@ -132,7 +132,9 @@ def _role(path: FieldPath, parent: Profile) -> Role:
     if path[-1] is ITEM:
         return Role.RARE if parent.role is Role.RARE else Role.INNER
     is_usual = path[-1] in (parent.signature.keys or ())
-    return parent.role if is_usual or parent.role is Role.INNER else Role.RARE
+    if is_usual or parent.role is Role.INNER:
+        return parent.role
+    return Role.RARE
 
 
 def _usual_signatures(groups: Mapping[Signature, Group]) -> tuple[Signature, list[Signature]]:
@@ -149,12 +151,18 @@ def _usual_signatures(groups: Mapping[Signature, Group]) -> tuple[Signature, lis
         uneven = groups[UNEVEN].count
         if not is_rare(uneven, uneven + support(usual)[1]):
             usual = UNEVEN  # most are rectangular only because they have a single row
-    members = alike[usual]
+    return usual, _counting_as(usual, alike[usual], groups)
+
+
+def _counting_as(
+    usual: Signature, members: list[Signature], groups: Mapping[Signature, Group]
+) -> list[Signature]:
+    """`members`, and the other lists that the usual signature's rule takes too."""
     if usual in (UNEVEN, OF_OBJECTS):  # these are kept as they are, so any other list is fine too
         members += [found for found in groups if found.type == "list"]
     if usual.rank or ("list" in usual.type and usual.kind not in CONTAINERS):
         members += [found for found in groups if found.kind is Kind.EMPTY_LIST]
-    return usual, list(dict.fromkeys(members))
+    return list(dict.fromkeys(members))
 
 
 def _alike_signatures(groups: Mapping[Signature, Group]) -> dict[Signature, list[Signature]]:

@@ -24,10 +24,7 @@ _AMPLE_BATCHES = 64
 def lines(summary: Summary, problems: list[Explanation]) -> list[tuple[str, str]]:
     """The report as text: each line with its terminal style."""
     out = [(_headline(summary, problems), "bold green" if summary["ok"] else "bold red")]
-    rows = _table(summary)
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    for number, row in enumerate(rows):
-        text = "  ".join(cell.ljust(width) for cell, width in zip(row, widths))
+    for number, text in enumerate(_aligned(_table(summary))):
         out.append((f"  {text}".rstrip(), "" if number else "dim"))
     out += [(note, "") for note in _field_notes(summary)]
     for message in _messages(problems):
@@ -74,25 +71,32 @@ def _headline(summary: Summary, problems: list[Explanation]) -> str:
     return f"{summary['samples']:,} sample{'s' * (summary['samples'] != 1)} read, {found}."
 
 
+def _row(field: dict[str, Any]) -> tuple[str, ...]:
+    keys = field["field"] if isinstance(field["field"], list) else [field["field"]]
+    name = "(sample)" if keys == [None] else ".".join(map(str, keys))
+    axes = [str(low) if low == high else f"{low}..{high}" for low, high in field["axes"]]
+    waste = field["padding"]
+    return (
+        shortened(printable(name), 40),
+        shortened(printable(field["type"]), 30),
+        field["dtype"] or "",
+        f"[{', '.join(axes)}]" if axes else "",
+        range_text(field["range"]) if field["range"] else "",
+        f"{waste['random']:.1%}, {waste['bucketed']:.1%}" if waste else "",
+    )
+
+
+def _aligned(rows: list[tuple[str, ...]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return ["  ".join(map(str.ljust, row, widths)) for row in rows]
+
+
 def _table(summary: Summary) -> list[tuple[str, ...]]:
-    rows: list[tuple[str, ...]] = []
-    for field in summary["fields"][:_FIELDS]:
-        keys = field["field"] if isinstance(field["field"], list) else [field["field"]]
-        name = "(sample)" if keys == [None] else ".".join(map(str, keys))
-        axes = [str(low) if low == high else f"{low}..{high}" for low, high in field["axes"]]
-        waste = field["padding"]
-        rows.append(
-            (
-                shortened(printable(name), 40),
-                shortened(printable(field["type"]), 30),
-                field["dtype"] or "",
-                f"[{', '.join(axes)}]" if axes else "",
-                range_text(field["range"]) if field["range"] else "",
-                f"{waste['random']:.1%}, {waste['bucketed']:.1%}" if waste else "",
-            )
-        )
+    rows = list(map(_row, summary["fields"][:_FIELDS]))
     used = [at for at in range(len(_COLUMNS)) if at < _ALWAYS_SHOWN or any(r[at] for r in rows)]
-    return [tuple(row[at] for at in used) for row in (_COLUMNS, *rows)] if rows else []
+    if rows:
+        return [tuple(row[at] for at in used) for row in (_COLUMNS, *rows)]
+    return []
 
 
 def _field_notes(summary: Summary) -> list[str]:

@@ -67,7 +67,9 @@ class Report:
         If `check_dataset` was given a collate function, that function is returned instead. A
         `Collate` comes back with the shapes and dtypes added that it needs for empty batches.
         """
-        return self._fitter.collate(nested=nested) if self._tried is None else self._tried
+        if self._tried is None:
+            return self._fitter.collate(nested=nested)
+        return self._tried
 
     def lengths(self, field: Hashable = None, *, per_axis: bool = False) -> Indices:
         """Return each sample's length in `field`, as an int64 NumPy array for a batch sampler.

@@ -207,7 +207,9 @@ def _file_at(dataset: Any, index: int) -> str | None:
     # Only after a failure, since it loads the decoders.
     from padcollate.audio.corpora.files import AudioFiles, path_at
 
-    return path_at(dataset, index) if isinstance(dataset, AudioFiles) else None
+    if isinstance(dataset, AudioFiles):
+        return path_at(dataset, index)
+    return None
 
 
 def read_stream(dataset: Any) -> Iterator[Sample]:

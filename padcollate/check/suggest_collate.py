@@ -88,6 +88,12 @@ def _fitted_rule(profile: Profile) -> Rule | None:
         return None
     if all(found.is_array() for found in profile.usual):
         return next(_candidates(profile))  # one dtype and rank need no trial, and may be large
+    return _first_that_takes_extremes(profile)
+
+
+def _first_that_takes_extremes(profile: Profile) -> Rule | None:
+    """The first candidate that takes a field's smallest and largest usual values."""
+    signature = profile.signature
     shapes = [[profile.usual_size(axis) for axis in range(signature.rank)] for _ in range(2)]
     for axis in profile.variable_axes:
         shapes[0][axis] = profile.shapes[:, axis].min()
@@ -179,17 +185,22 @@ def _all_made_up(profile: Profile) -> list[Any]:
             items = parts.get(ITEM, [object()])
             values += [items, [*items, items[0]]]
         elif signature.keys and has_one_class and signature.keys <= parts.keys():
-            keys = [key for key in parts if key in signature.keys]
-            rows = zip(*(cycle(parts[key]) for key in keys))
-            is_unnamed = signature.kind is Kind.SEQUENCE and 0 in keys
-            for row in islice(rows, max(len(parts[key]) for key in keys)):
-                values.append(row if is_unnamed else dict(zip(keys, row)))
+            values += _made_up_containers(signature, parts)
         else:
             # A tuple of numbers is given as a list, so that it gets one rule.
             listed = signature._replace(not_a_list=False)
             shapes = group.shapes()
             values += [_made_up(listed, shape) for shape in (shapes.min(0), shapes.max(0))]
     return values
+
+
+def _made_up_containers(signature: Signature, parts: Mapping[Hashable, list[Any]]) -> list[Any]:
+    """Enough of them to hold every value of every part."""
+    keys = [key for key in parts if key in (signature.keys or ())]
+    rows = islice(zip(*(cycle(parts[key]) for key in keys)), max(len(parts[key]) for key in keys))
+    if signature.kind is Kind.SEQUENCE and 0 in keys:
+        return list(rows)
+    return [dict(zip(keys, row)) for row in rows]
 
 
 def _made_up(signature: Signature, shape: Any) -> Any:

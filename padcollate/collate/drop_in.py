@@ -149,8 +149,7 @@ def _collate(column: Column, outbound: bool) -> Any:
     if not torch_private.is_torchs_own(function):
         result = _by_registered(column, function)
     elif isinstance(first, str | bytes):
-        # Inside `Each` and `Maybe` a list means one entry for each value, and a tuple means fields.
-        result = list(column.values) if column.context.outer else column.values
+        result = _texts(column)
     elif column.gathered is not None or _are_stackable(column):
         result = _stack(column)
     elif type(None) in column.types:
@@ -161,7 +160,14 @@ def _collate(column: Column, outbound: bool) -> Any:
         return _collate(_as_tensors(column), outbound)
     else:
         result = _numbers(column, function)
-    return call_with_context(column, "sending it", sendable, result) if outbound else result
+    if outbound:
+        return call_with_context(column, "sending it", sendable, result)
+    return result
+
+
+def _texts(column: Column) -> Sequence[Any]:
+    # Inside `Each` and `Maybe` a list means one entry for each value, and a tuple means fields.
+    return list(column.values) if column.context.outer else column.values
 
 
 def _takes_as_gathered(column: Column, function: Callable[..., Any] | None) -> bool:

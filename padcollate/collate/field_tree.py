@@ -180,13 +180,17 @@ def _is_kept_whole(value: Any) -> bool:
     if type(value) is list:
         return not value
     kind = kind_of_type(type(value))
-    return container_of(value).kept_whole if kind in CONTAINERS else kind is Kind.OTHER
+    if kind in CONTAINERS:
+        return container_of(value).kept_whole
+    return kind is Kind.OTHER
 
 
 def _choose(column: Column, kind: Kind, default: Rule | None) -> Rule:
     values = column.examples
     if kind is Kind.NUMERIC:
-        return _STACK if column.types <= _SCALARS else _choose_for_arrays(column, default)
+        if column.types <= _SCALARS:
+            return _STACK
+        return _choose_for_arrays(column, default)
     if kind in (Kind.TEXT, Kind.TEXT_LIST):
         return _KEEP
     if isinstance(default, Keep):
@@ -291,23 +295,31 @@ def carry_attributes(
     found = [container.attributes(v) if type(v) is type(batch) else {} for v in column.values]
     for name in dict.fromkeys(name for attributes in found for name in attributes):
         values: list[Any] = [attributes.get(name) for attributes in found]
-        always = container.is_always_per_sample(name)
-        if _is_derived(container, batch, name, values[0]):
-            continue
-        if not always and all(equal(values[0], value) for value in values):
-            container.set_attribute(batch, name, values[0])
-        elif _is_sendable(values):
-            container.set_per_sample(batch, name, arrange(values))
-            if not always:
-                column.warn(
-                    f"the attribute {name!r:.60} differs between samples, so this batch has a "
-                    "list of them in its place. Make it a key, to get a list in every batch"
-                )
-        else:
-            container.set_attribute(batch, name, None)
+        if not _is_derived(container, batch, name, values[0]):
+            _carry(column, container, batch, name, values, arrange)
+
+
+def _carry(
+    column: Column,
+    container: Container,
+    batch: Batch,
+    name: str,
+    values: list[Any],
+    arrange: Arrange,
+) -> None:
+    always = container.is_always_per_sample(name)
+    if not always and all(equal(values[0], value) for value in values):
+        container.set_attribute(batch, name, values[0])
+    elif _is_sendable(values):
+        container.set_per_sample(batch, name, arrange(values))
+        if not always:
             column.warn(
-                f"the attribute {name!r:.60} does not pickle, so a worker sends None for it"
+                f"the attribute {name!r:.60} differs between samples, so this batch has a "
+                "list of them in its place. Make it a key, to get a list in every batch"
             )
+    else:
+        container.set_attribute(batch, name, None)
+        column.warn(f"the attribute {name!r:.60} does not pickle, so a worker sends None for it")
 
 
 def _is_derived(container: Container, batch: Batch, name: str, first: Any) -> bool:

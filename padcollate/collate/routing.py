@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from padcollate._util.formatting import listed, shortened
@@ -44,7 +44,9 @@ class Route(NamedTuple):
 
     def literal_path(self) -> FieldPath:
         """The rest of the path when there is no sample to match: every dot separates two keys."""
-        return tuple(self.rest.split(".")) if isinstance(self.rest, str) else self.rest
+        if isinstance(self.rest, str):
+            return tuple(self.rest.split("."))
+        return self.rest
 
     def resolve(self, samples: Sequence[Sample]) -> FieldPath:
         """The path of this route's field, by the first sample that has it."""
@@ -106,7 +108,9 @@ def name_for(
     route = Route.start(path_name(keys), rule)
     # A key that may be absent needs a name that is unambiguous without any sample.
     is_clear = len(route.literal_path()) == len(path) or not optional
-    return route.name if is_clear and route.resolve(samples) == path else keys
+    if is_clear and route.resolve(samples) == path:
+        return route.name
+    return keys
 
 
 def named_rule(column: Column, routes: Sequence[Route]) -> Rule | None:
@@ -149,7 +153,7 @@ def optional_keys(column: Column, container: Container, routes: Sequence[Route])
     maybes = [route for route in routes if route.rule._is_optional]
     if not maybes or container.kind is Kind.SEQUENCE:
         return []
-    known = {key: None for value in column.examples for key in container.keys(value)}
+    known = dict.fromkeys(chain.from_iterable(map(container.keys, column.examples)))
     optional: dict[Hashable, None] = {}
     for route in maybes:
         found = step(route, known, False)

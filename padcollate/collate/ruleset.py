@@ -58,7 +58,9 @@ class RuleSet(NamedTuple):
         if not self.routes:
             return [] if self.default is None else [default]
         named = f"{{{entries_code(self.named())}}}"
-        return [named] if default == "Stack()" else [named, f"default={default}"]
+        if default == "Stack()":
+            return [named]
+        return [named, f"default={default}"]
 
     def replaced(self, changes: Mapping[FieldPath, Rule], samples: Sequence[Sample]) -> RuleSet:
         """With these rules for these fields, in place of any for them or for their parts."""

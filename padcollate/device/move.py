@@ -64,7 +64,9 @@ class Mover:
             parts = list(map(self.move, value))
             if all(map(operator.is_, parts, value)):
                 return value
-            return deque(parts, value.maxlen) if type(value) is deque else type(value)(parts)
+            if type(value) is deque:
+                return deque(parts, value.maxlen)
+            return type(value)(parts)
         if is_tensordict(value) or (kind is Kind.DATACLASS and hasattr(value, "from_tensordict")):
             return self._tensordict(value)
         if kind is None or kind in CONTAINERS or isinstance(value, SimpleNamespace | UserList):
@@ -98,7 +100,9 @@ class Mover:
                 return self.move(part)
             # What is not a tensor is wrapped, as a padded field of a tensorclass is.
             moved = self.move(part.data)
-            return part if moved is part.data else type(part)(moved, batch_size=part.batch_size)
+            if moved is part.data:
+                return part
+            return type(part)(moved, batch_size=part.batch_size)
 
         leaves = {"is_leaf": lambda cls: issubclass(cls, Tensor) or cls.__name__ == "NonTensorData"}
         device = value.device and self._device
@@ -108,7 +112,9 @@ class Mover:
 def _with_items(value: Any, keys: list[Any], items: list[Any], *, has_attributes: bool) -> Any:
     if isinstance(value, tuple):
         is_struct = hasattr(type(value), "n_fields")  # such as what `torch.max` returns
-        return type(value)(items) if is_struct else tuple.__new__(type(value), items)
+        if is_struct:
+            return type(value)(items)
+        return tuple.__new__(type(value), items)
     if isinstance(value, dict) or (isinstance(value, Mapping) and not has_attributes):
         return container_of(value).rebuild(value, keys, items)
     built = copy.copy(value)

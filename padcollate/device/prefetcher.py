@@ -176,7 +176,9 @@ class _StatefulPrefetcher(Prefetcher):
         """
         if isinstance(self._state, _NoState):
             raise RuntimeError(f"The loader's state could not be copied: {self._state.cause}")
-        return self._loader.state_dict() if self._state is None else copy.deepcopy(self._state)
+        if self._state is None:
+            return self._loader.state_dict()
+        return copy.deepcopy(self._state)
 
     def load_state_dict(self, state: Any) -> Any:
         """Load a saved state into the loader, and discard any batch that was read ahead."""

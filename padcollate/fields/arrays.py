@@ -77,7 +77,9 @@ class ArraySpec(NamedTuple):
 
 
 def marked_axes(shape: Pattern | None) -> tuple[int, ...]:
-    return tuple(axis for axis, size in enumerate(shape) if size is None) if shape else ()
+    if shape:
+        return tuple(axis for axis, size in enumerate(shape) if size is None)
+    return ()
 
 
 class Arrays:
@@ -331,11 +333,15 @@ def _joined_tensors(column: Column, dtype: torch.dtype | None) -> Arrays | None:
         torch.cat(values, out=flat.view(-1, *rest) if rest else flat)  # type: ignore[arg-type]
     except RuntimeError:
         return None
-    sizes = [counts]
-    if rest:
-        row = rest.numel()
-        sizes = [[count // row for count in counts], *([size] * len(values) for size in rest)]
-    return Arrays(column, sizes, first.dtype, pieces=list(values), flat=flat)
+    return Arrays(column, _row_sizes(counts, rest), first.dtype, pieces=list(values), flat=flat)
+
+
+def _row_sizes(counts: list[int], row: torch.Size) -> Sizes:
+    """Those of tensors that have these many numbers, in rows of this shape."""
+    if not row:
+        return [counts]
+    in_row = row.numel()
+    return [[count // in_row for count in counts], *([size] * len(counts) for size in row)]
 
 
 def _may_be_small(first: Tensor) -> bool:
@@ -401,7 +407,9 @@ def _numbers(column: Column, spec: ArraySpec) -> Arrays | None:
     except python_numbers.NotNumbers:
         return None
     flat = dtypes.cast(exact, spec.dtype or exact.dtype)
-    return None if flat is None else Arrays(column, [], flat.dtype, flat=flat)
+    if flat is None:
+        return None
+    return Arrays(column, [], flat.dtype, flat=flat)
 
 
 def read_numbers(column: Column, rows: Any, spec: ArraySpec, *, single: bool) -> Tensor:
@@ -433,7 +441,9 @@ def stack_quickly(column: Column, rule: Any) -> Tensor | None:
     dtype, shape = (None, None) if rule is None else (rule.dtype, rule.shape)
     values, types = column.values, column.types
     if column.gathered is not None:
-        return _stack_gathered(column, column.gathered, dtype) if shape is None else None
+        if shape is None:
+            return _stack_gathered(column, column.gathered, dtype)
+        return None
     if types in (_INTS, _FLOATS):
         return None if shape else _stack_numbers(column, dtype)
     if shape is None or (

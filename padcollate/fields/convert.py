@@ -80,19 +80,28 @@ def _read(column: Column, position: int, dtype: torch.dtype | None) -> Any:
     value = column.values[position]
     if is_array_like(value):
         value = from_protocol(column, position, dtype)
-    if dtype is not None and _holds_objects(value) and not np.ma.isMaskedArray(value):
-        value = _from_objects(value, dtype)
-    if dtype is torch.int64 and _holds_times(value) and not np.isnat(value).any():
-        value = np.asarray(value).astype(np.int64)
+    if dtype is not None:
+        value = _as_asked_for(value, dtype)
     if value is None:
         return None
     if isinstance(value, list | tuple):
-        return _Numbers(*python_numbers.flatten(value, position)) if value else None
+        if value:
+            return _Numbers(*python_numbers.flatten(value, position))
+        return None
     if kind_of_type(type(value)) is not Kind.NUMERIC:
         return _NOT_AN_ARRAY
     if isinstance(value, Tensor | np.ndarray | np.generic):
         return _as_plain_array(value)
     return _Numbers(*python_numbers.flatten(value))
+
+
+def _as_asked_for(value: Any, dtype: torch.dtype) -> Any:
+    """Arrays of objects and of times count as numbers only for a rule that has a dtype."""
+    if _holds_objects(value) and not np.ma.isMaskedArray(value):
+        return _from_objects(value, dtype)
+    if dtype is torch.int64 and _holds_times(value) and not np.isnat(value).any():
+        return np.asarray(value).astype(np.int64)
+    return value
 
 
 def _as_plain_array(value: Any) -> Any:
@@ -217,7 +226,9 @@ def _has_nulls(value: Any) -> bool:
 
 
 def _from_objects(array: Any, dtype: torch.dtype) -> Any:
-    return array.tolist() if array.size else torch.zeros(array.shape, dtype=dtype, device="cpu")
+    if array.size:
+        return array.tolist()
+    return torch.zeros(array.shape, dtype=dtype, device="cpu")
 
 
 def _not_arrays(column: Column, positions: list[int]) -> CollateError:

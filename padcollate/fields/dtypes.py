@@ -51,7 +51,9 @@ def as_tensor(value: Tensor | NDArray[Any]) -> Tensor:
 
 
 def of(array: Tensor | NDArray[Any]) -> torch.dtype | None:
-    return array.dtype if isinstance(array, Tensor) else from_numpy(array.dtype)
+    if isinstance(array, Tensor):
+        return array.dtype
+    return from_numpy(array.dtype)
 
 
 def exact(arrays: Collection[Tensor | NDArray[Any]], value: complex = 0) -> torch.dtype | None:
@@ -101,7 +103,9 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor | None:
     if tensor.dtype is dtype:
         return tensor
     if tensor.is_complex() and not dtype.is_complex:
-        return None if tensor.imag.any() else cast(tensor.real.contiguous(), dtype)
+        if tensor.imag.any():
+            return None
+        return cast(tensor.real.contiguous(), dtype)
     result = tensor.to(dtype)
     if not tensor.numel() or tensor.dtype is torch.bool:
         return result

@@ -69,7 +69,9 @@ class Field:
 
         Under an `ArrayRule` the values are tensors, which must not be modified in place.
         """
-        return list(self._column.values) if self._rule is None else self._validated().tensors()
+        if self._rule is None:
+            return list(self._column.values)
+        return self._validated().tensors()
 
     def error(
         self,
@@ -270,7 +272,7 @@ class Field:
                     raise self._too_long(axis, width)
                 widths[axis] = width
         data = padding.pad(arrays, widths, check_pad_value(value), side == "left")
-        return kind(data, arrays.lengths(axes[0] if isinstance(dim, int) else axes))
+        return kind._make((data, arrays.lengths(axes[0] if isinstance(dim, int) else axes)))
 
     def truncate(
         self, dim: Dim, size: int | Sequence[int], *, keep: Literal["start", "end"] = "start"
@@ -362,7 +364,9 @@ def validate(field: Field) -> None:
 
 
 def column_of(field: Field) -> Column:
-    return field._column if field._rule is None else field.with_values(field.values)._column
+    if field._rule is None:
+        return field._column
+    return field.with_values(field.values)._column
 
 
 def validate_arrays(column: Column, spec: ArraySpec) -> Arrays:

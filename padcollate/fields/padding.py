@@ -188,9 +188,11 @@ def length_mask(column: Column, lengths: NDArray[np.int64], width: int, left: bo
     return out
 
 
-def _quickest_fill(out: NDArray[Any], fill: NDArray[Any]) -> tuple[NDArray[Any], Any]:
+def _quickest_fill(out: Any, fill: Any) -> tuple[Any, Any]:
     """The same memory and fill value, as bytes if the value is zero, so that memset is used."""
-    return (out, fill) if any(fill.tobytes()) else (out[..., None].view(np.uint8), 0)
+    if not isinstance(out, np.ndarray) or any(fill.tobytes()):
+        return out, fill
+    return out[..., None].view(np.uint8), 0
 
 
 def _place(
@@ -202,7 +204,7 @@ def _place(
     left: bool,
 ) -> None:
     """Copy sample by sample. The same indexing serves tensors and arrays."""
-    margins, fill = _quickest_fill(out, fill) if isinstance(out, np.ndarray) else (out, fill)
+    margins, fill = _quickest_fill(out, fill)
     prefilled = out.nbytes <= _CACHED
     if prefilled:
         margins[...] = fill
@@ -250,7 +252,9 @@ def _extend(out: Tensor, arrays: Arrays, axes: list[int], mode: str, left: bool)
 def _minimum(sample: Tensor) -> Tensor:
     if sample.dtype in (torch.uint16, torch.uint32, torch.uint64):  # torch cannot reduce them
         return torch.from_numpy(numpy_view(sample.cpu().contiguous()).min(keepdims=True))
-    return sample.min() if sample.itemsize > 1 else sample.float().min().to(sample.dtype)
+    if sample.itemsize > 1:
+        return sample.min()
+    return sample.float().min().to(sample.dtype)
 
 
 def _repeat(row: Tensor, axis: int, size: int, mode: str, left: bool) -> None:

@@ -241,7 +241,9 @@ def _rounded_integer(values: NDArray[Any], rows: Sequence[list[Any]]) -> tuple[i
 
 
 def _if_exact(exact: NDArray[Any], rows: Sequence[list[Any]]) -> torch.dtype | None:
-    return None if _rounded_integer(exact, rows) else dtypes.from_numpy(exact.dtype)
+    if _rounded_integer(exact, rows):
+        return None
+    return dtypes.from_numpy(exact.dtype)
 
 
 def _row_of(index: int, rows: Sequence[list[Any]]) -> int:

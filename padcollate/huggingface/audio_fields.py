@@ -41,17 +41,7 @@ def _collated(
     mask = mask and without_batch_axis(mask, 1)
     # Whisper-style features are [bins, frames], and the extractor has padded them to a fixed size.
     if name == "input_features" and (extractor is None or hasattr(extractor, "nb_max_frames")):
-        advice = (
-            "Give TransformersCollate the processor, so that it knows how to pad them."
-            if extractor is None
-            else "Let the feature extractor pad each clip to full length, as it does by default."
-        )
-        if extractor is not None and all(len(shape) == 1 for shape in column.shapes()):
-            raise CollateError(
-                "'input_features' holds waveforms. To compute Whisper's features from them, pass "
-                'fields={"input_features": audio.PadFeatures(audio.WhisperLogMel())}.'
-            )
-        return stacked(column, advice).float(), None if mask is None else stacked(mask, advice)
+        return _of_fixed_size(column, mask, extractor)
     if extractor is None:
         raise CollateError(
             f"To pad {name!r}, give TransformersCollate the processor, and not its tokenizer alone."
@@ -69,3 +59,19 @@ def _collated(
         return batch.data.float(), padded(mask, 0, side, multiple_of, torch.int32).data
     # A model that was trained with no mask, as wav2vec2-base was, does worse with one.
     return batch.data.float(), batch.mask().int() if extractor.return_attention_mask else None
+
+
+def _of_fixed_size(
+    column: Column, mask: Column | None, extractor: Any
+) -> tuple[Tensor, Tensor | None]:
+    advice = (
+        "Give TransformersCollate the processor, so that it knows how to pad them."
+        if extractor is None
+        else "Let the feature extractor pad each clip to full length, as it does by default."
+    )
+    if extractor is not None and all(len(shape) == 1 for shape in column.shapes()):
+        raise CollateError(
+            "'input_features' holds waveforms. To compute Whisper's features from them, pass "
+            'fields={"input_features": audio.PadFeatures(audio.WhisperLogMel())}.'
+        )
+    return stacked(column, advice).float(), None if mask is None else stacked(mask, advice)

@@ -69,7 +69,9 @@ class Setup:
     @property
     def side(self) -> Side:
         is_exact = self.model is None or self.model.takes_left_padding
-        return "left" if self.tokenizer.padding_side == "left" and is_exact else "right"
+        if self.tokenizer.padding_side == "left" and is_exact:
+            return "left"
+        return "right"
 
     @property
     def has_changed_side(self) -> bool:

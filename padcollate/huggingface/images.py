@@ -294,7 +294,7 @@ def _joined(name: str, column: Column, family: ImageFamily) -> Any:
         rule, values = _JOIN, [column.values[position] for position in owners]
     else:
         values = [image for position in owners for image in column.values[position]]
-        owners = [position for position in owners for _ in range(len(column.values[position]))]
+        owners = np.repeat(owners, [len(column.values[position]) for position in owners]).tolist()
         rule = _PAD if name == PIXELS and family.pads_tiles else _STACK
     joined = run_rule(rule, Column(column.path, values, column.context.at_positions(owners)))
     return sample_fields.plain(joined)

@@ -194,7 +194,9 @@ class _Masker:
 
         def ordinary(places: Tensor) -> Tensor:
             is_special = torch.isin(ids[places], self._special.to(ids.device))
-            return ~is_special if marked is None else ~is_special & (marked.view(-1)[places] == 0)
+            if marked is None:
+                return ~is_special
+            return ~is_special & (marked.view(-1)[places] == 0)
 
         draws = torch.rand(len(candidates), device=ids.device) / self._probability
         drawn = (draws < 1).nonzero()[:, 0]

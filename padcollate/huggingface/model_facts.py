@@ -185,7 +185,9 @@ def _is_pretrained(module: torch.nn.Module) -> bool:
 def _stock_name(model: Any) -> str:
     """A subclass of a stock model has its task."""
     stock = next(cls for cls in type(model).__mro__ if cls.__module__.startswith("transformers."))
-    return type(model).__name__ if stock.__name__.endswith(_BASE) else stock.__name__
+    if stock.__name__.endswith(_BASE):
+        return type(model).__name__
+    return stock.__name__
 
 
 def _positions(given: Any, model: Any) -> tuple[bool, bool]:
@@ -248,7 +250,10 @@ def _task(model: Any, name: str) -> Task:
         return Task.PER_TOKEN
     if not model.can_generate() and not name.endswith("ForCausalLM"):
         return Task.BASE if model.base_model is model else Task.UNKNOWN
-    config = model.config
+    return _generating_task(model.config)
+
+
+def _generating_task(config: Any) -> Task:
     if config.is_encoder_decoder:
         return Task.SEQ2SEQ
     is_decoder_half = hasattr(config, "decoder_layers") or hasattr(config, "num_decoder_layers")

@@ -108,7 +108,9 @@ def stacked(column: Column, advice: str) -> Tensor:
         raise column.mismatch(ShapeMismatchError, reason, "shape", shapes, advice=advice)
     found = field_of(column).stack()
     # Python floats become float32, as in `torch.tensor`.
-    return found.float() if found.dtype is torch.float64 and float in column.types else found
+    if found.dtype is torch.float64 and float in column.types:
+        return found.float()
+    return found
 
 
 def padded(
@@ -126,7 +128,9 @@ def padded(
 
 @functools.lru_cache(maxsize=64)
 def _pad(boundaries: tuple[int, ...] | None, **options: Any) -> Pad:
-    return Pad(dim=0, **options) if boundaries is None else Bucket(boundaries, dim=0, **options)
+    if boundaries is None:
+        return Pad(dim=0, **options)
+    return Bucket(boundaries, dim=0, **options)
 
 
 def without_tensor_lists(column: Column) -> Column:
@@ -167,7 +171,9 @@ def not_flattened(column: Column, other_fix: str = "") -> CollateError:
 
 def label_dtype(column: Column) -> torch.dtype:
     """Losses take int64 or float32. One float, such as 1.0 among ints, makes them all floats."""
-    return torch.float32 if any(map(_starts_with_float, column.examples)) else torch.int64
+    if any(map(_starts_with_float, column.examples)):
+        return torch.float32
+    return torch.int64
 
 
 def _starts_with_float(value: Any) -> bool:

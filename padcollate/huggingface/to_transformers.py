@@ -105,14 +105,7 @@ def _from_padded(
     main, model = batch[lead], inputs.model
     out = {key: _plain(key, value) for key, value in batch.items()}
     labels = [key for key in _LABELS if getattr(out.get(key), "ndim", 0) > 1]
-    for key in labels:
-        is_padded = isinstance(batch[key], PaddedBatch)
-        out[key] = ignoring(out[key], ~_real_tokens(batch[key])) if is_padded else out[key].clone()
-    if model is not None and model.task is Task.SEQ2SEQ and "labels" in labels:
-        if getattr(batch["labels"], "side", None) == "left":
-            reason = "it is padded on the left, and no mask hides that from a decoder"
-            raise inputs.refuse("labels", [], reason, "Pad it on the right.")
-        out["labels"] = without_target_padding(signed(out["labels"]), model.config, inputs.refuse)
+    _ignore_padding(out, batch, labels, inputs)
     if isinstance(decoder := batch.get("decoder_input_ids"), PaddedBatch):
         out["decoder_attention_mask"] = out.get("decoder_attention_mask", 1) * decoder.mask().long()
     if not isinstance(main, PaddedBatch):
@@ -123,12 +116,7 @@ def _from_padded(
     if lead in _TOKENS:
         per_token += [key for key in labels if _follows_tokens(batch[key], main, model, causal)]
     for key in per_token:
-        if out[key].shape[: real.ndim] != real.shape or not _is_alike(batch[key], main):
-            raise CollateError(
-                f"The fields {lead!r} and {key!r} are padded differently or have other lengths, so "
-                "their tokens do not line up. Give both one entry for each token, and the same "
-                "rule. For an encoder-decoder, pass model=."
-            )
+        _check_lines_up(batch, lead, key, out[key].shape[: real.ndim] == real.shape)
     out["attention_mask"] = out.get("attention_mask", 1) * real.long()
     if lead not in _TOKENS:
         return out
@@ -160,7 +148,9 @@ def _plain(key: str, field: Any) -> Any:
     """The tensor. No model takes ids or masks of torch's wider unsigned types."""
     data = field.data if isinstance(field, PaddedBatch | PackedRows) else field
     is_unsigned = getattr(data, "dtype", None) in (torch.uint16, torch.uint32)
-    return data.long() if is_unsigned and key in ("input_ids", *_PER_TOKEN, *_LABELS) else data
+    if is_unsigned and key in ("input_ids", *_PER_TOKEN, *_LABELS):
+        return data.long()
+    return data
 
 
 def _from_packed(batch: Mapping[str, Any], lead: str, inputs: ModelInputs) -> dict[str, Any]:
@@ -182,6 +172,30 @@ def _from_packed(batch: Mapping[str, Any], lead: str, inputs: ModelInputs) -> di
     return by_rows.joined(fields, main.lengths.new_full((rows,), capacity), rows) | others
 
 
+def _ignore_padding(
+    out: dict[str, Any], batch: Mapping[str, Any], labels: list[str], inputs: ModelInputs
+) -> None:
+    """Give `out` copies of these fields of labels, whose padding a loss ignores."""
+    model = inputs.model
+    for key in labels:
+        is_padded = isinstance(batch[key], PaddedBatch)
+        out[key] = ignoring(out[key], ~_real_tokens(batch[key])) if is_padded else out[key].clone()
+    if model is not None and model.task is Task.SEQ2SEQ and "labels" in labels:
+        if getattr(batch["labels"], "side", None) == "left":
+            reason = "it is padded on the left, and no mask hides that from a decoder"
+            raise inputs.refuse("labels", [], reason, "Pad it on the right.")
+        out["labels"] = without_target_padding(signed(out["labels"]), model.config, inputs.refuse)
+
+
+def _check_lines_up(batch: Mapping[str, Any], lead: str, key: str, has_its_shape: bool) -> None:
+    if not has_its_shape or not _is_alike(batch[key], batch[lead]):
+        raise CollateError(
+            f"The fields {lead!r} and {key!r} are padded differently or have other lengths, so "
+            "their tokens do not line up. Give both one entry for each token, and the same "
+            "rule. For an encoder-decoder, pass model=."
+        )
+
+
 def _from_joined(batch: Mapping[str, Any], lead: str, inputs: ModelInputs) -> dict[str, Any]:
     joined = {key: _joined(key, v) for key, v in batch.items() if isinstance(v, _WITH_LENGTHS)}
     if lead not in _TOKENS:
@@ -190,7 +204,7 @@ def _from_joined(batch: Mapping[str, Any], lead: str, inputs: ModelInputs) -> di
     reason = f"in a padding-free row it needs an entry for each token of {lead!r}"
     others = {key: value for key, value in batch.items() if key not in joined}
     for key, value in others.items():
-        if key in (*_LABELS, *_PER_TOKEN) or getattr(value, "ndim", 0) > 1:
+        if _may_be_per_token(key, value):
             raise inputs.refuse(key, [], reason, "Collate it with Ragged(), or pad every field.")
     for key, field in joined.items():
         if not torch.equal(field.lengths, lengths):
@@ -268,3 +282,7 @@ def _without_single_choice(batch: Mapping[str, Any]) -> Mapping[str, Any]:
         key: PaddedBatch(v.data[:, 0], v.lengths, side=v.side) if is_wrapped(v) else v
         for key, v in batch.items()
     }
+
+
+def _may_be_per_token(key: str, value: Any) -> bool:
+    return key in (*_LABELS, *_PER_TOKEN) or getattr(value, "ndim", 0) > 1

@@ -190,10 +190,17 @@ def _take_one(
     layout = TokenLayout(tokens, found, setup, predicts_next)
     if setup.padding_free:
         return layout.one_row()
-    if "labels" not in found and not name.startswith("decoder"):
-        _check_last_token(found[IDS].rows, setup)
-    out = layout.padded("right" if name.startswith("decoder") else setup.side)
+    out = layout.padded(_side_for(name, found, setup))
     return {keys.get(role, role): tensor for role, tensor in out.items()}
+
+
+def _side_for(name: str, found: Mapping[str, TokenField], setup: Setup) -> Any:
+    """The side to pad, once it is known to be right for the model."""
+    if name.startswith("decoder"):
+        return "right"
+    if "labels" not in found:
+        _check_last_token(found[IDS].rows, setup)
+    return setup.side
 
 
 def _known_field(tokens: Tokens, column: Column, role: str, pad: int, setup: Setup) -> TokenField:

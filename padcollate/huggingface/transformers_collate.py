@@ -198,7 +198,9 @@ class TransformersCollate(OwnCollate):
                 f"{error} Give TransformersCollate a model with its head, as model=model. Or give "
                 "accumulate a count function of your own."
             ) from None
-        return round(len(labels) * labelled_share(batch)) if tokens is None else tokens
+        if tokens is None:
+            return round(len(labels) * labelled_share(batch))
+        return tokens
 
     def __repr__(self) -> str:
         setup, labeller = self._setup, self._labeller
@@ -220,7 +222,9 @@ class TransformersCollate(OwnCollate):
         if self._setup.task not in (Task.UNKNOWN, Task.BASE):
             return self._setup.task
         if self._labeller.choice is not None:
-            return Task.LANGUAGE_MODEL if self._labeller.predicts_next else Task.PER_TOKEN
+            if self._labeller.predicts_next:
+                return Task.LANGUAGE_MODEL
+            return Task.PER_TOKEN
         is_seq2seq = self._setup.has_decoder and not self._setup.has_model
         return Task.SEQ2SEQ if is_seq2seq else Task.UNKNOWN
 
@@ -253,7 +257,9 @@ class TransformersCollate(OwnCollate):
         """The options with which a sampler counts the padding of each row."""
         setup = self._setup
         options = {"multiple_of": setup.multiple_of, "boundaries": setup.boundaries}
-        return {} if setup.padding_free else {key: v for key, v in options.items() if v}
+        if setup.padding_free:
+            return {}
+        return {key: v for key, v in options.items() if v}
 
     def _may_draw(self) -> bool:
         return self._labeller.choice == "mlm" or bool(self._rules)

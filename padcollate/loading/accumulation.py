@@ -74,7 +74,9 @@ class OptimizerSteps(Rewindable):
         return -(-len(self._loader) // self._batches)
 
     def __iter__(self) -> Iterator[Step]:
-        return self._by_samples() if self._count is None else self._by_count(self._count)
+        if self._count is None:
+            return self._by_samples()
+        return self._by_count(self._count)
 
     def _bookmark(self) -> Callable[[], None] | None:
         return bookmark_of(self._inner)

@@ -80,7 +80,9 @@ class ArrayColumn:
         row = self.array[index]
         if isinstance(row, Tensor):
             return row.clone()
-        return np.array(row) if type(row) in (np.ndarray, np.memmap) else copy.deepcopy(row)
+        if type(row) in (np.ndarray, np.memmap):
+            return np.array(row)
+        return copy.deepcopy(row)
 
     def gather(self, indices: Indices) -> Sequence[Any]:
         array = self.array

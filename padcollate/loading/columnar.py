@@ -249,7 +249,9 @@ def by_columns(dataset: Any) -> Any:
     """The dataset with the same batches, read from its columns if it has any."""
     if has_stock_rows(dataset, Subset):
         inner = by_columns(dataset.dataset)
-        return dataset if inner is dataset.dataset else Subset(inner, dataset.indices)
+        if inner is dataset.dataset:
+            return dataset
+        return Subset(inner, dataset.indices)
     is_tensors = has_stock_rows(dataset, TensorDataset) and _are_columns(dataset.tensors)
     if is_tensors or is_stock_table(dataset) or has_stock_rows(dataset, SparseRows):
         return Columnar(dataset)

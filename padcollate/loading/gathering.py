@@ -71,4 +71,6 @@ def _joined(parts: list[Any]) -> Any:
             f"The ranks' outputs have the shapes {sorted(shapes)}, and cannot be one tensor. Pass "
             "a list, with each sample's output at its own length."
         )
-    return torch.cat(parts) if isinstance(parts[0], torch.Tensor) else np.concatenate(parts)
+    if isinstance(parts[0], torch.Tensor):
+        return torch.cat(parts)
+    return np.concatenate(parts)

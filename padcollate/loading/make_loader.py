@@ -126,30 +126,26 @@ def make_loader(
         _check_for_packing(limits, bucketing, drop_last)
     else:
         _check_has_size(dataset, limits, samplers)
-
     if groups is None and "batch_sampler" not in samplers:
         check_corpora(dataset)
 
     loader_options["collate_fn"] = collate_fn
     if samplers:
-        asks_for_share = not ranks.is_default and not ranks.is_whole
-        chooses_order = lengths is not None or choosing or shuffle or asks_for_share
-        if chooses_order and not isinstance(dataset, IterableDataset):
-            raise ValueError(
-                f"{next(iter(samplers))} would choose the order, and so would lengths, weights, "
-                "groups, distinct, shuffle, shard or rank. Give one or the other."
-            )
-        if "batch_sampler" not in samplers or batch_size is not None:
-            samplers["batch_size"] = batch_size
-        return cast(Loader, DataLoader(dataset, drop_last=drop_last, **samplers, **loader_options))
+        if not isinstance(dataset, IterableDataset):
+            _check_one_order(samplers, ranks, any([lengths is not None, choosing, shuffle]))
+        return _plain_loader(
+            dataset, batch_size, {"drop_last": drop_last, **samplers, **loader_options}
+        )
     if isinstance(dataset, IterableDataset):
         loader_options |= {"batch_size": batch_size, "drop_last": drop_last}
         return stream_loader(dataset, ranks, shuffle, seed, loader_options)
 
     shuffle = False if shuffle is None else shuffle
     shuffling: dict[str, Any] = {"shuffle": shuffle, "seed": seed, "drop_last": drop_last}
-    if batch_size is not None and lengths is None and not choosing:
-        sampler = EpochSampler(plain_schedule(len(dataset), batch_size, ranks, **shuffling))
+    if limits.keys() | choosing == {"batch_size"}:
+        sampler = EpochSampler(
+            plain_schedule(len(dataset), limits["batch_size"], ranks, **shuffling)
+        )
     else:
         options = limits | choosing | bucketing | shuffling | {"shard": ranks}
         sampler = _batch_sampler(dataset, options, loader_options)
@@ -158,6 +154,13 @@ def make_loader(
 
 def _given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
+
+
+def _plain_loader(dataset: Any, batch_size: int | None, options: dict[str, Any]) -> Loader:
+    """torch's own, for a user's sampler."""
+    if "batch_sampler" not in options or batch_size is not None:
+        options["batch_size"] = batch_size
+    return cast(Loader, DataLoader(dataset, **options))
 
 
 def _batch_sampler(
@@ -189,7 +192,9 @@ def _batch_sampler(
 
 
 def as_collate(collate: CollateSpec) -> Callable[[list[Sample]], Batch]:
-    return collate if callable(collate) and not isinstance(collate, Rule) else Collate(collate)
+    if callable(collate) and not isinstance(collate, Rule):
+        return collate
+    return Collate(collate)
 
 
 def _measured(dataset: Any, lengths: Any, workers: Mapping[str, Any]) -> Any:
@@ -206,7 +211,9 @@ def _measured(dataset: Any, lengths: Any, workers: Mapping[str, Any]) -> Any:
 def _is_field_name(value: Any, samples: int) -> bool:
     """A tuple of numbers is a list of lengths, and so is `()` for an empty dataset."""
     if isinstance(value, tuple):
-        return any(isinstance(key, str) for key in value) if value else samples > 0
+        if value:
+            return any(isinstance(key, str) for key in value)
+        return samples > 0
     return isinstance(value, str) or type(value) is int
 
 
@@ -253,3 +260,12 @@ def _check_has_size(dataset: Any, limits: Mapping[str, Any], samplers: Mapping[s
         if hasattr(type(dataset), "lengths"):
             known = "dataset.lengths"
         raise ValueError(f"A budget is in the unit of the samples' lengths: pass lengths={known}.")
+
+
+def _check_one_order(samplers: Mapping[str, Any], ranks: LoaderRanks, chooses_order: bool) -> None:
+    asks_for_share = not ranks.is_default and not ranks.is_whole
+    if chooses_order or asks_for_share:
+        raise ValueError(
+            f"{next(iter(samplers))} would choose the order, and so would lengths, weights, "
+            "groups, distinct, shuffle, shard or rank. Give one or the other."
+        )

@@ -49,9 +49,7 @@ def rounding_options(
         return {}
     for option in ("budget", "multiple_of", "boundaries"):
         check_by_field(option, given.get(option), list(fields))
-    order = longest_first(next(iter(fields.values()))[0])[::-1]
-    indices = order[[int(share * len(order)) for share in _PROBED]].tolist()
-    probed = _probe(dataset, collate, indices, workers)
+    probed = _probe(dataset, collate, next(iter(fields.values()))[0], workers)
 
     multiples, boundaries, is_matched = {}, {}, False
     for name, axes in fields.items():
@@ -74,9 +72,11 @@ def rounding_options(
 
 
 def _probe(
-    dataset: Any, collate: Any, indices: list[int], workers: Mapping[str, Any]
+    dataset: Any, collate: Any, lengths: Lengths, workers: Mapping[str, Any]
 ) -> dict[int, list[Rounding]]:
     """In a worker if the loader has any, since a dataset may work only there."""
+    order = longest_first(lengths)[::-1]
+    indices = order[[int(share * len(order)) for share in _PROBED]].tolist()
     options = {**workers, "num_workers": min(1, workers.get("num_workers", 0))}
     # With a generator of its own, the loader draws nothing from torch's.
     loader = DataLoader(
@@ -142,7 +142,9 @@ def _boundaries(axes: list[Lengths], matches: list[_Match | None], own: dict[str
         return TruncatingBoundaries(steps)
     # Where the lengths are only near the sizes, it is for the rule to say what is too long.
     longest = max(axis.max().item() for axis in axes)
-    return steps if is_certain or longest <= steps[-1] else (*steps, longest)
+    if is_certain or longest <= steps[-1]:
+        return steps
+    return (*steps, longest)
 
 
 def _check_agree(lengths: Lengths, given: BucketLimits, rule: tuple[int, ...]) -> None:

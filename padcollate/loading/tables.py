@@ -431,7 +431,9 @@ def _shapes(column: Any) -> Shapes | None:
         return None
     if rank > 1:
         parts: list[Any] = [_nested_shapes(chunk) for chunk in column.iterchunks() if len(chunk)]
-        return None if any(part is None for part in parts) else np.concatenate(parts)
+        if any(part is None for part in parts):
+            return None
+        return np.concatenate(parts)
     lengths = _lengths(column)
     return None if lengths is None else np.asarray(lengths)[:, None]
 
@@ -442,7 +444,9 @@ def _lengths(column: Any) -> Any:
         return compute.list_value_length(column)
     if kind in (pa.string(), pa.large_string()):
         return compute.utf8_length(column)
-    return column if pa.types.is_integer(kind) or pa.types.is_floating(kind) else None
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        return column
+    return None
 
 
 def _nested_shapes(chunk: Any) -> Indices | None:

@@ -215,7 +215,9 @@ class Pool:
         """The free bytes in /dev/shm beyond the reserve, with a new buffer of `more`."""
         wanted = more + sum(b.capacity for b in self._buffers() if b.in_shared_folder)
         free = free_shared_bytes() if wanted else None
-        return math.inf if free is None else free - more - _RESERVE * self._workers * wanted
+        if free is None:
+            return math.inf
+        return free - more - _RESERVE * self._workers * wanted
 
     def _add(self, field: Hashable, capacity: int) -> _Buffer | None:
         in_shared_folder = field is not COPIES

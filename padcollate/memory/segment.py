@@ -206,4 +206,6 @@ class Lease:
 def lease_of(storage: torch.UntypedStorage) -> Lease | None:
     """The lease on the memory that holds this storage's data now."""
     lease: Lease | None = attached_to(storage)
-    return lease if lease is not None and lease.segment.address == storage.data_ptr() else None
+    if lease is not None and lease.segment.address == storage.data_ptr():
+        return lease
+    return None

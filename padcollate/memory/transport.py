@@ -64,7 +64,9 @@ class _Copied(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copied = Tensor.detach(self).clone().requires_grad_(self.requires_grad)
-        return torch.nn.Parameter(copied, self.requires_grad) if _is_parameter(self) else copied
+        if _is_parameter(self):
+            return torch.nn.Parameter(copied, self.requires_grad)
+        return copied
 
 
 def _copied(tensor: Tensor) -> Tensor:

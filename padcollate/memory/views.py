@@ -48,7 +48,9 @@ def numpy_view(tensor: Tensor) -> NDArray[Any]:
 def bytes_of(tensor: Tensor) -> bytes:
     """The values of a CPU tensor with no lazy conjugation or negation, in order."""
     plain = tensor.contiguous()
-    return ctypes.string_at(_address(plain), plain.nbytes) if plain.nbytes else b""
+    if plain.nbytes:
+        return ctypes.string_at(_address(plain), plain.nbytes)
+    return b""
 
 
 def write_bytes(out: Tensor, data: bytes) -> Tensor:

@@ -189,7 +189,9 @@ def _moved(
         there = "cpu" if tensor.is_meta else tensor.device
         dtype = torch.zeros(0, dtype=tensor.dtype, device=there).to(*args, **kwargs).dtype
         alike = torch.can_cast(tensor.dtype, dtype) and torch.can_cast(dtype, tensor.dtype)
-        return tensor.to(*args, **kwargs) if alike or not several else tensor.to(device, **how)
+        if alike or not several:
+            return tensor.to(*args, **kwargs)
+        return tensor.to(device, **how)
 
     def move(part: Any, several: bool, depth: int) -> Any:
         if isinstance(part, Tensor):

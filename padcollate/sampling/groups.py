@@ -188,7 +188,9 @@ class SampleGroup:
         return self._without_remainder(samples, random, ranks)
 
     def _remainder(self, count: int, ranks: int) -> int:
-        return count % (ranks * (self.planner.full_rows or 1)) if self._shuffling.drop_last else 0
+        if self._shuffling.drop_last:
+            return count % (ranks * (self.planner.full_rows or 1))
+        return 0
 
     def _without_remainder(self, samples: Indices, random: Random | None, ranks: int) -> Indices:
         if not (count := self._remainder(len(samples), ranks)):

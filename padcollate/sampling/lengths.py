@@ -134,7 +134,9 @@ def positions(count: int) -> Indices:
 
 def total(values: Lengths) -> float:
     """A sum in one fixed order. NumPy's own may differ in the last bit between versions."""
-    return float(values.cumsum(dtype=np.float64)[-1]) if len(values) else 0.0
+    if len(values):
+        return float(values.cumsum(dtype=np.float64)[-1])
+    return 0.0
 
 
 def mean(values: Lengths) -> float:

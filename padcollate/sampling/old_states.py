@@ -300,7 +300,9 @@ class OldSeveralLengths(OldNoisy):
     def spare_batches(self, plan: Plan) -> int:
         fields = self.sizes.by_field(plan).values()
         is_padded = any(cells.sum() > sizes[plan.indices].sum() for sizes, cells in fields)
-        return min(32, plan.batches // 32) if is_padded and not self.batch_size else 0
+        if is_padded and not self.batch_size:
+            return min(32, plan.batches // 32)
+        return 0
 
     def split(self, plan: Plan, count: int) -> Plan:
         if count == plan.batches:

@@ -147,7 +147,9 @@ def _repeat_in_buckets(ends: Indices, room: Indices) -> float:
     rest = counts % size
     pairs = (counts - rest) * (size - 1) + rest * (rest - 1)
     again = pairs * pairs / np.maximum(counts * (counts - 1), 1)
-    return total(again) / total(pairs) if pairs.any() else float(room.max() > 1)
+    if pairs.any():
+        return total(again) / total(pairs)
+    return float(room.max() > 1)
 
 
 class Strips:
@@ -271,7 +273,9 @@ def _calibrated_noise(
 def _can_mix(room: Indices) -> NDArray[np.bool_]:
     """Which samples to calibrate on. Those that fit in very few batches meet again at any noise."""
     mixes = room * _FEW_BATCHES <= len(room)
-    return mixes if 3 * np.count_nonzero(mixes) >= len(room) else np.ones(len(room), bool)
+    if 3 * np.count_nonzero(mixes) >= len(room):
+        return mixes
+    return np.ones(len(room), bool)
 
 
 def _repeat_rate(epochs: list[Indices]) -> float:

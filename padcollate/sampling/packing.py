@@ -150,7 +150,9 @@ class PackingDraft(Draft):
         return range(-(-self.plan.batches // self.ranks), len(self.plan.indices) // self.ranks + 1)
 
     def spare_steps(self) -> int:
-        return min(2, self.steps.start // 100, len(self.steps) - 1) if self.varies else 0
+        if self.varies:
+            return min(2, self.steps.start // 100, len(self.steps) - 1)
+        return 0
 
     def batches(self, steps: int) -> Plan:
         plan = self.plan.split_to(steps * self.ranks)

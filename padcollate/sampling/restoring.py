@@ -37,7 +37,9 @@ def as_sequence(outputs: Any) -> Any:
             f"restore_order takes a list or a tensor, not a {type(outputs).__name__}. For padded "
             "outputs, extend one list with each batch's unbind()."
         )
-    return outputs if isinstance(outputs, torch.Tensor | np.ndarray) else list(outputs)
+    if isinstance(outputs, torch.Tensor | np.ndarray):
+        return outputs
+    return list(outputs)
 
 
 def check_count(schedule: Schedule, outputs: Any, samples: int) -> None:

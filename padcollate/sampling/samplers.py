@@ -134,7 +134,9 @@ def plain_schedule(samples: int, batch_size: int, ranks: Ranks, **shuffling: Any
 
 def _ranks(shard: Any, rank: int | None, world_size: int | None) -> Ranks:
     """`make_loader` passes its own."""
-    return shard if isinstance(shard, Ranks) else Ranks(shard, rank, world_size)
+    if isinstance(shard, Ranks):
+        return shard
+    return Ranks(shard, rank, world_size)
 
 
 class BucketBatchSampler(EpochSampler):

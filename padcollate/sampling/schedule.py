@@ -136,7 +136,9 @@ class Schedule:
         own = steps.numbers[:, self.ranks.place().rank or 0]
         if not len(own) or own[-1] >= 0:
             return own
-        return np.append(own[:-1], steps.numbers[-1, 0]) if self.ranks.fills else own[:-1]
+        if self.ranks.fills:
+            return np.append(own[:-1], steps.numbers[-1, 0])
+        return own[:-1]
 
     def indices_of(self, steps: Steps) -> Callable[[int], list[int]]:
         """A function from a batch's number to its samples, with any copies that fill it."""

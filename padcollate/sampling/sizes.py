@@ -74,7 +74,9 @@ class BucketLimits:
 
     def kept(self, lengths: Lengths) -> Lengths:
         """The lengths after any truncation."""
-        return np.minimum(lengths, max(self.boundaries or ())) if self.truncates else lengths
+        if self.truncates:
+            return np.minimum(lengths, max(self.boundaries or ()))
+        return lengths
 
     def rounded_up(self, lengths: Lengths) -> Lengths:
         """Each length as `Bucket` and `Pad` round it."""

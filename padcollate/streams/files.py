@@ -296,7 +296,9 @@ class PartReader:
         """For a file on disk, lengths that vary show the order. Its samples may hold its path."""
         checksum = self._source.first_bytes(self.file)
         lengths = [] if checksum is None else [float(self._length_fn(s)) for s in first]
-        return hashed(checksum, lengths).hex() if len(set(lengths)) > 2 else content_digest(first)
+        if len(set(lengths)) > 2:
+            return hashed(checksum, lengths).hex()
+        return content_digest(first)
 
     def _report(self, first: list[Sample], whole: int) -> None:
         owner = self._layout.owner

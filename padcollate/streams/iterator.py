@@ -154,7 +154,9 @@ class StreamIterator:
         else:
             layout = ShareMark.of_text(saved["mark"]).layout()
             mark = self._recipe.first_mark(layout, self._seat, epoch, replay=replay)
-        return mark._replace(is_last=True) if saved["ended"] and self._seat.workers < 2 else mark
+        if saved["ended"] and self._seat.workers < 2:
+            return mark._replace(is_last=True)
+        return mark
 
     def _check_in_step(self, saved: dict[str, Any], reader: ShareReader, batch: Any) -> None:
         has_extra = saved["ended"] and batch is not None

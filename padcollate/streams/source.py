@@ -135,7 +135,9 @@ class Source:
         self._was_read[file] = not is_empty
 
     def name(self, file: int) -> str:
-        return f"The file {self.data[file]!r:.200}" if self.has_files else "The source"
+        if self.has_files:
+            return f"The file {self.data[file]!r:.200}"
+        return "The source"
 
     def first_bytes(self, file: int) -> int | None:
         """A checksum of a file's start, if it is on a disk."""
@@ -247,7 +249,9 @@ def _is_path(file: Any) -> bool:
 
 
 def _size(file: Any) -> int | None:
-    return os.path.getsize(file) if _is_path(file) and os.path.isfile(file) else None
+    if _is_path(file) and os.path.isfile(file):
+        return os.path.getsize(file)
+    return None
 
 
 def _check_source(source: Any, reader: Any) -> None:

@@ -201,7 +201,9 @@ class _TensorDict(_Archive):
 def _batch_size(part: Any, rank: int) -> tuple[int, ...] | None:
     if isinstance(part, torch.Tensor) or is_tensordict(part):
         return tuple(part.shape[:rank])
-    return (len(part),) if type(part) is list and all(type(i) is str for i in part) else None
+    if type(part) is list and all(type(i) is str for i in part):
+        return (len(part),)
+    return None
 
 
 class _Dataclass(Container):
@@ -293,7 +295,9 @@ def _container_of_type(cls: type) -> Container:
     if issubclass(cls, tuple | list):
         return Container()
     if dataclasses.is_dataclass(cls):
-        return _TensorClass() if hasattr(cls, "from_tensordict") else _Dataclass()
+        if hasattr(cls, "from_tensordict"):
+            return _TensorClass()
+        return _Dataclass()
     if hasattr(cls, "__attrs_attrs__"):
         return _Attrs()
     return _Pydantic() if is_pydantic(cls) else Container()

@@ -30,7 +30,9 @@ def path_name(path: FieldPath) -> Hashable:
 
 
 def path_label(path: FieldPath) -> str:
-    return f"field {shortened(repr(path_name(path)), 120)}" if path else "the samples"
+    if path:
+        return f"field {shortened(repr(path_name(path)), 120)}"
+    return "the samples"
 
 
 def exact_names(paths: Collection[FieldPath]) -> list[Hashable]:

@@ -150,7 +150,7 @@ def _check_tensors(
     if len(samples) < 2 or not tensors:
         return
     alone = [dict(leaves(collate([sample]))) for sample in samples]
-    fields = [dict(walk.leaves(sample)) for sample in samples]
+    fields = list(map(dict, map(walk.leaves, samples)))
     # The rows that each sample may be in, by the fields seen so far.
     places = [set(range(len(samples))) for _ in samples]
     for source in fields[0]:

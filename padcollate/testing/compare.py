@@ -51,7 +51,9 @@ def _is_rectangle(value: Any) -> bool:
 
 
 def unbind(result: Any) -> list[Any]:
-    return unpack_sequence(result) if isinstance(result, PackedSequence) else result.unbind()
+    if isinstance(result, PackedSequence):
+        return unpack_sequence(result)
+    return result.unbind()
 
 
 def as_array(value: Any) -> Tensor | None:
@@ -65,7 +67,9 @@ def as_array(value: Any) -> Tensor | None:
     if isinstance(value, list) and not _is_rectangle(value):
         return None
     array = np.asarray(value)
-    return None if dtypes.from_numpy(array.dtype) is None else dtypes.as_tensor(array)
+    if dtypes.from_numpy(array.dtype) is None:
+        return None
+    return dtypes.as_tensor(array)
 
 
 def same_values(got: Tensor, wanted: Tensor, *, rounding: float = 0.0) -> bool:

@@ -153,7 +153,9 @@ def _own_span(single: dict[str, Any], sample: Sample, is_fixed: bool) -> _Span:
         # With a mask, extra tokens that are not a run of one id were added on purpose, such as an
         # end token.
         is_padding = len(rest) > 1 and len(set(rest)) == 1
-        return found if is_padding or not _is_rows(single.get("attention_mask")) else span
+        if is_padding or not _is_rows(single.get("attention_mask")):
+            return found
+        return span
     if len(bounds := single.get("cu_seq_lens_q", ())) > 1:
         return _Span(0, 0, int(bounds[1]))
     runs = span.of(ids)[0].unique_consecutive(return_counts=True)[1].tolist()
@@ -175,7 +177,7 @@ def _unpadded(single: dict[str, Any], sample: Sample, is_fixed: bool) -> dict[st
     if span.start == span.end:
         raise ValueError("assert_isolated cannot check a sample that has no tokens.")
     # The sample's own positions, and holes in its mask, are part of it.
-    dropped = [key for key in _LAYOUT if key not in own]
+    dropped = set(_LAYOUT).difference(own)
     kept = {key: value for key, value in single.items() if key not in dropped}
     if not _is_rows(kept.get("attention_mask")):
         kept.pop("attention_mask", None)
@@ -252,7 +254,10 @@ def _logits(model: torch.nn.Module, inputs: dict[str, Any], *, keeps_labels: boo
     inputs = {k: v for k, v in inputs.items() if k not in unused and not isinstance(v, list)}
     weight = next(model.parameters(), None)
     (moved,) = prefetch([inputs], "cpu" if weight is None else weight.device)
-    output = model(**moved)
+    return _main_output(model(**moved))
+
+
+def _main_output(output: Any) -> Tensor:
     if isinstance(output, Mapping):
         output = next((output[key] for key in _OUTPUTS if key in output), output)
     elif isinstance(output, tuple | list):  # a loss may come first

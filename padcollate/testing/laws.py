@@ -204,7 +204,9 @@ def _values_for(rule: Rule | None) -> SearchStrategy[Any]:
     routes, default = inner_rules(rule)
     fields = {route.literal_path(): _values_for(route.rule) for route in routes}
     inner = st.fixed_dictionaries(fields).map(_nested) if routes else _values_for(default)
-    return st.lists(inner, max_size=4) if isinstance(rule, Each) else st.none() | inner
+    if isinstance(rule, Each):
+        return st.lists(inner, max_size=4)
+    return st.none() | inner
 
 
 def _nested(fields: dict[FieldPath, Any]) -> Any:
@@ -275,6 +277,10 @@ def _is_independent(part: Any, alone: Any, position: int, count: int) -> bool:
         return pieces[position].shape == own[0].shape and holds_padded(pieces[position], own[0])
     if isinstance(part, list) and len(alone) == 1:
         return len(part) == count and alike([part[position]], alone)
+    return _row_is_independent(part, alone, position, count)
+
+
+def _row_is_independent(part: Any, alone: Any, position: int, count: int) -> bool:
     has_rows = isinstance(part, Tensor) and (part.shape[:1], alone.shape[:1]) == ((count,), (1,))
     if has_rows and (rows := as_array(part)) is not None and (row := as_array(alone)) is not None:
         return holds_padded(rows[position], row[0])

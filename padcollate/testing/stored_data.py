@@ -128,7 +128,9 @@ def _checksum(value: torch.Tensor | np.ndarray[Any, Any]) -> Any:
         ):
             return None
         flat = value.detach().resolve_conj().cpu().reshape(-1).contiguous()
-        return zlib.crc32(flat.view(torch.uint8).numpy().data) if len(flat) else None
+        if len(flat):
+            return zlib.crc32(flat.view(torch.uint8).numpy().data)
+        return None
     if not value.flags.writeable:
         return None
     if isinstance(value, np.memmap):

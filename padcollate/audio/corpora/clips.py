@@ -124,7 +124,9 @@ class Listing:
 
     def duration(self, row: int) -> float | None:
         """The listed duration, if there is one."""
-        return None if not self.lines or math.isnan(self.durations[row]) else self.durations[row]
+        if not self.lines or math.isnan(self.durations[row]):
+            return None
+        return self.durations[row]
 
     def segment(self, row: int) -> tuple[float, float | None]:
         """The offset and duration to read. A duration cuts only beside an offset."""

@@ -229,7 +229,9 @@ def convert(value: Any, kind: Callable[[Any], Any], column: str, delimiter: str 
     try:
         if kind is bool:
             return _TRUTH[str(value).lower().removesuffix(".0")]
-        return _as_number(value, kind, column, delimiter) if is_builtin else kind(value)
+        if is_builtin:
+            return _as_number(value, kind, column, delimiter)
+        return kind(value)
     except BadCell:
         raise
     except Exception as error:

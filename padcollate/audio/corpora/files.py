@@ -205,7 +205,9 @@ class AudioFiles(Dataset[dict[str, Any]]):
         Where no header was read, the length is the listed `duration`, and is as exact as that.
         """
         lengths = self._views.lengths
-        return lengths if self._crop is None else lengths.clip(max=self._crop.length)
+        if self._crop is None:
+            return lengths
+        return lengths.clip(max=self._crop.length)
 
     @property
     def sample_rate(self) -> int:

@@ -109,4 +109,6 @@ def _joined(parts: list[Any], starts: NDArray[np.int64], hop: float, half_overla
         end = min(seam, first + len(part))
         pieces.append(part[max(0, reached - first) : end - first])
         reached = end
-    return torch.cat(pieces) if isinstance(pieces[0], torch.Tensor) else np.concatenate(pieces)
+    if isinstance(pieces[0], torch.Tensor):
+        return torch.cat(pieces)
+    return np.concatenate(pieces)

@@ -42,11 +42,7 @@ class ManifestOptions:
         elif root is not None:
             self.root = _check_root(root)
         # A column or a template for each of a clip's files.
-        self.paths: list[str] = []
-        if path is not None:
-            self.paths = list(path) if isinstance(path, list | tuple) and path else [path]  # type: ignore[list-item]
-        for each in self.paths:
-            parse_template(each)
+        self.paths = _check_paths(path)
         self.names = None if names is None else _check_names(names)
         self.types = {} if types is None else _check_types(types)
         self.encoding = None if encoding is None else _check_encoding(encoding)
@@ -89,6 +85,15 @@ def _check_root(root: Any) -> str:
         start = "" if os.path.isabs(folder) else f" It is relative to {printable(os.getcwd())}."
         raise AudioError(f"The root, {printable(folder):.300}, is not a folder.{start}")
     return folder
+
+
+def _check_paths(path: Any) -> list[str]:
+    if path is None:
+        return []
+    paths = list(path) if isinstance(path, list | tuple) and path else [path]
+    for each in paths:
+        parse_template(each)
+    return paths
 
 
 def _with_slashes(start: Any) -> str:

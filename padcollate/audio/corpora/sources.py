@@ -237,9 +237,7 @@ def _add_kaldi(listing: Listing, scp: str, options: ManifestOptions) -> None:
     options.refuse("Kaldi's files have fixed columns", "path", "names", "segment")
     source, is_whole = scp, options.segment is False
     utterances = recordings = _kaldi_table(scp, options.encoding)
-    for line, path in recordings.values():
-        if cause := _why_not_a_file(path):
-            raise BadRow(line, cause).at(f"{printable(scp)}, line")
+    _check_are_files(scp, recordings)
     rows: Rows = ((line, {"path": path, "id": key}) for key, (line, path) in recordings.items())
     if not is_whole and (segments := _beside(scp, "segments")):
         source, utterances = segments, _kaldi_table(segments, options.encoding)
@@ -284,6 +282,12 @@ def _kaldi_table(path: str, encoding: str | None) -> KaldiTable:
     return table
 
 
+def _check_are_files(scp: str, recordings: KaldiTable) -> None:
+    for line, path in recordings.values():
+        if cause := _why_not_a_file(path):
+            raise BadRow(line, cause).at(f"{printable(scp)}, line")
+
+
 def _why_not_a_file(source: str) -> str | None:
     if source.endswith("|") or source == "-":
         return (
@@ -292,7 +296,9 @@ def _why_not_a_file(source: str) -> str | None:
         )
     if re.search(r"\.ark:\d+(\[.*\])?$", source):
         return f"{source!r:.120} is a place in a Kaldi archive. List audio files instead"
-    return None if source else "it has an id and no path. Add the path, or delete the line"
+    if source:
+        return None
+    return "it has an id and no path. Add the path, or delete the line"
 
 
 def _kaldi_segments(segments: KaldiTable, recordings: KaldiTable) -> Rows:

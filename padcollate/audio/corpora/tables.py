@@ -58,12 +58,13 @@ class TableListing(Listing):
             raise AudioError("path mixes audio columns with others. Name only one kind.")
         self._table = table
         self._stored_rows = stored_rows(table)
-        named = {*keys, *(_key(table, name) for name in options.other_columns())}
-        packed = [key for key in table.column_names if key in named or columns.is_time(key)]
+        packed = _packed_columns(table, options)
         origin = Origin("The table", "row", [options.root or ""], options.replacements)
         RowReader(self, options, origin).add_all(self._rows(packed))
+        self._keep_in_table([key for key in table.column_names if key not in packed])
 
-        unpacked = [key for key in table.column_names if key not in packed]
+    def _keep_in_table(self, unpacked: list[str]) -> None:
+        table = self._table
         taken = [*self.column_names, "audio"]
         # Each other column's name in an item, and in the table.
         self._others = {columns.renamed_column(key, taken): key for key in unpacked}
@@ -124,7 +125,9 @@ class TableListing(Listing):
         return item | {name: values[key] for name, key in self._others.items()}
 
     def whole_column(self, name: str) -> list[Any] | None:
-        return list(self._labels[self._others[name]][:]) if name in self._others else None
+        if name in self._others:
+            return list(self._labels[self._others[name]][:])
+        return None
 
 
 def _key(table: Any, name: str) -> str:
@@ -132,6 +135,12 @@ def _key(table: Any, name: str) -> str:
         known = listed(table.column_names, 20)
         raise AudioError(f"The table has no column {name!r:.60}. It has {known}.")
     return key
+
+
+def _packed_columns(table: Any, options: ManifestOptions) -> list[str]:
+    """Those that an option names, or that may hold times."""
+    named = {_key(table, name) for name in (*options.path_columns(), *options.other_columns())}
+    return [key for key in table.column_names if key in named or columns.is_time(key)]
 
 
 def _holds_audio(table: Any, key: str) -> bool:

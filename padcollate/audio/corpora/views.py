@@ -62,7 +62,9 @@ class Views(NamedTuple):
         views = views._replace(
             lengths=ends - firsts, speeds=np.tile(np.array(speeds, float), count)
         )
-        return views if views.starts is None else views._replace(starts=firsts, windowing=None)
+        if views.starts is None:
+            return views
+        return views._replace(starts=firsts, windowing=None)
 
     def in_windows(self, seconds: float, overlap: float, rate: int) -> "Views":
         """Each item in windows, of which none lies wholly inside another."""

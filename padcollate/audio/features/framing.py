@@ -47,7 +47,9 @@ class Framing:
         """The number of frames that are computed."""
         spare = self.edge + self._with_zeros(samples) + self._after - self.skip - self.n_fft
         if is_number(samples):
-            return 1 + max(spare, 0) // self.hop if samples >= self.min_samples else 0
+            if samples >= self.min_samples:
+                return 1 + max(spare, 0) // self.hop
+            return 0
         return (1 + spare * (spare > 0) // self.hop) * (samples >= self.min_samples)
 
     def lengths(self, samples: Any) -> Any:

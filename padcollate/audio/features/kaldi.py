@@ -140,7 +140,9 @@ class KaldiFbank(FrameTransform):
         if not self._remove_offset:
             return frames if out is None else out.copy_(frames)
         means = frames.mean(-1, keepdim=True)
-        return frames - means if out is None else torch.sub(frames, means, out=out)
+        if out is None:
+            return frames - means
+        return torch.sub(frames, means, out=out)
 
     def _features(self, frames: Tensor) -> Tensor:
         is_plain = needs_torch_ops(frames)

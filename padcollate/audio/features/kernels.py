@@ -56,7 +56,9 @@ def magnitude(spectrum: Tensor, power: float, spare: Tensor | None = None) -> Te
 
 def clamped(values: Tensor, least: float) -> Tensor:
     """`values`, raised to at least `least`."""
-    return values.clamp(min=least) if needs_torch_ops(values) else values.clamp_(min=least)
+    if needs_torch_ops(values):
+        return values.clamp(min=least)
+    return values.clamp_(min=least)
 
 
 def floored_log(values: Tensor, least: float) -> Tensor:

@@ -226,13 +226,7 @@ class PadFeatures(Rule):
                 detail=lambda position: f"has {sizes[position]:,} samples",
                 advice=SPLIT_ADVICE,
             )
-        for position, clip in enumerate(clips):
-            try:
-                transform._check_scale(clip)
-            except AudioError as error:
-                raise field.error(
-                    position, "it is too loud", kind=AudioError, advice=str(error)
-                ) from None
+        _check_scales(field, clips, transform)
         counts = [framing.lengths(size) for size in sizes]
         self._check_limit(field, counts)
         layout = self._layout(transform, max(counts))
@@ -293,7 +287,9 @@ class PadFeatures(Rule):
     def _features(self, clip: Tensor) -> Any:
         found = self.transform(clip)
         # Some of torchaudio's transforms return the lengths too.
-        return found[0] if isinstance(found, tuple) and isinstance(found[0], Tensor) else found
+        if isinstance(found, tuple) and isinstance(found[0], Tensor):
+            return found[0]
+        return found
 
     def _frame_axis(self, field: Field, arrays: Field, probe: Probe, probed: int) -> int:
         """`dim` as a positive axis, once it is known to be the one that follows a clip's length."""
@@ -379,7 +375,9 @@ def _to_config(transform: Any) -> dict[str, Any] | None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         rebuilt = _from_config(description)
-    return description if torch.equal(transform._window, rebuilt._window) else None
+    if torch.equal(transform._window, rebuilt._window):
+        return description
+    return None
 
 
 def _from_config(description: Mapping[str, Any]) -> FrameTransform:
@@ -388,6 +386,15 @@ def _from_config(description: Mapping[str, Any]) -> FrameTransform:
     name = options.pop("name", None)
     check_choice("The transform's name", name, tuple(_KINDS))
     return _KINDS[name](**options)
+
+
+def _check_scales(field: Field, clips: list[Tensor], transform: FrameTransform) -> None:
+    for position, clip in enumerate(clips):
+        try:
+            transform._check_scale(clip)
+        except AudioError as error:
+            reason = "a waveform is too loud"
+            raise field.error(position, reason, kind=AudioError, advice=str(error)) from None
 
 
 def _normalized(field: Field, arrays: Field, dim: int) -> Field:

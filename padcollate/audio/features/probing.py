@@ -76,8 +76,13 @@ class Probe:
         slack = 1e-3 * loud.abs().max()
         if ((zeros >= loud.min() - slack) & (zeros <= loud.max() + slack)).all():
             return Silence(zeros)
-        # The function scales each clip as a whole. If it has a floor that follows the peak, a clip
-        # that is faint enough shows the same silence as zeros do.
+        return self._silence_when_scaled(zeros, loud, dim, shape)
+
+    def _silence_when_scaled(
+        self, zeros: Tensor, loud: Tensor, dim: int, shape: tuple[int, ...]
+    ) -> Silence:
+        """The same for a function that scales each clip as a whole."""
+        # If it has a floor that follows the peak, a faint enough clip has the silence of zeros.
         pause = _pause(loud, dim)
         faint = self._run(self._samples, _FAINT).double()
         is_heard = _fits(faint, shape, dim) and bool((faint.amax(dim) > faint.amin(dim)).any())
@@ -101,7 +106,9 @@ class Probe:
 
 def to_tensor(output: Any) -> Tensor:
     """`torch.as_tensor`, which by itself would move the output to torch's default device."""
-    return output if isinstance(output, Tensor) else torch.as_tensor(output, device="cpu")
+    if isinstance(output, Tensor):
+        return output
+    return torch.as_tensor(output, device="cpu")
 
 
 def _fits(output: Tensor, shape: tuple[int, ...], dim: int) -> bool:

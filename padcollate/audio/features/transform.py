@@ -43,7 +43,9 @@ class FeatureLayout:
 
     def shape(self, leading: tuple[int, ...], bins: int) -> tuple[int, ...]:
         """The shape of a batch whose axes before the bins and frames are `leading`."""
-        return (*leading, self.width, bins) if self.frames_first else (*leading, bins, self.width)
+        if self.frames_first:
+            return (*leading, self.width, bins)
+        return (*leading, bins, self.width)
 
     @property
     def dim(self) -> int:

@@ -96,7 +96,9 @@ class ByteSource:
 
     def decoder_position(self) -> int:
         """How far libsndfile has read, whether by this object or by the descriptor."""
-        return self._position if self.identity is None else int(self._file.tell())
+        if self.identity is None:
+            return self._position
+        return int(self._file.tell())
 
     def remembered(self, inspect: Callable[["ByteSource"], T]) -> T:
         """`inspect(self)`, computed once for each read, or once for a large unchanged file.

@@ -53,6 +53,14 @@ def route(source: ByteSource, limits: AudioLimits) -> Route:
         return _flac_route(source, start)
     if len(head) > 1 and head[0] == 0xFF and head[1] >= 0xE0:
         return "mp3"
+    _check_container(source, head)
+    # libsndfile takes the headers of VOC blocks, and a chunk after W64 data, for samples.
+    if start or head.startswith(b"Creative Voice File") or _has_chunk_after_w64(head, source.size):
+        return "ffmpeg"
+    return "libsndfile"
+
+
+def _check_container(source: ByteSource, head: bytes) -> None:
     if head[:8] == _ASF and any(mark in head for mark in _ASF_ENCRYPTION):
         raise Unreadable("it is copy-protected (DRM). Get a copy that is not protected")
     declared = _declared_size(head)
@@ -60,10 +68,6 @@ def route(source: ByteSource, limits: AudioLimits) -> Route:
         raise cut_short(f"its header promises {declared:,} bytes, and it has {source.size:,}")
     if declared and head[:8] == _ASF and source.read_at(declared, 8) == _ASF:
         raise Unreadable("it is several WMA files end to end. Join them with FFmpeg instead")
-    # libsndfile takes the headers of VOC blocks, and a chunk after W64 data, for samples.
-    if start or head.startswith(b"Creative Voice File") or _has_chunk_after_w64(head, source.size):
-        return "ffmpeg"
-    return "libsndfile"
 
 
 def _has_chunk_after_w64(head: bytes, size: int) -> bool:
@@ -128,6 +132,13 @@ def _wav_route(source: ByteSource, head: bytes, limits: AudioLimits) -> Route:
         if name == b"fmt ":
             form = chunk[8:]
         at += declared + declared % 2
+    return _wav_data_route(source, form, at, declared, limits)
+
+
+def _wav_data_route(
+    source: ByteSource, form: bytes, at: int, declared: int, limits: AudioLimits
+) -> Route:
+    """`form` is the format chunk, and the data starts at `at`."""
     if len(form) < 16:
         return "libsndfile"
     tag, channels, rate, _, block, bits = struct.unpack("<HHIIHH", form)
@@ -161,8 +172,7 @@ def audio_bytes(source: ByteSource, start: int, declared: int) -> int:
         return declared
     if not declared or is_placeholder(declared):
         return present
-    chunks = (source.read_at(at, _CHUNK) for at in range(start + declared, source.size, _CHUNK))
-    if spare >= 8 and any(chunk.strip(b"\0") for chunk in chunks):
+    if spare >= 8 and not _is_zeros_from(source, start + declared):
         fact = (
             f"its header counts {declared:,} bytes of audio, and {spare:,} more follow. If they "
             "are audio, recover a WAV file with ffmpeg -ignore_length 1 -i in out.wav, or import "
@@ -172,6 +182,11 @@ def audio_bytes(source: ByteSource, start: int, declared: int) -> int:
             raise Unreadable(fact)
         source.warnings.append(fact)
     return declared
+
+
+def _is_zeros_from(source: ByteSource, start: int) -> bool:
+    chunks = (source.read_at(at, _CHUNK) for at in range(start, source.size, _CHUNK))
+    return not any(chunk.strip(b"\0") for chunk in chunks)
 
 
 def is_placeholder(size: int) -> bool:
@@ -275,59 +290,77 @@ def _frame(header: bytes) -> _Frame | None:
     return _Frame(length, samples, rate, header[3] >= 0xC0)
 
 
+class _FrameWalk:
+    """An MP3's frames, followed without decoding them."""
+
+    def __init__(self, source: ByteSource) -> None:
+        self.stretches: list[range] = []
+        self.warnings: list[str] = []
+        self.entry_positions = array("q")
+        # The frames so far, where the last one ends, and the length for each header that was seen.
+        self.count = self.end = 0
+        self.lengths: dict[bytes, int] = {}
+        while (start := _next_frame(source, _after_tags(source, self.end))) < source.size:
+            if self.stretches and not source.read_at(self.end, 16).startswith(TAGS):
+                self.warnings.append(
+                    "it has bytes that are not audio between its frames, so frames may be lost"
+                )
+            self.end = start
+            while self._follow(source.read_at(self.end, _CHUNK + 3)):
+                pass
+            self.stretches.append(range(start, min(self.end, source.size)))
+
+    def _follow(self, chunk: bytes) -> bool:
+        """Pass the frames that start in a chunk, and say whether they go on after it."""
+        at, count, lengths = 0, self.count, self.lengths
+        while at < _CHUNK:
+            header = chunk[at : at + 4]
+            if header not in lengths:
+                if (frame := _frame(header)) is None:
+                    break
+                lengths[header] = frame.length
+            if count % _STRIDE == 1:
+                self.entry_positions.append(self.end + at)
+            at += lengths[header]
+            count += 1
+        self.count = count
+        self.end += at
+        return at >= _CHUNK
+
+
 def mp3_index(source: ByteSource) -> Mp3Index:
-    """Follow the frames without decoding them, and compare them with the Xing header."""
-    stretches: list[range] = []
-    warnings, positions, count, end = [], array("q"), 0, 0
-    lengths: dict[bytes, int] = {}
-    while (start := _next_frame(source, _after_tags(source, end))) < source.size:
-        if stretches and not source.read_at(end, 16).startswith(TAGS):
-            warnings.append(
-                "it has bytes that are not audio between its frames, so frames may be lost"
-            )
-        end, is_unbroken = start, True
-        while is_unbroken and (chunk := source.read_at(end, _CHUNK + 3)):
-            inner = 0
-            while inner < _CHUNK:
-                header = chunk[inner : inner + 4]
-                if header not in lengths:
-                    if (frame := _frame(header)) is None:
-                        is_unbroken = False
-                        break
-                    lengths[header] = frame.length
-                if count % _STRIDE == 1:
-                    positions.append(end + inner)
-                inner += lengths[header]
-                count += 1
-            end += inner
-        stretches.append(range(start, min(end, source.size)))
+    """Compare the frames with the Xing header."""
+    walk = _FrameWalk(source)
+    stretches = walk.stretches
     head = stretches and source.read_at(stretches[0].start, 64)
     if not head or (first := _frame(head[:4])) is None:
         return Mp3Index([range(source.size)], [])  # such as Layer 1, or a free bit rate
-    xing = _XING.search(head)
-    promised = 0
-    if xing:
-        promised = int.from_bytes(xing[1], "big")
-    # Some encoders count the header's own frame, and some do not.
-    if count < promised:
-        fact = f"its header counts {promised:,} MP3 frames and it has {count - 1:,}"
-        if (promised - count) * first.samples > LEEWAY * first.rate:
-            raise cut_short(fact)
-        warnings.append(f"it may be cut short, since {fact}")
-    elif end > source.size:
-        warnings.append("it may be cut short, since it ends in the middle of a frame")
-    elif not xing and source.size - _after_tags(source, end) > _MOST_PADDING:
-        warnings.append(
-            f"it may be cut short, since its last {source.size - end:,} bytes are not audio"
-        )
-    is_one_format = all(frame and frame[1:] == first[1:] for frame in map(_frame, lengths))
-    has_its_size = xing and int.from_bytes(xing[2], "big") == end - stretches[0].start
-    is_bare = len(stretches) == 1 and source.size - end in (0, 128)  # but for an ID3v1 tag
-    if not (is_one_format and has_its_size and is_bare and count - 1 == promised):
+    promised, size = None, None
+    if xing := _XING.search(head):
+        promised, size = (int.from_bytes(number, "big") for number in xing.groups())
+    warnings = [*walk.warnings, *_signs_of_a_cut(source, walk, first, promised)]
+    is_one_format = all(frame and frame[1:] == first[1:] for frame in map(_frame, walk.lengths))
+    is_as_stated = (promised, size) == (walk.count - 1, walk.end - stretches[0].start)
+    is_bare = len(stretches) == 1 and source.size - walk.end in (0, 128)  # but for an ID3v1 tag
+    if not (is_one_format and is_as_stated and is_bare):
         return Mp3Index(stretches, warnings)
-    return Mp3Index(
-        stretches, warnings, promised * first.samples, positions, _STRIDE * first.samples
-    )
+    samples = (walk.count - 1) * first.samples
+    return Mp3Index(stretches, warnings, samples, walk.entry_positions, _STRIDE * first.samples)
+
+
+def _signs_of_a_cut(
+    source: ByteSource, walk: _FrameWalk, first: _Frame, promised: int | None
+) -> Iterator[str]:
+    # Some encoders count the header's own frame, and some do not.
+    if promised is not None and walk.count < promised:
+        fact = f"its header counts {promised:,} MP3 frames and it has {walk.count - 1:,}"
+        if (promised - walk.count) * first.samples > LEEWAY * first.rate:
+            raise cut_short(fact)
+        yield f"it may be cut short, since {fact}"
+    elif walk.end > source.size:
+        yield "it may be cut short, since it ends in the middle of a frame"
+    elif promised is None and source.size - _after_tags(source, walk.end) > _MOST_PADDING:
+        yield f"it may be cut short, since its last {source.size - walk.end:,} bytes are not audio"
 
 
 def _next_frame(source: ByteSource, at: int) -> int:

@@ -177,7 +177,10 @@ class Contents:
                     "then fails or gives another structure. Handle that list, or use a rule with "
                     "shape and dtype"
                 )
-        # Any other container could not be rebuilt from the fields' names.
+        return self._risk_of_another_container()
+
+    def _risk_of_another_container(self) -> str | None:
+        """Only dicts and tuples can be rebuilt from the fields' names."""
         for path, values in self.context.values.items():
             model, is_container = values[0], path not in self.context.rules
             if is_container and not _gives_dict(model) and type(model) not in (tuple, list):

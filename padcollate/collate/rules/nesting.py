@@ -112,7 +112,9 @@ def knows_structure(rule: Rule | None) -> bool:
     """Whether the rule can build its output for a batch that has no values."""
     if isinstance(rule, NestingRule):
         routes, default = rule._rules
-        return all(knows_structure(r.rule) for r in routes) if routes else knows_structure(default)
+        if routes:
+            return all(knows_structure(r.rule) for r in routes)
+        return knows_structure(default)
     if isinstance(rule, ArrayRule):
         return rule.shape is not None and rule.dtype is not None
     return isinstance(rule, Keep | FunctionRule)

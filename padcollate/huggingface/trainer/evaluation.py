@@ -66,7 +66,9 @@ class EvaluationLoader:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._of_stream() if self._steps is None else self._of_steps(self._steps)
+        if self._steps is None:
+            return self._of_stream()
+        return self._of_steps(self._steps)
 
     def _of_stream(self) -> Iterator[Any]:
         for batch in self._loader:

@@ -163,7 +163,16 @@ class Feed:
             )
         if self.is_iterable:
             needs_stream = counts_tokens or options.get("lengths") is not None
-            return self._as_stream(options) if needs_stream else (self.dataset, options)
+            if needs_stream:
+                return self._as_stream(options)
+            return (self.dataset, options)
+        return self._with_lengths(options, counts_tokens)
+
+    def _with_lengths(
+        self, options: dict[str, Any], counts_tokens: bool
+    ) -> tuple[Any, dict[str, Any]]:
+        """The same for a map-style dataset, whose limit has been settled."""
+        trainer = self.trainer
         is_sequential = settings.is_sequential(trainer.args)
         options.setdefault("shuffle", not is_sequential)
         may_bucket = self.batching and self._tokenized() and not is_sequential
@@ -240,7 +249,9 @@ def _cells_of_one(collate: Any, sample: Sample) -> int:
 
 def _length_of(field: str, sample: Sample) -> Any:
     value = sample[field]
-    return len(value) if isinstance(value, str) else max(shape_of(value), default=value)
+    if isinstance(value, str):
+        return len(value)
+    return max(shape_of(value), default=value)
 
 
 def _each(length: Callable[[Sample], Any]) -> Callable[[list[Sample]], Any]:

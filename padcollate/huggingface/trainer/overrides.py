@@ -50,7 +50,9 @@ def batch_loss(
         if "num_items_in_batch" in options:
             options["num_items_in_batch"] = items
         result = compute_loss(*arguments, **options)
-        return (weighted(result[0]), *result[1:]) if isinstance(result, tuple) else weighted(result)
+        if isinstance(result, tuple):
+            return (weighted(result[0]), *result[1:])
+        return weighted(result)
 
     with (
         replaced(trainer, compute_loss=compute_weighted, current_gradient_accumulation_steps=1),

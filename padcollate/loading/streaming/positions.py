@@ -291,7 +291,9 @@ class StreamProgress(LoopProgress):
 
     def upcoming(self) -> SavedPosition | None:
         """The state that the next pass goes on from."""
-        return self.loaded if self.loaded and self.loaded.position.epoch == self.epoch else None
+        if self.loaded and self.loaded.position.epoch == self.epoch:
+            return self.loaded
+        return None
 
     def follow(self, running: StreamPass) -> None:
         """Count on from this pass, unless another epoch has been chosen to come after it."""
