@@ -1,5 +1,6 @@
 """Remember the rate of each waveform that was read, for samples that no longer state it."""
 
+from contextvars import ContextVar
 from numbers import Real
 from typing import Any
 
@@ -14,6 +15,8 @@ LOST_RATE = 'If you have resampled it yourself, return its new rate as "sample_r
 
 # For each waveform: its rate, and the length that it was read with.
 _read_at = WeakIdKeyDictionary()
+# The same for the clip that a corpus's `transform` or `map` is working on.
+clip_being_read: ContextVar[tuple[int, int] | None] = ContextVar("clip_being_read", default=None)
 # Resamplers round a length in either direction.
 _SLACK = 2
 
@@ -31,18 +34,35 @@ def note_rates(sample: Any, rate: int, length: int) -> None:
         if isinstance(value, torch.Tensor | np.ndarray):
             arrays.append(value)
     for array in arrays:
-        _read_at.setdefault(array, (rate, length))
+        if array.ndim and _note_on(array) in (None, clip_being_read.get()):
+            note_rate(array, rate, length)
 
 
-def other_rate(waveform: Any, wanted: int) -> int | None:
-    """The rate at which it was read, unless that is `wanted` or it has been resampled to that."""
+def pass_rate_on(waveform: Any, copy: torch.Tensor, stated: Any) -> None:
+    """Give a copy the waveform's rate, or else the one that its sample states."""
+    if isinstance(waveform, torch.Tensor | np.ndarray) and (known := _note_on(waveform)):
+        note_rate(copy, *known)
+    elif isinstance(stated, int):
+        note_rate(copy, stated, copy.shape[-1])
+
+
+def rate_of(waveform: Any, wanted: int) -> int | None:
+    """The rate at which it was read, if that is known. `wanted` if it was resampled to that."""
     if not isinstance(waveform, torch.Tensor | np.ndarray) or not waveform.ndim:
         return None
-    known = _read_at.get(waveform)
-    if known is None and (viewed := getattr(waveform, "_base", None)) is not None:
-        known = _read_at.get(viewed)
-    if known is None or known[0] == wanted:
+    if (known := _note_on(waveform)) is None:
         return None
     rate, length = known
-    is_resampled = abs(waveform.shape[-1] - length * wanted / rate) <= _SLACK
-    return None if is_resampled else int(rate)
+    if abs(waveform.shape[-1] - length * wanted / rate) <= _SLACK:
+        return wanted
+    return rate
+
+
+def _note_on(waveform: Any) -> tuple[int, int] | None:
+    known: tuple[int, int] | None = _read_at.get(waveform)
+    if known is None and (viewed := getattr(waveform, "_base", None)) is not None:
+        known = _read_at.get(viewed)
+    # What a function makes of a clip has that clip's rate while it has its length.
+    if known is None and (clip := clip_being_read.get()) and clip[1] == waveform.shape[-1]:
+        return clip
+    return known

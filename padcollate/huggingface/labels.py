@@ -194,9 +194,9 @@ class _Masker:
 
         def ordinary(places: Tensor) -> Tensor:
             is_special = torch.isin(ids[places], self._special.to(ids.device))
-            if marked is None:
-                return ~is_special
-            return ~is_special & (marked.view(-1)[places] == 0)
+            if marked is not None:
+                is_special |= marked.view(-1)[places] != 0
+            return ~is_special
 
         draws = torch.rand(len(candidates), device=ids.device) / self._probability
         drawn = (draws < 1).nonzero()[:, 0]

@@ -53,7 +53,7 @@ def _is_rectangle(value: Any) -> bool:
 def unbind(result: Any) -> list[Any]:
     if isinstance(result, PackedSequence):
         return unpack_sequence(result)
-    return result.unbind()
+    return list(result.unbind())
 
 
 def as_array(value: Any) -> Tensor | None:

@@ -67,8 +67,9 @@ class Listing:
     place = "line {} of the manifest"
     # Whether a listed duration may stand in for reading the file's header.
     trusts_durations = True
-    # The rate to which the source says that its clips are resampled.
+    # The rate to which the source says that its clips are resampled, and if they are mixed down.
     stated_rate: int | None = None
+    is_mono = False
     # Whether the times came from `segment`'s columns, and whether they count samples.
     has_segments = in_frames = False
     # Whether a duration cuts even where there is no offset, as in NeMo.

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from padcollate._util.checks import check_choice, check_int, checking_dataset
+from padcollate._util.checks import check_choice, check_int, check_positive, checking_dataset
 from padcollate._util.formatting import listed
 from padcollate._util.progress import track
 from padcollate.audio.corpora.clips import ClipReader, Survey, is_misstated
@@ -22,7 +22,7 @@ from padcollate.audio.corpora.options import ManifestOptions, Root, Segment, Typ
 from padcollate.audio.corpora.sources import list_clips
 from padcollate.audio.corpora.views import Crop, Views, as_ratio, chosen_indices
 from padcollate.audio.features.waveform import expected_rate
-from padcollate.audio.rates import note_rate, note_rates
+from padcollate.audio.rates import clip_being_read, note_rate, note_rates
 from padcollate.audio.reading import decode
 from padcollate.audio.reading.damage import Unreadable
 from padcollate.audio.reading.limits import AudioLimits, check_limits
@@ -187,6 +187,9 @@ class AudioFiles(Dataset[dict[str, Any]]):
             if not skips:
                 raise AudioError(f"{report}\n{offer('To leave them out', unreadable='skip')}")
             warnings.warn(f"{report}\nThey are left out, and listed in .skipped.", stacklevel=3)
+        if listing.is_mono and not self._mono and found.shapes[:, 0].max() > 1:
+            fact = "The table's column asks for one channel, and some clips have more."
+            raise AudioError(f"{fact}\n{offer('To mix them down', mono=True)}")
         self._skipped = found.unreadable
         self._rate = self._rate or found.common_rate()
         rows = np.delete(np.arange(len(listing)), list(found.unreadable))
@@ -255,7 +258,7 @@ class AudioFiles(Dataset[dict[str, Any]]):
             raise ValueError("A random crop has no fixed windows. Call windows before crop.")
         return self._with_views(self._measured_views().in_windows(seconds, overlap, self._rate))
 
-    def merge(self, outputs: Iterable[Any]) -> list[Any]:
+    def merge(self, outputs: Iterable[Any], *, hop: float | None = None) -> list[Any]:
         """Join one `[frames, ...]` output for each window into one for each clip.
 
         `outputs` are tensors or arrays with no padding, in this dataset's order. The result is in
@@ -263,12 +266,15 @@ class AudioFiles(Dataset[dict[str, Any]]):
         side. If windows start a whole number of the model's frames apart, and half the overlap
         covers its receptive field, that gives the frames of the whole clip. If they start between
         two frames, each is placed at the nearest.
+
+        `hop` is the samples from one frame to the next. It is inferred if the windows start a whole
+        number of frames apart and have 200 or more, and otherwise an error asks for it.
         """
         if self._views.windowing is None or self._crop is not None:
             raise ValueError(
                 "merge is for the dataset that windows gave, with no crop or speeds after it."
             )
-        return merged(self._views, outputs)
+        return merged(self._views, outputs, None if hop is None else check_positive("hop", hop))
 
     def _with_views(self: Clips, views: Views) -> Clips:
         clips = copy.copy(self)
@@ -346,9 +352,21 @@ class AudioFiles(Dataset[dict[str, Any]]):
         except Unreadable as cause:
             self._report(row, cause)
             return None
+        token = clip_being_read.set((rate, samples.shape[1]))
+        try:
+            return self._item(samples, labels, row)
+        finally:
+            clip_being_read.reset(token)
+
+    def _item(self, samples: decode.Samples, labels: dict[str, Any], row: int) -> Any:
+        """What the user's functions make of a clip."""
         item = {"audio": self._as_audio(samples, row), **labels}
+        rate, length = labels["sample_rate"], samples.shape[1]
+        if new_rate := getattr(self._transform, "new_freq", None):  # torchaudio's Resample
+            item["sample_rate"] = rate = new_rate
+            length = item["audio"].shape[-1]
         if isinstance(item["audio"], torch.Tensor):
-            note_rate(item["audio"], rate, samples.shape[1])
+            note_rate(item["audio"], rate, length)
         for function in self._maps:
             try:
                 item = function(item)
@@ -359,7 +377,7 @@ class AudioFiles(Dataset[dict[str, Any]]):
                 ) from error
             if item is None:
                 break
-            note_rates(item, rate, samples.shape[1])
+            note_rates(item, rate, length)
         return item
 
     def _read(self, index: int, row: int) -> tuple[decode.Samples, int, dict[str, Any]]:

@@ -13,11 +13,12 @@ from padcollate.audio.corpora.views import Views, Windowing
 from padcollate.results.base import Result
 from padcollate.structure.kinds import type_name
 
-# A model's edges add or take a few frames: at most this many, or this share of a window's.
-_EDGE_FRAMES, _EDGE_SHARE = 8, 0.015
+# A hop is inferred only from a window that has this many frames for each that its edges add or
+# take. With fewer, a neighbouring hop would explain the count too.
+_FRAMES_TO_INFER = 200
 
 
-def merged(views: Views, outputs: Iterable[Any]) -> list[Any]:
+def merged(views: Views, outputs: Iterable[Any], hop: float | None) -> list[Any]:
     """One `[frames, ...]` output for each clip, given one for each of its windows."""
     assert views.windowing is not None
     assert views.starts is not None
@@ -25,7 +26,10 @@ def merged(views: Views, outputs: Iterable[Any]) -> list[Any]:
     clips = _windows_by_clip(views, views.windowing)
     if all(len(windows) == 1 for windows in clips):
         return [parts[window] for (window,) in clips]
-    hop = _hop(views, views.windowing, np.array([len(part) for part in parts]))
+    frames = np.array([len(part) for part in parts])
+    if hop is None:
+        hop = _inferred_hop(views.windowing, int(frames[views.lengths.argmax()]))
+    _check_frames(views.lengths, frames, hop)
     half_overlap = (views.windowing.size - views.windowing.step) / 2
     return [
         _joined([parts[window] for window in windows], views.starts[windows], hop, half_overlap)
@@ -71,33 +75,35 @@ def _windows_by_clip(views: Views, windowing: Windowing) -> list[NDArray[np.int6
     return groups
 
 
-def _hop(views: Views, windowing: Windowing, frames: NDArray[np.int64]) -> float:
-    """The samples from one of the model's frames to the next, judged by the outputs' lengths.
-
-    Every output has one frame for each hop, and the same few more or fewer at its edges. The
-    likeliest hop is a round one that needs the fewest of those.
-    """
+def _inferred_hop(windowing: Windowing, frames: int) -> int:
+    """The samples from one of the model's frames to the next, given a whole window's frames."""
     size, step = windowing.size, windowing.step
-    full = max(1, int(frames[views.lengths.argmax()]))
-    has_frames = (frames > 0) | (views.lengths == size)
-    lengths, counts = np.unique([views.lengths[has_frames], frames[has_frames]], axis=1)
     small = [n for n in range(1, math.isqrt(step) + 1) if not step % n]
-    round_hops = {*small, *(step // n for n in small), *(2**n for n in range(20))}
-    most_at_edges = max(_EDGE_FRAMES, _EDGE_SHARE * full)
-    for hop in sorted(round_hops, key=lambda hop: abs(full - size / hop)):
-        if abs(full - size / hop) <= most_at_edges and np.ptp(counts - lengths / hop) < 1:
-            return hop
-    misfits = np.flatnonzero(
-        abs(frames - views.lengths * full / size) > min(most_at_edges, full / 4)
-    )
-    if len(misfits):
-        odd = misfits[0]
+    hop = min({*small, *(step // n for n in small)}, key=lambda hop: abs(frames - size / hop))
+    if max(1, abs(frames - size / hop)) * _FRAMES_TO_INFER > frames:
         raise ValueError(
-            f"A window of {size:,} samples has {full:,} frames, and window {odd}, of "
-            f"{views.lengths[odd]:,} samples, has {frames[odd]:,}. Put each output's frames on its "
-            "first axis, and cut off its padding, as with_data(output, lengths).unbind() does."
+            f"A window of {size:,} samples has {frames:,} frames, which does not show exactly how "
+            "far apart they are. Put each output's frames on its first axis, and give the samples "
+            "from one to the next, as in merge(outputs, hop=320) for wav2vec2. That is the "
+            "features' hop_length times the model's strides."
         )
-    return size / full
+    return hop
+
+
+def _check_frames(lengths: NDArray[np.int64], frames: NDArray[np.int64], hop: float) -> None:
+    """Every output has a frame for each hop, and the same few more or fewer at its edges."""
+    full = int(lengths.argmax())
+    at_edges = frames - lengths / hop
+    misfits = np.flatnonzero((abs(at_edges - at_edges[full]) > 1) & (frames > 0))
+    fact = f"A window of {lengths[full]:,} samples has {frames[full]:,} frames"
+    if len(misfits):
+        raise ValueError(
+            f"{fact}, and window {misfits[0]}, of {lengths[misfits[0]]:,} samples, has "
+            f"{frames[misfits[0]]:,}. That does not fit a hop of {hop:g}. Give the right hop=, "
+            "and cut off each output's padding, as with_data(output, lengths).unbind() does."
+        )
+    if abs(at_edges[full]) > 1 + frames[full] / 4:
+        raise ValueError(f"{fact}, which does not fit hop={hop:g}. Give it in samples.")
 
 
 def _joined(parts: list[Any], starts: NDArray[np.int64], hop: float, half_overlap: float) -> Any:
@@ -106,8 +112,13 @@ def _joined(parts: list[Any], starts: NDArray[np.int64], hop: float, half_overla
     seams = np.rint((starts[1:] + half_overlap) / hop).astype(np.int64).tolist()
     pieces, reached = [], 0
     for part, first, seam in zip(parts, firsts, [*seams, sys.maxsize]):
+        if reached < first:
+            raise ValueError(
+                f"The model gives no frame for the last {(first - reached) * hop:g} samples of a "
+                "window, so those after them would come early. Give windows a longer overlap."
+            )
         end = min(seam, first + len(part))
-        pieces.append(part[max(0, reached - first) : end - first])
+        pieces.append(part[reached - first : end - first])
         reached = end
     if isinstance(pieces[0], torch.Tensor):
         return torch.cat(pieces)

@@ -72,6 +72,8 @@ class TableListing(Listing):
         self._labels = _undecoded(table.select_columns(unpacked))
         rates = {getattr(table.features[key], "sampling_rate", None) for key in self._audio_keys}
         self.stated_rate = rates.pop() if len(rates) == 1 else None
+        channels = [getattr(table.features[key], "num_channels", None) for key in self._audio_keys]
+        self.is_mono = channels == [1]
 
     def _rows(self, keys: list[str]) -> Rows:
         chunks = self._table.select_columns(keys).with_format("arrow").iter(_CHUNK)

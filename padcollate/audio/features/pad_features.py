@@ -34,7 +34,7 @@ from padcollate.audio.features.transform import (
     length_limit,
 )
 from padcollate.audio.features.waveform import as_waveform, as_waveforms, expected_rate, require
-from padcollate.audio.rates import LOST_RATE, other_rate
+from padcollate.audio.rates import LOST_RATE, pass_rate_on, rate_of
 from padcollate.collate import Bucket, Pad, Rule
 from padcollate.collate.registry import register
 from padcollate.collate.rules.base import Rounding, rounds_sizes
@@ -66,8 +66,8 @@ class PadFeatures(Rule):
     It can also be called on a `PaddedBatch` or `RaggedBatch` of waveforms, on any device.
 
     With `top_db`, `MFCC` and `WhisperLogMel`, silence is each clip's own floor. The transform's
-    rate is checked against the sample's `sample_rate` field, or else against the rate at which
-    `AudioFiles` or `load` read the clip. `Collate.to_config()` can hold padcollate's six
+    rate is checked against the one at which `AudioFiles` or `load` read the clip, or else against
+    the sample's `sample_rate` field. `Collate.to_config()` can hold padcollate's six
     transforms, unless one has a `window_fn` or hooks. Without a field's name it takes one field.
 
     Any other callable works too. If it returns a tuple, the first item is used, and `lengths`
@@ -265,11 +265,13 @@ class PadFeatures(Rule):
     def _of_each(self, field: Field, clips: list[Tensor]) -> list[Any]:
         """Each clip's features, or None for an empty clip."""
         features: list[Any] = [None] * len(clips)
+        given, stated = field.values, field.nearest(*RATE_KEYS) or [None] * len(clips)
         for position, clip in enumerate(clips):
             if clip.shape[-1]:  # few transforms accept an empty clip
+                copy = clip.clone()  # since the transform may work in place
+                pass_rate_on(given[position], copy, stated[position])
                 try:
-                    # A copy, since the transform may work in place.
-                    features[position] = self._features(clip.clone())
+                    features[position] = self._features(copy)
                 except Exception as error:
                     reason = f"the transform raised {type(error).__name__}: {error}"
                     raise field.error(position, reason) from error
@@ -346,11 +348,9 @@ class PadFeatures(Rule):
         )
 
     def _check_rates(self, field: Field) -> None:
-        """Compare the transform's rate with a `sample_rate` field, or else with the file's."""
         if (wanted := expected_rate(self.transform)) is None:
             return
-        stated = field.nearest(*RATE_KEYS)
-        rates = stated or [other_rate(waveform, wanted) for waveform in field.values]
+        rates = _rates(field, wanted)
         odd = [i for i, rate in enumerate(rates) if rate is not None and rate != wanted]
         if odd:
             raise field.error(
@@ -359,7 +359,7 @@ class PadFeatures(Rule):
                 kind=AudioError,
                 detail=lambda position: f"is at {rates[position]} Hz",
                 advice=f"Resample with AudioFiles(..., sample_rate={wanted}), or build the "
-                f"transform for the audio's rate. {'' if stated else LOST_RATE}".rstrip(),
+                f"transform for the audio's rate. {LOST_RATE}",
             )
 
 
@@ -386,6 +386,13 @@ def _from_config(description: Mapping[str, Any]) -> FrameTransform:
     name = options.pop("name", None)
     check_choice("The transform's name", name, tuple(_KINDS))
     return _KINDS[name](**options)
+
+
+def _rates(field: Field, wanted: int) -> list[Any]:
+    """The rate at which each clip was read, or else the one that its sample states."""
+    waveforms = field.values
+    stated = field.nearest(*RATE_KEYS) or [None] * len(waveforms)
+    return [rate_of(waveform, wanted) or rate for waveform, rate in zip(waveforms, stated)]
 
 
 def _check_scales(field: Field, clips: list[Tensor], transform: FrameTransform) -> None:

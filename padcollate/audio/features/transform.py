@@ -21,7 +21,7 @@ from padcollate._util.formatting import literal
 from padcollate.audio.features import kernels
 from padcollate.audio.features.framing import Framing
 from padcollate.audio.features.waveform import as_waveform, as_waveforms, expected_rate, require
-from padcollate.audio.rates import LOST_RATE, other_rate
+from padcollate.audio.rates import LOST_RATE, rate_of
 from padcollate.errors import AudioError
 from padcollate.memory.allocate import allocate
 from padcollate.memory.views import numpy_view
@@ -119,7 +119,7 @@ class FrameTransform(torch.nn.Module):
     def _check_rate(self, waveform: Any) -> None:
         if torch.compiler.is_compiling() or (wanted := expected_rate(self)) is None:
             return
-        if rate := other_rate(waveform, wanted):
+        if (rate := rate_of(waveform, wanted)) not in (None, wanted):
             raise AudioError(
                 f"The audio was read at {rate} Hz, and {type(self).__name__} is for {wanted} Hz. "
                 f"Read it with sample_rate={wanted}, or build the transform for its rate. "

@@ -37,6 +37,7 @@ def save(name, text):
         lambda clip: (clip["audio"] * 0.5, 3),
         lambda clip: clip["audio"].numpy()[:9000],
         lambda clip: WhisperLogMel()(clip["audio"]),
+        lambda clip: WhisperLogMel()(clip["audio"] * 2),
     ],
 )
 def test_features_never_run_at_another_rate_whatever_a_map_returns(function):
@@ -44,6 +45,30 @@ def test_features_never_run_at_another_rate_whatever_a_map_returns(function):
     loader = pc.make_loader(AudioFiles(["a.wav"], mono=True).map(function), WHISPER, batch_size=1)
     with pytest.raises(AudioError, match=r"(?s)16000 Hz.*44100 Hz|44100 Hz.*16000 Hz"):
         list(loader)
+
+
+def test_a_function_around_a_transform_is_checked_too():
+    record("a.wav", 8000)
+    mel = LogMel(16_000, n_mels=9)
+    clips = AudioFiles(["a.wav"], mono=True)
+    with pytest.raises(pc.CollateError, match="read at 8000 Hz"):
+        PadFeatures(lambda audio: mel(audio).clamp(min=-8))(list(clips))
+    with pytest.raises(AudioError, match="read at 8000 Hz"):
+        AudioFiles(["a.wav"], transform=lambda audio: mel(audio.mean(0)))[0]
+
+
+def test_a_second_recording_in_an_item_keeps_its_own_rate():
+    record("low.wav", 8000, 8000)
+    record("high.wav", 9000, 16_000)
+    collate = pc.Collate({"other": PadFeatures(LogMel(16_000, n_mels=9))}, default="auto")
+
+    def beside(corpus, other):
+        clips = AudioFiles([corpus], mono=True)
+        return list(clips.map(lambda clip: clip | {"other": load(other)[0][0]}))
+
+    assert collate(beside("low.wav", "high.wav"))["other"].lengths.tolist() == [46]
+    with pytest.raises(AudioError, match="is at 8000 Hz"):
+        collate(beside("high.wav", "low.wav"))
 
 
 def test_a_map_may_resample():

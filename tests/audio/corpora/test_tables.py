@@ -67,6 +67,14 @@ def test_the_rate_of_the_column_is_followed_unless_another_is_given():
     assert AudioFiles(table, sample_rate=4000).lengths.tolist() == [800]
 
 
+def test_a_column_that_asks_for_one_channel_needs_mono():
+    record("a.wav", channels=2)
+    table = table_of(audio=["a.wav"]).cast_column("audio", datasets.Audio(num_channels=1))
+    with pytest.raises(AudioError, match="asks for one channel") as caught:
+        AudioFiles(table)
+    assert AudioFiles(table, **offers(caught.value)[0])[0]["audio"].shape == (1600,)
+
+
 def test_a_column_of_plain_bytes_or_paths_serves_and_segments_are_cut():
     content, audio = cell("a.wav")
     table = table_of(wav=[content["bytes"]], start=[0.05], end=[0.1])

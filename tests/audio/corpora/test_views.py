@@ -1,5 +1,6 @@
 """`windows`, `merge` and `speeds`, and how they compose with `select`, `map` and `crop`."""
 
+import contextlib
 import itertools
 import pickle
 
@@ -94,30 +95,51 @@ def convolution(width, stride, padding):
     return lambda audio: layer(audio[None]).T
 
 
+# Each model's hop is in its name.
 MODELS = {
-    "centred": lambda audio: pc.audio.LogMel(RATE, n_fft=256, hop_length=80, n_mels=9)(audio).T,
-    "unpadded": convolution(400, 80, 0),
-    "padded": convolution(121, 40, 60),
-    "samples": lambda audio: audio.numpy(),
+    "80, centred": lambda audio: pc.audio.LogMel(RATE, n_fft=256, hop_length=80, n_mels=9)(audio).T,
+    "80, unpadded": convolution(400, 80, 0),
+    "40, padded": convolution(121, 40, 60),
+    "1": lambda audio: audio.numpy(),
 }
 
 
-@pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
+@pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize(("seconds", "overlap"), [(1, 0.2), (1.5, 0.5), (2, 0.17)])
-def test_merged_outputs_are_those_of_the_whole_clip(folder, model, seconds, overlap):
+def test_merged_outputs_are_those_of_the_whole_clip(folder, name, seconds, overlap):
+    model, hop = MODELS[name], int(name.partition(",")[0])
     clips = AudioFiles(folder, mono=True)
     windows = clips.windows(seconds, overlap=overlap)
     windows = windows.select(np.argsort(windows.lengths))
-    for found, clip in zip(windows.merge(model(w["audio"]) for w in windows), clips, strict=True):
+    merged = windows.merge((model(w["audio"]) for w in windows), hop=hop)
+    for found, clip in zip(merged, clips, strict=True):
         torch.testing.assert_close(found, model(clip["audio"]), atol=1e-4, rtol=0)
 
 
-def test_windows_that_start_between_frames_do_not_drift(folder):
-    windows = AudioFiles(folder, mono=True).select([0]).windows(1, overlap=0.25)
-    times = [w["window_start"] + np.arange(0, len(w["audio"]) + 1, 64) for w in windows]
-    (merged,) = windows.merge(times)
-    assert abs(len(merged) - (FRAMES[0] // 64 + 1)) <= 1
-    assert abs(merged - 64 * np.arange(len(merged))).max() <= 64
+@pytest.fixture(scope="module")
+def long_clip(tmp_path_factory):
+    record(path := tmp_path_factory.mktemp("long") / "a.wav", 200 * 16_000, 16_000)
+    return AudioFiles([path])
+
+
+@pytest.mark.parametrize("hop", [80, 160, 256, 320, 441, 512, 640, 1024, 1280])
+@pytest.mark.parametrize(("before", "after"), [(0, 0), (0, 1), (0, 400), (-1000, -999)])
+def test_frames_never_drift_whether_or_not_the_hop_is_given(long_clip, hop, before, after):
+    """A frame starts at each hop, and is there if the clip has `after` samples from then on."""
+    inferred = 0
+    for seconds, overlap in [(30, 5), (10, 1), (15, 2), (10, 10 / 3), (4, 1), (1, 0.25), (20, 4)]:
+        windows = long_clip.windows(seconds, overlap=overlap)
+        spans = zip(windows.column("window_start"), windows.lengths)
+        times = [start + np.arange(before, length - after + 1, hop) for start, length in spans]
+        expected = np.arange(before, 200 * 16_000 - after + 1, hop)
+        results = windows.merge(times, hop=hop) if seconds > 1 or before == 0 else []
+        with contextlib.suppress(ValueError):
+            results += windows.merge(times)
+            inferred += 1
+        for merged in results:
+            assert abs(len(merged) - len(expected)) <= 1
+            assert abs(merged[: len(expected)] - expected[: len(merged)]).max() <= hop / 2
+    assert inferred or hop not in (160, 320) or before
 
 
 def transcribe(rank, folder):
@@ -125,8 +147,8 @@ def transcribe(rank, folder):
     torch.manual_seed(0)
     model = torch.nn.Conv1d(9, 5, 3).requires_grad_(False)
     clips = AudioFiles(folder, mono=True)
-    windows = clips.windows(1, overlap=0.2)
-    loader = pc.make_loader(windows, {"audio": features}, lengths="audio", budget=2 * RATE)
+    windows = clips.windows(2.5, overlap=0.2)
+    loader = pc.make_loader(windows, {"audio": features}, lengths="audio", budget=3 * RATE)
     outputs = []
     for batch in loader:
         audio = batch["audio"]
@@ -148,11 +170,14 @@ def test_two_ranks_transcribe_a_folder_in_bucketed_windows(folder):
 def test_merge_refuses_outputs_that_do_not_fit(folder):
     clips = AudioFiles(folder, mono=True)
     windows = clips.windows(1, overlap=0.2)
-    outputs = [torch.zeros(length // 80, 5) for length in windows.lengths]
-    padded = [torch.zeros(100, 5)] * len(windows)
+    outputs = [torch.zeros(length // 20, 5) for length in windows.lengths]
+    padded = [torch.zeros(400, 5)] * len(windows)
+    touching = clips.windows(1)
     for dataset, given_outputs, message in [
         (windows, outputs[1:], "7 outputs for 8 windows"),
-        (windows, padded, "cut off its padding"),
+        (windows, padded, "cut off each output's padding"),
+        (windows, [output[::4] for output in outputs], "as in merge.outputs, hop=320"),
+        (touching, [np.zeros(max(0, n // 20 - 1)) for n in touching.lengths], "longer overlap"),
         (windows, [output.T for output in outputs], "frames on its first axis"),
         (windows, ["text"] * len(windows), "is a str with no frames"),
         (windows.select(range(1, 8)), outputs[1:], "each of a clip's 4 windows once"),

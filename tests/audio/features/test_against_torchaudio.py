@@ -12,6 +12,7 @@ from torchaudio.compliance import kaldi
 
 import padcollate as pc
 from padcollate import audio
+from tests.audio.recordings import record
 from tests.audio.signals import voice
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*mel (filterbank|bands)")
@@ -316,3 +317,13 @@ def test_floor_holds_in_decibels_and_bad_values_are_refused():
     for options in ({"floor": 0}, {"floor": 1e-60}, {"center": "same", "hop_length": 401}):
         with pytest.raises(ValueError, match=next(iter(options))):
             audio.LogMel(16_000, n_mels=40, **options)
+
+
+def test_a_corpus_that_torchaudio_resamples_has_the_new_rate(tmp_path):
+    record(tmp_path / "a.wav", 16_000, 16_000)
+    halving = transforms.Resample(16_000, 8000)
+    items = list(audio.AudioFiles(tmp_path, mono=True, transform=halving))
+    assert items[0]["sample_rate"] == 8000
+    audio.PadFeatures(audio.LogMel(8000, n_mels=9))(items)
+    with pytest.raises(audio.AudioError, match="is at 8000 Hz"):
+        audio.PadFeatures(audio.LogMel(16_000, n_mels=9))(items)
