@@ -57,7 +57,9 @@ def test_no_folder_uses_anothers_private_names():
             elif isinstance(node.ctx, ast.Store):
                 owners[node.attr].add(folder)
     private = {name for name in owners if name[0] == "_" and name[-1] != "_"} - {"_fields"}
-    assert {use for use in uses if use[1] in private and use[0] not in owners[use[1]]} == set()
+    foreign = {(folder, name) for folder, name in uses if folder not in owners[name]}
+    # The names in _compat are other libraries'.
+    assert {use for use in foreign if use[1] in private and use[0] != "_compat"} == set()
 
 
 @pytest.mark.parametrize(

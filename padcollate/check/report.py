@@ -83,6 +83,10 @@ class Report:
         profile = self._array_field(field)
         axes = profile.length_axes()
         sizes = np.zeros((self._record.count, len(axes)), np.int64)
+        # A sample of another type or dtype, or with its axes swapped, may still be batched.
+        for signature, group in profile.groups.items():
+            if signature.rank == profile.signature.rank:
+                sizes[group.indices()] = group.shapes()[:, axes]
         sizes[profile.indices] = profile.shapes[:, axes]
         return sizes if per_axis or len(axes) > 1 else sizes[:, 0]
 

@@ -16,8 +16,8 @@ import torch
 from padcollate.check.describe import ITEM, OF_OBJECTS, OVER_FLOAT64, SCIPY, UNEVEN, Signature
 from padcollate.check.profile import Profile, Role
 from padcollate.collate import Collate, Each, Keep, Maybe, Pad, Rule, Sparse, Stack
+from padcollate.collate.chosen_padding import label_options
 from padcollate.collate.infer_rules import as_each, as_maybe
-from padcollate.collate.labels import label_options
 from padcollate.collate.ruleset import RuleSet, entries_code
 from padcollate.errors import CollateError, Offer
 from padcollate.fields import dtypes

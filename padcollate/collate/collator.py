@@ -116,8 +116,8 @@ class Collate(OwnCollate):
         rules: One rule for every array field, or a dict from field names to rules. A rule is a
             `Rule`, a registered name, a `(name, options)` pair, or a function of the list of
             values. Without rules, fields with one axis are padded and the others are stacked.
-            Integers under the key "labels", or one that ends in "_labels", are then padded with
-            -100, which losses ignore.
+            A field of integers whose own key is "labels" or ends in "_labels" is padded with
+            -100, which losses ignore, unless a rule names it or its `Pad` has another `value`.
         default: The rule for array fields that the dict does not name. It is "stack" unless given,
             and "auto" chooses as `Collate()` does.
         skip_none: Leave out samples that are None. If every sample is None, the batch is None.

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from padcollate._util.formatting import listed
 from padcollate.collate import routing
-from padcollate.collate.labels import auto_padding
+from padcollate.collate.chosen_padding import check_side, for_field
 from padcollate.collate.routing import Route
 from padcollate.collate.rules.base import ArrayRule, Rule
 from padcollate.collate.rules.dense import Pad, Stack
 from padcollate.collate.rules.function import Keep
-from padcollate.collate.rules.nesting import NestingRule
+from padcollate.collate.rules.nesting import NestingRule, is_built_in
 from padcollate.collate.rules.sparse import Sparse, stack_sparse
 from padcollate.errors import CollateError, StructureMismatchError
 from padcollate.fields.column import Column, Remedy
@@ -49,7 +49,7 @@ _PLAIN = (dict, tuple, list)
 _SCALARS = {int, float, bool}
 # The most common types of default rule, which can skip a slow check against an abstract class.
 _FIELD_BY_FIELD = {type(None), Stack, Pad}
-_KEEP, _STACK = Keep(), Stack()
+_KEEP, _PAD, _STACK = Keep(), Pad(), Stack()
 
 
 def walk(column: Column, routes: Sequence[Route], default: Rule | None) -> Column:
@@ -93,6 +93,10 @@ def _branch(column: Column, kind: Kind, routes: Sequence[Route], default: Rule |
     for key, part in zip(keys, values):
         child = Column((*path, key), part, context)
         column.children[key] = walk(child, onward.get(key, ()), default)
+    if routes and default is None:
+        for key, child in column.children.items():
+            if key not in onward and isinstance(child.rule, Pad):
+                check_side(child)
     return column
 
 
@@ -212,8 +216,12 @@ def _choose_for_arrays(column: Column, default: Rule | None) -> Rule:
     if default is not None:
         if default._takes_one_field:
             _check_is_only_field(column, default)
-        return default
-    return auto_padding(column) if _has_one_axis(values) else _STACK
+        return (
+            for_field(column, default)
+            if isinstance(default, Pad) and is_built_in(default)
+            else default
+        )
+    return for_field(column, _PAD) if _has_one_axis(values) else _STACK
 
 
 def _check_is_only_field(column: Column, default: Rule) -> None:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from padcollate._util.formatting import is_pasteable
 from padcollate.collate import infer_rules
+from padcollate.collate.chosen_padding import label_options, left_padded_partner
 from padcollate.collate.field_tree import build, walk
-from padcollate.collate.labels import label_options
 from padcollate.collate.rules.base import ArrayRule, Rule, array_options, with_options
 from padcollate.collate.rules.dense import Pad, Stack
 from padcollate.collate.rules.function import Keep
@@ -219,7 +219,7 @@ def _candidates(fault: Fault, rules: RuleSet) -> Iterator[Candidate]:
 def _remedied(remedy: Remedy, column: Column, rules: RuleSet) -> Iterator[Candidate]:
     context, path, values, rule = column.context, column.path, column.values, column.rule
     if remedy is Remedy.PAD:
-        yield from _padding(path, values, rule)
+        yield from _padding(column)
     elif remedy is Remedy.MAYBE and any(value is None for value in values):
         yield from _allowing_none(column, rules)
     elif remedy is Remedy.MAYBE:
@@ -272,7 +272,8 @@ def _allowing_absent_keys(column: Column, rules: RuleSet) -> Iterator[Candidate]
     yield Candidate("To allow absent keys", changes)
 
 
-def _padding(path: FieldPath, values: Sequence[Any], rule: Rule | None) -> Iterator[Candidate]:
+def _padding(column: Column) -> Iterator[Candidate]:
+    path, values, rule = column.path, column.values, column.rule
     arrays = infer_rules.as_arrays(values, rule)
     if arrays is None or not (varying := arrays.varying()):
         return
@@ -286,16 +287,17 @@ def _padding(path: FieldPath, values: Sequence[Any], rule: Rule | None) -> Itera
         if changed := with_options(rule, {"dim": dim}):
             yield Candidate("If it is the axis that varies", {path: changed}, mild=True)
     else:
-        yield from _pad_in_place_of(rule, path, arrays, dim)
+        yield from _pad_in_place_of(column, arrays, dim)
 
 
-def _pad_in_place_of(
-    rule: Rule | None, path: FieldPath, arrays: Arrays, dim: Dim
-) -> Iterator[Candidate]:
+def _pad_in_place_of(column: Column, arrays: Arrays, dim: Dim) -> Iterator[Candidate]:
+    path, rule = column.path, column.rule
     options = array_options(rule) if isinstance(rule, ArrayRule) else {}
     if isinstance(rule, Stack) and rule.shape is not None:
         options["shape"] = rule.shape
     options |= label_options(path[-1], arrays.dtype) if path else {}
+    if left_padded_partner(column) is not None:
+        options["side"] = "left"
     note = NEGATIVE if _look_logarithmic(arrays) else None
     purpose = "To pad that axis" if isinstance(dim, int) else "To pad those axes"
     yield Candidate(purpose, {path: Pad(dim=dim, **options)}, mild=True, note=note)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from padcollate.collate.chosen_padding import IGNORED, label_options
 from padcollate.collate.field_tree import is_text_array
-from padcollate.collate.labels import IGNORED, label_options
 from padcollate.collate.routing import Route, step
 from padcollate.collate.rules.base import ArrayRule, Rule, with_options
 from padcollate.collate.rules.dense import Pad, Stack

@@ -66,10 +66,13 @@ def checked_fill(column: Column, value: complex, dtype: torch.dtype, data: Array
     except DtypeMismatchError:
         wider = dtypes.exact(data.given(), value) if data else None
         fixes = {"To widen the data": {"dtype": wider}} if wider else {}
+        purpose = "To pad with zero"
+        if value == -100:
+            purpose = "If no loss is to ignore the padding"
         raise column.make_error(
             DtypeMismatchError,
             f"the pad value {value!r} does not fit {dtypes.name(dtype)}",
-            fixes={**fixes, "To pad with zero": {"value": 0}},
+            fixes={**fixes, purpose: {"value": 0}},
         ) from None
 
 

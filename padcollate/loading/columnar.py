@@ -247,7 +247,7 @@ def _torch_stacks_rows() -> bool:
 
 def by_columns(dataset: Any) -> Any:
     """The dataset with the same batches, read from its columns if it has any."""
-    if has_stock_rows(dataset, Subset):
+    if has_stock_rows(dataset, Subset) and _are_plain_indices(dataset.indices):
         inner = by_columns(dataset.dataset)
         if inner is dataset.dataset:
             return dataset
@@ -256,6 +256,31 @@ def by_columns(dataset: Any) -> Any:
     if is_tensors or is_stock_table(dataset) or has_stock_rows(dataset, SparseRows):
         return Columnar(dataset)
     return dataset
+
+
+class ByColumns(Dataset[Any]):
+    """For a worker: `by_columns` of the dataset as it is after any `worker_init_fn`."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    @functools.cached_property
+    def _read(self) -> Any:
+        return by_columns(self._dataset)
+
+    def __getitems__(self, indices: list[int]) -> Any:
+        if read_batch := getattr(self._read, "__getitems__", None):
+            return read_batch(indices)
+        return [self._read[index] for index in indices]
+
+
+def _are_plain_indices(indices: Any) -> bool:
+    """Others, such as those of `nonzero()`, give a tensor's rows another axis."""
+    if isinstance(indices, Tensor | np.ndarray):
+        return (
+            indices.ndim == 1 and "int" in str(indices.dtype) and "uint8" not in str(indices.dtype)
+        )
+    return isinstance(indices, range) or set(map(type, indices)) <= {int, np.int64}
 
 
 def _are_columns(tensors: Sequence[Any]) -> bool:

@@ -17,7 +17,7 @@ from padcollate._util.loader_wrapper import Rewindable
 from padcollate.collate import default_collate
 from padcollate.collate.collator import is_own, may_draw
 from padcollate.frameworks import accelerate, lightning
-from padcollate.loading.columnar import by_columns, is_deterministic
+from padcollate.loading.columnar import ByColumns, by_columns, is_deterministic
 from padcollate.loading.meeting import meeting_for
 from padcollate.loading.progress import Progress
 from padcollate.sampling.ranks import process_group
@@ -79,8 +79,10 @@ def _by_columns(options: dict[str, Any]) -> dict[str, Any]:
     is_ours = collate is default_collate or is_own(collate)
     if not is_ours or (columnar := by_columns(dataset)) is dataset:
         return options
+    if not options["num_workers"]:
+        return options | {"dataset": columnar}
     start = functools.partial(start_worker, dataset, options["worker_init_fn"])
-    return options | {"dataset": columnar, "worker_init_fn": start}
+    return options | {"dataset": ByColumns(dataset), "worker_init_fn": start}
 
 
 def start_worker(dataset: Any, worker_init_fn: Callable[[int], None] | None, worker: int) -> None:

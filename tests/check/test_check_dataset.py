@@ -226,3 +226,9 @@ def test_wide_and_tall_images_give_rows_of_sizes_that_keep_a_budget():
 
 def test_a_small_batch_gets_no_word_about_shared_memory():
     assert "shared memory" not in str(pc.check_dataset([torch.ones(32)] * 40))
+
+
+def test_a_sample_of_another_type_has_its_own_length():
+    samples = [[1] * (1 + n % 7) for n in range(40)]
+    samples[3], samples[9] = torch.ones(500, dtype=torch.int64), torch.ones(9, dtype=torch.int32)
+    assert pc.check_dataset(samples).lengths().tolist() == list(map(len, samples))

@@ -43,8 +43,33 @@ def test_labels_that_are_not_integers_are_padded_with_zero(rows):
     assert pc.Collate()([{"labels": row} for row in rows])["labels"].data[0, 1] == 0
 
 
-def test_a_rule_that_the_user_chose_is_followed():
-    assert pc.Pad()([{"labels": row} for row in ROWS])["labels"].data[0].tolist() == [1, 0, 0, 0]
+@pytest.mark.parametrize(
+    ("collate", "padding"),
+    [
+        (pc.Pad(), -100),
+        (pc.Bucket([4]), -100),
+        (pc.Pad(value=-1), -1),
+        (pc.Pad(dtype="float32"), 0),
+        (pc.Collate({"labels": pc.Pad()}), 0),
+    ],
+)
+def test_a_default_pad_ignores_them_too_unless_the_user_has_chosen(collate, padding):
+    assert collate([{"labels": row} for row in ROWS])["labels"].data[0].tolist() == [
+        1,
+        *[padding] * 3,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("default", "purpose"), [("auto", "If they line up"), (None, "To pad that axis")]
+)
+def test_labels_are_never_padded_on_the_other_side_from_their_tokens(default, purpose):
+    collate = pc.Collate({"input_ids": pc.Pad(side="left")}, default=default)
+    samples = [{"labels": row, "input_ids": row} for row in ROWS[:2]]
+    assert paste(offers(collate, samples)[purpose])(samples)["labels"].data.tolist() == [
+        [-100, 1],
+        [1, 2],
+    ]
 
 
 def test_unsigned_labels_are_an_error_only_if_they_need_padding():
@@ -65,6 +90,8 @@ def test_unsigned_labels_are_an_error_only_if_they_need_padding():
         (pc.Collate(), [[[1], [1, 2]], [[3]]], "To collate each list's items"),
         (pc.Collate(), [None, [1, 2]], "To allow None"),
         (pc.Collate(), [None, 1], "To allow None"),
+        (pc.Collate(), [None, [1, 2]], "To treat None as empty"),
+        (pc.Collate(), [torch.tensor([]), torch.tensor([1, 2])], "To cast them all"),
     ],
 )
 def test_an_offered_fix_pads_them_so_too(collate, labels, purpose):

@@ -551,3 +551,23 @@ def test_make_loader_gives_a_users_collate_a_list():
     pairs = TensorDataset(torch.arange(3))
     for collate in (Own(), lambda samples: type(samples)):
         assert list(pc.make_loader(pairs, collate, batch_size=3)) == [list]
+
+
+def test_make_loader_reads_what_a_worker_init_fn_has_left():
+    def start(worker):
+        torch.utils.data.get_worker_info().dataset.tensors = (torch.arange(3) + 100,)
+
+    pairs = TensorDataset(torch.arange(3))
+    ((batch,),) = pc.make_loader(pairs, batch_size=3, num_workers=1, worker_init_fn=start)
+    assert batch.tolist() == [100, 101, 102]
+
+
+@pytest.mark.parametrize(
+    "choose", [torch.nonzero, np.argwhere, lambda mask: mask.nonzero()[:, 0], list]
+)
+def test_make_loader_follows_any_indices_of_a_subset(choose):
+    subset = Subset(
+        TensorDataset(torch.arange(8).view(4, 2)), choose(torch.tensor([1, 1, 1, 1]) > 0)
+    )
+    by_rows = DataLoader(subset, 4, collate_fn=pc.Collate("stack"))
+    assert epoch_of(pc.make_loader(subset, "stack", batch_size=4)) == epoch_of(by_rows)
