@@ -6,21 +6,21 @@ from matplotlib.figure import Figure
 
 # The work, the peer, and how many times faster padcollate is, as in docs/benchmarks.md.
 FIGURES = [
-    ("Padding token tensors", "pad_sequence", 2.7),
-    ("Padding token lists", "pad_sequence", 8.8),
+    ("Padding token tensors", "pad_sequence", 2.8),
+    ("Padding token lists", "pad_sequence", 10.1),
     ("Tokens through a worker", "torch", 5.1),
     ("Images through a worker", "torch", 8.8),
     ("Spectrograms through a worker", "torch", 11.8),
-    ("Collating, padded", "transformers", 9.9),
-    ("Collating, padding-free", "transformers", 5.5),
-    ("From a table, padded", "transformers", 26),
-    ("From a table, padding-free", "transformers", 15.4),
+    ("Collating, padded", "transformers", 10.8),
+    ("Collating, padding-free", "transformers", 5.8),
+    ("From a table, padded", "transformers", 20),
+    ("From a table, padding-free", "transformers", 11.1),
     ("Log-mel of long clips", "torchaudio", 2.6),
     ("Kaldi features", "torchaudio", 2.2),
     ("Whisper features", "transformers", 6.5),
     ("Training on spoken digits", "by hand", 1.95),
-    ("Stacking large images", "torch", 1.29),
-    ("Stacking small images", "torch", 0.8),
+    ("Stacking large images", "torch", 0.96),
+    ("Stacking small images", "torch", 0.79),
 ]
 PICTURE = Path(__file__).resolve().parent.parent / "docs" / "images" / "headline.png"
 

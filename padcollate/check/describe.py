@@ -133,14 +133,20 @@ def _visit(sample: Sample, start: FieldPath, found: Fields) -> None:
             found.append((path, (_TEXT, (), None)))
         elif cls is torch.Tensor:
             found.append((path, _describe_tensor(value)))
-        elif cls is int and abs(value) < OVER_FLOAT32 and not _is_rate(path):
-            found.append((path, (_SMALL_INT, (), (value, value))))
+        elif cls is int and abs(value) < OVER_FLOAT32:
+            signature = _rate_signature(value) if _is_rate(path) else _SMALL_INT
+            found.append((path, (signature, (), (value, value))))
         else:
             description = _describe(value, _leaf_kind(value, path, depth), _is_rate(path))
             found.append((path, description))
             if description[0] in (UNEVEN, OF_OBJECTS) and path.count(ITEM) < _MOST_LISTS:
                 for item in value:
                     _visit(item, (*path, ITEM), found)
+
+
+@functools.lru_cache(maxsize=64)
+def _rate_signature(rate: int) -> Signature:
+    return _SMALL_INT._replace(rate=rate)
 
 
 def _is_rate(path: FieldPath) -> bool:

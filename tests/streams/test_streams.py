@@ -179,9 +179,9 @@ def test_sparse_rows_equal_the_dense_matrix(workers):
 
 
 def test_a_sparse_matrix_is_never_made_dense_whole():
-    loader = pc.make_loader(
-        pc.SparseRows(scipy.sparse.eye(4000, 20_000, dtype=np.float32)), batch_size=32
-    )
+    rows = pc.SparseRows(scipy.sparse.eye(4000, 20_000, dtype=np.float32))
+    # By rows, so that the memory is SciPy's, which tracemalloc sees.
+    loader = DataLoader(rows, 32, collate_fn=pc.Collate())
     tracemalloc.start()
     total = sum(batch.data.sum() for batch in loader)
     peak = tracemalloc.get_traced_memory()[1]

@@ -149,17 +149,15 @@ class _Track:
         return float((self._container.duration or 0) / 1e6)
 
     def packets(self) -> Iterator[Any]:
+        own_index, follows_bytes = self.stream.index, self.format in ("flac", "matroska")
         # PyAV raises IndexError after the last packet, if a new track turned up on the way.
         with contextlib.suppress(IndexError):
             for packet in self._container.demux():
                 if not packet.size:
                     continue
-                stray = max(0, (packet.pos or 0) - self._byte)  # a block's packets share a position
-                if stray and self.format == "flac":  # FFmpeg leaves the frame out
-                    raise damaged(f"the FLAC frame at byte {self._byte:,} fails its checksum")
-                self._stray_bytes = max(self._stray_bytes, stray)
-                self._byte += stray + packet.size
-                if packet.stream_index == self.stream.index:
+                if follows_bytes:
+                    self._follow_bytes(packet)
+                if packet.stream_index == own_index:
                     self._last = packet
                     yield packet
                     self._stray_bytes = 0
@@ -167,6 +165,14 @@ class _Track:
                     self._others_end = max(self._others_end, _end_time(packet))
                     if packet.has_sidedata(_BLOCK_ADDITION):
                         self._byte += packet.get_sidedata(_BLOCK_ADDITION).data_size
+
+    def _follow_bytes(self, packet: Any) -> None:
+        """Count the bytes before a packet that belong to none, which FFmpeg has passed over."""
+        stray = max(0, (packet.pos or 0) - self._byte)  # a block's packets share a position
+        if stray and self.format == "flac":
+            raise damaged(f"the FLAC frame at byte {self._byte:,} fails its checksum")
+        self._stray_bytes = max(self._stray_bytes, stray)
+        self._byte += stray + packet.size
 
     def jump(self, packet: Any, count: int) -> Any:
         """Seek about `count` packets on, and give how many it was, and the target's byte and time.

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 
 import padcollate as pc
-from padcollate.audio import AudioError, AudioFiles, LogMel, PadFeatures, WhisperLogMel, load
+from padcollate.audio import AudioError, AudioFiles, LogMel, PadFeatures, WhisperLogMel, load, rates
 from tests.audio.encoders import babble, by_ffmpeg, by_libsndfile
 from tests.audio.recordings import assert_audio, offers, record
 
@@ -254,3 +254,12 @@ def test_duration_does_not_trust_the_header_of_a_variable_rate_mp3():
     data = data.replace(b"Xing", b"None", 1)
     assert abs(soundfile.info(io.BytesIO(data)).duration - 4) > 0.5
     assert pc.audio.duration(io.BytesIO(data)) == pytest.approx(4, abs=0.2)
+
+
+def test_a_rate_is_forgotten_with_its_waveform():
+    record("a.wav")
+    before = len(rates._read_at)
+    waveforms = [load("a.wav")[0] for _ in range(50)]
+    assert len(rates._read_at) >= 50
+    del waveforms
+    assert len(rates._read_at) <= before
