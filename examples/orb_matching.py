@@ -61,7 +61,7 @@ def scores(first: dict, second: dict, weights: Tensor) -> Tensor:
     turn = (second["angles"].data[:, None] - first["angles"].data[..., None]).deg2rad()
     arrows = torch.stack([turn.cos(), turn.sin()], dim=-1)
     votes = (weights[0] * looks).softmax(2)[..., None] * arrows
-    usual = first["angles"].with_data(votes.sum(2)).pool("mean")
+    usual = first["angles"].with_data(votes.sum(2), dim=0).pool("mean")
     return weights[1] * looks + weights[2] * (arrows * usual[:, None, None]).sum(-1)
 
 

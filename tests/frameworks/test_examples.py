@@ -107,7 +107,8 @@ def test_whisper_finetuning_lowers_its_loss(corpus, data, tmp_path):
     first, second = losses(output)
     assert second < 0.8 * first
     before, after = map(float, re.findall(r"([\d.]+)% (?:before|after)", output))
-    assert after < before, output
+    # The model transcribes the real speech well from the start, and the beeps not at all.
+    assert after <= before < 10 if corpus else after < before, output
     assert (tmp_path / "whisper-out" / "model.safetensors").exists()
     saved = transformers.GenerationConfig.from_pretrained(tmp_path / "whisper-out")
     assert (saved.language, saved.task) == ("en", "transcribe")

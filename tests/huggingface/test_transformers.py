@@ -70,8 +70,8 @@ def test_targets_of_their_own_length_and_class_labels_pass_through():
     [
         (pc.Pad()([[1]]), "dict of fields"),
         (pc.Pad()([{"tokens": [1]}]), "input_ids.*The fields are: 'tokens'"),
-        (pc.Collate({"input_ids": pc.Pad(side="left")}, default="auto")(SAMPLES), "same rule"),
-        (pc.Collate({"labels": pc.Pad(side="left")}, default="auto")(SAMPLES), "same rule"),
+        (pc.Collate({"input_ids": pc.Pad(side="left")}, default="pad")(SAMPLES), "same rule"),
+        (pc.Collate({"labels": pc.Pad(side="left")}, default="pad")(SAMPLES), "same rule"),
         (pc.Collate({"input_ids": pc.Pad(multiple_of=8)}, default="auto")(SAMPLES), "same rule"),
         (pc.Ragged()([{"input_ids": [1]}]), "is ragged"),
         (pc.PackRows(4)([{"input_ids": [1], "labels": 1}]), "do not line up"),

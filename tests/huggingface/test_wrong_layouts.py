@@ -72,7 +72,7 @@ def test_a_decoders_targets_keep_their_tokens_and_lose_their_own_padding():
     for collate in doors(model):
         assert collate([sample])["labels"].tolist() == [[7, 8, 9, -100]]
         assert "padded on the left" in refusal(collate, [sample | {"labels": [1, 7]}])
-    batch = pc.Collate({"labels": pc.Pad(side="left")}, default="auto")(LABELLED)
+    batch = pc.Collate({"labels": pc.Pad(side="left")}, default="pad")(LABELLED)
     assert "on the right" in refusal(lambda batch: pc.to_transformers(batch, model=model), batch)
     ending = pc.TransformersCollate(tiny_tokenizer(pad="3", eos_token="3"), model=model)
     samples = [sample | {"labels": labels} for labels in ([7, 3, 3, 3], [7, 3], [7, 8])]
