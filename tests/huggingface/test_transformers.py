@@ -34,7 +34,7 @@ def test_logits_and_loss_equal_each_document_alone(name, rule, attention):
     torch.testing.assert_close(
         output.loss, (torch.stack([a.loss for a in alone]) * weights).sum() / weights.sum()
     )
-    naive = model(input_ids=batch["input_ids"].data, labels=batch["labels"].data)
+    naive = model(input_ids=batch["input_ids"].data, labels=batch["input_ids"].data)
     assert not torch.isclose(naive.loss, output.loss)
 
 
