@@ -125,9 +125,9 @@ def _candidates(profile: Profile) -> Iterator[Rule | None]:
 
 def padding_options(profile: Profile) -> dict[str, Any]:
     """Those that a `Pad` needs if the field holds labels."""
-    if not profile.path or profile.signature.dtype is None:
+    if profile.signature.dtype is None:
         return {}
-    return label_options(profile.path[-1], dtypes.parse(profile.signature.dtype))
+    return label_options(profile.path, dtypes.parse(profile.signature.dtype))
 
 
 def exact_dtype(signatures: Sequence[Signature]) -> str | None:

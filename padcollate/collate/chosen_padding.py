@@ -7,7 +7,6 @@ be padded on that side too.
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Hashable
 from itertools import chain
 from typing import Any
 
@@ -23,13 +22,17 @@ from padcollate.structure.walk import FieldPath, path_label
 IGNORED = -100
 
 
-def names_labels(key: Hashable) -> bool:
-    return isinstance(key, str) and (key == "labels" or key.endswith("_labels"))
+def holds_labels(path: FieldPath) -> bool:
+    """Whether the field is named as labels, or is inside one that is and is not a mask."""
+    for key in reversed(path):
+        if isinstance(key, str) and key.endswith(("labels", "mask", "masks")):
+            return key == "labels" or key.endswith("_labels")
+    return False
 
 
-def label_options(key: Hashable, dtype: torch.dtype | None) -> dict[str, Any]:
-    """The options that a `Pad` needs for the field with this key."""
-    if not names_labels(key) or dtype is None or not dtypes.is_integer(dtype):
+def label_options(path: FieldPath, dtype: torch.dtype | None) -> dict[str, Any]:
+    """The options that a `Pad` needs for the field at this path."""
+    if not holds_labels(path) or dtype is None or not dtypes.is_integer(dtype):
         return {}
     if dtype.is_signed:
         return {"value": IGNORED}
@@ -38,9 +41,9 @@ def label_options(key: Hashable, dtype: torch.dtype | None) -> dict[str, Any]:
 
 def for_field(column: Column, pad: Pad) -> Pad:
     """A default `Pad`, with the value that this field needs unless the user has given one."""
-    if not column.path or not names_labels(column.path[-1]) or pad.value != 0:
+    if not holds_labels(column.path) or pad.value != 0:
         return pad
-    options = label_options(column.path[-1], pad.dtype or _dtype_of(column))
+    options = label_options(column.path, pad.dtype or _dtype_of(column))
     # Unsigned labels cannot hold the value, which is an error only if they need padding.
     if not options or ("dtype" in options and len(set(map(tuple, column.shapes()))) == 1):
         return pad

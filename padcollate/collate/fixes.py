@@ -295,7 +295,7 @@ def _pad_in_place_of(column: Column, arrays: Arrays, dim: Dim) -> Iterator[Candi
     options = array_options(rule) if isinstance(rule, ArrayRule) else {}
     if isinstance(rule, Stack) and rule.shape is not None:
         options["shape"] = rule.shape
-    options |= label_options(path[-1], arrays.dtype) if path else {}
+    options |= label_options(path, arrays.dtype)
     if left_padded_partner(column) is not None:
         options["side"] = "left"
     note = NEGATIVE if _look_logarithmic(arrays) else None

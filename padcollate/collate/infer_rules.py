@@ -4,8 +4,6 @@ import contextlib
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-import torch
-
 from padcollate.collate.chosen_padding import IGNORED, label_options
 from padcollate.collate.field_tree import is_text_array
 from padcollate.collate.routing import Route, step
@@ -92,7 +90,7 @@ def as_maybe(values: Sequence[Any], rules: RuleSet, root: bool, trail: Trail = (
         named = rules.own_rule()
         return Maybe(Keep() if named is None else named)
     maybe = _nested(Maybe(), present, rules, root, trail)
-    if isinstance(maybe.rule, Stack) and _label_options(trail, maybe.rule.dtype) == {
+    if isinstance(maybe.rule, Stack) and label_options(trail, maybe.rule.dtype) == {
         "value": IGNORED
     }:
         return Maybe(maybe.rule, fill=IGNORED)
@@ -192,9 +190,5 @@ def _rule_for(arrays: Arrays, default: Rule | None, trail: Trail) -> Rule:
         return default
     varies = arrays.varying() or not all(map(all, arrays.sizes))
     if varies or (default is None and arrays.rank == 1):
-        return Pad(**_label_options(trail, arrays.dtype))
+        return Pad(**label_options(trail, arrays.dtype))
     return default or Stack()
-
-
-def _label_options(trail: Trail, dtype: torch.dtype | None) -> dict[str, Any]:
-    return label_options(next((key for key in reversed(trail) if key is not None), None), dtype)

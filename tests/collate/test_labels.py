@@ -38,6 +38,18 @@ def test_a_tables_labels_are_padded_so_too(form):
     assert batch["ner_labels"].data.tolist() == [[1, -100], [1, 2]]
 
 
+@pytest.mark.parametrize("checked", [False, True])
+def test_the_fields_inside_labels_are_padded_so_too_but_not_their_masks(checked):
+    samples = [
+        {"labels": {"ner": row, "attention_mask": [1] * len(row)}, "text": {"ner": row}}
+        for row in ROWS
+    ]
+    batch = (pc.check_dataset(samples).collate() if checked else pc.Collate())(samples[:2])
+    assert batch["labels"]["ner"].data.tolist() == [[1, -100], [1, 2]]
+    assert batch["labels"]["attention_mask"].data.tolist() == [[1, 0], [1, 1]]
+    assert batch["text"]["ner"].data.tolist() == [[1, 0], [1, 2]]
+
+
 @pytest.mark.parametrize("rows", [[[1], [1, 0.5]], [[True], [True, True]], [[0.5], [1.0, 2.0]]])
 def test_labels_that_are_not_integers_are_padded_with_zero(rows):
     assert pc.Collate()([{"labels": row} for row in rows])["labels"].data[0, 1] == 0
