@@ -32,7 +32,7 @@ _SIZED_PACKETS = ("mov", "avi", "flv", "voc")
 _MAY_PAUSE = ("mov", "ogg", "flac", "mp3", "wav", "avi")
 # Timestamps that differ by less than this many seconds may only be rounded, or from another clock.
 _GAP_SECONDS = 0.01
-# Gaps that add up to more than this get a warning.
+# Gaps that add up to more than this are an error.
 _MOST_MISSING_SECONDS = 0.05
 # Between two Matroska blocks lie only a few bytes of headers, unless FFmpeg has skipped damage.
 _BLOCK_OVERHEAD = 96
@@ -194,7 +194,7 @@ class _Track:
         return count, place
 
     def check_timestamp(self, packet: Any, seconds: float) -> None:
-        """Warn of a gap before this packet, which comes after `seconds` of decoded audio."""
+        """Raise at a gap before this packet, which comes after `seconds` of decoded audio."""
         # A decoder's delay comes before its first sample.
         if self.format in _MAY_PAUSE or packet.pts is None or not seconds:
             return
@@ -204,9 +204,10 @@ class _Track:
         if self._lag is not None and abs(lag - self._lag) > _GAP_SECONDS and not is_pause:
             self._missing = max(0, self._missing + lag - self._lag)
             if self._missing > _MOST_MISSING_SECONDS:
-                self.source.warnings.append(
-                    "its timestamps have gaps, so audio may be lost and what follows comes early. "
-                    "Copy or download it again, unless it is a recording that was paused"
+                raise Unreadable(
+                    f"it is damaged or was paused (its timestamps have gaps, by {seconds:.2f} s). "
+                    "Copy or download it again, or fill the gaps with silence: "
+                    "ffmpeg -i in -af aresample=async=1 out.flac"
                 )
         self._lag = lag
 
@@ -252,9 +253,7 @@ class _Track:
                 reached = max(decoded, _end_time(self._last) - start)
         if self.promised - reached > LEEWAY:
             fact = f"its header promises {self.promised:.2f} s, and {decoded:.2f} s decode"
-            if self.format != "avi":  # whose length counts empty chunks too
-                raise cut_short(fact)
-            self.source.warnings.append(f"it may be damaged, since {fact}. Copy it again")
+            raise cut_short(fact)
 
 
 class _Pass:

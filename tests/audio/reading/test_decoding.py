@@ -368,5 +368,5 @@ def test_a_pause_in_a_video_is_not_damage_and_a_hole_in_it_is(save):
     waveform, rate = agreed(save(content))
     assert waveform.shape[1] / rate == pytest.approx(3, abs=0.05)
     middle = len(content) // 2
-    with pytest.warns(UserWarning, match="audio may be lost"):
+    with pytest.raises(AudioError, match="damaged"):
         agreed(save(content[:middle] + bytes(9000) + content[middle + 9000 :]))

@@ -51,22 +51,15 @@ def test_a_whole_file_gives_what_ffmpeg_decodes(kind):
     assert np.array_equal(samples(encoded(kind)), decoded_by_ffmpeg(encoded(kind)))
 
 
-@pytest.mark.parametrize("kind", ["opus.mp4", "ts", "wv", "tta", "ac3"])
+@pytest.mark.parametrize("kind", ["opus.mp4", "ts", "wv", "tta", "ac3", "wma", "flv"])
 @pytest.mark.parametrize("segment", [{}, {"offset": 1.7, "duration": 0.1}])
 def test_damage_is_an_error_for_a_whole_read_and_for_a_segment_after_it(kind, segment):
     with pytest.raises(AudioError, match="damaged"):
         samples(overwritten(encoded(kind), bytes(4096)), **segment)
 
 
-@pytest.mark.parametrize("kind", ["wma", "flv"])
-@pytest.mark.parametrize("segment", [{}, {"offset": 1.7, "duration": 0.1}])
-def test_damage_that_looks_like_a_pause_is_a_warning_for_what_follows_it(kind, segment):
-    with pytest.warns(UserWarning, match="audio may be lost"):
-        samples(overwritten(encoded(kind), bytes(4096)), **segment)
-
-
 def test_audio_lost_from_an_avi_shows_in_its_length():
-    with pytest.warns(UserWarning, match=r"may be damaged.*4\.10 s"):
+    with pytest.raises(AudioError, match=r"cut short.*4\.10 s"):
         samples(overwritten(encoded("avi"), bytes(4096)))
 
 
@@ -106,15 +99,11 @@ def paused(kind):
 
 
 @pytest.mark.parametrize("kind", ["wma", "ts", "flv"])
-def test_a_gap_that_may_be_a_pause_gives_the_samples_end_to_end_with_a_warning(kind):
+def test_a_gap_that_may_be_lost_audio_is_an_error_for_what_follows_it(kind):
     content, rate = paused(kind), _KINDS[kind][0]
-    wanted = decoded_by_ffmpeg(content)
-    with pytest.warns(UserWarning, match="timestamps have gaps"):
-        assert np.array_equal(samples(content)[:, : wanted.shape[1]], wanted)
-    with pytest.warns(UserWarning, match="timestamps have gaps"):
-        assert np.array_equal(
-            samples(content, offset=1, duration=0.1), wanted[:, rate:][:, : rate // 10]
-        )
+    for segment in ({}, {"offset": 1, "duration": 0.1}):
+        with pytest.raises(AudioError, match=r"timestamps have gaps.*aresample"):
+            samples(content, **segment)
     assert samples(content, duration=0.2).shape == (1, rate // 5)
 
 
@@ -166,7 +155,7 @@ def test_a_track_that_turns_up_late_in_an_flv_is_no_failure():
 def test_noise_in_an_flv_is_reported_by_the_scan(tmp_path, seed):
     noise = np.random.default_rng(seed).bytes(4096)
     (tmp_path / "a.flv").write_bytes(overwritten(encoded("flv"), noise))
-    with pytest.warns(UserWarning, match=r"a\.flv.*audio may be lost"):
+    with pytest.raises(AudioError, match=r"(?s)a\.flv.*damaged"):
         AudioFiles([tmp_path / "a.flv"])
 
 
