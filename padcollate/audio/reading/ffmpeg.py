@@ -19,6 +19,7 @@ from padcollate.audio.reading.damage import (
     unsupported,
 )
 from padcollate.audio.reading.limits import check_format, check_size
+from padcollate.audio.reading.mp3 import mp3_index
 from padcollate.audio.reading.segments import Decoded, Info, Request, Run, Samples, resampled_length
 
 # These decoders verify their checksums only when asked to.
@@ -71,7 +72,7 @@ def _opened(source: ByteSource) -> Iterator["_Track"]:
             yield track
             return
     # FFmpeg joins whatever lies between two MP3 frames to the second, and then drops both.
-    index = source.remembered(formats.mp3_index)
+    index = source.remembered(mp3_index)
     source.warnings += [f"{text}. Copy or download it again" for text in index.warnings]
     frames = Spliced(source, index.stretches)
     # With no header left, a short file may be too little for FFmpeg to recognise.

@@ -14,8 +14,10 @@ import soundfile
 from padcollate.audio.reading import formats
 from padcollate.audio.reading.byte_source import ByteSource, Spliced
 from padcollate.audio.reading.damage import cut_short
-from padcollate.audio.reading.formats import OggIndex, Route
+from padcollate.audio.reading.formats import Route
 from padcollate.audio.reading.limits import AudioLimits, check_format
+from padcollate.audio.reading.mp3 import mp3_between, mp3_index
+from padcollate.audio.reading.ogg import OggIndex
 from padcollate.audio.reading.segments import Decoded, Info, Request, Run, Samples
 
 _UNKNOWN_FRAMES = 2**62
@@ -88,7 +90,7 @@ def read(source: ByteSource, route: Route, request: Request) -> Decoded | None:
 
 def _checked(source: ByteSource, route: Route, limits: AudioLimits, is_whole: bool = False) -> Any:
     """The open file, once its length is known to be right. A whole read is its own check."""
-    if route == "mp3" and not source.remembered(formats.mp3_index).samples:
+    if route == "mp3" and not source.remembered(mp3_index).samples:
         raise _Disagreement
     if route == "flac" and not is_whole and not source.remembered(_whole_flac):
         raise _Disagreement
@@ -104,7 +106,7 @@ def _checked(source: ByteSource, route: Route, limits: AudioLimits, is_whole: bo
                 raise cut_short(f"its header promises {declared} bytes, and {present} follow")
         if route == "mp3":
             # If libsndfile does not accept the Xing header, it guesses a length, and stops there.
-            trimmed = source.remembered(formats.mp3_index).samples - sound.frames
+            trimmed = source.remembered(mp3_index).samples - sound.frames
             if not 0 <= trimmed <= _MOST_TRIMMED:
                 raise _Disagreement
         if route == "libsndfile" and (raw := _unclosed(source, sound)) is not None:
@@ -188,10 +190,10 @@ def _compressed_segment(
 
 def _mp3_segment(source: ByteSource, start: int, count: int) -> Samples:
     """libsndfile's own seek would scan the file from its start, and print errors."""
-    index = source.remembered(formats.mp3_index)
+    index = source.remembered(mp3_index)
     last = (start + count + _MOST_TRIMMED) // index.entry_samples + 1
     for entry in range(min(start // index.entry_samples, len(index.entry_positions) - 1), 0, -1):
-        content, lead = formats.mp3_between(source, index, entry, last)
+        content, lead = mp3_between(source, index, entry, last)
         if (skipped := start - entry * index.entry_samples) >= lead:
             with _Sound(io.BytesIO(content)) as sound:
                 _discard(sound, skipped)
