@@ -60,11 +60,17 @@ def test_an_oversized_sample_is_named_skipped_or_alone():
 
 
 @pytest.mark.parametrize(
-    ("file", "capacity", "share"),
-    [("squad-1.1-384.txt", 384, 0.9773), ("openchat-v1-2048.txt", 2048, 0.9948)],
+    ("file", "capacity", "method", "share"),
+    [
+        ("squad-1.1-384.txt", 384, "fast", 0.9773),
+        ("squad-1.1-384.txt", 384, "tight", 0.986),
+        ("openchat-v1-2048.txt", 2048, "fast", 0.9948),
+        ("openchat-v1-2048.txt", 2048, "tight", 0.9965),
+    ],
 )
-def test_real_lengths_fill_their_rows(data, file, capacity, share):
+def test_real_lengths_fill_their_rows(data, file, capacity, method, share):
     lengths = np.repeat(*np.loadtxt(data / "tokens" / file, np.int64).T)
-    sampler = pc.PackingBatchSampler(lengths, capacity, method="fast")
+    sampler = pc.PackingBatchSampler(lengths, capacity, method=method)
+    assert lengths.sum() / (len(list(sampler)) * capacity) >= share
     assert lengths.sum() / (len(sampler) * capacity) == pytest.approx(1 - sampler.stats().waste)
     assert 1 - sampler.stats().waste >= share

@@ -89,16 +89,6 @@ def test_tight_packing_finds_rows_that_best_fit_misses(scale):
     assert len(pc.PackingBatchSampler(lengths, 101 * scale)) == 100
 
 
-@pytest.mark.parametrize(
-    ("file", "capacity", "share"),
-    [("squad-1.1-384.txt", 384, 0.986), ("openchat-v1-2048.txt", 2048, 0.9965)],
-)
-def test_real_lengths_fill_their_rows(data, file, capacity, share):
-    lengths = np.repeat(*np.loadtxt(data / "tokens" / file, np.int64).T)
-    sampler = pc.PackingBatchSampler(lengths, capacity, method="tight")
-    assert lengths.sum() / (len(list(sampler)) * capacity) >= share
-
-
 def test_many_distinct_lengths_fill_their_rows():
     lengths = np.random.default_rng(0).random(400_000)
     used = np.bincount(pc.pack_lengths(lengths, 1, method="fast"), lengths)

@@ -283,7 +283,7 @@ class AudioFiles(Dataset[dict[str, Any]]):
 
     def _measured_views(self) -> Views:
         views = self._views
-        if views.speeds is not None or views.starts is not None:
+        if not views.are_whole_clips:
             return views
         return views._replace(lengths=self._measured_shapes(views.rows)[:, 1])
 
@@ -382,8 +382,7 @@ class AudioFiles(Dataset[dict[str, Any]]):
 
     def _read(self, index: int, row: int) -> tuple[decode.Samples, int, dict[str, Any]]:
         """An item's samples, rate and other fields."""
-        views = self._views
-        if self._crop is None and views.speeds is None and views.starts is None:
+        if self._crop is None and self._views.are_whole_clips:
             samples, rate = self._reader().read(row)
             self._check_duration(row, samples.shape[1] / rate)
             return samples, rate, self._listing.labels(row, samples.shape[1], rate)
@@ -473,7 +472,7 @@ class AudioFiles(Dataset[dict[str, Any]]):
         if self._transform is not None:
             return None
         shapes = self._measured_shapes(self._views.rows[indices])
-        if self._views.speeds is not None or self._views.starts is not None:
+        if not self._views.are_whole_clips:
             shapes[:, 1] = self._views.lengths[indices]
         if self._crop is not None:
             shapes[:, 1] = shapes[:, 1].clip(max=self._crop.length)

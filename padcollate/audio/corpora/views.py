@@ -40,6 +40,11 @@ class Views(NamedTuple):
     # None unless the items are windows that can be merged.
     windowing: Windowing | None = None
 
+    @property
+    def are_whole_clips(self) -> bool:
+        """Whether the items are the listed clips, with no windows and no change of speed."""
+        return self.speeds is None and self.starts is None
+
     def select(self, chosen: Numbers) -> "Views":
         fields = self._asdict().items()
         arrays: Any = {name: v[chosen] for name, v in fields if isinstance(v, np.ndarray)}
