@@ -225,12 +225,12 @@ def _remedied(remedy: Remedy, column: Column, rules: RuleSet) -> Iterator[Candid
     elif remedy is Remedy.MAYBE:
         yield from _allowing_absent_keys(column, rules)
     elif remedy is Remedy.EACH:
-        if each := infer_rules.as_each(values, _rules_at(context, rules, path), path[-1:]):
+        if each := infer_rules.as_each(values, _rules_at(context, rules, path), path):
             yield Candidate("To collate each list's items", {path: each})
     elif remedy is Remedy.KEEP:
         yield Candidate("To get the values as a list", {path: Keep()})
     elif remedy is Remedy.EXPLICIT_SHAPES and rule is not None:
-        full = infer_rules.with_explicit_shapes(rule, values, context.is_root(path), path[-1:])
+        full = infer_rules.with_explicit_shapes(rule, values, context.is_root(path), path)
         if full != rule:
             yield Candidate("To set the shape and dtype", {path: full})
 
@@ -250,7 +250,7 @@ def _allowing_none(column: Column, rules: RuleSet) -> Iterator[Candidate]:
         emptying = infer_rules.with_explicit_shapes(emptying, values, False)
         yield Candidate("To treat None as empty", {path: emptying})
     maybe = infer_rules.as_maybe(
-        values, _rules_at(context, rules, path), context.is_root(path), path[-1:]
+        values, _rules_at(context, rules, path), context.is_root(path), path
     )
     yield Candidate("To allow None", {path: maybe})
 
@@ -268,7 +268,7 @@ def _allowing_absent_keys(column: Column, rules: RuleSet) -> Iterator[Candidate]
         path = (*column.path, key)
         inner = _rules_at(column.context, rules, path)
         if not any(route.rest == () and is_optional(route.rule) for route in inner.routes):
-            changes[path] = infer_rules.as_maybe(columns[key], inner, False, (key,))
+            changes[path] = infer_rules.as_maybe(columns[key], inner, False, path)
     yield Candidate("To allow absent keys", changes)
 
 

@@ -113,3 +113,20 @@ def test_an_offered_fix_pads_them_so_too(collate, labels, purpose):
         batch = batch[0]
     assert batch.min() == -100
     assert 0 not in batch
+
+
+@pytest.mark.parametrize(
+    ("labels", "purpose"),
+    [
+        ([{"ner": None}, {"ner": [1, 2]}], "To allow None"),
+        ([{"n": 1}, {"n": 1, "ner": [1, 2]}], "To allow absent keys"),
+        ([{"ner": [[1], [1, 2]]}, {"ner": [[3]]}], "To collate each list's items"),
+    ],
+)
+def test_an_offered_fix_pads_the_fields_inside_labels_so_too(labels, purpose):
+    samples = [{"labels": value} for value in labels]
+    batch = paste(offers(pc.Collate(), samples)[purpose])(samples)["labels"]["ner"]
+    while not isinstance(batch, torch.Tensor):
+        batch = batch[0]
+    assert batch.min() == -100
+    assert 0 not in batch
