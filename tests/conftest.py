@@ -1,5 +1,7 @@
 import gc
+import multiprocessing
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,7 +9,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from padcollate.memory.allocate import poisoned
-from tests.processes import ROOT
+from tests.processes import ROOT, START_METHOD
 
 # These import the trainers, which the core tests must do without.
 WITH_FRAMEWORKS = {ROOT / "tests" / "frameworks", ROOT / "tests" / "huggingface"}
@@ -21,6 +23,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+multiprocessing.set_start_method(START_METHOD, force=True)
+if START_METHOD == "forkserver":
+    # Everything is pickled as for spawn, but torch is imported only once.
+    multiprocessing.set_forkserver_preload(["torch", "padcollate", "pytest", "hypothesis"])
 
 if os.environ.get("PYTEST_XDIST_WORKER"):
     torch.set_num_threads(1)  # or each process's threads would spin on the others' cores
@@ -55,6 +62,15 @@ def pytest_ignore_collect(collection_path, config):
     return True if collection_path in WITH_FRAMEWORKS and is_core_run(config) else None
 
 
+def unwanted_markers(config):
+    is_unwanted = {
+        "integration": is_core_run(config),
+        "fork": START_METHOD != "fork",
+        "linux": sys.platform != "linux",
+    }
+    return {marker for marker in is_unwanted if is_unwanted[marker]}
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
@@ -62,11 +78,12 @@ def pytest_collection_modifyitems(config, items):
         is_spawning = item.name.endswith(("[spawn]", "[forkserver]"))
         if is_spawning or item.path.parent in WITH_FRAMEWORKS:
             item.add_marker("integration")
-    if is_core_run(config):
-        config.hook.pytest_deselected(
-            items=[i for i in items if i.get_closest_marker("integration")]
-        )
-        items[:] = [item for item in items if not item.get_closest_marker("integration")]
+        if item.name.endswith("[fork]"):
+            item.add_marker("fork")
+    unwanted = unwanted_markers(config)
+    left_out = {item for item in items if any(map(item.get_closest_marker, unwanted))}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():

@@ -17,8 +17,9 @@ import torch.distributed as dist
 
 ROOT = Path(__file__).resolve().parent.parent
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-# A forked rank need not import torch again, which takes seconds.
-START_METHOD = "fork" if sys.platform == "linux" else "spawn"
+# A forked worker or rank need not import torch again, which takes seconds.
+USUAL_START_METHOD = "fork" if sys.platform == "linux" else "spawn"
+START_METHOD = os.environ.get("PADCOLLATE_START_METHOD", USUAL_START_METHOD)
 
 
 def environment(**extra):
