@@ -85,14 +85,9 @@ def _spread(axes: Any, profile: Profile, lengths: Indices, odd: Any) -> None:
         label = f"{odd.sum():,} with a problem"
         axes.plot(places, sizes, "o", color=_PROBLEM, fillstyle="none", markersize=8, label=label)
         axes.legend(loc="upper right")
-        if len(places) <= _LABELLED:
-            for place, size in zip(places, sizes):
-                where = {
-                    "xytext": (8, 8),
-                    "textcoords": "offset points",
-                    "backgroundcolor": "white",
-                }
-                axes.annotate(f"index {place}: {size}", (place, size), color=_PROBLEM, **where)
+        where = {"xytext": (8, 8), "textcoords": "offset points", "backgroundcolor": "white"}
+        for place, size in zip(places[:_LABELLED], sizes):
+            axes.annotate(f"index {place}: {size}", (place, size), color=_PROBLEM, **where)
     axes.set_title(f"Length of {printable(path_label(profile.path)):.50}", parse_math=False)
     which = " x ".join(f"axis {axis}" for axis in profile.length_axes())
     axes.set(xlabel="dataset index", ylabel=which)

@@ -1,36 +1,26 @@
 """`Problem`, and how the samples that differ from each field's profile become problems."""
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from padcollate._util.formatting import listed, printable
-from padcollate.check.describe import IMAGE, ITEM, OF_OBJECTS, ROUNDED, UNEVEN, Signature
-from padcollate.check.profile import (
-    Lengths,
-    Profile,
-    Role,
-    far_out,
-    is_channel_axis,
-    is_rare,
-    unequal_lengths,
-)
+from padcollate._util.formatting import listed, printable, shortened
+from padcollate.check.describe import IMAGE, ITEM, NESTED, ROUNDED, Signature
+from padcollate.check.outliers import Lengths, far_out, unequal_lengths
+from padcollate.check.profile import Profile, Profiles, Role, is_channel_axis, is_rare
 from padcollate.check.render import range_text
-from padcollate.check.scan import ScanRecord
+from padcollate.check.scan import Failure, ScanRecord
 from padcollate.check.suggest_collate import (
-    Fitter,
-    each_rule,
-    exact_dtype,
-    maybe_rule,
-    padding_options,
+    Rules,
+    collate_of,
+    made_up,
+    made_up_value,
+    offered_fixes,
 )
-from padcollate.collate import Pad
-from padcollate.collate.fixes import fixed_size, may_be_log_features
-from padcollate.errors import Advice, Explanation
-from padcollate.fields.arrays import suggested_dim
+from padcollate.collate import Stack
+from padcollate.errors import Advice
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.kinds import Kind
 from padcollate.structure.walk import FieldPath, path_label, path_name
@@ -44,9 +34,10 @@ _ADVICE = {
     "device": "Keep samples on the CPU, and move the batch.",
     "sample_rate": "Resample them, as AudioFiles(..., sample_rate=...) does.",
 }
-_MOST_OPTIONAL = 8
+_SAME_CHANNELS = "Give them the same channels in the dataset. Padding would add a fake channel."
 _NAMED = 3
-_SUBJECTS = {"exception": "reading", "refused": "the collate function"}
+# Each fix is found by collating whole samples, which takes too long with more fields than this.
+_MOST_FIELDS = 100
 
 
 @dataclass(frozen=True)
@@ -73,41 +64,25 @@ class Problem:
         return f"<{self.kind} problem: {self.message.splitlines()[0]}>"
 
 
-class Finding(NamedTuple):
-    """A problem, and the parts of its message, from which a report makes a shorter one."""
-
-    problem: Problem
-    explanation: Explanation
-
-
 class Findings:
     """Finds and words the problems in a scan."""
 
-    def __init__(
-        self, record: ScanRecord, profiles: Mapping[FieldPath, Profile], fitter: Fitter
-    ) -> None:
+    def __init__(self, record: ScanRecord, profiles: Profiles, rules: Rules) -> None:
         self._record = record
         self._profiles = profiles
-        self._fitter = fitter
+        self._rules = rules
 
-    def all(self, *, tried: bool) -> Iterator[Finding]:
+    def problems(self, *, tried: bool) -> Iterator[Problem]:
         """Every problem. If samples were `tried` with a collate function, it judges their form."""
-        yield from self._failures()
+        if not self._record.count:
+            yield Problem("empty", None, [], "The dataset has no samples.", [])
+        for failure, indices in self._record.failures.values():
+            yield self._failure(failure, indices)
         for profile in self._profiles.values():
             if tried or profile.role is not Role.RARE:
                 yield from self._in_field(profile, tried)
-        usual = [profile for profile in self._profiles.values() if profile.is_usual_field()]
-        for own, partner, indices in unequal_lengths(usual, self._record):
-            yield self._length(own, partner, indices)
-
-    def _in_field(self, profile: Profile, tried: bool) -> Iterator[Finding]:
-        for kind, odd in _by_difference(profile).items():
-            if not tried or kind == "sample_rate":
-                yield self._differences(profile, kind, odd)
-        if not tried and (profile.role is Role.USUAL or profile.signature.is_array()):
-            yield from self._sizes(profile)
-        yield from self._nonfinite(profile)
-        yield from self._rounded(profile, tried)
+        for own, partner, unequal in unequal_lengths(self._profiles, self._record):
+            yield self._length(own, partner, unequal)
 
     def note(self, profile: Profile) -> Problem | None:
         """Samples whose values lie far outside the others'. They may be right, and do collate."""
@@ -115,151 +90,97 @@ class Findings:
         if not is_far.any():
             return None
         indices = profile.extents[:, 0].astype(np.int64)
-        usual = range_text(profile.extent(np.flatnonzero(~is_far)))
-        return self._finding(
+        return self._problem(
             "range",
             profile.path,
             indices[is_far],
-            f"has values far outside the others' {usual}",
-            lambda index: range_text(profile.extent(np.flatnonzero(indices == index))),
-        ).problem
-
-    def _failures(self) -> Iterator[Finding]:
-        record = self._record
-        if not record.count:
-            text = "The dataset has no samples."
-            yield Finding(Problem("empty", None, [], text, []), Explanation(text))
-        for name, group in record.failed.items():
-            yield self._exceptions(name, group.indices())
-        for refusal, group in record.refused.values():
-            fault, detail = f"fails: {printable(refusal.cause)}", self._describe(refusal.path)
-            yield self._finding(
-                "refused", refusal.path, group.indices(), fault, detail, refusal.fixes
-            )
-
-    def _exceptions(self, name: str, indices: Indices) -> Finding:
-        record = self._record
-        last = not record.indexed and indices[-1] == record.count - 1
-        return self._finding(
-            "exception",
-            (),
-            indices,
-            f"raises {name}",
-            lambda index: printable(" ".join(record.messages[index].split())),
-            ["The stream ended there, so any later samples were not read."] if last else [],
+            f"has values far outside the others' {range_text(profile.extent(~is_far))}",
+            lambda index: range_text(profile.extent(indices == index)),
         )
 
-    def _describe(self, path: FieldPath) -> Callable[[int], str]:
+    def _failure(self, failure: Failure, indices: list[int]) -> Problem:
+        record = self._record
+        advice = failure.advice
+        if failure.kind == "exception" and not record.indexed and indices[-1] == record.count - 1:
+            advice = ["The stream ended there, so any later samples were not read."]
+
         def detail(index: int) -> str:
-            for signature, group in self._record.fields.get(path, {}).items():
-                for shape in group.shapes()[group.indices() == index].tolist():
-                    if signature.dtype:
-                        return f"{signature.dtype} of shape {shape}"
-                    return "" if signature.keys else printable(signature.type)
-            return ""
+            if failure.kind == "exception":
+                return " ".join(record.messages[index].split())
+            profile = self._profiles.get(failure.path)
+            return profile.shape_text(index) if profile else ""
 
-        return detail
+        return self._problem(failure.kind, failure.path, indices, failure.cause, detail, advice)
 
-    def _differences(self, profile: Profile, kind: str, odd: list[Signature]) -> Finding:
-        def detail(index: int) -> str:
-            signature = next(found for found in odd if index in profile.groups[found].indices())
-            return _trait(kind, signature, profile.signature)
+    def _in_field(self, profile: Profile, tried: bool) -> Iterator[Problem]:
+        path = profile.path
+        for kind, odd in _by_difference(profile).items():
+            if not tried or kind == "sample_rate":
+                yield self._differences(profile, kind, odd)
+        # A list that is kept whole may hold any text or Python numbers.
+        is_batched = profile.role is not Role.INNER or profile.signature.is_array()
+        if is_batched and not tried:
+            yield from self._sizes(profile)
+        indices = profile.indices_of(found for found in profile.groups if not found.finite)
+        if is_batched and len(indices):
+            yield self._problem("nonfinite", path, indices, "holds NaN or infinity")
+        indices = profile.indices_of(s for s in profile.groups if s.hard_number == ROUNDED)
+        # With no rule, each item of a tuple is a field of float64, which is not rounded.
+        if len(indices) and path in self._rules and not tried:
+            fault = "holds Python floats that float32 would round by more than 0.5"
+            advice = ["Give its rule dtype=torch.float64."]
+            yield self._problem("rounding", path, indices, fault, advice=advice)
 
+    def _differences(self, profile: Profile, kind: str, odd: list[Signature]) -> Problem:
+        usual = profile.signature
+        trait = kind.replace("_", " ")
         indices = profile.indices_of(odd)
         advice: list[Advice] = [_ADVICE[kind]]
-        if profile.role is Role.USUAL:
-            advice += self._offers(profile, kind, odd)
+        if kind in ("none", "keys") or set(odd) <= set(NESTED):
+            advice += self._fixes(profile, self._rules, made_up(profile, odd))
         if kind == "none":
-            return self._finding(kind, profile.path, indices, "is None", None, advice)
-        fault = f"differs in {kind.replace('_', ' ')}"
+            return self._problem(kind, profile.path, indices, "is None", advice=advice)
+
+        def detail(index: int) -> str:
+            other = next(found for found in odd if index in profile.groups[found].indices())
+            if kind == "keys":
+                return _key_differences(other.keys or frozenset(), usual.keys or frozenset())
+            return f"{trait} {getattr(other, kind)}"
+
+        fault = f"differs in {trait}"
         if kind != "keys":
-            fault += f" from the usual {_trait(kind, profile.signature, profile.signature)}"
-        return self._finding(kind, profile.path, indices, fault, detail, advice)
+            fault += f" from the usual {getattr(usual, kind)}"
+        return self._problem(kind, profile.path, indices, fault, detail, advice)
 
-    def _offers(self, profile: Profile, kind: str, odd: list[Signature]) -> Iterator[Advice]:
-        path, usual, fitter = profile.path, profile.signature, self._fitter
-        if kind == "none" and not path:
-            yield "To leave them out, give the Collate skip_none=True."
-        elif kind == "none":
-            yield fitter.offer("If it is optional", {path: maybe_rule(profile)})
-        elif kind == "keys" and usual.kind is Kind.SEQUENCE:
-            yield "If it holds a varying number of items, give it the rule Each."
-        elif kind == "keys":
-            yield from self._optional_keys(profile, odd)
-        elif set(odd) <= {UNEVEN, OF_OBJECTS} and (each := each_rule(profile)):
-            yield fitter.offer("If it is a list of items", {path: each})
-
-    def _optional_keys(self, profile: Profile, odd: list[Signature]) -> Iterator[Advice]:
-        usual = set(profile.signature.keys or ())
-        keys = {key for other in odd for key in set(other.keys or ()) ^ usual}
-        if len(keys) <= _MOST_OPTIONAL and keys <= profile.children.keys():
-            optional = [profile.children[key] for key in sorted(keys, key=repr)]
-            changes = {child.path: maybe_rule(child) for child in optional}
-            yield self._fitter.offer("If they are optional", changes)
-
-    def _sizes(self, profile: Profile) -> Iterator[Finding]:
+    def _sizes(self, profile: Profile) -> Iterator[Problem]:
         path = profile.path
-        if profile.swapped and _stands_out(profile, len(profile.swapped[0])):
-            usual = profile.shapes[0].tolist()
-            fault = f"seems to have its axes swapped: the usual shape is like {usual}"
-            detail = _shape_of(*profile.swapped)
+        detail = profile.shape_text
+        if len(profile.swapped) and _stands_out(profile, len(profile.swapped)):
+            fault = f"seems to have its axes swapped: the usual is like {profile.usual_shape()}"
             advice: list[Advice] = ["Transpose them in the dataset."]
-            yield self._finding("size", path, profile.swapped[0], fault, detail, advice)
+            yield self._problem("size", path, profile.swapped, fault, detail, advice)
         for axis in profile.varying():
-            size = profile.usual_size(axis)
-            odd = profile.shapes[:, axis] != size
-            if axis not in profile.variable_axes and _stands_out(profile, int(odd.sum())):
+            size = profile.usual_shape()[axis]
+            indices = profile.indices[profile.shapes[:, axis] != size]
+            if axis not in profile.variable_axes and _stands_out(profile, len(indices)):
                 fault = f"differs from the usual size {size} on axis {axis}"
-                detail = _shape_of(profile.indices[odd], profile.shapes[odd])
-                advice = list(self._size_advice(profile, axis))
-                yield self._finding("size", path, profile.indices[odd], fault, detail, advice)
+                advice = self._size_advice(profile, axis) or ["Fix or leave out those samples."]
+                yield self._problem("size", path, indices, fault, detail, advice)
 
-    def _size_advice(self, profile: Profile, axis: int) -> Iterator[Advice]:
+    def _size_advice(self, profile: Profile, axis: int) -> list[Advice]:
         if is_channel_axis(profile, axis):
-            yield "Give them the same channels in the dataset. Padding would add a fake channel."
-            return
-        is_sparse = "sparse" in profile.signature.type
-        if profile.variable_axes or is_sparse or profile.role is not Role.USUAL:
-            yield "Fix or leave out those samples."
-            return
-        varying = profile.varying()
-        dim = suggested_dim(varying, profile.signature.rank)
-        options: dict[str, Any] = {}
-        if dtype := getattr(self._fitter.rules.get(profile.path), "dtype", None):
-            options["dtype"] = dtype
-        options |= padding_options(profile)
-        padding = Pad(dim=dim, **options)
-        yield self._fitter.offer("If that size is right, pad it", {profile.path: padding})
-        sizes, counts = np.unique(profile.shapes[:, varying], axis=0, return_counts=True)
-        tally = Counter(dict(zip(map(tuple, sizes.tolist()), counts.tolist())))
-        if fixed := fixed_size(dim, tally, options):
-            yield self._fitter.offer(fixed[0], {profile.path: fixed[1]})
-            has_floats = "float" in str(profile.signature.dtype) and len(profile.extents)
-            shape = profile.shapes.max(0).tolist()
-            if has_floats and may_be_log_features(shape, varying, *profile.extent()):
-                yield 'For decibels or logarithms, add value="min" to the Pad.'
+            return [_SAME_CHANNELS]
+        if profile.variable_axes or "sparse" in profile.signature.type:
+            return []
+        # The usual shape is in the majority, as in the dataset.
+        shapes = [profile.shapes.min(0), profile.shapes.max(0), *[profile.usual_shape()] * 3]
+        extent = profile.extent() if len(profile.extents) else (0, 0)
+        values = [made_up_value(profile.signature, shape, extent) for shape in shapes]
+        stack = Stack(dtype=getattr(self._rules.get(profile.path), "dtype", None))
+        return self._fixes(profile, {**self._rules, profile.path: stack}, values)
 
-    def _nonfinite(self, profile: Profile) -> Iterator[Finding]:
-        path = profile.path
-        indices = profile.indices_of(found for found in profile.groups if not found.finite)
-        if len(indices) and (profile.role is not Role.INNER or profile.signature.is_array()):
-            yield self._finding("nonfinite", path, indices, "holds NaN or infinity")
-
-    def _rounded(self, profile: Profile, tried: bool) -> Iterator[Finding]:
-        path = profile.path
-        if tried:
-            is_rounded = tuple(key for key in path if key is not ITEM) in self._record.rounded
-        else:
-            # With no rule, each item of a tuple is a field of float64, which is not rounded.
-            is_rounded = path in self._fitter.rules
-        rounded = [found for found in profile.groups if found.hard_number == ROUNDED]
-        if rounded and is_rounded:
-            fault = "holds Python floats that float32 would round by more than 0.5"
-            advice = [f"Give its rule dtype=torch.{exact_dtype(rounded)}."]
-            yield self._finding("rounding", path, profile.indices_of(rounded), fault, None, advice)
-
-    def _length(self, own: Lengths, partner: Lengths, indices: Indices) -> Finding:
-        return self._finding(
+    def _length(self, own: Lengths, partner: Lengths, indices: Indices) -> Problem:
+        return self._problem(
             "length",
             own.path,
             indices,
@@ -268,53 +189,53 @@ class Findings:
             ["Fix or leave out those samples. Padding would hide that they do not line up."],
         )
 
-    def _finding(
+    def _fixes(self, profile: Profile, rules: Rules, values: list[Any]) -> list[Advice]:
+        """What `Collate` offers for samples that are usual, but have these values in this field."""
+        if profile.role is not Role.USUAL or len(self._profiles) > _MOST_FIELDS:
+            return []
+        samples = made_up(self._profiles[()], given={profile.path: values})
+        return offered_fixes(collate_of(self._profiles, rules), samples)
+
+    def _problem(
         self,
         kind: str,
         path: FieldPath,
-        indices: Indices,
+        indices: Indices | list[int],
         fault: str,
-        detail: Callable[[int], str] | None = None,
+        detail: Callable[[int], str] = lambda index: "",
         advice: Sequence[Advice] = (),
-    ) -> Finding:
+    ) -> Problem:
         """Word a problem. `fault` follows the field's name, and `detail(index)` a sample's."""
         samples: list[int] = np.unique(indices).tolist()
         files = [self._record.files[index] for index in samples]
-        subject = _SUBJECTS.get(kind) or _subject_of(path)
-        share = f"{len(samples):,} of {self._record.count:,}"
-        headline = f"In {share} samples, {subject} {fault.rstrip('.')}."
-        examples = _examples(samples, files, detail)
-        message = "\n".join([headline, *(f"  {line}" for line in (*examples, *advice))])
+        if kind not in ("exception", "refused"):
+            fault = f"{_subject_of(path)} {fault}"
+        lines = [f"In {len(samples):,} of {self._record.count:,} samples, {fault.rstrip('.')}."]
+        for index, file in zip(samples[:_NAMED], files):
+            fact = detail(index)
+            source = f" ({shortened(file, 200)})" if file and file not in fact else ""
+            lines.append(f"  index {index}{source}: {fact}".removesuffix(": "))
+        if len(samples) > _NAMED:
+            lines[-1] = f"{lines[-1].rstrip('.')}; and {len(samples) - _NAMED:,} more"
+        lines += [f"  {line}" for line in advice]
         outer = path[: path.index(ITEM)] if ITEM in path else path
         field = path_name(outer) if outer else None
-        problem = Problem(kind, field, samples, message, files if any(files) else [])
-        return Finding(problem, Explanation(headline, examples, advice))
-
-
-def _examples(
-    indices: list[int], files: list[str], detail: Callable[[int], str] | None
-) -> list[str]:
-    lines = []
-    for index, file in zip(indices[:_NAMED], files):
-        fact = detail(index) if detail else ""
-        source = f" ({printable(file)})" if file and printable(file) not in fact else ""
-        lines.append(f"index {index}{source}" + (f": {fact}" if fact else ""))
-    if len(indices) > _NAMED:
-        lines[-1] = f"{lines[-1].rstrip('.')}; and {len(indices) - _NAMED:,} more"
-    return lines
+        message = "\n".join(map(printable, lines))
+        return Problem(kind, field, samples, message, files if any(files) else [])
 
 
 def _subject_of(path: FieldPath) -> str:
     if ITEM not in path:
-        return printable(path_label(path)) if path else "the sample"
+        return path_label(path) if path else "the sample"
     last = len(path) - 1 - path[::-1].index(ITEM)
-    item, inside = f"an item of {_subject_of(path[:last])}", path[last + 1 :]
-    return f"{printable(path_label(inside))} in {item}" if inside else item
+    item = f"an item of {_subject_of(path[:last])}"
+    inside = path[last + 1 :]
+    return f"{path_label(inside)} in {item}" if inside else item
 
 
 def _stands_out(profile: Profile, count: int) -> bool:
     """Whether `count` samples are outliers. A list may mix unlike items, such as image and mask."""
-    return profile.role is not Role.INNER or is_rare(count, profile.count)
+    return profile.role is not Role.INNER or is_rare(count, sum(map(len, profile.groups.values())))
 
 
 def _by_difference(profile: Profile) -> dict[str, list[Signature]]:
@@ -324,38 +245,20 @@ def _by_difference(profile: Profile) -> dict[str, list[Signature]]:
         both = (other, profile.signature)
         are_arrays = all(one.is_array() or one.type.startswith(IMAGE) for one in both)
         is_checked = profile.role is not Role.INNER or are_arrays
-        if is_checked and _stands_out(profile, profile.groups[other].count):
+        if is_checked and _stands_out(profile, len(profile.groups[other])):
             found.setdefault(_difference(other, profile.signature), []).append(other)
     return found
-
-
-def _shape_of(indices: Indices, shapes: Indices) -> Callable[[int], str]:
-    return lambda index: f"shape {shapes[np.searchsorted(indices, index)].tolist()}"
 
 
 def _difference(other: Signature, usual: Signature) -> str:
     if other.kind is Kind.NONE:
         return "none"
-    if other.kind is usual.kind is Kind.NUMERIC and other.rank != usual.rank:
-        return "rank"
-    if (other.type, other.kind) != (usual.type, usual.kind):
+    if other.kind is not usual.kind:
         return "type"
-    for kind in ("keys", "dtype", "device"):
-        if getattr(other, kind) != getattr(usual, kind):
-            return kind
-    return "sample_rate" if other.rate != usual.rate else "type"
-
-
-def _trait(kind: str, other: Signature, usual: Signature) -> str:
-    if kind == "keys":
-        return _key_differences(other.keys or frozenset(), usual.keys or frozenset())
-    if kind == "type" and OF_OBJECTS in (other, usual) and other.type == "list":
-        return "list of objects" if other == OF_OBJECTS else "list of numbers"
-    if kind == "rank":
-        return f"{other.rank} {'axis' if other.rank == 1 else 'axes'}"
-    if kind == "sample_rate":
-        return f"{other.rate} Hz"
-    return printable(str(getattr(other, kind)))
+    for trait in ("rank", "type", "keys", "dtype", "device", "sample_rate"):
+        if getattr(other, trait) != getattr(usual, trait):
+            return trait
+    return "dtype"  # Python ints that count as floats, among arrays of ints
 
 
 def _key_differences(own: frozenset[Hashable], usual: frozenset[Hashable]) -> str:

@@ -11,16 +11,16 @@ import numpy as np
 from padcollate._util.checks import check_choice
 from padcollate._util.formatting import listed
 from padcollate.check import padding, render
-from padcollate.check.problems import Findings
-from padcollate.check.profile import Profile, profiles
+from padcollate.check.problems import Findings, Problem
+from padcollate.check.profile import Profile, Role, profiles
 from padcollate.check.scan import ScanRecord
-from padcollate.check.suggest_collate import Fitter
+from padcollate.check.suggest_collate import collate_of, fitted_rules, with_nested_rules
 from padcollate.errors import CollateError
 from padcollate.fields import dtypes
 from padcollate.memory.segment import free_shared_bytes
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.kinds import CONTAINERS, Batch, Sample
-from padcollate.structure.walk import FieldPath, path_name
+from padcollate.structure.walk import path_name
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -42,15 +42,13 @@ class Report:
         self._record = record
         self._batch_size = batch_size
         self._tried = tried
-        found = profiles(record)
-        self._profiles = list(found.values())
-        self._leaves = [p for p in self._profiles if _is_listed(p)]
-        self._fitter = Fitter(found)
-        judge = Findings(record, found, self._fitter)
-        findings = list(judge.all(tried=tried is not None))
-        self._notes = [note for note in map(judge.note, self._leaves) if note]
-        self.problems = [problem for problem, _ in findings]
-        self._explanations = [explanation for _, explanation in findings]
+        self._profiles = profiles(record)
+        usual = [profile for profile in self._profiles.values() if profile.role is Role.USUAL]
+        self._leaves = [profile for profile in usual if profile.signature.kind not in CONTAINERS]
+        self._rules = fitted_rules(self._profiles)
+        findings = Findings(record, self._profiles, self._rules)
+        self.problems = list(findings.problems(tried=tried is not None))
+        self._notes = [note for note in map(findings.note, self._leaves) if note]
 
     @property
     def ok(self) -> bool:
@@ -67,9 +65,10 @@ class Report:
         If `check_dataset` was given a collate function, that function is returned instead. A
         `Collate` comes back with the shapes and dtypes added that it needs for empty batches.
         """
-        if self._tried is None:
-            return self._fitter.collate(nested=nested)
-        return self._tried
+        if self._tried is not None:
+            return self._tried
+        rules = with_nested_rules(self._profiles, self._rules) if nested else self._rules
+        return collate_of(self._profiles, rules)
 
     def lengths(self, field: Hashable = None, *, per_axis: bool = False) -> Indices:
         """Return each sample's length in `field`, as an int64 NumPy array for a batch sampler.
@@ -103,52 +102,40 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Return everything in the report as a dict that JSON can hold."""
-        return {
-            **self._summary(),
-            "problems": [
-                {**vars(problem), "field": _json_name(problem.field)} for problem in self.problems
-            ],
-            "errors": [{"index": i, "message": text} for i, text in self._record.messages.items()],
-        }
+        return copy.deepcopy(self._summary)
 
     def __repr__(self) -> str:
-        return "\n".join(text for text, _ in self._lines())
+        return "\n".join(text for text, _ in render.lines(self._summary))
 
     def _repr_html_(self) -> str:
         varies = any(profile.varying() for profile in self._leaves)
         picture = padding.png(self.plot()) if varies and padding.can_draw() else None
-        return render.html(self._summary(), self._explanations, picture)
+        return render.html(self._summary, picture)
 
     def __rich__(self) -> Any:
         from rich.text import Text
 
-        return Text("\n").join(Text(text, style) for text, style in self._lines())
+        return Text("\n").join(Text(text, style) for text, style in render.lines(self._summary))
 
-    def _lines(self) -> list[tuple[str, str]]:
-        return render.lines(self._summary(), self._explanations)
-
+    @functools.cached_property
     def _summary(self) -> dict[str, Any]:
-        code, nested = (_code(self.collate(nested=nested)) for nested in (False, True))
+        """It is cached because it plans whole epochs."""
+        code = _code(self.collate())
+        nested = _code(self.collate(nested=True))
         return {
             "ok": self.ok,
             "samples": self._record.count,
-            "fields": copy.deepcopy(self._field_rows),
-            "notes": [
-                {"field": _json_name(note.field), "indices": note.indices, "message": note.message}
-                for note in self._notes
-            ],
+            "fields": list(map(self._describe, self._leaves)),
+            "notes": list(map(_as_json, self._notes)),
             "audio": self._audio(),
             "collate": code,
             "nested_collate": None if nested == code else nested,
             "batch_size": self._batch_size,
             "largest_batch_bytes": sum(map(self._bytes, self._leaves)),
             "free_shared_bytes": free_shared_bytes(),
+            "problems": list(map(_as_json, self.problems)),
+            "errors": [{"index": i, "message": text} for i, text in self._record.messages.items()],
         }
-
-    @functools.cached_property
-    def _field_rows(self) -> list[dict[str, Any]]:
-        """A row for each field. It is cached because it plans whole epochs."""
-        return list(map(self._describe, self._leaves))
 
     def _describe(self, profile: Profile) -> dict[str, Any]:
         waste = None
@@ -167,28 +154,24 @@ class Report:
 
     def _audio(self) -> dict[str, Any] | None:
         """How many samples have each rate and each number of channels."""
-        rated = next((profile for profile in self._leaves if profile.signature.rate), None)
+        rated = next((profile for profile in self._leaves if profile.signature.sample_rate), None)
         if rated is None:
             return None
-        rates = Counter[int]()
+        rates = Counter[str]()
         for signature, group in rated.groups.items():
-            rates[signature.rate or 0] += group.count
-        channels = self._channels((*rated.path[:-1], "audio"))
-        return {
-            "sample_rates": {str(rate): count for rate, count in rates.most_common()},
-            "channels": {str(number): count for number, count in channels.most_common()},
-            "unreadable": sum(group.count for group in self._record.failed.values()),
-        }
-
-    def _channels(self, path: FieldPath) -> Counter[int]:
-        channels = Counter[int]()
-        for signature, group in self._record.fields.get(path, {}).items():
+            rates[str(signature.sample_rate or 0)] += len(group)
+        channels = Counter[str]()
+        for signature, group in self._record.fields.get((*rated.path[:-1], "audio"), {}).items():
             # Three axes, or a long first axis, mean that a transform has made features of it.
             if signature.rank == 2 and group.shapes()[:, 0].max() <= 32:
-                channels.update(group.shapes()[:, 0].tolist())
+                channels.update(map(str, group.shapes()[:, 0].tolist()))
             elif signature.rank == 1:
-                channels[1] += group.count
-        return channels
+                channels["1"] += len(group)
+        return {
+            "sample_rates": dict(rates.most_common()),
+            "channels": dict(channels.most_common()),
+            "unreadable": sum(len(p.indices) for p in self.problems if p.kind == "exception"),
+        }
 
     def _bytes(self, profile: Profile) -> int:
         """This field's part of a batch that holds its largest samples."""
@@ -206,16 +189,14 @@ class Report:
         for profile in arrays:
             if field in (path_name(profile.path), profile.path, ".".join(map(str, profile.path))):
                 return profile
-        names = listed((path_name(profile.path) for profile in arrays), 20)
-        if not arrays:
-            raise CollateError("No field of these samples is an array, so there are no lengths.")
+        names = listed((path_name(profile.path) for profile in arrays), 20) or "none"
         raise CollateError(f"No array field is named {field!r}. The array fields are: {names}.")
 
 
 def notable_samples(report: Report) -> list[int]:
     """Three samples of every problem, one of every odd signature, and every axis's extremes."""
     found = [index for problem in report.problems for index in problem.indices[:3]]
-    for profile in report._profiles:
+    for profile in report._profiles.values():
         found += [int(profile.groups[odd].indices()[0]) for odd in profile.odd[:20]]
         for axis in profile.varying():
             sizes = profile.shapes[:, axis]
@@ -223,12 +204,12 @@ def notable_samples(report: Report) -> list[int]:
     return list(dict.fromkeys(found))
 
 
-def _is_listed(profile: Profile) -> bool:
-    return profile.is_usual_field() and profile.signature.kind not in CONTAINERS
-
-
 def _code(collate: Any) -> str:
     return getattr(collate, "__name__", None) or repr(collate)
+
+
+def _as_json(problem: Problem) -> dict[str, Any]:
+    return {**vars(problem), "field": _json_name(problem.field)}
 
 
 def _json_name(name: Hashable) -> Any:

@@ -1,162 +1,110 @@
-"""Choose the `Collate` that fits a dataset.
+"""Choose the `Collate` that fits a dataset, and get the fixes for a field's unusual values.
 
-A scan keeps no data, so rules are inferred from, and tried on, made-up values: a few for each
-signature that a field was seen with.
+A scan keeps no data, so this collates made-up values: a few for each signature that a field was
+seen with.
 """
 
-import functools
 import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
 import torch
 
-from padcollate.check.describe import ITEM, OF_OBJECTS, OVER_FLOAT64, SCIPY, UNEVEN, Signature
-from padcollate.check.profile import Profile, Role
-from padcollate.collate import Collate, Each, Keep, Maybe, Pad, Rule, Sparse, Stack
+from padcollate.check.describe import ITEM, NESTED, SCIPY, Extent, Signature
+from padcollate.check.profile import Profile, Profiles, Role
+from padcollate.collate import Collate, Each, Keep, Pad, Rule, Sparse, Stack
 from padcollate.collate.chosen_padding import label_options
-from padcollate.collate.infer_rules import as_each, as_maybe
-from padcollate.collate.ruleset import RuleSet, entries_code
-from padcollate.errors import CollateError, Offer
+from padcollate.collate.fixes import NEGATIVE
+from padcollate.collate.infer_rules import as_each, with_explicit_shapes
+from padcollate.collate.ruleset import RuleSet
+from padcollate.errors import Advice, CollateError, Explanation
 from padcollate.fields import dtypes
 from padcollate.fields.arrays import suggested_dim
-from padcollate.structure.kinds import CONTAINERS, Kind
-from padcollate.structure.walk import FieldPath, leaves, path_name, plain_key
+from padcollate.structure.kinds import CONTAINERS, Batch, Kind, Sample
+from padcollate.structure.walk import FieldPath, exact_names, leaves
 
-# With more rules than this, a fix shows its own entry and not the whole `Collate`.
-_MOST_SHOWN = 20
-# The inferrer then pads only the axes that vary.
-_STACKING = RuleSet((), Stack())
-_WIDER = {"float32": "float64", "complex64": "complex128"}
+Rules = Mapping[FieldPath, Rule]
+
+_MOST_FIXES = 2
+_PLAIN_VALUES = {Kind.NONE: None, Kind.TEXT: "", Kind.TEXT_LIST: [""], Kind.EMPTY_LIST: []}
 
 
-class Fitter:
-    """Makes the `Collate` for a dataset's profiles, and the code of variations on it."""
+def fitted_rules(profiles: Profiles) -> Rules:
+    """The rule for each usual field that the default, `Stack`, does not suit."""
+    usual = [profile for profile in profiles.values() if profile.role is Role.USUAL]
+    return {p.path: rule for p in usual if (rule := _fitted_rule(p)) is not None}
 
-    def __init__(self, profiles: Mapping[FieldPath, Profile]) -> None:
-        self._profiles = profiles
-        usual = [profile for profile in profiles.values() if profile.role is Role.USUAL]
-        self.rules = {p.path: rule for p in usual if (rule := _fitted_rule(p)) is not None}
 
-    def collate(self, *, nested: bool = False) -> Collate:
-        """`nested` also batches the items of the lists that are otherwise kept."""
-        rules = dict(self.rules)
-        for path, rule in self.rules.items():
-            if nested and isinstance(rule, Keep):
-                rules[path] = each_rule(self._profiles[path]) or rule
-        return self._collate(rules)
+def with_nested_rules(profiles: Profiles, rules: Rules) -> Rules:
+    """`rules`, with `Each` for the kept lists whose items can be batched."""
+    nested = dict(rules)
+    for path, rule in rules.items():
+        if isinstance(rule, Keep) and ITEM in profiles[path].children:
+            lists = made_up(profiles[path])
+            # With `Stack` as the default, only the axes that vary are padded.
+            each = as_each(lists, RuleSet((), Stack()), path[-1:])
+            if each not in (None, Each(Keep())) and _takes(each, [*lists, []]):
+                nested[path] = each or rule
+    return nested
 
-    def offer(self, purpose: str, changes: Mapping[FieldPath, Rule]) -> Offer:
-        """The code of the fitted `Collate`, with some rules replaced."""
-        if len(self.rules) > _MOST_SHOWN:
-            named = {self._name(path, rule): rule for path, rule in changes.items()}
-            return Offer(f"{purpose}, put in the dict of rules", entries_code(named))
-        kept = {p: r for p, r in self.rules.items() if not any(p[: len(c)] == c for c in changes)}
-        return Offer(purpose, repr(self._collate({**kept, **changes})))
 
-    def _collate(self, rules: Mapping[FieldPath, Rule]) -> Collate:
-        # As the default, a rule reaches only samples that are arrays.
-        if () in rules and self._profiles[()].signature.rank and not isinstance(rules[()], Keep):
-            return Collate(rules[()])
-        return Collate({self._name(path, rule): rule for path, rule in rules.items()})
+def collate_of(profiles: Profiles, rules: Rules) -> Collate:
+    # As the default, a rule reaches only samples that are arrays.
+    if () in rules and profiles[()].signature.rank and not isinstance(rules[()], Keep):
+        return Collate(rules[()])
+    paths = [path for path in profiles if ITEM not in path]
+    names = dict(zip(paths, exact_names(paths)))
+    return Collate({names[path]: rule for path, rule in rules.items()})
 
-    def _name(self, path: FieldPath, rule: Rule) -> Hashable:
-        keys = tuple(map(plain_key, path))
-        name = path_name(keys)
-        # A literal key with a dot wins over a dotted name, but only in a batch that has it.
-        is_ambiguous = self._has_dotted_key and (len(keys) > 1 or isinstance(rule, Maybe))
-        return keys if is_ambiguous else name
 
-    @functools.cached_property
-    def _has_dotted_key(self) -> bool:
-        return any("." in str(path[-1]) for path in self._profiles if path and path[-1] is not ITEM)
+def offered_fixes(collate: Callable[[list[Sample]], Batch], batch: list[Sample]) -> list[Advice]:
+    """The first fixes that collating this batch offers."""
+    try:
+        collate(batch)
+    except Exception as error:
+        explanation = Explanation.of(error)
+        fixes = [offer for offer in explanation.offers() if offer.is_fix]
+        return [*fixes[:_MOST_FIXES], *(line for line in explanation.advice if line == NEGATIVE)]
+    return []
 
 
 def _fitted_rule(profile: Profile) -> Rule | None:
-    """The plainest rule that takes a field's usual values. None stands for the default, `Stack`."""
     signature = profile.signature
-    if signature.kind in CONTAINERS or signature.kind is Kind.TEXT:
+    if signature.kind in (*CONTAINERS, Kind.TEXT):
         return None
-    if signature.kind in (Kind.OTHER, Kind.NONE, Kind.EMPTY_LIST):
+    if signature.kind is Kind.TEXT_LIST:
+        return None if len(profile.usual) == 1 else Keep()
+    if signature.kind is not Kind.NUMERIC:
         return Keep()
     if signature.type == SCIPY:
-        is_row = signature.rank == 1 or (signature.rank == 2 and profile.usual_size(0) == 1)
+        is_row = signature.rank == 1 or (signature.rank == 2 and profile.usual_shape()[0] == 1)
         return Sparse(layout="csr" if is_row else "coo")
     if "sparse" in signature.type:
         return None
+    plain = _plain_rule(profile)
     if all(found.is_array() for found in profile.usual):
-        return next(_candidates(profile))  # one dtype and rank need no trial, and may be large
-    return _first_that_takes_extremes(profile)
+        return plain  # one dtype and rank need no trial, and may be large
+    values = made_up(profile)
+    explicit = with_explicit_shapes(plain or Stack(), values, False)
+    return next((rule for rule in (plain, explicit) if _takes(rule, values)), Keep())
 
 
-def _first_that_takes_extremes(profile: Profile) -> Rule | None:
-    """The first candidate that takes a field's smallest and largest usual values."""
-    signature = profile.signature
-    shapes = [[profile.usual_size(axis) for axis in range(signature.rank)] for _ in range(2)]
-    for axis in profile.variable_axes:
-        shapes[0][axis] = profile.shapes[:, axis].min()
-        shapes[1][axis] = profile.shapes[:, axis].max()
-    may_be_empty = not signature.rank or not shapes[0][0]
-    usual = [found for found in profile.usual if may_be_empty or found.kind is not Kind.EMPTY_LIST]
-    values = [_made_up(found, shape) for found in usual for shape in shapes]
-    return next((rule for rule in _candidates(profile) if _takes(rule, values)), Keep())
-
-
-def _candidates(profile: Profile) -> Iterator[Rule | None]:
-    """Rules that pad a field's variable axes, from the plainest to the most explicit."""
-    free, rank = profile.variable_axes, profile.signature.rank
-    shape = tuple(None if axis in free else profile.usual_size(axis) for axis in range(rank))
-    layouts: list[dict[str, Any]] = [{"shape": shape}]
-    # With the sizes fixed, a bad sample is rejected even in a batch of equally bad ones.
-    has_bad_sizes = set(profile.varying()) - set(free) or profile.swapped
-    if not has_bad_sizes:
-        layouts.insert(0, {"dim": suggested_dim(free, rank)} if free and rank > 1 else {})
-        if not free:
-            yield None
-    if profile.signature.kind is Kind.NUMERIC:
-        rule, ignoring = (Pad, padding_options(profile)) if free else (Stack, {})
-        for layout in layouts:
-            yield rule(**layout, **ignoring)
-            if dtype := exact_dtype([profile.signature, *profile.usual]):
-                yield rule(**{**layout, "dtype": dtypes.parse(dtype), **ignoring})
-
-
-def padding_options(profile: Profile) -> dict[str, Any]:
-    """Those that a `Pad` needs if the field holds labels."""
-    if profile.signature.dtype is None:
-        return {}
-    return label_options(profile.path, dtypes.parse(profile.signature.dtype))
-
-
-def exact_dtype(signatures: Sequence[Signature]) -> str | None:
-    """The first signature's dtype, widened to hold the numbers of all. None if no dtype can."""
-    dtype = str(signatures[0].dtype)
-    hardest = max(signature.hard_number for signature in signatures)
-    if dtype == "int64" or not hardest:
-        return dtype
-    if hardest == OVER_FLOAT64:
-        return None
-    return _WIDER.get(dtype, dtype)
-
-
-def maybe_rule(profile: Profile) -> Rule:
-    """A `Maybe` that takes every value of a field, and its absence."""
-    values = [*_all_made_up(profile), None]
-    rule = as_maybe(values, _STACKING, False, profile.path[-1:])
-    return rule if _takes(rule, values) else Maybe(Keep())
-
-
-def each_rule(profile: Profile) -> Rule | None:
-    """An `Each` that takes every list in a field, if their items are worth batching."""
-    lists = [value for value in _all_made_up(profile) if value is not None]
-    if ITEM not in profile.children or not all(isinstance(value, list) for value in lists):
-        return None
-    rule = as_each(lists, _STACKING, profile.path[-1:])
-    if rule is None or rule == Each(Keep()) or not _takes(rule, [*lists, []]):
-        return None
-    return rule
+def _plain_rule(profile: Profile) -> Rule | None:
+    """The plainest rule that pads a field's variable axes."""
+    free = profile.variable_axes
+    rank = profile.signature.rank
+    options: dict[str, Any] = {}
+    if set(profile.varying()) - set(free) or len(profile.swapped):
+        # With the sizes fixed, a bad sample is rejected even in a batch of equally bad ones.
+        sizes = enumerate(profile.usual_shape())
+        options["shape"] = tuple(None if axis in free else size for axis, size in sizes)
+    elif free and rank > 1:
+        options["dim"] = suggested_dim(free, rank)
+    if free:
+        return Pad(**options, **label_options(profile.path, dtypes.parse(profile.signature.dtype)))
+    return Stack(**options) if options else None
 
 
 def _takes(rule: Rule | None, values: list[Any]) -> bool:
@@ -174,51 +122,82 @@ def _takes(rule: Rule | None, values: list[Any]) -> bool:
     return all(form == forms[0] for form in forms)
 
 
-def _all_made_up(profile: Profile) -> list[Any]:
-    """Values that show every signature of a field and of its parts, and each axis's extremes."""
-    parts = {key: _all_made_up(child) for key, child in profile.children.items()}
-    has_one_class = len({found.module for found in profile.groups if found.keys is not None}) == 1
+def made_up(
+    profile: Profile, odd: Iterable[Signature] = (), given: Mapping[FieldPath, list[Any]] = {}
+) -> list[Any]:
+    """Values that show a field's usual signatures and extreme sizes, and those of its parts.
+
+    Args:
+        odd: More signatures of this field to show.
+        given: The values to use for some of its parts.
+    """
+    if profile.path in given:
+        return given[profile.path]
+    parts = {key: made_up(child, (), given) for key, child in profile.children.items()}
     values: list[Any] = []
-    for signature, group in profile.groups.items():
-        if signature in (UNEVEN, OF_OBJECTS):
+    for signature in [*profile.usual, *odd] if profile.role is Role.USUAL else profile.groups:
+        if signature in NESTED:
             # Lists of two lengths, so that their items are not taken for fields.
             items = parts.get(ITEM, [object()])
             values += [items, [*items, items[0]]]
-        elif signature.keys and has_one_class and signature.keys <= parts.keys():
+        elif signature.keys is not None:
             values += _made_up_containers(signature, parts)
-        else:
-            # A tuple of numbers is given as a list, so that it gets one rule.
-            listed = signature._replace(not_a_list=False)
-            shapes = group.shapes()
-            values += [_made_up(listed, shape) for shape in (shapes.min(0), shapes.max(0))]
+        elif signature.kind is not Kind.EMPTY_LIST or _may_be_empty(profile):
+            shapes = _extremes(profile, signature)
+            if profile.role is not Role.USUAL and signature.type == "tuple":
+                signature = signature._replace(type="list")  # so that it gets one rule
+            values += [made_up_value(signature, shape) for shape in shapes]
     return values
 
 
-def _made_up_containers(signature: Signature, parts: Mapping[Hashable, list[Any]]) -> list[Any]:
+def _may_be_empty(profile: Profile) -> bool:
+    """False if an empty list is reported as having the wrong size."""
+    if profile.role is not Role.USUAL or not profile.signature.rank:
+        return True
+    return 0 in profile.variable_axes or not profile.usual_shape()[0]
+
+
+def _extremes(profile: Profile, signature: Signature) -> list[Any]:
+    """The smallest and largest shapes, apart from those that are reported as mistakes."""
+    if profile.role is Role.USUAL and signature.rank == profile.signature.rank:
+        is_variable = np.isin(range(signature.rank), profile.variable_axes)
+        ends = (profile.shapes.min(0), profile.shapes.max(0))
+        return [np.where(is_variable, end, profile.usual_shape()) for end in ends]
+    shapes = profile.groups[signature].shapes()
+    return [shapes.min(0), shapes.max(0)]
+
+
+def _made_up_containers(signature: Signature, parts: Mapping[Any, list[Any]]) -> list[Any]:
     """Enough of them to hold every value of every part."""
-    keys = [key for key in parts if key in (signature.keys or ())]
-    rows = islice(zip(*(cycle(parts[key]) for key in keys)), max(len(parts[key]) for key in keys))
-    if signature.kind is Kind.SEQUENCE and 0 in keys:
+    own = {key: values for key, values in parts.items() if key in (signature.keys or ())}
+    if not own:
+        return [{}]
+    rows = islice(zip(*map(cycle, own.values())), max(map(len, own.values())))
+    if signature.kind is Kind.SEQUENCE and 0 in own:
         return list(rows)
-    return [dict(zip(keys, row)) for row in rows]
+    return [dict(zip(own, row)) for row in rows]
 
 
-def _made_up(signature: Signature, shape: Any) -> Any:
+def made_up_value(signature: Signature, shape: Any, extent: Extent = (0, 0)) -> Any:
     """A value with this signature and shape, or an object that only `Keep` takes."""
-    if signature.kind is Kind.TEXT_LIST and signature.not_a_list:
-        return np.array([""])
-    if signature.kind is not Kind.NUMERIC or "sparse" in signature.type:
-        plain = {Kind.NONE: None, Kind.TEXT: "", Kind.TEXT_LIST: [""], Kind.EMPTY_LIST: []}
-        return plain.get(signature.kind, object())
+    sizes = list(map(int, shape))
+    if signature.kind is not Kind.NUMERIC:
+        return _PLAIN_VALUES.get(signature.kind, object())
+    if signature.type == SCIPY:
+        import scipy.sparse
+
+        return scipy.sparse.coo_array(tuple(sizes), dtype=signature.dtype)
+    if "sparse" in signature.type:
+        return torch.ones(1, device="cpu").to_sparse()
     if not signature.python:
-        zero = torch.zeros((), dtype=dtypes.parse(signature.dtype), device="cpu")
-        return zero.expand(list(map(int, shape)))
+        row = torch.linspace(*extent, sizes[-1] if sizes else 1, device="cpu")
+        return row.view(sizes[-1:]).to(dtypes.parse(signature.dtype)).expand(sizes)
     value: Any = np.zeros((), signature.dtype)[()]
     # Only NumPy numbers give a list any other dtype.
     if not signature.rank or signature.dtype in ("bool", "int64", "float32", "complex64"):
         value = value.item()
     if signature.hard_number:
         value += signature.hard_number
-    for size in reversed(shape):
-        value = [value] * int(size)
-    return tuple(value) if signature.not_a_list else value
+    for size in reversed(sizes):
+        value = [value] * size
+    return tuple(value) if signature.type == "tuple" else value

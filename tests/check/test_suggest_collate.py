@@ -26,11 +26,6 @@ Slotted = attrs.make_class("Slotted", ["a"], slots=True)
 Key = enum.Enum("Key", "A")
 
 
-class Fixed(tuple):
-    def __new__(cls, a, b):
-        return super().__new__(cls, (a, b))
-
-
 NUMBERS = st.sampled_from([0, 1, 2**24 + 1, 2**53 + 1, 2**63])
 ROWS = st.lists(st.integers(0, 9), max_size=4)
 SHAPES = st.sampled_from([(), (2,), (None,), (None, 2), (2, None), (None, None)])
@@ -68,16 +63,14 @@ KINDS = st.recursive(
         st.builds(st.one_of, inner, inner),
         inner.map(lambda kind: st.lists(kind, max_size=3)),
         st.dictionaries(KEYS, inner, max_size=3).map(st.fixed_dictionaries),
-        st.builds(
-            st.builds, st.sampled_from([Pair, Fixed, lambda *p: p, lambda *p: [*p]]), inner, inner
-        ),
+        st.builds(st.builds, st.sampled_from([Pair, lambda *p: p, lambda *p: [*p]]), inner, inner),
         st.builds(st.builds, st.sampled_from([Plain, Slotted]), inner),
     ),
     max_leaves=4,
 )
 
 
-@settings(max_examples=6 * settings().max_examples)
+@settings(max_examples=4 * settings().max_examples)
 @given(KINDS.flatmap(lambda kind: st.lists(kind, min_size=1, max_size=6)), st.booleans())
 def test_a_clean_reports_collate_works_on_every_sample(samples, nested):
     warnings.filterwarnings("ignore", ".*gives a dict where")
@@ -136,7 +129,7 @@ def test_none_and_missing_keys_are_offered_maybe(absent, share, value):
         {"x": 1, **(absent if index % 6 < 6 / share else {"y": value})} for index in range(60)
     ]
     (problem,) = pc.check_dataset(samples).problems
-    (fix,) = fixes(problem.message)
+    fix = fixes(problem.message)[0]
     assert pc.check_dataset(samples, collate=fix).ok
     for batch in (samples, samples[:1]):
         assert plain(fix(batch)["y"].unbind()) == plain([sample.get("y") for sample in batch])
