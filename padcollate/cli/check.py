@@ -49,7 +49,7 @@ class Recordings(UncheckedFiles):
         except AudioError as error:
             raise AudioError(_with_flags(Explanation.of(error))) from None
 
-    def _read(self, index: int, row: int) -> tuple[Samples, int, dict[str, Any]]:
+    def _read(self, index: int, row: int) -> tuple[Samples, dict[str, Any]]:
         try:
             return super()._read(index, row)
         except Unreadable as cause:

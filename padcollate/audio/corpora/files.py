@@ -1,7 +1,6 @@
 """`AudioFiles`: recordings as a dataset."""
 
 import copy
-import functools
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -14,13 +13,12 @@ from torch.utils.data import Dataset
 
 from padcollate._util.checks import check_choice, check_int, check_positive, checking_dataset
 from padcollate._util.formatting import listed
-from padcollate._util.progress import track
-from padcollate.audio.corpora.clips import ClipReader, Survey, is_misstated
+from padcollate.audio.corpora.clips import ClipReader
 from padcollate.audio.corpora.columns import find_key, renamed_column
 from padcollate.audio.corpora.merging import merged
 from padcollate.audio.corpora.options import ManifestOptions, Root, Segment, Types, Unit, offer
 from padcollate.audio.corpora.sources import list_clips
-from padcollate.audio.corpora.views import Crop, Views, as_ratio, chosen_indices
+from padcollate.audio.corpora.views import Crop, Views, chosen_indices
 from padcollate.audio.features.waveform import expected_rate
 from padcollate.audio.rates import clip_being_read, note_rate, note_rates
 from padcollate.audio.reading import decode
@@ -31,12 +29,8 @@ from padcollate.errors import AudioError, Explanation
 from padcollate.fields import dtypes
 from padcollate.loading.measuring import check_one_rate
 
-# Lossy codecs and resampling overshoot full scale, but not by this factor.
-_OVERSHOOT = 2.0
 # A crop of more seconds than this that crops nothing was given in another unit.
 _LONGEST_CROP = 600
-# A slow clip's rounded length may be this many samples more than resampling gives.
-_MOST_FILLED = 12
 
 Clips = TypeVar("Clips", bound="AudioFiles")
 
@@ -50,8 +44,9 @@ class AudioFiles(Dataset[dict[str, Any]]):
     Making the dataset reads each file's header once, however many segments it has, and decodes the
     files whose header cannot be trusted. If the manifest has durations, `sample_rate` is given,
     `unreadable` is "error" and `segment` names no columns, it checks only that the files exist and
-    are not empty. A damaged one then fails when it is read, so run `padcollate check` once. Paths
-    and columns are packed, so forked workers share them.
+    are not empty. One that is damaged, or longer than listed by over 0.1 s and 1%, then fails when
+    it is read, so run `padcollate check` once. Paths and columns are packed, so forked workers
+    share them.
 
     Args:
         source: A folder; a list of paths, which keeps its order; a CSV, TSV, JSON or JSONL
@@ -123,7 +118,8 @@ class AudioFiles(Dataset[dict[str, Any]]):
         is not the path gets the prefix `manifest_`, twice if that name is taken.
     """
 
-    _warned = _warned_of_clipping = False
+    _unreadable = "error"
+    _transform: Callable[[torch.Tensor], Any] | None = None
     _crop: Crop | None = None
     _maps: tuple[Callable[[Any], Any], ...] = ()
 
@@ -147,16 +143,14 @@ class AudioFiles(Dataset[dict[str, Any]]):
         progress: bool = True,
     ) -> None:
         check_choice("unreadable", unreadable, ("error", "skip", "none"))
-        self._unreadable = unreadable
         check_choice("mono", mono, (False, True))
-        self._dtype = dtypes.parse(dtype)
-        check_choice("dtype", self._dtype, (torch.float32, torch.int16))
+        dtype = dtypes.parse(dtype)
+        check_choice("dtype", dtype, (torch.float32, torch.int16))
         if sample_rate is not None:
             sample_rate = check_int("sample_rate", sample_rate)
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function of a waveform, not {transform!r}.")
-        self._limits = check_limits(limits)
-        self._mono = mono
+        self._unreadable = unreadable
         self._transform = transform
         options = ManifestOptions(
             root=root,
@@ -168,44 +162,22 @@ class AudioFiles(Dataset[dict[str, Any]]):
             unit=unit,
         )
         self._listing = list_clips(source, options)
-        # 0 until it is known, which reads each file at its own rate.
-        self._rate = sample_rate or self._listing.stated_rate or 0
-        self._measure(skips=unreadable != "error", progress=progress)
-        if expected_rate(transform) not in (None, self._rate):
+        rate = sample_rate or self._listing.stated_rate
+        self._reader = ClipReader(self._listing, rate, mono, dtype, check_limits(limits))
+        self._skipped = self._reader.survey(skips=unreadable != "error", progress=progress)
+        rows = np.delete(np.arange(len(self._listing)), list(self._skipped))
+        self._views = Views(rows, self._reader.lengths()[rows])
+        if expected_rate(transform) not in (None, self.sample_rate):
             raise AudioError(
-                f"The audio is at {self._rate} Hz and the transform expects "
+                f"The audio is at {self.sample_rate} Hz and the transform expects "
                 f"{expected_rate(transform)} Hz. Give both the same sample_rate."
             )
-
-    def _measure(self, *, skips: bool, progress: bool) -> None:
-        listing, trusts = self._listing, self._rate > 0 and not skips
-        found = Survey(self._reader(), trust_durations=trusts, progress=progress)
-        if found.unreadable:
-            report = found.unreadable_report()
-            if len(found.unreadable) == len(listing):
-                raise AudioError(report)
-            if not skips:
-                raise AudioError(f"{report}\n{offer('To leave them out', unreadable='skip')}")
-            warnings.warn(f"{report}\nThey are left out, and listed in .skipped.", stacklevel=3)
-        if listing.is_mono and not self._mono and found.shapes[:, 0].max() > 1:
-            fact = "The table's column asks for one channel, and some clips have more."
-            raise AudioError(f"{fact}\n{offer('To mix them down', mono=True)}")
-        self._skipped = found.unreadable
-        self._rate = self._rate or found.common_rate()
-        rows = np.delete(np.arange(len(listing)), list(found.unreadable))
-        # Each listed clip's channels and length by its header, or 0 channels if that was not read.
-        self._shapes = found.shapes
-        channels, lengths = found.shapes.T
-        if not channels[rows].all():
-            stated = np.rint(np.nan_to_num(np.array(listing.durations)) * self._rate)
-            lengths = np.where(channels, lengths, stated).astype(np.int64)
-        self._views = Views(rows, lengths[rows])
 
     @property
     def lengths(self) -> NDArray[np.int64]:
         """Each item's samples at the output rate, after `crop` and before `transform` or `map`.
 
-        Where no header was read, the length is the listed `duration`, and is as exact as that.
+        Where no header was read, the length is the listed `duration`, which may be rounded.
         """
         lengths = self._views.lengths
         if self._crop is None:
@@ -215,7 +187,7 @@ class AudioFiles(Dataset[dict[str, Any]]):
     @property
     def sample_rate(self) -> int:
         """The rate of every item."""
-        return self._rate
+        return self._reader.rate or 0
 
     @property
     def skipped(self) -> dict[str, str]:
@@ -256,7 +228,8 @@ class AudioFiles(Dataset[dict[str, Any]]):
         """
         if self._crop is not None:
             raise ValueError("A random crop has no fixed windows. Call windows before crop.")
-        return self._with_views(self._measured_views().in_windows(seconds, overlap, self._rate))
+        views = self._measured_views().in_windows(seconds, overlap, self.sample_rate)
+        return self._with_views(views)
 
     def merge(self, outputs: Iterable[Any], *, hop: float | None = None) -> list[Any]:
         """Join one `[frames, ...]` output for each window into one for each clip.
@@ -285,17 +258,7 @@ class AudioFiles(Dataset[dict[str, Any]]):
         views = self._views
         if not views.are_whole_clips:
             return views
-        return views._replace(lengths=self._measured_shapes(views.rows)[:, 1])
-
-    def _measured_shapes(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
-        """These clips' channels and lengths, for which it reads any headers that it lacks."""
-        reader, unread = self._reader(), np.unique(rows[self._shapes[rows, 0] == 0]).tolist()
-        for row in track(unread, "Reading audio headers", len(unread)):
-            try:
-                self._shapes[row] = reader.measure(row)[1:]
-            except Unreadable as cause:
-                raise self._cannot_read(row, cause) from None
-        return self._shapes[rows]
+        return views._replace(lengths=self._reader.measured_shapes(views.rows)[:, 1])
 
     def map(self: Clips, function: Callable[[Any], Any]) -> Clips:
         """The same clips, with each item replaced by what `function` returns for it.
@@ -324,12 +287,12 @@ class AudioFiles(Dataset[dict[str, Any]]):
         The stretch can lie anywhere in the file, whatever `duration` is listed.
         """
         clips = copy.copy(self)
-        clips._crop = Crop.of(seconds, step, self._rate, self._crop)
+        clips._crop = Crop.of(seconds, step, self.sample_rate, self._crop)
         longest = int(self._views.lengths.max(initial=0))
         if 0 < longest <= clips._crop.length:
             message = (
                 f"crop({seconds:g}) crops nothing: the longest clip lasts "
-                f"{longest / self._rate:g} s. Give the length in seconds, not samples."
+                f"{longest / self.sample_rate:g} s. Give the length in seconds, not samples."
             )
             if seconds > _LONGEST_CROP:
                 raise ValueError(message)
@@ -338,7 +301,7 @@ class AudioFiles(Dataset[dict[str, Any]]):
 
     def __add__(self, other: Any) -> Any:
         if isinstance(other, AudioFiles):
-            check_one_rate([self._rate, other._rate])
+            check_one_rate([self.sample_rate, other.sample_rate])
         return super().__add__(other)
 
     def __len__(self) -> int:
@@ -348,11 +311,11 @@ class AudioFiles(Dataset[dict[str, Any]]):
         index = operator.index(index)
         row = int(self._views.rows[index])
         try:
-            samples, rate, labels = self._read(index, row)
+            samples, labels = self._read(index, row)
         except Unreadable as cause:
             self._report(row, cause)
             return None
-        token = clip_being_read.set((rate, samples.shape[1]))
+        token = clip_being_read.set((labels["sample_rate"], samples.shape[1]))
         try:
             return self._item(samples, labels, row)
         finally:
@@ -360,7 +323,8 @@ class AudioFiles(Dataset[dict[str, Any]]):
 
     def _item(self, samples: decode.Samples, labels: dict[str, Any], row: int) -> Any:
         """What the user's functions make of a clip."""
-        item = {"audio": self._as_audio(samples, row), **labels}
+        audio = torch.from_numpy(samples[0] if self._reader.mono else samples)
+        item = {"audio": self._transformed(audio), **labels}
         rate, length = labels["sample_rate"], samples.shape[1]
         if new_rate := getattr(self._transform, "new_freq", None):  # torchaudio's Resample
             item["sample_rate"] = rate = new_rate
@@ -380,69 +344,62 @@ class AudioFiles(Dataset[dict[str, Any]]):
             note_rates(item, rate, length)
         return item
 
-    def _read(self, index: int, row: int) -> tuple[decode.Samples, int, dict[str, Any]]:
-        """An item's samples, rate and other fields."""
-        if self._crop is None and self._views.are_whole_clips:
-            samples, rate = self._reader().read(row)
-            self._check_duration(row, samples.shape[1] / rate)
-            return samples, rate, self._listing.labels(row, samples.shape[1], rate)
-        whole = self._whole_window(index, row)
+    def _transformed(self, audio: torch.Tensor) -> Any:
+        if self._transform is None:
+            return audio
+        result = self._transform(audio)
+        is_waveform = isinstance(result, torch.Tensor | np.ndarray) and result.ndim == audio.ndim
+        if audio.dtype is torch.int16 and is_waveform and "float" in str(result.dtype):
+            raise AudioError(
+                "The transform made floats of int16 samples, which would be read as 32,768 "
+                "times too loud. Use dtype=torch.float32 with a transform that computes."
+            )
+        return result
+
+    def _read(self, index: int, row: int) -> tuple[decode.Samples, dict[str, Any]]:
+        """An item's samples and other fields."""
+        reader, views, crop = self._reader, self._views, self._crop
+        whole = views.window(index)
+        if views.are_whole_clips and crop is None:
+            samples, rate = reader.read(row)
+            reader.check_duration(row, samples.shape[1] / rate, whole.length / rate)
+            return samples, self._listing.labels(row, samples.shape[1], rate)
+        if views.are_whole_clips and crop is not None:
+            # The crop may lie past the listed duration, but must not be longer than that.
+            promised = whole.length if whole.length < crop.length else 0
+            whole = Window(0, reader.measured_length(row))
+            rate = self.sample_rate
+            reader.check_duration(row, whole.length / rate, promised / rate, crop.length / rate)
         labels = self._labels(index, whole.length)
-        if self._crop is None:
-            return self._read_window(index, row, whole), self._rate, labels
+        speed = views.speed(index)
+        if crop is None:
+            return reader.read_window(row, whole, speed, is_whole=views.starts is None), labels
         if checking_dataset.get():
-            self._read_window(index, row, whole)
-        window = self._crop.draw(whole)
+            reader.read_window(row, whole, speed)
+        window = crop.draw(whole)
         _add_fields(labels, {"crop_start": window.start - whole.start})
-        return self._read_window(index, row, window), self._rate, labels
-
-    def _whole_window(self, index: int, row: int) -> Window:
-        """The stretch of its clip that an item is before any crop."""
-        views = self._views
-        if views.starts is not None:
-            return Window(int(views.starts[index]), int(views.lengths[index]))
-        if views.speeds is not None:
-            return Window(0, int(views.lengths[index]))
-        if not self._shapes[row, 0]:
-            self._shapes[row] = self._measurer.measure(row)[1:]
-        length = int(self._shapes[row, 1])
-        self._check_duration(row, length / self._rate)
-        return Window(0, length)
-
-    def _read_window(self, index: int, row: int, window: Window) -> decode.Samples:
-        speeds = self._views.speeds
-        speed = as_ratio(1 if speeds is None else float(speeds[index]))
-        # A whole file is read with fewer checks than a part of one.
-        is_whole = self._views.starts is None and self._crop is None
-        samples, _ = self._reader().read(row, None if is_whole else window, speed)
-        samples = np.ascontiguousarray(samples[:, : window.length])
-        missing = window.length - samples.shape[1]
-        if missing > _MOST_FILLED:
-            raise Unreadable("it is shorter than when it was measured. Make the dataset again")
-        return np.pad(samples, ((0, 0), (0, missing))) if missing else samples
+        return reader.read_window(row, window, speed), labels
 
     def _labels(self, index: int, length: int) -> dict[str, Any]:
-        labels = self._listing.labels(int(self._views.rows[index]), length, self._rate)
+        labels = self._listing.labels(int(self._views.rows[index]), length, self.sample_rate)
         if fields := self._views.fields(index):
             _add_fields(labels, fields)
             if self._listing.duration_column:
                 key, per_second = self._listing.duration_column
-                labels[key] = per_second * length / self._rate
+                labels[key] = per_second * length / self.sample_rate
         return labels
 
-    def _as_audio(self, samples: decode.Samples, row: int) -> Any:
-        is_int16 = self._dtype is torch.int16
-        if is_int16 and samples.dtype.kind == "f":
-            samples = self._rounded(samples, self._listing.where(row))
-        result = audio = torch.from_numpy(samples[0] if self._mono else samples)
-        if self._transform is not None:
-            result = self._transform(audio)
-            if is_int16 and _is_float_waveform(result, audio):
-                raise AudioError(
-                    "The transform made floats of int16 samples, which would be read as 32,768 "
-                    "times too loud. Use dtype=torch.float32 with a transform that computes."
-                )
-        return result
+    def _report(self, row: int, cause: Unreadable) -> None:
+        """Raise for a clip that failed as it was read, or only warn if the user allowed that."""
+        fact = f"Cannot read {self._listing.where(row)}: {cause}."
+        if self._unreadable == "none":
+            warnings.warn(f"{fact} Its item is None.", stacklevel=3)
+            return
+        advice = []
+        if self._unreadable == "skip":
+            purpose = "To get None for it, which Collate(skip_none=True) leaves out"
+            advice.append(offer(purpose, unreadable="none"))
+        raise Explanation(fact, advice=advice).as_error(AudioError) from None
 
     # The next three are what `measure_lengths` asks of a corpus, so that it reads no audio.
 
@@ -471,64 +428,11 @@ class AudioFiles(Dataset[dict[str, Any]]):
         """
         if self._transform is not None:
             return None
-        shapes = self._measured_shapes(self._views.rows[indices])
-        if not self._views.are_whole_clips:
-            shapes[:, 1] = self._views.lengths[indices]
-        if self._crop is not None:
-            shapes[:, 1] = shapes[:, 1].clip(max=self._crop.length)
-        return shapes[:, 1:] if self._mono else shapes
-
-    def _reader(self) -> ClipReader:
-        keep_int16 = self._dtype is torch.int16
-        return ClipReader(self._listing, self._rate or None, self._mono, keep_int16, self._limits)
-
-    @functools.cached_property
-    def _measurer(self) -> ClipReader:
-        """Kept, so that the segments of one file share its measurement."""
-        return self._reader()
-
-    def _rounded(self, samples: decode.Samples, where: str) -> NDArray[np.int16]:
-        peak = float(np.abs(samples).max(initial=0))
-        fact = f"{where} peaks at {peak:.3g}, and int16 holds -1 to 1."
-        if not peak <= _OVERSHOOT:
-            raise AudioError(f"{fact} Read it with dtype=torch.float32.")
-        if peak > 1 and not self._warned_of_clipping:
-            self._warned_of_clipping = True
-            advice = "It is clipped, as others may be. dtype=torch.float32 keeps every value."
-            warnings.warn(f"{fact} {advice}", stacklevel=5)
-        rounded: NDArray[np.int16] = np.rint(samples * 2**15).clip(-(2**15), 2**15 - 1).astype("i2")
-        return rounded
-
-    def _cannot_read(self, row: int, cause: Unreadable) -> AudioError:
-        return AudioError(f"Cannot read {self._listing.where(row)}: {cause}.")
-
-    def _report(self, row: int, cause: Unreadable) -> None:
-        """Raise for a clip that failed as it was read, or only warn if the user allowed that."""
-        error = self._cannot_read(row, cause)
-        if self._unreadable == "none":
-            warnings.warn(f"{error} Its item is None.", stacklevel=3)
-            return
-        if self._unreadable == "skip":
-            purpose = "To get None for it, which Collate(skip_none=True) leaves out"
-            error = Explanation(str(error), advice=[offer(purpose, unreadable="none")]).as_error(
-                AudioError
-            )
-        raise error from None
-
-    def _check_duration(self, row: int, real: float) -> None:
-        stated = self._listing.duration(row)
-        if stated is None or self._listing.has_segments or not is_misstated(stated, real):
-            return
-        fact = f"{self._listing.where(row)} lasts {real:.2f} s, and is listed as {stated:g} s."
-        cut = offer("To cut each file at its duration, as NeMo does", segment="nemo")
-        offers = [cut] if real > stated else []
-        if checking_dataset.get():
-            headline = f"{fact} Fix the duration, or the offset."
-            raise Explanation(headline, advice=offers).as_error(AudioError)
-        if not self._warned:
-            self._warned = True
-            advice = "Batch budgets rely on the durations. padcollate check lists all such rows."
-            warnings.warn(Explanation(f"{fact} {advice}", advice=offers).text(), stacklevel=4)
+        shapes = self._reader.measured_shapes(self._views.rows[indices])
+        if self._views.are_whole_clips:
+            self._views.lengths[indices] = shapes[:, 1]  # in place of any listed durations
+        shapes[:, 1] = self.lengths[indices]
+        return shapes[:, 1:] if self._reader.mono else shapes
 
 
 class UncheckedFiles(AudioFiles):
@@ -551,18 +455,12 @@ class UncheckedFiles(AudioFiles):
         self.notes = []
         if misplaced := self._listing.misplaced_files():
             self.notes.append(Explanation(misplaced))
-        rows = np.arange(len(self._listing))
-        self._views = Views(rows, np.zeros_like(rows))
-        self._rate = sample_rate or 0
-        self._mono = mono
-        self._dtype = dtype
-        self._limits = limits
-        self._transform = None
-        self._unreadable = "error"
+        self._reader = ClipReader(self._listing, sample_rate, mono, dtype, limits)
+        self._views = Views(np.arange(len(self._listing)), self._reader.lengths())
 
-    def _read(self, index: int, row: int) -> tuple[decode.Samples, int, dict[str, Any]]:
+    def _read(self, index: int, row: int) -> tuple[decode.Samples, dict[str, Any]]:
         if self._listing.has_segments or len(self._listing.files(row)) > 1:
-            self._measurer.measure(row)
+            self._reader.measure(row)
         return super()._read(index, row)
 
 
@@ -577,8 +475,3 @@ def _add_fields(labels: dict[str, Any], fields: dict[str, Any]) -> None:
 def path_at(clips: AudioFiles, index: int) -> str:
     """The path of an item, without reading it."""
     return clips._listing.paths[int(clips._views.rows[index])]
-
-
-def _is_float_waveform(result: Any, audio: torch.Tensor) -> bool:
-    is_waveform = isinstance(result, torch.Tensor | np.ndarray) and result.ndim == audio.ndim
-    return is_waveform and "float" in str(result.dtype)

@@ -13,7 +13,7 @@ from itertools import chain, islice
 from typing import Any
 
 from padcollate._util.formatting import printable
-from padcollate.audio.corpora.clips import is_audio
+from padcollate.audio.corpora.listing import is_audio
 from padcollate.audio.corpora.options import offer
 from padcollate.errors import AudioError, Explanation
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from padcollate._util.formatting import listed
 from padcollate.audio.corpora import columns
-from padcollate.audio.corpora.clips import TEMPLATE, Listing, is_audio
 from padcollate.audio.corpora.columns import BadCell, Roles, Time, is_blank, parse_time
+from padcollate.audio.corpora.listing import TEMPLATE, Listing, is_audio
 from padcollate.audio.corpora.manifests import BadRow, Rows
 from padcollate.audio.corpora.options import ManifestOptions, offer
 from padcollate.errors import Advice, AudioError, Explanation

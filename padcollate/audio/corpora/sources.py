@@ -13,7 +13,7 @@ import torch
 
 from padcollate._util.formatting import printable, shortened
 from padcollate.audio.corpora import columns, manifests
-from padcollate.audio.corpora.clips import ENDINGS, Listing, is_audio, shown_path
+from padcollate.audio.corpora.listing import ENDINGS, Listing, is_audio, shown_path
 from padcollate.audio.corpora.manifests import BadRow, Rows, read_text
 from padcollate.audio.corpora.options import ManifestOptions, offer
 from padcollate.audio.corpora.rows import Origin, RowReader

@@ -13,7 +13,7 @@ from pyarrow import compute
 from padcollate._compat.datasets_private import stored_rows
 from padcollate._util.formatting import listed
 from padcollate.audio.corpora import columns
-from padcollate.audio.corpora.clips import File, Listing
+from padcollate.audio.corpora.listing import File, Listing
 from padcollate.audio.corpora.manifests import Rows
 from padcollate.audio.corpora.options import ManifestOptions, offer
 from padcollate.audio.corpora.rows import Origin, RowReader

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from padcollate._util.checks import check_int, check_positive
 from padcollate.audio.reading.segments import Window
-from padcollate.structure.kinds import type_name
 
 Numbers = NDArray[np.int64]
 
@@ -59,7 +58,7 @@ class Views(NamedTuple):
             raise ValueError(f"A speed is a factor from 0.1 to 10, such as 1.1, not in {speeds}.")
         count = len(self.rows)
         views = self.select(np.arange(count).repeat(len(speeds)))
-        ratios = np.tile([up / down for up, down in map(as_ratio, speeds)], count)
+        ratios = np.tile([up / down for up, down in map(_as_ratio, speeds)], count)
         starts = 0 if views.starts is None else views.starts
         firsts, ends = (
             np.rint(n / ratios).astype(np.int64) for n in (starts, starts + views.lengths)
@@ -92,6 +91,17 @@ class Views(NamedTuple):
             windowing=Windowing(size, step, counts),
         )
 
+    def window(self, index: int) -> Window:
+        """The stretch of its clip that an item is."""
+        start = 0 if self.starts is None else int(self.starts[index])
+        return Window(start, int(self.lengths[index]))
+
+    def speed(self, index: int) -> tuple[int, int]:
+        """An item's speed, as a numerator and a denominator."""
+        if self.speeds is None:
+            return 1, 1
+        return _as_ratio(float(self.speeds[index]))
+
     def fields(self, index: int) -> dict[str, Any]:
         """What an item gains from being a window, or at another speed."""
         fields = {"speed": self.speeds, "window_start": self.starts}
@@ -99,7 +109,7 @@ class Views(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def as_ratio(speed: float) -> tuple[int, int]:
+def _as_ratio(speed: float) -> tuple[int, int]:
     return Fraction(speed).limit_denominator(1000).as_integer_ratio()
 
 
@@ -142,13 +152,9 @@ def _as_array(given: Any) -> NDArray[Any]:
         values = list(values)
     chosen = np.asarray(values)
     if chosen.ndim != 1 or (len(chosen) and chosen.dtype.kind not in "biu"):
-        fault = f"a {type_name(given)}"
-        if chosen.ndim > 1:
-            fault = f"values of shape {list(chosen.shape)}"
-        elif chosen.ndim == 1:
-            fault = f"values of dtype {'str' if chosen.dtype.kind == 'U' else chosen.dtype}"
+        found = f"{chosen.dtype} values of shape {list(chosen.shape)}"
         raise TypeError(
-            f"select takes a list of indices, or a bool for each clip, not {fault}. "
+            f"select takes a list of indices, or a bool for each clip, not {found}. "
             'For example: clips.select([fold != 1 for fold in clips.column("fold")]).'
         )
     return chosen

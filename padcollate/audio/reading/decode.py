@@ -22,6 +22,8 @@ from padcollate.audio.reading.segments import Samples as Samples
 from padcollate.audio.reading.segments import resampled_length as resampled_length
 from padcollate.errors import AudioError
 
+_AS_IT_IS = Request(DEFAULT_LIMITS)
+
 
 def load(
     path: FilePath | BinaryIO,
@@ -94,7 +96,7 @@ def duration(path: FilePath | BinaryIO, *, limits: AudioLimits | None = None) ->
     It raises `AudioError` for a file that is cut short, or cannot be read.
     """
     try:
-        info = probe(path, check_limits(limits))
+        info = probe(path, Request(check_limits(limits)))
     except Unreadable as cause:
         raise unreadable_file(path, cause) from cause.__cause__
     return info.frames / info.rate
@@ -127,18 +129,13 @@ def read(path: FilePath | BinaryIO, request: Request, mono: bool) -> tuple[Sampl
     return np.ascontiguousarray(samples[:, lead : lead + wanted.length]), rate
 
 
-def probe(
-    path: FilePath | BinaryIO,
-    limits: AudioLimits = DEFAULT_LIMITS,
-    *,
-    sample_rate: int | None = None,
-) -> Info:
+def probe(path: FilePath | BinaryIO, request: Request = _AS_IT_IS) -> Info:
     """The rate, channels and frames that `read` finds, before any resampling.
 
     A file whose rate changes midway needs a `sample_rate`, and is counted at its first rate.
     """
-    with opened(path, limits) as source:
-        info = _header_info(source, limits) or ffmpeg.probe(source, Request(limits, sample_rate))
+    with opened(path, request.limits) as source:
+        info = _header_info(source, request.limits) or ffmpeg.probe(source, request)
     _warn(path, source)
     return info
 

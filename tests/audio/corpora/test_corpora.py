@@ -147,7 +147,7 @@ def test_segments_outside_their_file_or_backwards_are_named_or_skipped(talk):
 def test_a_recording_is_probed_once_for_all_its_segments_in_any_order(monkeypatch, segment):
     record("other.wav")
     probed, probe = [], decode.probe
-    monkeypatch.setattr(decode, "probe", lambda p, **kw: probed.append(p) or probe(p, **kw))
+    monkeypatch.setattr(decode, "probe", lambda p, *a: probed.append(p) or probe(p, *a))
     paths = ["talk.wav", "other.wav", "gone.wav"]
     rows = [{"path": path, "offset": n / 100, "end": 0.2} for n in range(10) for path in paths]
     with pytest.warns(UserWarning, match="10 of 30"):

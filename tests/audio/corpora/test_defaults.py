@@ -188,6 +188,27 @@ def test_measured_lengths_replace_listed_ones():
     assert clips.lengths.tolist() == [11_200]
 
 
+@pytest.mark.parametrize("view", [lambda clips: clips, lambda clips: clips.crop(1.3)])
+def test_a_file_that_is_longer_than_its_listed_length_is_an_error_each_time(view):
+    record("a.wav", 11_200)
+    rows = [{"path": "a.wav", "duration": 1}, {"path": "a.wav", "duration": 1.4}]
+    clips = view(AudioFiles(rows, sample_rate=8000))
+    for _ in range(2):
+        with pytest.raises(AudioError, match=r"lasts 1\.40 s.*as 1 s.*budget") as caught:
+            clips[0]
+    fixed = [view(AudioFiles(rows, sample_rate=8000, **o)) for o in offers(caught.value)]
+    assert len(fixed) == 2
+    pc.measure_lengths(clips, "audio")
+    for corpus in (*fixed, clips):
+        assert corpus.lengths.tolist() == [item["audio"].shape[1] for item in corpus]
+
+
+@pytest.mark.parametrize("listed", [1.49, 1.4, 1.5])
+def test_a_rounded_duration_is_no_error(listed):
+    audio = record("a.wav", 11_990)
+    assert_audio(AudioFiles([{"path": "a.wav", "duration": listed}], sample_rate=8000), [audio])
+
+
 def test_crops_come_from_all_of_an_m4a_that_is_listed_too_short():
     Path("a.m4a").write_bytes(by_ffmpeg(babble(10), 16_000, "mp4", "aac"))
     clips = AudioFiles([{"path": "a.m4a", "duration": 2}], sample_rate=16_000).crop(1)

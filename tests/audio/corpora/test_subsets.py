@@ -74,11 +74,11 @@ def test_select_counts_the_clips_that_are_left():
         (lambda c: c.select([-6]), IndexError, "index -6 is out of range"),
         (lambda c: c.select([0, 1, 1, 0, 1]), ValueError, "For a mask, give bools"),
         (lambda c: c.select([0.5]), TypeError, "a list of indices, or a bool for each"),
-        (lambda c: c.select(pd.Series([1.0, None])), TypeError, "not values of dtype float64"),
-        (lambda c: c.select(["1"]), TypeError, "not values of dtype str"),
-        (lambda c: c.select(np.ones((5, 1), bool)), TypeError, r"not values of shape \[5, 1\]"),
-        (lambda c: c.select(c.column("label") == 1), TypeError, "not a bool"),
-        (lambda c: c.select(lambda item: True), TypeError, "not a function"),
+        (lambda c: c.select(pd.Series([1.0, None])), TypeError, "not float64 values"),
+        (lambda c: c.select(["1"]), TypeError, "a list of indices"),
+        (lambda c: c.select(np.ones((5, 1), bool)), TypeError, r"values of shape \[5, 1\]"),
+        (lambda c: c.select(c.column("label") == 1), TypeError, r"not bool values of shape \[\]"),
+        (lambda c: c.select(lambda item: True), TypeError, "a list of indices"),
         (lambda c: c.crop(0), ValueError, "seconds must be a finite number above zero"),
         (lambda c: c.crop(-1), ValueError, "seconds must be"),
         (lambda c: c.crop(1e-6), ValueError, "less than a sample"),
@@ -224,7 +224,7 @@ def test_segments_channels_and_int16_are_cropped_alike():
     assert_crops_are_slices(nemo, 0.5)
 
 
-@pytest.mark.parametrize("listed", [0.05, 0.31, 9])
+@pytest.mark.parametrize("listed", [0.22, 0.31, 9])
 @pytest.mark.parametrize("seconds", [0.25, 2])
 def test_a_wrong_duration_never_shortens_a_crop(listed, seconds):
     rows = [{"path": "4.wav", "duration": listed}] * 40
@@ -245,15 +245,15 @@ def test_crops_cover_a_file_whatever_duration_is_listed(path, rate):
     assert np.median(starts) > 0.2
 
 
-def test_a_few_crops_check_the_duration_of_a_file_that_must_be_decoded_for_it(monkeypatch):
+def test_a_file_is_measured_once_for_all_its_crops(monkeypatch):
     Path("a.m4a").write_bytes(WRITERS["m4a"]())
-    clips = AudioFiles([{"path": "a.m4a", "duration": 0.2}] * 200, sample_rate=RATE).crop(0.1)
+    clips = AudioFiles([{"path": "a.m4a", "duration": 0.2}] * 2, sample_rate=RATE).crop(0.1)
     probes, probe = [], decode.probe
     monkeypatch.setattr(decode, "probe", lambda *a, **k: probes.append(a) or probe(*a, **k))
     torch.manual_seed(0)
     with pytest.warns(UserWarning, match=r"is listed as 0\.2 s"):
-        list(clips)
-    assert len(probes) < 12
+        list(clips.select([0, 1, -1, 0]))
+    assert len(probes) == 1
 
 
 def test_a_crop_that_no_clip_is_longer_than_warns_and_reads_nothing(monkeypatch):
