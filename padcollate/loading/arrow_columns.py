@@ -63,6 +63,16 @@ def innermost(kind: Any) -> tuple[Any, int]:
     return kind, rank
 
 
+def is_plain_struct(column: Any, feature: Any) -> bool:
+    """Whether its rows are dicts of its fields. `feature` is None in a table that has none."""
+    is_struct = pa.types.is_struct(column.type) and column.type.num_fields > 0
+    return is_struct and not column.null_count and (feature is None or isinstance(feature, dict))
+
+
+def struct_columns(column: Any) -> dict[Any, Any]:
+    return dict(zip((field.name for field in column.type), column.flatten()))
+
+
 def unnested(array: Any) -> tuple[list[Level], Any] | None:
     """The levels of lists in a chunk and the values inside them, or None if any is null."""
     array = getattr(array, "storage", array)

@@ -189,7 +189,7 @@ def _read(
     # The outermost dataset is read, since a worker_init_fn expects to find that one.
     indices, source = places, parts[0].source
     if len(parts) == 1 and _is_table(source) and hasattr(source, "select_columns"):
-        from padcollate.loading.tables import column_for
+        from padcollate.loading.table_shapes import column_for
 
         # Its other columns may hold media, which would be decoded.
         columns = dict.fromkeys(column_for(source, name)[0] for name in names)
@@ -215,7 +215,7 @@ def _known_shapes(part: _Part, name: Hashable) -> Shapes | None:
     if has_stock_rows(source, Columnar):
         shapes = source._array_shapes(name)
     elif _is_table(source):
-        from padcollate.loading.tables import table_shapes  # pyarrow is optional
+        from padcollate.loading.table_shapes import table_shapes  # pyarrow is optional
 
         shapes = table_shapes(source, name)
     return None if shapes is None else shapes[part.rows]

@@ -1,27 +1,29 @@
-"""Read a batch from an Arrow or `datasets` table, or measure a field, without making its rows.
+"""Read a batch from an Arrow or `datasets` table, without making its rows.
 
 The values are those that the rows would have.
 """
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as compute
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from padcollate._compat.datasets_private import stored_rows
 from padcollate._util.formatting import listed
-from padcollate.collate import Keep
-from padcollate.collate.routing import Route, step
 from padcollate.fields import dtypes
 from padcollate.loading.array_columns import example_tensor
-from padcollate.loading.arrow_columns import ArrowColumn, Found, Rows, innermost, is_list, unnested
-from padcollate.loading.sample_shapes import UNKNOWN, Shapes, no_field
+from padcollate.loading.arrow_columns import (
+    ArrowColumn,
+    Found,
+    Rows,
+    innermost,
+    is_plain_struct,
+    struct_columns,
+)
 from padcollate.memory.views import numpy_view
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.gathered import Columns, GatheredArrays, GatheredFields
@@ -105,16 +107,6 @@ def _struct(fields: dict[str, Gather], rows: Rows) -> Any:
     return GatheredFields(len(rows.indices), dict.fromkeys(columns), lambda: columns)
 
 
-def _is_plain_struct(column: Any, feature: Any) -> bool:
-    """Whether its rows are dicts of its fields. `feature` is None in a table that has none."""
-    is_struct = pa.types.is_struct(column.type) and column.type.num_fields > 0
-    return is_struct and not column.null_count and (feature is None or isinstance(feature, dict))
-
-
-def _struct_columns(column: Any) -> dict[Any, Any]:
-    return dict(zip((field.name for field in column.type), column.flatten()))
-
-
 def _gatherer(column: Any, feature: Any, form: Format) -> Gather:
     kind, _ = innermost(column.type)
     # An extension type that is defined in Python cannot be hashed.
@@ -123,8 +115,8 @@ def _gatherer(column: Any, feature: Any, form: Format) -> Gather:
     is_text = column.type in (pa.string(), pa.large_string())
     if is_text and form != "numpy" and (feature is None or type(feature).__name__ == "Value"):
         return ArrowColumn(column).objects
-    if form is None and _is_plain_struct(column, feature):
-        parts = _struct_columns(column).items()
+    if form is None and is_plain_struct(column, feature):
+        parts = struct_columns(column).items()
         fields = {name: _gatherer(part, feature and feature[name], form) for name, part in parts}
         return functools.partial(_struct, fields)
     return lambda rows: None
@@ -152,20 +144,14 @@ class ArrowTable:
         return len(self.table)
 
     def row(self, index: int) -> Sample:
-        return self._rows(np.array([index]))[0]
+        return self.batch(np.array([index]))[0]
 
     def batch(self, indices: Indices) -> Sequence[Sample]:
         def columns() -> Columns:
             readers, rows = self._readers.items(), Rows(indices)
             return {name: fast(rows) or slow.objects(rows) for name, (fast, slow) in readers}
 
-        example = dict.fromkeys(self._readers)
-        return GatheredFields(len(indices), example, columns, lambda: self._rows(indices))
-
-    def _rows(self, indices: Indices) -> list[Sample]:
-        rows = Rows(indices)
-        columns = [slow.objects(rows) for _, slow in self._readers.values()]
-        return [dict(zip(self._readers, row)) for row in zip(*columns)]
+        return GatheredFields(len(indices), dict.fromkeys(self._readers), columns)
 
 
 class DatasetsTable:
@@ -233,79 +219,3 @@ class DatasetsTable:
 
     def _with_columns(self, names: tuple[str, ...], form: Format) -> Any:
         return self.table.select_columns(list(names)).with_format(form)
-
-
-def column_for(table: Any, name: Hashable) -> tuple[str, Route]:
-    """The column that holds this field, and the way from there to the field."""
-    route = Route.start(name, Keep())
-    found = step(route, table.column_names, False) if route.rest != () else None
-    if found is None:
-        raise no_field(name, "The table", table.column_names)
-    return str(found[0]), found[1]
-
-
-def table_shapes(table: Any, name: Hashable) -> Shapes | None:
-    """None if only the rows can tell, as for nulls, uneven lists and decoded media."""
-    key, route = column_for(table, name)
-    is_arrow = isinstance(table, pa.Table)
-    column = table.column(key) if is_arrow else table.data.column(key)
-    feature = None if is_arrow else table.features[key]
-    while route.rest != ():
-        if not _is_plain_struct(column, feature):
-            return None
-        parts = _struct_columns(column)
-        if (found := step(route, parts, False)) is None:
-            return None
-        column, feature, route = parts[found[0]], feature and feature[found[0]], found[1]
-    shapes = None if column.null_count else _shapes(column)
-    if shapes is None or is_arrow or (rows := stored_rows(table)) is None:
-        return shapes
-    chosen: Shapes = shapes[rows]
-    return chosen
-
-
-def _shapes(column: Any) -> Shapes | None:
-    kind, rank = innermost(column.type)
-    if pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType) or not len(column):
-        return None
-    if rank > 1:
-        parts: list[Any] = [_nested_shapes(chunk) for chunk in column.iterchunks() if len(chunk)]
-        if any(part is None for part in parts):
-            return None
-        return np.concatenate(parts)
-    lengths = _lengths(column)
-    return None if lengths is None else np.asarray(lengths)[:, None]
-
-
-def _lengths(column: Any) -> Any:
-    kind = column.type
-    if is_list(kind):
-        return compute.list_value_length(column)
-    if kind in (pa.string(), pa.large_string()):
-        return compute.utf8_length(column)
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
-        return column
-    return None
-
-
-def _nested_shapes(chunk: Any) -> Indices | None:
-    if (found := unnested(chunk)) is None:
-        return None
-    # Where each row starts in the current level, and where the last one ends.
-    bounds, axes = np.arange(len(chunk) + 1), []
-    for level in found[0]:
-        counts = np.diff(bounds)
-        inner = bounds * level if isinstance(level, int) else level[bounds].astype(np.int64)
-        sizes = np.diff(inner) // np.maximum(counts, 1)
-        if not isinstance(level, int):
-            lengths = np.diff(level[bounds[0] : bounds[-1] + 1])
-            if (lengths != sizes.astype(lengths.dtype).repeat(counts)).any():
-                return None
-        axes.append(sizes)
-        bounds = inner
-    shapes = np.stack(axes, 1)
-    is_empty = shapes[:, 0] == 0
-    if is_empty.all() or not shapes[~is_empty].all():
-        return None
-    shapes[is_empty, 1:] = UNKNOWN
-    return shapes

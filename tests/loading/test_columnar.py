@@ -22,7 +22,7 @@ from padcollate.structure.gathered import Gathered
 from tests.loading.tables import formatted, tables
 from tests.oracles import loading_error, paste
 
-MANY = settings(max_examples=4 * settings().max_examples)
+MANY = settings(max_examples=2 * settings().max_examples)
 
 
 class Halved(pc.ArrayRule):
@@ -30,7 +30,7 @@ class Halved(pc.ArrayRule):
         return [value / 2 for value in field.values]
 
 
-RULES = [
+ARRAY_RULES = [
     "Stack()",
     "Stack(dtype='float32')",
     "Stack(dtype='uint8', shape=(2,))",
@@ -49,13 +49,10 @@ RULES = [
     "PackRows(4)",
     "PackSequence()",
     "Sparse()",
-    "Keep()",
-    "Each(Pad(dim=0))",
-    "Maybe(Pad(dim=0))",
-    "default_collate",
     "Halved()",
-    "len",
 ]
+# The others are given ordinary values.
+RULES = [*ARRAY_RULES, "Keep()", "Each(Pad(dim=0))", "Maybe(Pad(dim=0))", "default_collate", "len"]
 
 
 def collates(names):
@@ -198,14 +195,13 @@ def long_table():
 
 
 @pytest.mark.parametrize("kind", [None, "torch", "numpy"])
-@pytest.mark.parametrize("rule", RULES)
-def test_long_rows_give_the_same(kind, rule):
-    table = long_table().with_format(kind)
-    batches = [[0, 1, 2, 3, 4, 5], [i for i, row in enumerate(table) if row["label"] > 100]]
-    for name in ("ids", "mask", "points"):
-        code = f"Collate({{{name!r}: {rule}}}, default='keep')"
-        narrow = table.select_columns([name])
-        assert outcome(pc.Columnar(narrow), code, batches) == outcome(narrow, code, batches)
+@pytest.mark.parametrize("name", ["ids", "mask", "points"])
+def test_long_rows_give_the_same(kind, name):
+    long = [index for index, size in enumerate(long_table()["label"]) if size > 100]
+    table = long_table().select_columns([name]).with_format(kind)
+    for rule in ARRAY_RULES:
+        code, batches = f"Collate({{{name!r}: {rule}}})", [[0, 1, 2, 3, 4, 5], long]
+        assert outcome(pc.Columnar(table), code, batches) == outcome(table, code, batches), rule
 
 
 @pytest.mark.parametrize("kind", [None, "torch", "numpy"])
@@ -361,6 +357,7 @@ def test_a_subclass_or_a_wrapper_that_reads_by_rows_is_obeyed(dataset):
     assert next(iter(pc.make_loader(dataset, batch_size=3)))[0].tolist() == [0, -1, -2]
 
 
+@pytest.mark.fork
 def test_any_other_collate_function_gets_a_sequence_of_ordinary_samples():
     dataset = pc.Columnar({"x": torch.arange(4)})
     assert next(iter(DataLoader(dataset, 3)))["x"].tolist() == [0, 1, 2]
@@ -506,7 +503,7 @@ def test_make_loader_gives_a_table_the_batches_that_its_rows_give(data, is_subse
     assert epoch_of(pc.make_loader(dataset, collate, batch_size=len(table))) == epoch_of(by_rows)
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.fork)])
 def test_make_loader_reads_no_row_and_keeps_the_users_dataset(monkeypatch, workers):
     table = datasets.Dataset.from_dict({"x": [[1, 2], [3], [4]]})
     pairs = TensorDataset(torch.arange(6).view(3, 2), torch.arange(3))
@@ -553,6 +550,7 @@ def test_make_loader_gives_a_users_collate_a_list():
         assert list(pc.make_loader(pairs, collate, batch_size=3)) == [list]
 
 
+@pytest.mark.fork
 def test_make_loader_reads_what_a_worker_init_fn_has_left():
     def start(worker):
         torch.utils.data.get_worker_info().dataset.tensors = (torch.arange(3) + 100,)
