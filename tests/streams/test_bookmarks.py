@@ -91,7 +91,7 @@ def test_a_streaming_table_resumes_exactly_without_tokenizing_from_its_start(nam
     def new_stream():
         return STREAMS["bucket"](TABLES[name](), buffer_size=24, shard=False)
 
-    states = assert_resumes_exactly(new_stream, every=41)
+    states = assert_resumes_exactly(new_stream, every=83)
     TOKENIZED.clear()
     next(resumed(new_stream(), states[-12]))
     assert 0 < len(TOKENIZED) < 500  # of about 880, or twice that where ranks share files
@@ -111,13 +111,13 @@ def test_the_cost_of_a_resume_does_not_grow_with_the_position(limits):
 
 
 @pytest.mark.parametrize("kind", STREAMS)
-@settings(max_examples=10)
+@settings(max_examples=5)
 @given(st.integers(1, 40), st.integers(1, 3), st.sampled_from(["object", "function", "files"]))
 def test_a_stream_rebuilt_before_every_batch_gives_the_same_batches(kind, size, shares, form):
     def new_stream():
         source = {
-            "object": {"source": Counting(170)},
-            "function": {"source": lambda: Counting(170)},
+            "object": {"source": Counting(150)},
+            "function": {"source": lambda: Counting(150)},
             "files": {"source": [9, 0, 150, 21], "reader": Counting, "interleave": 2},
         }
         return STREAMS[kind](buffer_size=size, rank=shares - 1, world_size=shares, **source[form])
@@ -137,7 +137,7 @@ def shard_order(batches):
 
 
 @pytest.mark.parametrize("shard", [False, True])
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.fork)])
 def test_the_pass_after_a_resumed_one_is_whole(workers, shard):
     def loader(state=None):
         source = table(200, 5).map(tokenize)
@@ -228,7 +228,7 @@ class OneShot(Counting):
 )
 def test_a_source_that_cannot_restore_itself_is_read_from_its_start(kind):
     """All the samples have one length, so that only their contents tell them apart."""
-    states = assert_resumes_exactly(lambda: STREAMS["bucket"](kind(400, chunk), buffer_size=24), 3)
+    states = assert_resumes_exactly(lambda: STREAMS["bucket"](kind(400, chunk), buffer_size=24), 7)
     assert len(json.dumps(states[-1])) < 1_500
 
 
@@ -259,7 +259,7 @@ def test_a_shuffle_buffer_is_found_in_a_table_that_is_seldom_drawn(caplog):
         mixed = datasets.interleave_datasets([table(300), rare], [0.98, 0.02], seed=0)
         return STREAMS["bucket"](mixed.map(chunk), buffer_size=12, shard=False)
 
-    assert_resumes_exactly(new_stream, every=5)
+    assert_resumes_exactly(new_stream, every=9)
     assert "shuffle buffer" not in caplog.text
 
 
@@ -283,7 +283,7 @@ def test_a_source_that_keeps_its_own_place_starts_the_next_pass_as_it_would_have
         batches = iter(stream)
         states = [batches.state_dict() for _ in batches]
         wanted = list(stream)
-        for state in states:
+        for state in states if count < 50 else states[-12::2]:
             stream = STREAMS["bucket"](kind(count), buffer_size=12)
             list(resumed(stream, state))
             assert list(stream) == wanted

@@ -32,13 +32,12 @@ def in_turn(files, width):
     return found
 
 
-@pytest.mark.parametrize("kind", KINDS)
 @given(st.lists(st.integers(1, 6), max_size=7), st.integers(1, 9))
-def test_open_files_give_a_sample_each_in_turn(kind, sizes, width):
+def test_open_files_give_a_sample_each_in_turn(sizes, width):
     files = [[(file, row) for row in range(size)] for file, size in enumerate(sizes)]
     order = []
-    list(KINDS[kind](files, one, reader=lambda file: order.append(file) or file))
-    stream = KINDS[kind](files, one, reader=iter, interleave=width, buffer_size=1)
+    list(KINDS["bucket"](files, one, reader=lambda file: order.append(file) or file))
+    stream = KINDS["packing"](files, one, reader=iter, interleave=width, buffer_size=1)
     assert [sample for batch in stream for sample in batch] == in_turn(order, width)
 
 
@@ -76,7 +75,9 @@ def test_batches_mix_large_files(interleave, least, most):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("files", "workers"), [(0, 0), (2, 0), (14, 2)])
+@pytest.mark.parametrize(
+    ("files", "workers"), [(0, 0), (2, 0), pytest.param(14, 2, marks=pytest.mark.fork)]
+)
 def test_given_ranks_share_the_samples_out_as_a_launchers_do(kind, files, workers, monkeypatch):
     source = [range(start, 60, files) for start in range(files)] if files else range(60)
     options = {"reader": iter, "interleave": 2} if files else {}

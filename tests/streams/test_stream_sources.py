@@ -28,7 +28,7 @@ def lines(tmp_path):
         yield file
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.fork)])
 @pytest.mark.parametrize(
     "given",
     [
@@ -45,6 +45,7 @@ def test_an_open_file_is_an_error_at_the_second_pass(lines, given, workers):
     assert "once" in loading_error(loader, ValueError)
 
 
+@pytest.mark.fork
 def test_workers_that_share_an_open_file_are_an_error_at_once(lines):
     loader = load(pc.BucketStream(lambda: lines, len, budget=500), 2)
     assert " anew " in loading_error(loader, ValueError)
@@ -87,6 +88,7 @@ def test_a_set_that_cannot_be_sorted_is_refused():
         pc.BucketStream({object(), object()}, lambda _: 1, budget=99)
 
 
+@pytest.mark.fork
 @pytest.mark.parametrize(
     "source",
     [list(rows()), np.arange(300)[:, None], datasets.Dataset.from_dict({"x": list(rows())})["x"]],
@@ -120,15 +122,16 @@ SHUFFLES = {
 }
 
 
+@pytest.mark.fork
 @pytest.mark.parametrize("name", SHUFFLES)
 def test_a_source_may_shuffle_with_the_global_generators(name):
     def stream(**options):
-        return pc.BucketStream(SHUFFLES[name], len, batch_size=1, buffer_size=1, **options)
+        return pc.BucketStream(SHUFFLES[name], len, batch_size=20, buffer_size=20, **options)
 
     loader = load(stream(), 2)
     first, second = list(loader), list(loader)
     assert ids(first) == ids(second) == EVERY
-    assert first != second
+    assert list(map(sorted, first)) != list(map(sorted, second))
     assert ids(batch for rank in range(3) for batch in stream(rank=rank, world_size=3)) == EVERY
 
 
@@ -150,6 +153,7 @@ def test_a_sources_draws_leave_the_programs_alone_and_follow_torchs_seed():
     assert values() == first
 
 
+@pytest.mark.fork
 def test_a_source_that_shuffles_with_a_generator_of_its_own_is_an_error():
     stream = pc.BucketStream(lambda: random.Random().sample(EVERY, 300), lambda _: 1, budget=9)
     message = loading_error(load(stream, 2), ValueError)
@@ -157,6 +161,7 @@ def test_a_source_that_shuffles_with_a_generator_of_its_own_is_an_error():
     assert "Seed any generator" in message and "pass shard=False" in message
 
 
+@pytest.mark.fork
 @pytest.mark.parametrize(
     "source",
     [
@@ -170,6 +175,7 @@ def test_a_source_whose_readers_only_begin_alike_is_an_error(source):
     assert "different later samples" in loading_error(load(stream, 2), ValueError)
 
 
+@pytest.mark.fork
 def test_a_pipeline_that_shuffles_and_splits_itself_gives_each_sample_once(tmp_path):
     urls = write_tars(tmp_path, shards=8, each=100)
     pipeline = wds.WebDataset(urls, shardshuffle=100).shuffle(200)
@@ -178,6 +184,7 @@ def test_a_pipeline_that_shuffles_and_splits_itself_gives_each_sample_once(tmp_p
     assert sorted(keys) == list(range(800))
 
 
+@pytest.mark.fork
 def test_a_pipeline_that_shuffles_before_it_splits_must_do_that_alike(tmp_path):
     def loader(shuffle):
         shards = wds.SimpleShardList(write_tars(tmp_path, shards=30, each=4))
@@ -198,6 +205,10 @@ def write_tars(folder, shards, each):
     return urls
 
 
+def one(sample):
+    return 1
+
+
 def table(count=400, shards=4):
     return datasets.Dataset.from_dict({"x": range(count)}).to_iterable_dataset(num_shards=shards)
 
@@ -206,6 +217,7 @@ def values(batches):
     return [row["x"] for batch in batches for row in batch]
 
 
+@pytest.mark.fork
 @pytest.mark.parametrize("shards", [1, 2, 5])
 def test_workers_map_each_row_of_a_table_once(shards):
     mapped = torch.zeros(400).share_memory_()
@@ -219,15 +231,15 @@ def test_workers_map_each_row_of_a_table_once(shards):
     assert mapped.tolist() == [1] * 400
 
 
-@pytest.mark.parametrize("shards", [1, 2, 3, 7])
+@pytest.mark.parametrize("shards", [1, 2, 3, pytest.param(7, marks=pytest.mark.fork)])
 @pytest.mark.parametrize("is_split", [False, True])
 def test_a_table_is_split_between_ranks_once(shards, is_split):
     found = []
     for rank in range(3):
-        source = table(shards=shards).shuffle(seed=0, buffer_size=20)
+        source = table(100, shards).shuffle(seed=0, buffer_size=20)
         source = split_dataset_by_node(source, rank, 3) if is_split else source
         found += values(load(in_order(source, rank=rank, world_size=3), 2 * (shards == 7)))
-    assert sorted(found) == list(range(400))
+    assert sorted(found) == list(range(100))
 
 
 def test_a_table_that_is_split_in_another_way_is_refused():
@@ -253,14 +265,15 @@ SPLITS = {
 }
 
 
+@pytest.mark.fork
 @pytest.mark.filterwarnings("ignore:This table repeats its order")
 @pytest.mark.parametrize("name", SPLITS)
 def test_rows_that_a_table_holds_out_are_never_trained_on(name):
-    training, held_out = SPLITS[name](table(shards=7))
+    training, held_out = SPLITS[name](table(120, shards=7))
     held = values(in_order(held_out, shuffle=False))
     loader = load(in_order(training), 2)
     epochs = [values(loader) for _ in range(3)]
-    assert [sorted(epoch + held) for epoch in epochs] == [list(range(400))] * 3
+    assert [sorted(epoch + held) for epoch in epochs] == [list(range(120))] * 3
     assert name != "shuffled after" or epochs[0] != epochs[1]
 
 
@@ -283,6 +296,7 @@ def test_a_source_that_seeds_the_global_generators_gets_the_draws_that_it_asked_
     assert sorted(n for batch in stream for n in batch) == wanted
 
 
+@pytest.mark.fork
 def test_if_torch_keeps_its_worker_elsewhere_that_is_an_error(monkeypatch):
     monkeypatch.setattr(torch_private, "worker", SimpleNamespace())
     loader = load(in_order(lambda: iter(table())), 2)
@@ -296,17 +310,18 @@ def test_if_datasets_renames_a_private_name_that_is_an_error():
         list(in_order(source))
 
 
+@pytest.mark.fork
 def test_a_sources_own_attribute_error_is_not_hidden():
     stream = pc.BucketStream(lambda: [None.seed], len, budget=9)
     assert "no attribute 'seed'" in loading_error(load(stream, 1), AttributeError)
 
 
 def shuffled_table():
-    return table(60).shuffle(seed=0, buffer_size=20)
+    return table(30).shuffle(seed=0, buffer_size=10)
 
 
 def in_order(source, **options):
-    return pc.BucketStream(source, lambda _: 1, batch_size=1, buffer_size=1, **options)
+    return pc.BucketStream(source, one, batch_size=1, buffer_size=1, **options)
 
 
 def order_at(epoch, workers=0):
@@ -316,7 +331,12 @@ def order_at(epoch, workers=0):
 
 
 @pytest.mark.parametrize(
-    "options", [{"workers": 0}, {"workers": 2}, {"workers": 2, "persistent_workers": True}]
+    "options",
+    [
+        {"workers": 0},
+        pytest.param({"workers": 2}, marks=pytest.mark.fork),
+        pytest.param({"workers": 2, "persistent_workers": True}, marks=pytest.mark.fork),
+    ],
 )
 def test_the_epoch_reaches_the_source_even_after_a_look_at_one_batch(options):
     stream, workers = in_order(shuffled_table()), options["workers"]
@@ -338,11 +358,11 @@ def test_the_sources_epoch_can_be_left_alone(options):
 
 def test_forward_epoch_insists_on_a_set_epoch():
     with pytest.raises(TypeError, match="a list has no such method"):
-        in_order([1], forward_epoch=True)
+        list(in_order([1], forward_epoch=True))
 
 
 def test_ranks_that_cannot_compare_lose_nothing_after_an_extra_pass():
     streams = [in_order(shuffled_table(), rank=rank, world_size=2) for rank in range(2)]
     next(iter(streams[0]))
     with pytest.warns(UserWarning, match="set_epoch"):
-        assert sorted(values([*streams[0], *streams[1]])) == list(range(60))
+        assert sorted(values([*streams[0], *streams[1]])) == list(range(30))

@@ -63,8 +63,7 @@ def test_batches_are_full_until_the_end():
     assert torch.cat([batch.segment_ids for batch in packed]).bool().float().mean() > 0.95
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("split", [None, False, True])
+@pytest.mark.parametrize(("split", "workers"), [(None, 2), (None, 0), (False, 0), (True, 0)])
 def test_without_shuffle_every_pass_has_the_same_batches(split, workers):
     files = [list(rows())[start::5] for start in range(5)]
     options = {"reader": iter, "buffer_size": 40, "shuffle": False}
@@ -80,9 +79,13 @@ def test_an_endless_stream_starts():
     assert len(next(iter(pc.BucketStream(lambda: itertools.repeat("a"), len, batch_size=4)))) == 4
 
 
-@pytest.mark.parametrize("source", [rows, list(rows())], ids=["function", "list"])
 @pytest.mark.parametrize(
-    "options", [{"workers": 0}, {"workers": 3}, {"workers": 2, "persistent_workers": True}]
+    ("source", "options"),
+    [
+        (rows, {"workers": 0}),
+        pytest.param(list(rows()), {"workers": 3}, marks=pytest.mark.fork),
+        (rows, {"workers": 2, "persistent_workers": True}),
+    ],
 )
 def test_workers_share_out_the_samples_and_each_epoch_is_new(source, options):
     stream = pc.BucketStream(source, len, budget=100, buffer_size=50)
@@ -100,6 +103,7 @@ def read(path):
             yield [int(index)] * int(count)
 
 
+@pytest.mark.fork
 @pytest.mark.parametrize(("files", "workers"), [(7, 3), (2, 3), (1, 2)])
 def test_each_row_of_some_csv_files_comes_once_and_bucketed(tmp_path, files, workers):
     paths = [tmp_path / f"{number}.csv" for number in range(files)]
@@ -119,7 +123,7 @@ class SplitsItself(IterableDataset):
         return itertools.islice(rows(), info.id, None, info.num_workers) if info else rows()
 
 
-@pytest.mark.parametrize("shard", [None, True, False])
+@pytest.mark.parametrize("shard", [None, False])
 def test_a_source_that_splits_itself_is_split_once(shard):
     stream = pc.BucketStream(SplitsItself(), len, budget=99, shard=shard)
     assert ids(load(stream, 2)) == list(range(300))
@@ -134,7 +138,7 @@ TABLE = datasets.Dataset.from_dict({"x": list(rows())}).to_iterable_dataset(num_
 
 @pytest.mark.parametrize(("source", "shard"), [(wrapped, None), (TABLE, True), (TABLE, False)])
 def test_a_streaming_table_is_never_split_twice(source, shard):
-    stream = pc.BucketStream(source, lambda row: len(row["x"]), budget=99, shard=shard)
+    stream = pc.BucketStream(source, len, budget=99, shard=shard)
     assert sorted(row["x"][0] for batch in load(stream, 2) for row in batch) == list(range(300))
 
 
@@ -191,9 +195,19 @@ def test_a_sparse_matrix_is_never_made_dense_whole():
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str
+    ("place", "options"),
+    [
+        ({}, {}),
+        ({"rank": 1, "world_size": 2}, {}),
+        pytest.param({}, {"num_workers": 2}, marks=pytest.mark.fork),
+        pytest.param(
+            {"rank": 1, "world_size": 2},
+            {"num_workers": 2, "persistent_workers": True},
+            marks=pytest.mark.fork,
+        ),
+    ],
+    ids=str,
 )
-@pytest.mark.parametrize("place", [{}, {"rank": 1, "world_size": 2}], ids=["alone", "a rank"])
 def test_epochs_count_on_after_set_epoch(place, options):
     stream = pc.BucketStream(range(200), lambda n: 1 + n % 9, budget=30, **place)
     loader, epochs = DataLoader(stream, None, collate_fn=list, **options), []

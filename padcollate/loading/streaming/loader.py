@@ -1,6 +1,7 @@
 """The `Loader` of a stream, or of any other iterable dataset."""
 
 import copy
+import dataclasses
 import math
 from collections.abc import Mapping, Sized
 from typing import Any, NamedTuple, NoReturn
@@ -13,12 +14,10 @@ from padcollate.frameworks import accelerate, lightning
 from padcollate.loading.iterator import Reader
 from padcollate.loading.loader import Loader
 from padcollate.loading.progress import BaseSeed
-from padcollate.loading.streaming import positions
 from padcollate.loading.streaming.iterator import StreamLoaderIterator
-from padcollate.loading.streaming.positions import Position, SavedPosition, StreamProgress
+from padcollate.loading.streaming.positions import Position, StreamProgress, saved_position
 from padcollate.sampling.ranks import LoaderRanks
 from padcollate.streams.datasets import Stream
-from padcollate.streams.even import EvenLoader
 from padcollate.streams.exchange import place_in
 from padcollate.streams.passes import Passes
 from padcollate.streams.reading import Recipe, Seat
@@ -32,7 +31,7 @@ class StreamStats(NamedTuple):
     mean_batch_size: float
 
 
-class StreamLoader(Loader, EvenLoader):
+class StreamLoader(Loader):
     """The `Loader` of an iterable dataset. `Loader`'s docstring says how it differs."""
 
     _progress: StreamProgress = None  # type: ignore[assignment]
@@ -56,20 +55,22 @@ class StreamLoader(Loader, EvenLoader):
     def state_dict(self) -> dict[str, Any]:
         progress = self._progress
         running = self._pass_to_save()
-        base_seed = progress.base_seed.value
         latest = running or (None if progress.is_chosen else progress.latest)
-        if latest is not None and (trained := latest.trained()):
-            return positions.saved(trained, latest.settings, base_seed)
-        if running is not None:
-            return positions.saved(running.position, running.settings, base_seed)
-        if (loaded := progress.upcoming()) is not None:
-            return loaded.state(base_seed)
-        settings = positions.settings_of(self.recipe, self._seat())
-        return positions.saved(Position(progress.epoch, 0), settings, base_seed)
+        position = latest and latest.trained()
+        if position is None and running is not None:
+            position = running.position
+        if position is None:
+            position = progress.upcoming() or Position(progress.epoch, 0, self._settings())
+        return position.saved(progress.base_seed.value)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        loaded = SavedPosition(state, self.recipe, self._seat())
-        self._progress.go_on_from(loaded, loaded.base_seed)
+        self._progress.go_on_from(saved_position(state, self._settings()), str(state["base_seed"]))
+
+    def with_even_steps(self, drop_last: bool, group: Any) -> "StreamLoader":
+        """What `even_steps` gives for this loader."""
+        even = copy.copy(self)
+        vars(even).update(trains=True, _group=group, drop_last=drop_last or self.drop_last)
+        return even
 
     def restore_order(self, outputs: Any) -> NoReturn:
         raise TypeError(
@@ -117,10 +118,8 @@ class StreamLoader(Loader, EvenLoader):
             rank, ranks = place_in(self._group)
         return Seat(rank or 0, ranks, 0, self.num_workers)
 
-    def _with_even_steps(self, drop_last: bool, group: Any) -> "StreamLoader":
-        even = copy.copy(self)
-        vars(even).update(trains=True, _group=group, drop_last=drop_last or self.drop_last)
-        return even
+    def _settings(self) -> dict[str, Any]:
+        return self.recipe.settings(self._seat())
 
 
 def stream_loader(
@@ -130,19 +129,19 @@ def stream_loader(
     if isinstance(dataset, Stream):
         recipe = dataset.recipe
         if shuffle not in (None, recipe.shuffle):  # its passes are not the stream's epochs
-            recipe = recipe._replace(shuffle=bool(shuffle), passes=Passes())
+            recipe = dataclasses.replace(recipe, shuffle=shuffle, passes=Passes())
         ranks = copy.copy(recipe.ranks) if ranks.is_default else ranks
-        recipe = recipe._replace(seed=seed or recipe.seed, ranks=ranks)
+        recipe = dataclasses.replace(recipe, seed=seed or recipe.seed, ranks=ranks)
         shuffle = recipe.shuffle
     else:
         batch_size = check_int("batch_size", options["batch_size"])
         # In any epoch but the first, a table would reorder its shards.
         keeps_order = shuffle is False or (is_table(dataset) and not shuffle_seeds(dataset))
         forward_epoch = False if keeps_order else None
-        source = Source(dataset, is_own=ranks.is_whole, forward_epoch=forward_epoch)
+        source = Source(dataset, _one, is_own=ranks.is_whole, forward_epoch=forward_epoch)
         limits = {"stream": "plain", "batch_size": batch_size, "drop_last": options["drop_last"]}
         ranks = LoaderRanks(None) if ranks.is_whole else ranks
-        recipe = Recipe(source, _one, None, limits, batch_size, True, seed, None, ranks, Passes())
+        recipe = Recipe(source, None, limits, ranks, batch_size, seed)
     return StreamLoader(dataset, recipe=recipe, trains=shuffle, **options)
 
 

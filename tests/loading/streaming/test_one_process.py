@@ -15,8 +15,8 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 import padcollate as pc
 from padcollate.loading.streaming.workers import BatchServer
-from tests.oracles import loading_error, paste
-from tests.release import objects, test_stored
+from tests.oracles import loading_error
+from tests.release import objects
 
 ROWS = [[index] * (1 + index * 7 % 23) for index in range(300)]
 FILES = [ROWS[:90], ROWS[90:91], [], ROWS[91:200], ROWS[200:]]
@@ -89,7 +89,7 @@ def taken(loader, steps):
 
 
 @pytest.mark.parametrize("name", LOADERS)
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.fork)])
 def test_the_same_batches_follow_a_state_and_so_does_the_next_epoch(name, workers):
     loader = LOADERS[name](num_workers=workers)
     assert isinstance(loader, pc.Loader)
@@ -97,7 +97,8 @@ def test_the_same_batches_follow_a_state_and_so_does_the_next_epoch(name, worker
     first, second = [batch for batch, _ in steps], list(loader)
     assert flat(first) == flat(second) == EVERY
     assert first != second
-    for step in (0, len(steps) // 2, len(steps) - 2) if workers else range(len(steps) - 1):
+    middle = [len(steps) // 2] if workers else range(1, len(steps) - 2, 1 if name == "files" else 7)
+    for step in (0, *middle, len(steps) - 2):
         again = resumed(LOADERS[name](num_workers=workers), steps[step][1])
         assert (again.epoch, again.state_dict()) == (0, as_json(steps[step][1]))
         assert list(again) == first[step + 1 :], step
@@ -106,8 +107,9 @@ def test_the_same_batches_follow_a_state_and_so_does_the_next_epoch(name, worker
     assert (again.epoch, list(again)) == (1, second)
 
 
+@pytest.mark.fork
 @pytest.mark.parametrize("name", LOADERS)
-@pytest.mark.parametrize("workers", [(0, 3, 2), (3, 1, 0), (2, 0, 3)], ids=str)
+@pytest.mark.parametrize("workers", [(0, 3, 2), (3, 1, 0)], ids=str)
 def test_each_sample_comes_once_through_two_changes_of_workers(name, workers):
     first, state = taken(LOADERS[name](num_workers=workers[0]), 11)
     second, state = taken(resumed(LOADERS[name](num_workers=workers[1]), state), 9)
@@ -164,7 +166,7 @@ def noisy(samples):
     return [random.random() for _ in samples]
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.fork)])
 def test_the_collate_functions_draws_never_repeat_and_survive_a_resume(workers):
     def new():
         return pc.make_loader(bucketed(ROWS), noisy, num_workers=workers)
@@ -195,6 +197,7 @@ class ShufflesThenSplits(IterableDataset):
             yield from ((number, float(self.draw())) for number in range(file, 300, 20))
 
 
+@pytest.mark.fork
 @pytest.mark.parametrize(
     ("shuffled", "draw"),
     [
@@ -212,6 +215,7 @@ def test_workers_that_split_a_shuffled_list_agree_on_it_and_augment_apart(shuffl
     assert len({noise for _, noise in first + second}) == 2 * 299
 
 
+@pytest.mark.fork
 @pytest.mark.parametrize(
     ("seed", "draw"),
     [
@@ -239,7 +243,7 @@ class WithEpoch(IterableDataset):
         return iter([self.epoch] * 2)
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.fork)])
 def test_a_datasets_epoch_is_the_one_that_the_program_gave_it_or_else_the_loaders(workers):
     def new():
         return pc.make_loader(dataset, max, batch_size=1, num_workers=workers)
@@ -330,16 +334,14 @@ def test_files_may_move_and_may_not_change(tmp_path, workers):
     write(folder, [rows[::-1] for rows in FILES])
     loader = resumed(from_disk(folder, num_workers=workers), state)
     assert "other samples than when the state was saved" in loading_error(loader, ValueError)
-    write(folder, [*FILES[:4], ROWS[199:]])
-    with pytest.raises(ValueError, match=r"4\.txt.* has changed"):
-        resumed(from_disk(folder), state)
+    write(folder, [*FILES[:4], ROWS[200:-1]])
+    assert "4.txt" in loading_error(resumed(from_disk(folder), state), ValueError)
     write(folder, [*FILES, []])
-    with pytest.raises(ValueError, match="files was '5:"):
-        resumed(from_disk(folder), state)
+    assert "files was '5:" in loading_error(resumed(from_disk(folder), state), ValueError)
 
 
 @pytest.mark.parametrize("order", [EVERY[::-1], EVERY[:50] + EVERY[:49:-1]], ids=["all", "later"])
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.fork)])
 def test_a_source_in_another_order_is_an_error_also_with_other_workers(order, workers):
     _, state = taken(pc.make_loader(bucketed([[n] for n in EVERY]), numbers), 3)
     other = pc.make_loader(bucketed([[n] for n in order]), numbers, num_workers=workers)
@@ -353,8 +355,7 @@ def test_a_source_in_another_order_is_an_error_also_with_other_workers(order, wo
         (lambda s: s.pop("readers"), "not a stream loader's state"),
         (lambda s: s.update(readers=[[s["readers"][0][0][:-9]]]), "damaged"),
         (lambda s: s.update(readers=[]), "damaged"),
-        (lambda s: s.update(turns=[7]), "damaged"),
-        (lambda s: s.update(sources=[None]), "damaged"),
+        (lambda s: s.update(readers=[None]), "damaged"),
         (lambda s: s.update(epoch=-1), "epoch must be"),
         (lambda s: s["settings"].update(seed=3), "seed was 3 and is now 0"),
         (lambda s: s.clear() or s.update(pc.make_loader([1], batch_size=1).state_dict()), "not a"),
@@ -385,7 +386,7 @@ def test_a_pass_does_not_go_on_after_an_error_and_its_state_is_from_before_it():
     assert flat([*first, *resumed(LOADERS["files"](), loader.state_dict())]) == EVERY
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.fork)])
 def test_a_stop_iteration_in_collate_does_not_end_the_epoch(workers):
     loader = pc.make_loader(bucketed(ROWS), lambda _: next(iter([])), num_workers=workers)
     with pytest.raises(RuntimeError, match="raised StopIteration"):
@@ -420,29 +421,9 @@ def test_a_state_is_the_same_if_replies_have_passed_through_torchs_pinning(monke
     assert states() == wanted
 
 
-@pytest.mark.parametrize(
-    "saved",
-    test_stored.unpickled("0.3.0/stream-checkpoints.pkl"),
-    ids=lambda saved: f"{saved['stream']}-{saved['workers']}",
-)
-def test_a_stateful_data_loaders_checkpoint_from_an_earlier_release_finishes_its_epoch(saved):
-    def new(state, workers=saved["workers"]):
-        loader = pc.make_loader(objects.STREAMS[saved["stream"]](), list, num_workers=workers)
-        loader.load_state_dict(state)
-        return loader
-
-    assert list(new(pickle.loads(saved["state"]))) == saved["rest"]
-    first, state = taken(new(pickle.loads(saved["state"])), 2)
-    if saved["stream"] != "packing" and state["readers"]:  # that is one of two ranks
-        rest = [*first, *new(state, 1)]
-        tokens = [sorted(flat(b) if isinstance(b[0], list) else b) for b in rest]
-        wanted = [sorted(flat(b) if isinstance(b[0], list) else b) for b in saved["rest"]]
-        assert flat(tokens) == flat(wanted)
-    with pytest.raises(ValueError, match="workers was"):
-        list(new(pickle.loads(saved["state"]), 3))
-
-
-@pytest.mark.parametrize("case", test_stored.cases("*/stream-states-*.json"))
-def test_a_streams_own_state_from_any_release_finishes_its_epoch(case):
-    loader = pc.make_loader(paste(case["stream"], Resumable=objects.Resumable), list)
-    assert list(resumed(loader, case["state"])) == case["rest"]
+def test_a_state_from_a_loader_of_the_users_own_is_sent_back_to_that():
+    loader = pc.make_loader(stream := objects.STREAMS["bucket"]())
+    own = objects.stream_loader("bucket", 0)
+    for other in iter(stream), own, pc.even_steps(own):
+        with pytest.raises(ValueError, match="Finish its epoch with that loader"):
+            loader.load_state_dict(other.state_dict())

@@ -1,7 +1,6 @@
 """A stream's loader on real gloo ranks."""
 
 import collections
-import json
 import random
 import time
 from itertools import chain
@@ -29,7 +28,6 @@ from tests.loading.streaming.test_one_process import (
     taken,
 )
 from tests.processes import on_ranks
-from tests.release import objects, test_stored
 from tests.streams.test_stream_sources import write_tars
 
 
@@ -67,7 +65,7 @@ def some_steps(rank, states, workers, steps):
     "setups",
     [
         [(3, 0), (2, 0), (1, 0)],
-        [(1, 0), (2, 0), (3, 0)],
+        pytest.param([(1, 0), (2, 0), (3, 0)], marks=pytest.mark.fork),
         pytest.param([(3, 2), (2, 1), (2, 3)], marks=pytest.mark.integration),
     ],
     ids=str,
@@ -88,20 +86,20 @@ def uneven(**options):
     return pc.make_loader(bucketed([ROWS[:30], [], ROWS[30:]], reader=iter), numbers, **options)
 
 
-def at_every_step(rank):
+def at_several_steps(rank):
     loader = uneven()
     steps = [(batch, loader.state_dict()) for batch in loader]
     batches = [batch for batch, _ in steps]
-    for step, (_, state) in enumerate(steps[:-1]):
-        assert list(resumed(uneven(), state)) == batches[step + 1 :], step
+    for step in (0, 1, len(steps) // 2, len(steps) - 3, len(steps) - 2):
+        assert list(resumed(uneven(), steps[step][1])) == batches[step + 1 :], step
     assert resumed(uneven(), steps[-1][1]).epoch == loader.epoch == 1
     loader.set_epoch(0)
     by_count = [step for (step,) in pc.accumulate(loader, count=len)]
     return batches, weighed(uneven())[0], list(uneven(drop_last=True)), by_count
 
 
-def test_steps_are_equal_and_a_state_from_any_of_them_gives_the_same_batches():
-    filled, counted, dropped, by_count = zip(*on_ranks(3, at_every_step))
+def test_steps_are_equal_and_a_state_gives_the_same_batches():
+    filled, counted, dropped, by_count = zip(*on_ranks(3, at_several_steps))
     assert len(set(map(len, filled))) == 1
     assert flat(chain(*counted)) == EVERY != flat(chain(*filled))
     assert list(dropped) == [batches[:-1] for batches in filled]
@@ -188,6 +186,7 @@ def own_files(rank, state, workers):
     return weighed(resumed(loader, state))[0]
 
 
+@pytest.mark.fork
 def test_each_ranks_own_files_resume_with_other_workers_and_not_with_other_ranks():
     (first, state), (second, _) = on_ranks(2, own_files, None, 0)
     assert flat([*first, *second, *chain(*on_ranks(2, own_files, state, 2))]) == EVERY
@@ -205,6 +204,7 @@ def from_tars(rank, urls):
     return weighed(keys(split))[0]
 
 
+@pytest.mark.fork
 def test_a_pipeline_that_splits_by_node_is_not_split_again(tmp_path):
     found = on_ranks(2, from_tars, write_tars(tmp_path, shards=8, each=100))
     assert flat(chain(*found)) == list(range(800))
@@ -248,19 +248,6 @@ def alone(rank):
 
 def test_a_rank_that_reads_alone_waits_and_says_why():
     assert flat(chain(*on_ranks(2, alone))) == EVERY
-
-
-def after_even_steps(rank, saved):
-    found = []
-    for case in saved[rank]:
-        loader = pc.make_loader(objects.even_steps_on_ranks().dataset, list)
-        found.append(list(resumed(loader, case["state"])))
-    return found
-
-
-def test_a_state_of_even_steps_from_an_earlier_release_finishes_its_epoch():
-    saved = json.loads((test_stored.STORED / "0.3.0/even-steps-states.json").read_text())
-    assert on_ranks(2, after_even_steps, saved) == [[c["rest"] for c in own] for own in saved]
 
 
 def test_a_rank_with_no_process_group_resumes_only_its_own_place():

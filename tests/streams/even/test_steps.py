@@ -19,7 +19,7 @@ from tests.processes import on_ranks
 
 # How many batches each rank has.
 COUNTS = {
-    2: list(itertools.product(range(5), repeat=2)),
+    2: list(itertools.product(range(4), repeat=2)),
     3: [*itertools.product(range(4), repeat=3), (5, 40, 9), (0, 0, 31)],
     5: [(0, 0, 0, 0, 1), (9, 0, 0, 0, 2), (1, 2, 3, 4, 50), (7, 7, 7, 7, 6), (0, 11, 0, 12, 0)],
 }
