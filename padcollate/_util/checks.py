@@ -41,6 +41,16 @@ def check_positive(name: str, value: Any, *, or_zero: bool = False) -> float:
     return int(value) if value == int(value) else float(value)
 
 
+def check_number(name: str, value: Any) -> complex:
+    """`value` as a Python number."""
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if not isinstance(value, int | float | complex):
+        hint = " A tokenizer without a pad token has pad_token_id=None." if value is None else ""
+        raise ValueError(f"{name} must be a number, not {value!r}.{hint}")
+    return value
+
+
 def require(module: str, *, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)

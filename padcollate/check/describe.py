@@ -166,7 +166,7 @@ def _describe_python(value: Any) -> Description:
         shape, items = python_numbers.flatten(value)
         array = python_numbers.read([items], None, single=bool(shape)).numpy()
         dtype = array.dtype
-    except (python_numbers.TooLarge, python_numbers.Rounded) as error:
+    except python_numbers.TooLarge as error:
         if error.wider is not torch.float64:
             return Signature(Kind.OTHER, "number that no dtype holds"), (), None
         array = np.array(items, np.float64)

@@ -22,7 +22,6 @@ from padcollate.check.scan import (
 from padcollate.check.suggest_collate import offered_fixes
 from padcollate.collate import Collate, default_collate
 from padcollate.collate.collator import DryRun, dry_run, with_explicit_shapes
-from padcollate.fields.column import Remedy
 from padcollate.results import PaddedBatch
 from padcollate.results.nested import has_fields
 from padcollate.sampling.lengths import Indices
@@ -98,7 +97,7 @@ class Trial:
             return False
         error, fault, *_ = self._try([*self._typical, *readings])
         # It may fail only because no sample has some optional field yet.
-        if error is not None and not (fault and Remedy.EXPLICIT_SHAPES in fault.remedies):
+        if error is not None and not (fault and fault.needs_shapes):
             return False
         self._typical.append(readings[0])
         return True

@@ -1,33 +1,28 @@
 """The padding of a field that no rule names, where plain zeros on the right would be wrong.
 
-Integer labels get the value that losses ignore. A field that lines up with a left-padded one must
-be padded on that side too.
+Integer labels get the value that losses ignore. A field that lines up with a padded one must be
+padded as that one is.
 """
 
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 
-from padcollate.collate.rules.dense import Pad
+from padcollate.collate.rules.base import Rule, with_options
+from padcollate.collate.rules.dense import Pad, holds_labels
 from padcollate.errors import CollateError
 from padcollate.fields import dtypes
+from padcollate.fields.arrays import free_dims
 from padcollate.fields.column import Column, shape_of
 from padcollate.structure.walk import FieldPath, path_label
 
 IGNORED = -100
-
-
-def holds_labels(path: FieldPath) -> bool:
-    """Whether the field is named as labels, or is inside one that is and is not a mask."""
-    for key in reversed(path):
-        if isinstance(key, str) and key.endswith(("labels", "mask", "masks")):
-            return key == "labels" or key.endswith("_labels")
-    return False
 
 
 def label_options(path: FieldPath, dtype: torch.dtype | None) -> dict[str, Any]:
@@ -39,9 +34,9 @@ def label_options(path: FieldPath, dtype: torch.dtype | None) -> dict[str, Any]:
     return {"value": IGNORED, "dtype": torch.int64}
 
 
-def for_field(column: Column, pad: Pad) -> Pad:
-    """A default `Pad`, with the value that this field needs unless the user has given one."""
-    if not holds_labels(column.path) or pad.value != 0:
+def for_labels(column: Column, pad: Pad) -> Pad:
+    """A default `Pad`, with the value that these labels need unless the user has given one."""
+    if pad.value != 0 or not pad._is_built_in():
         return pad
     options = label_options(column.path, pad.dtype or _dtype_of(column))
     # Unsigned labels cannot hold the value, which is an error only if they need padding.
@@ -74,24 +69,42 @@ def _dtype_of(column: Column) -> torch.dtype | None:
     return None
 
 
-def left_padded_partner(column: Column) -> FieldPath | None:
-    """A field beside this one that is padded on the left, and has the same varying lengths."""
+def row_lengths(column: Column) -> list[int | None]:
+    """The length of each value that has one axis, and None for any other."""
+    return [shape[0] if len(shape) == 1 else None for shape in column.shapes()]
+
+
+def aligned_pad(
+    column: Column, lengths: Sequence[int | None], *, only_left: bool = False
+) -> FieldPath | None:
+    """A field beside this one that has these varying lengths, and is rounded or left-padded."""
     context = column.context
     for path, rule in context.rules.items():
         is_beside = path[:-1] == column.path[:-1] and path != column.path
-        if is_beside and isinstance(rule, Pad) and rule.side == "left":
-            own, theirs = column.shapes(), Column(path, context.values[path], context).shapes()
-            lengths = [shape[0] for shape in own if len(shape) == 1]
-            if len(set(lengths)) > 1 and lengths == [shape[0] for shape in theirs if shape]:
+        if not is_beside or not isinstance(rule, Pad) or len(dims := free_dims(rule)) > 1:
+            continue
+        if rule.side == "left" or (rule._rounds() and not only_left):
+            shapes = map(shape_of, context.values.get(path, ()))
+            theirs = [shape[dims[0]] for shape in shapes if -len(shape) <= dims[0] < len(shape)]
+            agree = [own == other for own, other in zip(lengths, theirs) if own is not None]
+            if len(theirs) == len(lengths) and len(set(theirs)) > 1 and set(agree) == {True}:
                 return path
     return None
 
 
+def same_layout(pad: Pad, options: Mapping[str, Any]) -> Rule | None:
+    """A `Pad` for another field, with the side and the sizes of this one."""
+    own = {"dim": None, "value": 0, "dtype": None, "shape": None, "none": "error"}
+    return with_options(pad, {**own, **options})
+
+
 def check_side(column: Column) -> None:
     """Raise if a field that padcollate would pad on the right lines up with a left-padded one."""
-    if (partner := left_padded_partner(column)) is not None:
+    partner = aligned_pad(column, row_lengths(column), only_left=True)
+    if partner is not None:
+        alike = same_layout(column.context.rules[partner], {"value": column.rule.value})
         raise column.make_error(
             CollateError,
             f"it has the lengths of {path_label(partner)}, which is padded on the left",
-            fixes={"If they line up": {"side": "left"}, "If they do not": {"side": "right"}},
+            fixes={"If they line up": alike or {"side": "left"}, "If they do not": column.rule},
         )

@@ -8,33 +8,29 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from padcollate._util.checks import check_choice, check_int
-from padcollate._util.formatting import call_code, is_pasteable
 from padcollate.collate import config, infer_rules, ruleset
 from padcollate.collate.field_tree import apply_rule, build, call_with_context, leaf, walk
 from padcollate.collate.fixes import add_fixes, warn_with_fixes
 from padcollate.collate.registry import AUTO
-from padcollate.collate.rules.base import ArrayRule, Rounding, Rule
+from padcollate.collate.rules.base import Rounding, Rule
 from padcollate.collate.rules.dense import Bucket, Pad, Stack
 from padcollate.collate.rules.function import Keep
 from padcollate.collate.rules.joined import PackRows, Ragged
 from padcollate.collate.rules.nesting import NestingRule, knows_structure
-from padcollate.collate.ruleset import Rules, RuleSet, RuleSpec, is_optional
-from padcollate.errors import Advice, CollateError, Offer, StructureMismatchError
-from padcollate.fields.column import DEFAULT_MAX_BYTES, Column, Context, Fault, Remedy
+from padcollate.collate.ruleset import Rules, RuleSet, RuleSpec
+from padcollate.errors import CollateError
+from padcollate.fields.column import DEFAULT_MAX_BYTES, Column, Context, Fault
 from padcollate.memory.allocate import in_worker
 from padcollate.memory.transport import check_picklable, sendable
 from padcollate.structure.gathered import Gathered
 from padcollate.structure.kinds import (
-    CONTAINERS,
     TEXTS,
     Batch,
-    Kind,
     Sample,
     StreamBatch,
-    kind_of,
     type_name,
 )
-from padcollate.structure.walk import FieldPath, leaves
+from padcollate.structure.walk import leaves
 
 _PLAIN_RULES = (Bucket, Keep, PackRows, Pad, Ragged, Stack)
 
@@ -160,7 +156,7 @@ class Collate(OwnCollate):
             return None if tree is None else _assemble(tree)
         except CollateError as error:
             if error in context.faults:
-                add_fixes(error, context.faults.pop(error), self._rules, self._code)
+                add_fixes(error, context.faults.pop(error), self._rules, self._options())
             raise
 
     def to_config(self) -> dict[str, Any]:
@@ -185,7 +181,7 @@ class Collate(OwnCollate):
         return cls(**config.load(saved))
 
     def __repr__(self) -> str:
-        return self._code(self._rules)
+        return self._rules.code(self._options())
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Collate) and self._arguments() == other._arguments()
@@ -202,6 +198,12 @@ class Collate(OwnCollate):
     def __delattr__(self, name: str) -> NoReturn:
         raise AttributeError("A Collate is immutable. Make a new one.")
 
+    def _configure(self, rules: RuleSet, skip_none: bool, max_bytes: int) -> None:
+        object.__setattr__(self, "_rules", rules)
+        object.__setattr__(self, "_skip_none", skip_none)
+        object.__setattr__(self, "_max_bytes", max_bytes)
+        object.__setattr__(self, "_checks_made", set())
+
     @classmethod
     def _of_rule(cls, rule: Rule) -> Collate:
         """`Collate(rule)`, without checking options. Calling a rule makes one for every batch."""
@@ -209,43 +211,32 @@ class Collate(OwnCollate):
         collate._configure(RuleSet((), rule), False, DEFAULT_MAX_BYTES)
         return collate
 
-    def _configure(self, rules: RuleSet, skip_none: bool, max_bytes: int) -> None:
-        object.__setattr__(self, "_rules", rules)
-        object.__setattr__(self, "_skip_none", skip_none)
-        object.__setattr__(self, "_max_bytes", max_bytes)
-        object.__setattr__(self, "_checks_made", set())
-
     def _walk(self, context: Context) -> Column | None:
         """The tree of a batch's fields and their rules, or None if every sample is skipped."""
-        given, rules = context.samples, self._rules
-        column = Column((), given, context)
-        if type(None) in column.types:
-            positions = [position for position, sample in enumerate(given) if sample is not None]
-            kept = [given[position] for position in positions]
-            if self._skip_none:
-                if not kept:
-                    return None
-                column = Column((), kept, context.at_positions(positions))
-            elif not _takes_none(rules, kept):
-                raise none_sample(column, collate_code(rules, True, self._max_bytes))
-        return walk(column, rules.routes, rules.default)
+        column = Column((), context.samples, context)
+        if self._skip_none and type(None) in column.types:
+            positions = [i for i, sample in enumerate(column.values) if sample is not None]
+            if not positions:
+                return None
+            kept = [column.values[position] for position in positions]
+            column = Column((), kept, context.at_positions(positions))
+        return walk(column, *self._rules)
 
-    def _code(self, rules: RuleSet) -> str:
-        """The code of this `Collate`, with these rules in place of its own."""
-        return collate_code(rules, self._skip_none, self._max_bytes)
+    def _options(self) -> dict[str, Any]:
+        """The arguments besides the rules, without those that have their default value."""
+        options: dict[str, Any] = {"skip_none": True} if self._skip_none else {}
+        if self._max_bytes != DEFAULT_MAX_BYTES:
+            options["max_bytes"] = self._max_bytes
+        return options
 
     def _warn(self, text: str, fault: Fault) -> None:
-        warn_with_fixes(text, fault, self._rules, self._code)
+        warn_with_fixes(text, fault, self._rules, self._options())
 
     def _rounds(self) -> bool:
-        return any(rule._rounds() for rule in self._given_rules())
+        return any(rule._rounds() for rule in self._rules.given())
 
     def _may_draw(self) -> bool:
-        return not all(type(rule) in _PLAIN_RULES for rule in self._given_rules())
-
-    def _given_rules(self) -> list[Rule]:
-        routes, default = self._rules
-        return [rule for rule in (*(route.rule for route in routes), default) if rule is not None]
+        return not all(type(rule) in _PLAIN_RULES for rule in self._rules.given())
 
     def _sample_roundings(self, sample: Sample) -> list[Rounding]:
         roundings = []
@@ -254,7 +245,7 @@ class Collate(OwnCollate):
         return roundings
 
     def _inner_rules(self) -> RuleSet:
-        if self._skip_none or self._max_bytes != DEFAULT_MAX_BYTES:
+        if self._options():
             raise ValueError(
                 "skip_none and max_bytes are for the outermost Collate. Give Each or Maybe the "
                 "rules alone, and use Each(Maybe(...)) for items that may be None."
@@ -263,25 +254,11 @@ class Collate(OwnCollate):
 
     def _arguments(self, rules: RuleSet | None = None) -> dict[str, Any]:
         rules = rules or self._rules
-        return {
-            "rules": rules.named(),
-            "default": rules.default or AUTO,
-            "skip_none": self._skip_none,
-            "max_bytes": self._max_bytes,
-        }
+        return {"rules": rules.named(), "default": rules.default or AUTO, **self._options()}
 
 
 def _unpickle(arguments: dict[str, Any]) -> Collate:
     return Collate(**arguments)
-
-
-def collate_code(
-    rules: RuleSet, skip_none: bool = False, max_bytes: int = DEFAULT_MAX_BYTES
-) -> str:
-    options: dict[str, Any] = {"skip_none": True} if skip_none else {}
-    if max_bytes != DEFAULT_MAX_BYTES:
-        options["max_bytes"] = max_bytes
-    return call_code("Collate", options, *rules.arguments())
 
 
 def as_batch(samples: Any) -> Sequence[Sample]:
@@ -306,29 +283,6 @@ def as_batch(samples: Any) -> Sequence[Sample]:
     return batch
 
 
-def _takes_none(rules: RuleSet, others: list[Any]) -> bool:
-    """Whether the samples are single values whose rule accepts None."""
-    named = rules.named().get(())
-    rule = named or (None if rules.routes else rules.default)
-    kinds = {kind_of(sample, root=True) for sample in others}
-    if is_optional(rule):
-        return named is not None or kinds.isdisjoint(CONTAINERS)
-    empties = isinstance(rule, ArrayRule) and rule.none == "empty"
-    return empties and kinds <= {Kind.NUMERIC, Kind.EMPTY_LIST}
-
-
-def none_sample(column: Column, skipping: str) -> CollateError:
-    """`skipping` is the code of a `Collate` that leaves such samples out."""
-    nones = [position for position, sample in enumerate(column.values) if sample is None]
-    advice: Advice = Offer("To leave such samples out", skipping)
-    if not is_pasteable(skipping):
-        advice = "To leave such samples out, give the Collate skip_none=True."
-    lines = column.describe_samples(nones)
-    return column.make_error(
-        StructureMismatchError, "a sample is None", lines, Remedy.SCAN, advice=advice
-    )
-
-
 def _assemble(tree: Column) -> Batch:
     if not in_worker():
         return build(tree)
@@ -349,17 +303,15 @@ def check_sendable(batch: Batch, context: Context) -> None:
     # The fields that were walked into, as opposed to those that a rule was given.
     containers = {path[:-1] for path in context.values if path}
     parts = leaves(batch, lambda path, _: path in containers)
-    failures = ((path, part, _failure(part)) for path, part in parts)
-    whole: tuple[FieldPath, Any, Exception] = ((), None, failure)
-    path, part, cause = next((found for found in failures if found[2] is not None), whole)
+    path, part = next((found for found in parts if _failure(found[1])), ((), None))
     column = Column(path, context.values.get(path, ()), context)
     lines = []
     if isinstance(part, list | tuple) and len(part) == len(column.values):
-        failing = [position for position, item in enumerate(part) if _failure(item) is not None]
+        failing = [position for position, item in enumerate(part) if _failure(item)]
         lines = column.describe_samples(failing, lambda i: f"has type {type_name(part[i])}")
     raise column.make_error(
         CollateError,
-        f"a worker cannot send it to the training loop ({type(cause).__name__}: {cause})",
+        f"a worker cannot send it to the training loop ({type(failure).__name__}: {failure})",
         lines,
         advice="A batch must pickle and fit in shared memory (/dev/shm). Return plain data from "
         "the dataset, define its classes at the top level of a module, or use num_workers=0.",
@@ -409,17 +361,12 @@ def dry_run(collate: Collate, samples: list[Sample]) -> DryRun:
 
 def with_explicit_shapes(collate: Collate, samples: list[Sample]) -> Collate:
     """`collate`, with these samples' shapes and dtypes wherever an empty batch needs them."""
-    changes = {
-        column.path: infer_rules.with_explicit_shapes(
-            column.rule, column.values, not column.path, column.path[-1:]
-        )
-        for column in ruled_columns(collate, samples)
-        if _needs_structure(column.rule) and not knows_structure(column.rule)
-    }
+    changes = {}
+    for column in ruled_columns(collate, samples):
+        rule, path = column.rule, column.path
+        may_be_empty = isinstance(rule, NestingRule) or getattr(rule, "none", None) == "empty"
+        if may_be_empty and not knows_structure(rule):
+            changes[path] = infer_rules.with_explicit_shapes(rule, column.values, not path, path)
     if not changes:
         return collate
     return Collate(**collate._arguments(collate._rules.replaced(changes, samples)))
-
-
-def _needs_structure(rule: Rule) -> bool:
-    return isinstance(rule, NestingRule) or (isinstance(rule, ArrayRule) and rule.none == "empty")

@@ -24,6 +24,13 @@ FORMAT_VERSION = 1
 _KEYS = {"version", "fields", "default", "skip_none", "max_bytes"}
 # 0.2.0 and 0.3.0 wrote these where a user's own rule had taken the short name.
 _OLD_NAMES = {"padcollate.each": "each", "padcollate.maybe": "maybe"}
+_MAKERS: dict[str, Any] = {
+    "tuple": tuple,
+    "float": float,
+    "complex": lambda parts: complex(*parts),
+    "dict": dict,
+    "dtype": dtypes.parse,
+}
 
 
 def dump(ruleset: RuleSet, skip_none: bool, max_bytes: int) -> dict[str, Any]:
@@ -50,44 +57,25 @@ def load(config: Any) -> dict[str, Any]:
             f"The config has version {version!r:.40}, and this padcollate reads version "
             f"{FORMAT_VERSION}. If a newer padcollate wrote it, upgrade."
         )
-    place = "its keys"
     try:
         _only(config, _KEYS)
         arguments = {key: config[key] for key in ("skip_none", "max_bytes") if key in config}
         check_choice("skip_none", arguments.get("skip_none", False), (False, True))
         check_int("max_bytes", arguments.get("max_bytes", 1))
-        place, rules = "fields", {}
-        for number, entry in enumerate(config.get("fields", [])):
-            place = f"fields[{number}]"
-            name = _decode(entry["field"])
-            if name in rules:
-                raise ValueError(f"the field {name!r} has a rule already")
-            rules[name] = _load_rule(entry)
-        place = "default"
+        entries = config.get("fields", [])
+        rules = {_decode(entry["field"]): _load_rule(entry) for entry in entries}
+        if len(rules) < len(entries):
+            raise ValueError("a field has a rule already")
         default = _load_rule(config.get("default", {"rule": "stack"}))
-    except CollateError:
-        raise
-    except (
-        KeyError,
-        TypeError,
-        AttributeError,
-        ValueError,
-        ArithmeticError,
-        RecursionError,
-    ) as error:
+    except Exception as error:  # its values may be of any type
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
-        raise CollateError(
-            f"The config is malformed in {place}: {shortened(cause, 300)}. Compare it with the "
-            "output of to_config()."
-        ) from error
+        raise CollateError(f"Cannot read the config: {shortened(cause, 600)}.") from error
     return {**arguments, "rules": rules, "default": default}
 
 
 def _only(entry: Mapping[str, Any], keys: set[str]) -> None:
-    if not isinstance(entry, Mapping):
-        raise TypeError(f"it has a {type(entry).__name__} where a dict should be")
     if unknown := listed(key for key in entry if key not in keys):
-        raise CollateError(f"The config has unknown keys {unknown}. Expected: {sorted(keys)}.")
+        raise ValueError(f"it has unknown keys {unknown}. Expected: {sorted(keys)}")
 
 
 def _dump_rule(rule: Rule, label: str, **extra: Hashable) -> dict[str, Any]:
@@ -126,12 +114,6 @@ def _encode(value: Any) -> Any:
         return value if math.isfinite(value) else {"float": str(value)}
     if kind is list:
         return [_encode(item) for item in value]
-    return _tagged(value)
-
-
-def _tagged(value: Any) -> dict[str, Any]:
-    """A value of a type that JSON lacks."""
-    kind = type(value)
     if kind is tuple:
         return {"tuple": _encode(list(value))}
     if kind is complex:
@@ -150,18 +132,9 @@ def _decode(value: Any) -> Any:
         return [_decode(item) for item in value]
     if not isinstance(value, Mapping):
         return value
-    if len(value) != 1:
-        raise TypeError(f"{value} is not a tagged value")
     ((tag, content),) = value.items()
     if tag == "rule":
         return _load_rule(content)
-    makers: dict[str, Any] = {
-        "tuple": tuple,
-        "float": float,
-        "complex": lambda parts: complex(*parts),
-        "dict": dict,
-        "dtype": dtypes.parse,
-    }
-    if tag not in makers:
+    if tag not in _MAKERS:
         raise ValueError(f"{tag!r} is not a tag for a value")
-    return makers[tag](_decode(content))
+    return _MAKERS[tag](_decode(content))

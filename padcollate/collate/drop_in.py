@@ -14,7 +14,7 @@ from torch import Tensor
 
 from padcollate._compat import torch_private
 from padcollate._compat.torch_private import COLLATE_FUNCTIONS, torchs_collate
-from padcollate.collate.collator import as_batch, check_sendable, collate_code, none_sample
+from padcollate.collate.collator import as_batch, check_sendable
 from padcollate.collate.field_tree import (
     call_with_context,
     carry_attributes,
@@ -26,7 +26,6 @@ from padcollate.collate.field_tree import (
 from padcollate.collate.fixes import add_fixes
 from padcollate.collate.routing import Route, name_for
 from padcollate.collate.rules.dense import Stack
-from padcollate.collate.rules.function import OnColumn
 from padcollate.collate.ruleset import RuleSet, resolve
 from padcollate.errors import (
     CollateError,
@@ -36,8 +35,7 @@ from padcollate.errors import (
     Offer,
     also,
 )
-from padcollate.fields.arrays import ArraySpec
-from padcollate.fields.column import Column, Context, Fault, Remedy
+from padcollate.fields.column import Column, Context, Fault
 from padcollate.fields.convert import has_none
 from padcollate.fields.field import field_of, validate_arrays
 from padcollate.memory.allocate import in_worker
@@ -130,12 +128,11 @@ def _as_rule(column: Column) -> Any:
         return _collate(Column(column.path, values, context), False)
     except CollateError as error:
         if error in context.faults:
-            remedies = (Remedy.PAD, Remedy.EACH, Remedy.KEEP, Remedy.SCAN)
-            context.faults[error] = Fault(column, {}, remedies)
+            context.faults[error] = Fault(column, infer=True)
         raise
 
 
-vars(default_collate)["_on_column"] = OnColumn(default_collate, _as_rule)
+vars(default_collate)["_on_column"] = _as_rule
 
 
 def _collate(column: Column, outbound: bool) -> Any:
@@ -149,11 +146,12 @@ def _collate(column: Column, outbound: bool) -> Any:
     if not torch_private.is_torchs_own(function):
         result = _by_registered(column, function)
     elif isinstance(first, str | bytes):
-        result = _texts(column)
+        # Inside `Each` and `Maybe` a list means one entry for each value, and a tuple means fields.
+        result = list(column.values) if column.context.outer else column.values
     elif column.gathered is not None or _are_stackable(column):
         result = _stack(column)
     elif type(None) in column.types:
-        raise _none(column)
+        raise has_none(column)
     elif isinstance(first, Tensor):
         result = _tensors(column)
     elif isinstance(first, np.ndarray):
@@ -163,11 +161,6 @@ def _collate(column: Column, outbound: bool) -> Any:
     if outbound:
         return call_with_context(column, "sending it", sendable, result)
     return result
-
-
-def _texts(column: Column) -> Sequence[Any]:
-    # Inside `Each` and `Maybe` a list means one entry for each value, and a tuple means fields.
-    return list(column.values) if column.context.outer else column.values
 
 
 def _takes_as_gathered(column: Column, function: Callable[..., Any] | None) -> bool:
@@ -200,7 +193,7 @@ def _require_dtypes(column: Column) -> None:
         if all(map(is_tensordict, values)):
             _require_dtypes(inner)
         elif inner.types == {Tensor} and len({value.dtype for value in values}) > 1:
-            validate_arrays(inner, ArraySpec())
+            validate_arrays(inner)
 
 
 def _stack(column: Column) -> Any:
@@ -215,7 +208,7 @@ def _tensors(column: Column) -> Any:
     if is_sparse(column.values[0]):
         reason, fixes = "torch does not batch sparse tensors", {"To stack them": Stack()}
         raise column.make_error(CollateError, reason, fixes=fixes)
-    validate_arrays(column, ArraySpec()).require_equal(())
+    validate_arrays(column).require_equal(())
     # A subclass decides for itself what stacking gives.
     return call_with_context(column, "torch.stack", torch.stack, column.values)
 
@@ -230,7 +223,7 @@ def _as_tensors(column: Column) -> Column:
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
             lines = column.describe_samples([position])
             reason, fixes = f"torch cannot read an array: {error}", {"To read it": Stack()}
-            raise column.make_error(CollateError, reason, lines, Remedy.KEEP, fixes=fixes) from None
+            raise column.make_error(CollateError, reason, lines, fixes=fixes, infer=True) from None
     return Column(column.path, tensors, column.context)
 
 
@@ -248,14 +241,13 @@ def _numbers(column: Column, function: Callable[..., Any]) -> Any:
         if not all(kinds) and any(kinds):
             raise different_types(column, kinds) from error
         reason, fixes = f"torch cannot read these numbers: {error}", {"To read them": Stack()}
-        raise column.make_error(CollateError, reason, (), Remedy.KEEP, fixes=fixes) from error
+        raise column.make_error(CollateError, reason, fixes=fixes, infer=True) from error
     if odd:
         raise column.make_error(
             DtypeMismatchError,
             f"the numbers have several types, and {result.dtype} would change some",
             column.describe_samples(odd, lambda i: f"has {values[i]!r}"),
-            Remedy.KEEP,
-            Remedy.SCAN,
+            infer=True,
             fixes={"To keep every value": Stack()},
         )
     return result
@@ -267,12 +259,6 @@ def _changed(given: Any, got: Any) -> bool:
     if number == got or (number != number and got != got):
         return False
     return type(given) not in (float, complex) or not abs(number - got) <= 0.5
-
-
-def _none(column: Column) -> CollateError:
-    if column.path or column.context.outer:
-        return has_none(column)
-    return none_sample(column, collate_code(_like_torch(column.context), skip_none=True))
 
 
 def _container(column: Column, outbound: bool) -> Any:
@@ -296,7 +282,7 @@ def _container(column: Column, outbound: bool) -> Any:
 def _check_containers(column: Column) -> None:
     first = column.examples[0]
     if type(None) in column.types:
-        raise _none(column)
+        raise has_none(column)
     if not isinstance(first, (*_PLAIN, dict, Mapping, Sequence)):  # the first three are quicker
         if kind_of(first) is Kind.DATACLASS:
             reason = f"torch does not batch a {type(first).__name__}"
@@ -358,15 +344,15 @@ def _offer_collate(error: CollateError, fault: Fault) -> None:
     paths = [path for path, _ in leaves(context.first_sample)]
     whole = next((path for path in paths if failed[: len(path)] == path), failed)
     if whole != failed:
-        remedies = (Remedy.EACH, Remedy.KEEP, Remedy.SCAN)
-        fault = Fault(Column(whole, context.values[whole], context), {}, remedies)
+        fault = Fault(Column(whole, context.values[whole], context), infer=True)
     # As if a `Collate` had tried to stack the field.
     context.rules[whole] = Stack()
-    rules = _like_torch(context, without=whole)
-    add_fixes(error, fault, rules, collate_code, "padcollate.default_collate")
+    is_none = not whole and type(None) in fault.column.types
+    rules = _like_torch(context, without=None if is_none else whole)
+    add_fixes(error, fault, rules, {}, "padcollate.default_collate")
 
 
-def _like_torch(context: Context, without: FieldPath | None = None) -> RuleSet:
+def _like_torch(context: Context, without: FieldPath | None) -> RuleSet:
     """`Collate("stack")`, with `default_collate` for the fields where the two differ."""
     rule = resolve(default_collate)
     routes = []
@@ -374,7 +360,7 @@ def _like_torch(context: Context, without: FieldPath | None = None) -> RuleSet:
         is_excluded = without is not None and without[: len(path)] == path
         # A field that some samples lack is left to the Maybe that is offered for it.
         if _differs(value) and _is_in_all(context, path) and not is_excluded:
-            routes.append(Route.start(name_for(path, context.samples, rule), rule))
+            routes.append(Route.start(name_for(path, context.samples, rule, exact=False), rule))
     return RuleSet(tuple(routes), Stack())
 
 

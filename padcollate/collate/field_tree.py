@@ -10,15 +10,14 @@ from torch import Tensor
 
 from padcollate._util.formatting import listed
 from padcollate.collate import routing
-from padcollate.collate.chosen_padding import check_side, for_field
+from padcollate.collate.chosen_padding import check_side, for_labels
 from padcollate.collate.routing import Route
-from padcollate.collate.rules.base import ArrayRule, Rule
-from padcollate.collate.rules.dense import Pad, Stack
+from padcollate.collate.rules.base import Rule
+from padcollate.collate.rules.dense import Pad, Stack, holds_labels
 from padcollate.collate.rules.function import Keep
-from padcollate.collate.rules.nesting import NestingRule, is_built_in
 from padcollate.collate.rules.sparse import Sparse, stack_sparse
 from padcollate.errors import CollateError, StructureMismatchError
-from padcollate.fields.column import Column, Remedy
+from padcollate.fields.column import Column
 from padcollate.fields.convert import has_none
 from padcollate.fields.field import field_of
 from padcollate.memory.allocate import in_worker
@@ -34,7 +33,6 @@ from padcollate.structure.kinds import (
     Kind,
     has_axes,
     is_array_like,
-    is_scipy_sparse,
     is_sparse,
     kind_of,
     kind_of_type,
@@ -47,23 +45,25 @@ Arrange = Callable[[list[Any]], list[Any]]
 
 _PLAIN = (dict, tuple, list)
 _SCALARS = {int, float, bool}
-# The most common types of default rule, which can skip a slow check against an abstract class.
-_FIELD_BY_FIELD = {type(None), Stack, Pad}
-_KEEP, _PAD, _STACK = Keep(), Pad(), Stack()
+_KEEP = Keep()
+_PAD = Pad()
+_STACK = Stack()
+_TO_KEEP = {"To get the values as a list": _KEEP}
 
 
 def walk(column: Column, routes: Sequence[Route], default: Rule | None) -> Column:
     """Give `column` its rule, or its children and theirs. `routes` are the named rules in it."""
     path, context = column.path, column.context
     context.values[path] = column.values
-    if routes:
-        if (named := routing.named_rule(column, routes)) is not None:
-            return leaf(column, named)
-    elif type(default) not in _FIELD_BY_FIELD and _takes_whole(default, column):
-        return leaf(column, default)  # type: ignore[arg-type]
+    for route in routes:
+        if route.rest == ():
+            return leaf(column, _only_rule(column, routes))
+    root = context.is_root(path)
+    if not routes and default is not None and default._claims(column.examples, root):
+        return leaf(column, default)
     # Unless the values are lists, one type settles the kind.
     kind = kind_of_type(type(column.examples[0])) if len(column.types) == 1 else None
-    kind = kind or _common_kind(column, context.is_root(path), indexed=bool(routes))
+    kind = kind or _common_kind(column, root, indexed=bool(routes))
     if kind in CONTAINERS:
         return _branch(column, kind, routes, default)
     if not routes:
@@ -71,6 +71,15 @@ def walk(column: Column, routes: Sequence[Route], default: Rule | None) -> Colum
     if kind is Kind.NONE:
         raise has_none(column)
     raise routing.unmatched(routes[0], context)
+
+
+def _only_rule(column: Column, routes: Sequence[Route]) -> Rule:
+    if len(routes) > 1:
+        raise CollateError(
+            f"The rules for {routes[0].name!r} and {routes[1].name!r} both apply to "
+            f"{path_label(column.path)}. A named field is handed whole to its rule, so keep one."
+        )
+    return routes[0].rule
 
 
 def leaf(column: Column, rule: Rule) -> Column:
@@ -115,10 +124,6 @@ def split(column: Column, container: Container) -> tuple[Keys, list[Sequence[Any
         f"each item of a {type(column.values[0]).__name__} is a field, and their number differs",
         "length",
         [len(value) for value in column.values],
-        None,
-        Remedy.PAD,
-        Remedy.EACH,
-        Remedy.KEEP,
     )
 
 
@@ -173,55 +178,26 @@ def _identity(value: Any) -> Hashable:
     return cls.__module__, cls.__qualname__, getattr(cls, "_fields", None)
 
 
-def _takes_whole(default: Rule | None, column: Column) -> bool:
-    """Whether the default rule gets this field, whatever its kind."""
-    if isinstance(default, NestingRule):
-        return default._takes(column.examples, column.context.is_root(column.path))
-    return isinstance(default, Keep) and all(map(_is_kept_whole, column.examples))
-
-
-def _is_kept_whole(value: Any) -> bool:
-    if type(value) is list:
-        return not value
-    kind = kind_of_type(type(value))
-    if kind in CONTAINERS:
-        return container_of(value).kept_whole
-    return kind is Kind.OTHER
-
-
 def _choose(column: Column, kind: Kind, default: Rule | None) -> Rule:
+    """The rule for a field that no rule names."""
     values = column.examples
-    if kind is Kind.NUMERIC:
-        if column.types <= _SCALARS:
-            return _STACK
-        return _choose_for_arrays(column, default)
-    if kind in (Kind.TEXT, Kind.TEXT_LIST):
-        return _KEEP
-    if isinstance(default, Keep):
-        return default
-    if kind is Kind.NONE and isinstance(default, ArrayRule) and default.none == "empty":
-        return default
-    if is_scipy_sparse(values[0]) and isinstance(default, Sparse):
-        return default
-    raise no_rule(column)
-
-
-def _choose_for_arrays(column: Column, default: Rule | None) -> Rule:
-    values = column.examples
+    if kind is not Kind.NUMERIC:
+        if kind in (Kind.TEXT, Kind.TEXT_LIST):
+            return _KEEP
+        raise no_rule(column)
+    if column.types <= _SCALARS:
+        return _STACK
     if isinstance(values[0], np.ndarray) and all(map(is_text_array, values)):
         return _KEEP
-    is_array = getattr(values[0], "ndim", 0)
-    if not is_array and not any(map(has_axes, values)):
+    if not getattr(values[0], "ndim", 0) and not any(map(has_axes, values)):
         return _STACK
-    if default is not None:
-        if default._takes_one_field:
-            _check_is_only_field(column, default)
-        return (
-            for_field(column, default)
-            if isinstance(default, Pad) and is_built_in(default)
-            else default
-        )
-    return for_field(column, _PAD) if _has_one_axis(values) else _STACK
+    if default is None:
+        default = _PAD if _has_one_axis(values) else _STACK
+    if default._takes_one_field:
+        _check_is_only_field(column, default)
+    if holds_labels(column.path) and isinstance(default, Pad):
+        return for_labels(column, default)
+    return default
 
 
 def _check_is_only_field(column: Column, default: Rule) -> None:
@@ -254,11 +230,13 @@ def apply_rule(column: Column) -> Any:
     """The batched value of a column that has a rule."""
     rule = column.context.rules[column.path]
     try:
-        if type(rule) is Stack:
-            first = column.examples[0]
-            if isinstance(first, Tensor) and first.layout in SPARSE_LAYOUTS:
-                return stack_sparse(field_of(column), rule)
-        return rule._run(column)
+        if type(rule) is not Stack:
+            return rule._run(column)
+        first = column.examples[0]
+        if isinstance(first, Tensor) and first.layout in SPARSE_LAYOUTS:
+            return stack_sparse(field_of(column), rule)
+        # This validates as it copies, which is quicker than validating first.
+        return field_of(column, rule).stack()
     except CollateError:
         raise
     except Exception as error:
@@ -284,8 +262,7 @@ def build(
         raise column.make_error(
             CollateError,
             f"a {type(model).__name__} could not be made to hold the batch ({error!r})",
-            (),
-            Remedy.KEEP,
+            infer=True,
             advice="Return a plain dict or tuple from the dataset.",
         ) from error
     if type(model) not in _PLAIN:
@@ -303,31 +280,21 @@ def carry_attributes(
     found = [container.attributes(v) if type(v) is type(batch) else {} for v in column.values]
     for name in dict.fromkeys(name for attributes in found for name in attributes):
         values: list[Any] = [attributes.get(name) for attributes in found]
-        if not _is_derived(container, batch, name, values[0]):
-            _carry(column, container, batch, name, values, arrange)
-
-
-def _carry(
-    column: Column,
-    container: Container,
-    batch: Batch,
-    name: str,
-    values: list[Any],
-    arrange: Arrange,
-) -> None:
-    always = container.is_always_per_sample(name)
-    if not always and all(equal(values[0], value) for value in values):
-        container.set_attribute(batch, name, values[0])
-    elif _is_sendable(values):
-        container.set_per_sample(batch, name, arrange(values))
-        if not always:
-            column.warn(
-                f"the attribute {name!r:.60} differs between samples, so this batch has a "
-                "list of them in its place. Make it a key, to get a list in every batch"
-            )
-    else:
-        container.set_attribute(batch, name, None)
-        column.warn(f"the attribute {name!r:.60} does not pickle, so a worker sends None for it")
+        if _is_derived(container, batch, name, values[0]):
+            continue
+        may_be_shared = not container.is_always_per_sample(name)
+        if may_be_shared and all(equal(values[0], value) for value in values):
+            container.set_attribute(batch, name, values[0])
+        elif not _is_sendable(values):
+            container.set_attribute(batch, name, None)
+            column.warn(f"the attribute {name!r:.60} does not pickle, so a worker sends None")
+        else:
+            container.set_per_sample(batch, name, arrange(values))
+            if may_be_shared:
+                column.warn(
+                    f"the attribute {name!r:.60} differs between samples, so this batch has a "
+                    "list of them in its place. Make it a key, to get a list in every batch"
+                )
 
 
 def _is_derived(container: Container, batch: Batch, name: str, first: Any) -> bool:
@@ -361,7 +328,7 @@ def call_with_context(
 def _crashed(column: Column, name: str, error: Exception) -> CollateError:
     """Wrap any exception, since a StopIteration would silently end the epoch."""
     reason = f"{name} raised {type(error).__name__}: {error}"
-    return column.make_error(CollateError, reason, (), Remedy.KEEP)
+    return column.make_error(CollateError, reason, fixes=_TO_KEEP)
 
 
 def different_keys(column: Column, optional: Collection[Hashable]) -> CollateError:
@@ -384,43 +351,34 @@ def different_keys(column: Column, optional: Collection[Hashable]) -> CollateErr
             f"{column.share(count)} keys {listed(usual_keys) or '(none)'}",
             *column.describe_samples(odd, difference),
         ],
-        Remedy.MAYBE,
-        Remedy.KEEP,
-        Remedy.SCAN,
+        infer=True,
     )
 
 
 def different_types(column: Column, traits: Sequence[Hashable]) -> CollateError:
+    if type(None) in column.types:
+        return has_none(column)
     shown = [type_name(value) for value in column.values]
-    remedies = (Remedy.MAYBE, Remedy.EACH, Remedy.KEEP)
-    return column.mismatch(
-        StructureMismatchError, "the type differs", "type", traits, shown, *remedies
-    )
+    return column.mismatch(StructureMismatchError, "the type differs", "type", traits, shown)
 
 
 def no_rule(column: Column) -> CollateError:
     values = column.values
-    fixes = {"To batch sparse rows": Sparse()} if is_sparse(values[0]) else {}
+    if type(None) in column.types:
+        return has_none(column)
+    fixes: dict[str, Rule] = {}
+    if is_sparse(values[0]):
+        fixes["To batch sparse rows"] = Sparse()
     if is_array_like(values[0]):
-        fixes = {"To read them as arrays": _STACK}  # type: ignore[dict-item]
+        fixes["To read them as arrays"] = _STACK
     named = max(values, key=lambda value: not isinstance(value, list) or bool(value))
     reason = f"there is no rule for values of type {type_name(named)}"
-    remedies = (Remedy.MAYBE, Remedy.EACH, Remedy.KEEP)
-    return column.make_error(CollateError, reason, (), *remedies, fixes=fixes)
+    return column.make_error(CollateError, reason, fixes=fixes, infer=True)
 
 
 def too_deep(column: Column) -> CollateError:
-    context, paths = column.context, (column.path[:end] for end in range(len(column.path) + 1))
-    chain = [
-        Column(path, context.values[path], context) for path in paths if path in context.values
-    ]
-    for position in range(len(column.values)):
-        seen = set()
-        for link in chain:
-            if id(link.values[position]) in seen:
-                lines = link.describe_samples([position], lambda _: "contains itself")
-                reason = "it refers back to its own parent"
-                return link.make_error(CollateError, reason, lines, Remedy.KEEP)
-            seen.add(id(link.values[position]))
-    reason = f"containers are nested more than {MAX_DEPTH} deep"
-    return chain[min(1, len(chain) - 1)].make_error(CollateError, reason, (), Remedy.KEEP)
+    """An error about the outermost field on the way to this column."""
+    path = column.path[: len(column.context.base) + 1]
+    field = Column(path, column.context.values.get(path, column.values), column.context)
+    reason = f"it contains itself, or its containers are nested more than {MAX_DEPTH} deep"
+    return field.make_error(CollateError, reason, fixes=_TO_KEEP)

@@ -1,6 +1,6 @@
 """Infer rules, with explicit shapes and dtypes, that accept a batch's values."""
 
-import contextlib
+import dataclasses
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -15,8 +15,8 @@ from padcollate.collate.rules.maybe import Maybe
 from padcollate.collate.rules.nesting import NestingRule, takes_whole
 from padcollate.collate.ruleset import RuleSet, is_optional
 from padcollate.errors import CollateError
-from padcollate.fields.arrays import KEEP_EXACT, Arrays, ArraySpec
-from padcollate.fields.column import Column, Context, Fault
+from padcollate.fields.arrays import KEEP_EXACT, NO_OPTIONS, ArrayOptions, Arrays, free_dims
+from padcollate.fields.column import Column, Context
 from padcollate.fields.field import validate_arrays
 from padcollate.structure.kinds import CONTAINERS, Kind, is_array_like, kind_of
 from padcollate.structure.walk import FieldPath, exact_names, loose_columns
@@ -29,30 +29,32 @@ _DEEPEST = 7
 _MOST_FIELDS = 40
 
 
-def as_arrays(values: Sequence[Any], rule: Rule | None = None) -> Arrays | None:
+def as_arrays(values: Sequence[Any], rule: Any = None) -> Arrays | None:
     """The values as `rule` would read them, or None if it would refuse them.
 
-    Where it would round Python's floats, they have the dtype that keeps them.
+    Where it would round Python's numbers, they have the dtype that keeps them.
     """
-    faults: list[Fault] = []
-    context = Context(values, warn=lambda text, fault: faults.append(fault))
-    column = Column((), values, context)
-    spec = ArraySpec.of(rule if isinstance(rule, ArrayRule) else None)
-    arrays = None
+    context = Context(values)
+    options = rule if isinstance(rule, ArrayOptions) else NO_OPTIONS
     try:
-        arrays = validate_arrays(column, spec)
+        return validate_arrays(Column((), values, context), options)
     except CollateError as error:
-        faults.append(context.faults.pop(error, Fault(column)))
-    if faults and KEEP_EXACT in faults[-1].fixes:
-        with contextlib.suppress(CollateError):
-            return validate_arrays(column, spec._replace(**faults[-1].fixes[KEEP_EXACT]))
-    return arrays
+        fault = context.faults.pop(error, None)
+    exact = fault and fault.fixes.get(KEEP_EXACT)
+    if exact and options.dtype is None:
+        return as_arrays(values, with_options(options, exact))
+    return None
 
 
 def with_explicit_shapes(rule: Rule, values: Sequence[Any], root: bool, trail: Trail = ()) -> Rule:
     """`rule`, with the shape and dtype of these values wherever it has none."""
     if isinstance(rule, NestingRule):
-        return _with_explicit_inner_shapes(rule, values, root or not is_optional(rule), trail)
+        contents = rule._contents(values)
+        root = root or not is_optional(rule)
+        routes, default = rule._rules
+        if not routes and default is not None and takes_whole(default, contents, root):
+            routes = (Route((), (), default),)
+        return _nested(rule, contents, RuleSet(routes, default), root, trail) if contents else rule
     if not isinstance(rule, ArrayRule) or (arrays := as_arrays(values, rule)) is None:
         return rule
     shape = rule.shape
@@ -62,25 +64,13 @@ def with_explicit_shapes(rule: Rule, values: Sequence[Any], root: bool, trail: T
     return with_options(rule, {"dtype": arrays.dtype, "shape": shape}) or rule
 
 
-def _with_explicit_inner_shapes(
-    rule: NestingRule, values: Sequence[Any], root: bool, trail: Trail
-) -> Rule:
-    contents = rule._contents(values)
-    if not contents:
-        return rule
-    routes, default = rule._rules
-    if not routes and default is not None and takes_whole(default, contents, root):
-        routes = (Route((), (), default),)
-    return _nested(rule, contents, RuleSet(routes, default), root, trail)
-
-
 def _free_axes(rule: ArrayRule, arrays: Arrays) -> set[int]:
     """The axes that vary or are empty, and those that the rule pads or joins."""
     free = set(arrays.varying()) | {axis for axis, size in enumerate(arrays.shape(0)) if not size}
     leaves_dim_open = getattr(rule, "dim", 0) is None
     if isinstance(rule, Stack) or not arrays.rank or (leaves_dim_open and free):
         return free
-    return free | {dim % arrays.rank for dim in ArraySpec.of(rule).dims() if isinstance(dim, int)}
+    return free | {dim % arrays.rank for dim in free_dims(rule) if isinstance(dim, int)}
 
 
 def as_maybe(values: Sequence[Any], rules: RuleSet, root: bool, trail: Trail = ()) -> Rule:
@@ -90,10 +80,9 @@ def as_maybe(values: Sequence[Any], rules: RuleSet, root: bool, trail: Trail = (
         named = rules.own_rule()
         return Maybe(Keep() if named is None else named)
     maybe = _nested(Maybe(), present, rules, root, trail)
-    if isinstance(maybe.rule, Stack) and label_options(trail, maybe.rule.dtype) == {
-        "value": IGNORED
-    }:
-        return Maybe(maybe.rule, fill=IGNORED)
+    inner = maybe.rule
+    if isinstance(inner, Stack) and label_options(trail, inner.dtype) == {"value": IGNORED}:
+        return Maybe(inner, fill=IGNORED)
     return maybe
 
 
@@ -132,25 +121,13 @@ def _fields(
     elif (columns := _columns(values, root)) is None:
         yield path, _guess(values, rules, root, trail)
     else:
-        yield from _inner_fields(path, columns, isinstance(values[0], list | tuple), rules, trail)
-
-
-def _inner_fields(
-    path: FieldPath,
-    columns: dict[Hashable, list[Any]],
-    is_sequence: bool,
-    rules: RuleSet,
-    trail: Trail,
-) -> Iterator[tuple[FieldPath, Rule]]:
-    steps = [step(route, columns, is_sequence) for route in rules.routes]
-    for key, column in columns.items():
-        routes = tuple(found[1] for found in steps if found and found[0] == key)
-        yield from _fields(
-            (*path, key), column, RuleSet(routes, rules.default), False, (*trail, key)
-        )
-    for route, found in zip(rules.routes, steps):
-        if found is None:  # a Maybe for a key that none of these has
-            yield (*path, *route.literal_path()), route.rule
+        steps = [step(r, columns, isinstance(values[0], list | tuple)) for r in rules.routes]
+        for key, column in columns.items():
+            inner = rules._replace(routes=tuple(s[1] for s in steps if s and s[0] == key))
+            yield from _fields((*path, key), column, inner, False, (*trail, key))
+        for route, found in zip(rules.routes, steps):
+            if found is None:  # a Maybe for a key that none of these has
+                yield (*path, *route.literal_path()), route.rule
 
 
 def _refuses_none(rule: Rule) -> bool:
@@ -186,9 +163,11 @@ def _guess(values: Sequence[Any], rules: RuleSet, root: bool, trail: Trail) -> R
 def _rule_for(arrays: Arrays, default: Rule | None, trail: Trail) -> Rule:
     if not arrays.rank:
         return Stack()
-    if default is not None and not isinstance(default, Stack):
-        return default
     varies = arrays.varying() or not all(map(all, arrays.sizes))
-    if varies or (default is None and arrays.rank == 1):
-        return Pad(**label_options(trail, arrays.dtype))
-    return default or Stack()
+    if default is None:
+        default = Pad() if varies or arrays.rank == 1 else Stack()
+    elif varies and isinstance(default, Stack):
+        default = Pad()
+    if isinstance(default, Pad) and default.value == 0:
+        return dataclasses.replace(default, **label_options(trail, arrays.dtype))
+    return default

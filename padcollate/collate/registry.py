@@ -17,12 +17,8 @@ AUTO = "auto"
 T = TypeVar("T", bound=Callable[..., Any])
 
 _rules: dict[str, Callable[..., Any]] = {}
-# The package whose import registers each built-in rule.
-_BUILT_IN = {
-    **dict.fromkeys(["bucket", "each", "keep", "maybe", "pack_rows"], "padcollate.collate"),
-    **dict.fromkeys(["pack_sequence", "pad", "ragged", "sparse", "stack"], "padcollate.collate"),
-    "audio_features": "padcollate.audio.features.pad_features",
-}
+# The built-in rules outside this folder, which are registered when their module is imported.
+_ELSEWHERE = {"audio_features": "padcollate.audio.features.pad_features"}
 
 
 def register(name: str, *, replace: bool = False) -> Callable[[T], T]:
@@ -41,11 +37,11 @@ def register(name: str, *, replace: bool = False) -> Callable[[T], T]:
         is_other_class = inspect.isclass(rule) and not issubclass(rule, Rule)
         if not callable(rule) or is_other_class:
             raise TypeError(f"Only a Rule subclass or a function can be a rule, not {rule!r}.")
-        ours = name in _BUILT_IN and str(rule.__module__).startswith(_BUILT_IN[name])
-        if name == AUTO or (name in _BUILT_IN and not ours):
-            raise CollateError(f"The rule name {name!r} is taken by padcollate. Choose another.")
         holder = _rules.get(name, rule)
-        if holder is not rule and not replace and not ours:
+        is_reserved = name == AUTO or name in _ELSEWHERE or _is_ours(holder)
+        if is_reserved and not _is_ours(rule):
+            raise CollateError(f"The rule name {name!r} is taken by padcollate. Choose another.")
+        if holder is not rule and not replace and not is_reserved:
             raise CollateError(
                 f"The rule name {name!r} is taken by {holder!r}. "
                 "Choose another, or pass replace=True."
@@ -59,15 +55,19 @@ def register(name: str, *, replace: bool = False) -> Callable[[T], T]:
     return add
 
 
+def _is_ours(rule: Any) -> bool:
+    return inspect.isclass(rule) and rule.__module__.startswith("padcollate.")
+
+
 def available() -> list[str]:
     """Return the sorted names of all rules, without importing any installed plug-in."""
     offered = metadata.entry_points(group=ENTRY_POINT_GROUP).names
-    return sorted({*_rules, *_BUILT_IN, *offered})
+    return sorted({*_rules, *_ELSEWHERE, *offered})
 
 
 def lookup(name: str) -> Callable[..., Any]:
-    if name not in _rules and name in _BUILT_IN:
-        importlib.import_module(_BUILT_IN[name])
+    if name not in _rules and name in _ELSEWHERE:
+        importlib.import_module(_ELSEWHERE[name])
     if name not in _rules:
         _load_entry_point(name)
     return _rules[name]

@@ -1,7 +1,7 @@
 """Match the names in a dict of rules to the fields of a sample."""
 
 import difflib
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -16,7 +16,6 @@ from padcollate.structure.walk import (
     children,
     in_sample,
     leaves,
-    path_label,
     path_name,
     plain_key,
 )
@@ -76,53 +75,40 @@ def step(route: Route, keys: Collection[Hashable], indexed: bool) -> tuple[Hasha
     name, rest, rule = route
     if isinstance(rest, str) and rest in keys:
         return rest, Route(name, (), rule)
-    choices = list(_splits(rest))
-    for key, remainder in choices:
+    for key, remainder in _splits(rest):
         if key in keys:
             return key, Route(name, remainder, rule)
         if indexed and type(key) is int and -len(keys) <= key < len(keys):
             return list(keys)[key], Route(name, remainder, rule)
     spelled = {plain_key(key): key for key in keys if not isinstance(key, str | int)}
-    for key, remainder in choices:
+    for key, remainder in _splits(rest):
         if key in spelled:
             return spelled[key], Route(name, remainder, rule)
     return None
 
 
-def _splits(rest: FieldPath | str) -> Iterator[tuple[Hashable, FieldPath | str]]:
+def _splits(rest: FieldPath | str) -> list[tuple[Hashable, FieldPath | str]]:
+    """Each way to read a name as a first key and a remainder, with the longest key first."""
     if isinstance(rest, tuple):
-        yield rest[0], rest[1:]
-        return
+        return [(rest[0], rest[1:])]
     cuts = [i for i in reversed(range(len(rest) - 1)) if rest[i] == "."]
     parts: list[tuple[str, FieldPath | str]] = [(rest, ())]
     parts += [(rest[:i], rest[i + 1 :]) for i in cuts]
-    yield from parts
-    yield from ((int(key), more) for key, more in parts if key.removeprefix("-").isdecimal())
+    numbers = [(int(key), more) for key, more in parts if key.removeprefix("-").isdecimal()]
+    return [*parts, *numbers]
 
 
-def name_for(
-    path: FieldPath, samples: Sequence[Sample], rule: Rule, *, optional: bool = False
-) -> Hashable:
-    """The shortest Python literal that leads to the field at `path`."""
-    keys = tuple(map(plain_key, path))
+def name_for(path: FieldPath, samples: Sequence[Sample], rule: Rule, *, exact: bool) -> Hashable:
+    """The shortest name that leads to the field at `path`, as a Python literal if possible.
+
+    An `exact` name gives the same keys when there is no sample to match it with.
+    """
+    keys = tuple(key if exact and plain_key(key) != key else plain_key(key) for key in path)
     route = Route.start(path_name(keys), rule)
-    # A key that may be absent needs a name that is unambiguous without any sample.
-    is_clear = len(route.literal_path()) == len(path) or not optional
+    is_clear = not exact or route.literal_path() == path
     if is_clear and route.resolve(samples) == path:
         return route.name
     return keys
-
-
-def named_rule(column: Column, routes: Sequence[Route]) -> Rule | None:
-    """The rule that names this very field, if there is one."""
-    if not any(route.rest == () for route in routes):
-        return None
-    if len(routes) > 1:
-        raise CollateError(
-            f"The rules for {routes[0].name!r} and {routes[1].name!r} both apply to "
-            f"{path_label(column.path)}. A named field is handed whole to its rule, so keep one."
-        )
-    return routes[0].rule
 
 
 def onward(
@@ -136,16 +122,6 @@ def onward(
             raise unmatched(route, context)
         by_key.setdefault(found[0], []).append(found[1])
     return by_key
-
-
-def unmatched(route: Route, context: Context) -> CollateError:
-    error = _no_such_field(route.name, context.first_sample, context.noun)
-    if route.rule._is_optional and isinstance(route.rest, str) and "." in route.rest:
-        return CollateError(
-            f"{error} If {route.rest!r:.80} is one key that may be absent, name it by a tuple: "
-            f"({route.rest!r:.80},). If its parent may be absent, give the parent the Maybe."
-        )
-    return error
 
 
 def optional_keys(column: Column, container: Container, routes: Sequence[Route]) -> list[Hashable]:
@@ -166,32 +142,35 @@ def optional_keys(column: Column, container: Container, routes: Sequence[Route])
 
 
 def _warn_of_typo(column: Column, absent: Hashable, unnamed: Collection[Hashable]) -> None:
-    def letters(key: Hashable) -> list[str]:
-        return sorted(filter(str.isalpha, str(key).lower().rstrip("s"))) + [
-            c for c in str(key) if c.isdigit()
-        ]
-
     for key in unnamed:
-        if isinstance(key, str) and letters(key) == letters(absent):
+        if isinstance(key, str) and _letters(key) == _letters(str(absent)):
             column.warn(
                 f"no sample of this batch has {absent!r:.60}, which Maybe allows, but some have "
                 f"{key!r:.60}. Correct the name, or give {key!r:.60} a rule if it is another field"
             )
 
 
-def _no_such_field(name: Hashable, sample: Sample, noun: str) -> CollateError:
-    shown = shortened(repr(name), 120)
+def _letters(name: str) -> list[str]:
+    """What stays the same if letters are swapped, or the case, separators or a plural differ."""
+    return [*sorted(filter(str.isalpha, name.lower().rstrip("s"))), *filter(str.isdigit, name)]
+
+
+def unmatched(route: Route, context: Context) -> CollateError:
+    sample = context.first_sample
     names = [path_name(path) for path, _ in islice(leaves(sample), _SEARCHED)]
+    text = f"No field is named {shortened(repr(route.name), 120)}"
     if names == [()]:
         is_list = kind_of(sample) is Kind.OTHER and isinstance(sample, list)
-        example = "Each(Pad())" if noun == "item" or is_list else "Collate(Pad())"
-        return CollateError(
-            f"No field is named {shown}: each {noun} is a single value. "
-            f"Pass the rule by itself, as in {example}."
+        example = "Each(Pad())" if context.noun == "item" or is_list else "Collate(Pad())"
+        text += f": each {context.noun} is a single value. Pass the rule by itself, as in {example}"
+    else:
+        texts = [name[:200] for name in names if isinstance(name, str)]
+        nearest = difflib.get_close_matches(str(route.name)[:200], texts, n=1)
+        text += f". Did you mean {nearest[0]!r}?" if nearest else "."
+        text += f" The fields are: {listed(names, _LISTED) or _NO_FIELDS}"
+    if route.rule._is_optional and isinstance(route.rest, str) and "." in route.rest:
+        text += (
+            f". If {route.rest!r:.80} is one key that may be absent, name it by a tuple: "
+            f"({route.rest!r:.80},). If its parent may be absent, give the parent the Maybe"
         )
-    texts = [found[:200] for found in names if isinstance(found, str)]
-    nearest = difflib.get_close_matches(str(name)[:200], texts, n=1)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    return CollateError(
-        f"No field is named {shown}.{hint} The fields are: {listed(names, _LISTED) or _NO_FIELDS}."
-    )
+    return CollateError(f"{text}.")

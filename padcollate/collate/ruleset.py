@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from padcollate._util.formatting import literal
+from padcollate._util.formatting import call_code, literal
 from padcollate.collate import registry
 from padcollate.collate.registry import AUTO
 from padcollate.collate.routing import Route, name_for
@@ -52,41 +52,40 @@ class RuleSet(NamedTuple):
         """The rule that names the field which these routes have reached."""
         return next((route.rule for route in self.routes if route.rest == ()), None)
 
-    def arguments(self) -> list[str]:
-        """Code for the arguments that make this."""
+    def given(self) -> list[Rule]:
+        rules = [route.rule for route in self.routes]
+        return rules if self.default is None else [*rules, self.default]
+
+    def code(self, options: dict[str, Any], name: str = "Collate") -> str:
+        """Code for a `Collate`, an `Each` or a `Maybe` with these rules."""
         default = literal(AUTO) if self.default is None else self.default._code()
         if not self.routes:
-            return [] if self.default is None else [default]
-        named = f"{{{entries_code(self.named())}}}"
-        if default == "Stack()":
-            return [named]
-        return [named, f"default={default}"]
+            arguments = [] if self.default is None else [default]
+        else:
+            arguments = [f"{{{entries_code(self.named())}}}"]
+            if default != "Stack()":
+                arguments.append(f"default={default}")
+        return call_code(name, options, *arguments)
 
     def replaced(self, changes: Mapping[FieldPath, Rule], samples: Sequence[Sample]) -> RuleSet:
         """With these rules for these fields, in place of any for them or for their parts."""
-        located = {route.resolve(samples): route.rule for route in self.routes}
-        kept = {
-            path: rule
-            for path, rule in located.items()
-            if not any(path[: len(changed)] == changed for changed in changes)
-        }
-        names = {path: route.name for path, route in zip(located, self.routes)}
         routes = []
-        for path, rule in {**kept, **changes}.items():
-            given = names.get(path)
-            is_kept = type(given) in (str, int) and path not in changes
-            name = given if is_kept else name_for(path, samples, rule, optional=is_optional(rule))
-            routes.append(Route.start(name, rule))
+        for route in self.routes:
+            path = route.resolve(samples)
+            if not any(path[: len(changed)] == changed for changed in changes):
+                routes.append(route)
+        for path, rule in changes.items():
+            routes.append(Route.start(name_for(path, samples, rule, exact=is_optional(rule)), rule))
         return RuleSet(tuple(routes), self.default)
 
-    def below(self, path: FieldPath, samples: Sequence[Sample]) -> list[Route]:
-        """The routes that lead into `path`, with what is left of each from there."""
-        located = [(route.resolve(samples), route) for route in self.routes]
-        return [
-            Route(route.name, found[len(path) :], route.rule)
-            for found, route in located
-            if found[: len(path)] == path
-        ]
+    def below(self, path: FieldPath, samples: Sequence[Sample]) -> RuleSet:
+        """Only the routes that lead into `path`, with what is left of each from there."""
+        routes = []
+        for route in self.routes:
+            found = route.resolve(samples)
+            if found[: len(path)] == path:
+                routes.append(route._replace(rest=found[len(path) :]))
+        return RuleSet(tuple(routes), self.default)
 
 
 def _flattened(rules: Mapping[Any, Any]) -> Iterator[tuple[Hashable, Any]]:

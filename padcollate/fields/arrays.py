@@ -6,13 +6,14 @@ Values of one plain type take a fast path for that type, which returns None if a
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
-import struct
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ from padcollate.errors import (
     ShapeMismatchError,
 )
 from padcollate.fields import dtypes, python_numbers
-from padcollate.fields.column import Column, Remedy
+from padcollate.fields.column import Column
 from padcollate.memory.allocate import CPU, allocate, scratch
 from padcollate.memory.views import write_bytes
 from padcollate.structure.gathered import GatheredArrays
@@ -45,35 +46,32 @@ _SHORT_SAMPLE = 128
 FEW_SAMPLES = 24
 
 KEEP_EXACT = "To keep them exact"
-_ROUNDS = "float32 rounds some Python numbers by more than 0.5"
 
 _PYTHON_NUMBERS = {int, float, bool, complex}
-_INTS, _FLOATS = {int}, {float}
 _TENSORS = {Tensor}
 _DTYPE = operator.attrgetter("dtype")
 _SHAPE = operator.attrgetter("shape")
 _SIZE = operator.attrgetter("size")
 
 
-class ArraySpec(NamedTuple):
+@dataclass(frozen=True, kw_only=True, repr=False)
+class ArrayOptions:
     """The options of an `ArrayRule` that say how its values are read."""
 
     dtype: torch.dtype | None = None
     shape: Pattern | None = None
-    none: str = "error"
-    dim: Any = None
+    none: Literal["error", "empty"] = "error"
 
-    @classmethod
-    def of(cls, rule: Any) -> ArraySpec:
-        if rule is None:
-            return cls()
-        return cls(rule.dtype, rule.shape, rule.none, getattr(rule, "dim", None))
 
-    def dims(self) -> tuple[int, ...]:
-        """The axes that may vary: those in a `dim` option, else those that `shape` marks."""
-        if self.dim is not None:
-            return self.dim if isinstance(self.dim, tuple) else (self.dim,)
-        return marked_axes(self.shape) or (0,)
+NO_OPTIONS = ArrayOptions()
+
+
+def free_dims(options: ArrayOptions) -> tuple[int, ...]:
+    """The axes that may vary: those in a rule's `dim` option, else those that `shape` marks."""
+    dim = getattr(options, "dim", None)
+    if dim is None:
+        return marked_axes(options.shape) or (0,)
+    return dim if isinstance(dim, tuple) else (dim,)
 
 
 def marked_axes(shape: Pattern | None) -> tuple[int, ...]:
@@ -136,8 +134,6 @@ class Arrays:
                 "shape",
                 self.shapes(odd),
                 [str(list(shape)) for shape in self.shapes()],
-                Remedy.PAD,
-                Remedy.EACH,
                 advice=advice if free else None,
             )
 
@@ -207,8 +203,8 @@ class Arrays:
             self.column.describe_samples(
                 positions, lambda _: f"has values that {target} cannot hold"
             ),
-            *([] if exact else [Remedy.KEEP]),
             fixes={"To keep every value": {"dtype": exact}} if exact else None,
+            infer=exact is None,
         )
 
 
@@ -248,33 +244,38 @@ def suggested_dim(axes: Sequence[int], rank: int) -> int | tuple[int, ...]:
     return ordered[0] if len(ordered) == 1 else tuple(ordered)
 
 
-def read_plain(column: Column, spec: ArraySpec) -> Arrays | None:
+def read_plain(column: Column, options: ArrayOptions) -> Arrays | None:
     """The values as `Arrays`, if all have one plain type and nothing about them is unusual."""
     if column.gathered is not None:
-        if arrays := _gathered(column, column.gathered, spec):
+        if arrays := _gathered(column, column.gathered, options):
             return arrays
         column = Column(column.path, list(column.values), column.context)
     types = column.types
     if types == {Tensor}:
-        return _tensors(column, spec)
+        return _tensors(column, options)
     if types == {np.ndarray}:
-        return _ndarrays(column, spec)
+        return _ndarrays(column, options)
     if types == {list}:
-        return _lists(column, spec)
-    return _numbers(column, spec) if types <= _PYTHON_NUMBERS else None
+        return _lists(column, options)
+    if types <= _PYTHON_NUMBERS:
+        # As one row, in which a number that fails has no position of its own.
+        with contextlib.suppress(python_numbers.NotNumbers):
+            exact = python_numbers.read([list(column.values)], options.dtype, single=False)
+            return _from_numbers(column, options, [], exact)
+    return None
 
 
-def _gathered(column: Column, values: GatheredArrays, spec: ArraySpec) -> Arrays | None:
+def _gathered(column: Column, values: GatheredArrays, options: ArrayOptions) -> Arrays | None:
     """None if there may be anything to warn of or refuse, which needs the values themselves."""
-    only_first_axis_varies = spec.dims() in ((0,), (-len(values.sizes),))
+    only_first_axis_varies = free_dims(options) in ((0,), (-len(values.sizes),))
     if is_transforming() or (values.has_blanks and not only_first_axis_varies):
         return None
-    target = spec.dtype or values.dtype
-    if _is_widening(values.stored, target):
+    target = options.dtype or values.dtype
+    if is_widening(values.stored, target):
         return _Unread(column, values, target)
     exact = _joined(values, values.stored)
     flat = dtypes.cast(exact, target)
-    if flat is None or (spec.dtype is None and ((flat - exact).abs() > 0.5).any()):
+    if flat is None or (options.dtype is None and ((flat - exact).abs() > 0.5).any()):
         return None
     return Arrays(column, values.sizes.tolist(), target, flat=flat)
 
@@ -284,7 +285,7 @@ def _joined(values: GatheredArrays, dtype: torch.dtype) -> Tensor:
 
 
 @functools.cache
-def _is_widening(stored: torch.dtype, target: torch.dtype) -> bool:
+def is_widening(stored: torch.dtype, target: torch.dtype) -> bool:
     """Whether NumPy can make the cast, and no value can fail it."""
     try:
         return stored is target or np.can_cast(dtypes.name(stored), dtypes.name(target))
@@ -292,11 +293,11 @@ def _is_widening(stored: torch.dtype, target: torch.dtype) -> bool:
         return False
 
 
-def _tensors(column: Column, spec: ArraySpec) -> Arrays | None:
+def _tensors(column: Column, options: ArrayOptions) -> Arrays | None:
     values = column.values
     dtype, rank, strided = values[0].dtype, values[0].ndim, torch.strided
-    may_join = len(values) > FEW_SAMPLES and spec.dims() in ((0,), (-rank,))
-    if may_join and (joined := _joined_tensors(column, spec.dtype)):
+    may_join = len(values) > FEW_SAMPLES and free_dims(options) in ((0,), (-rank,))
+    if may_join and (joined := _joined_tensors(column, options.dtype)):
         return joined
     for value in values:
         if (
@@ -312,15 +313,16 @@ def _tensors(column: Column, spec: ArraySpec) -> Arrays | None:
         shapes = list(map(_SHAPE, values))
     except RuntimeError:  # nested tensors have none
         return None
-    return _of_one_dtype(column, spec, shapes, dtype)
+    return _of_one_dtype(column, options, shapes, dtype)
 
 
 def _joined_tensors(column: Column, dtype: torch.dtype | None) -> Arrays | None:
     """Join small tensors that differ on their first axis at most."""
     values = column.values
-    if not _may_be_small(values[0]) or not _look_plain(column, dtype):
-        return None
     first = values[0]
+    may_be_small = first.ndim > 0 and 0 < first.numel() * first.itemsize <= 4 * SMALL_SAMPLE
+    if not may_be_small or not look_plain(column, dtype):
+        return None
     counts = list(map(Tensor.numel, values))
     total, rest = sum(counts), first.shape[1:]
     if total * first.itemsize > SMALL_SAMPLE * len(values):
@@ -344,11 +346,7 @@ def _row_sizes(counts: list[int], row: torch.Size) -> Sizes:
     return [[count // in_row for count in counts], *([size] * len(counts) for size in row)]
 
 
-def _may_be_small(first: Tensor) -> bool:
-    return first.ndim > 0 and 0 < first.numel() * first.itemsize <= 4 * SMALL_SAMPLE
-
-
-def _look_plain(column: Column, dtype: torch.dtype | None) -> bool:
+def look_plain(column: Column, dtype: torch.dtype | None) -> bool:
     """Whether these seem to be dense CPU tensors of one dtype.
 
     Reading one attribute of every tensor costs half as much as joining small ones, and full
@@ -365,124 +363,53 @@ def _look_plain(column: Column, dtype: torch.dtype | None) -> bool:
     return matching == len(values) and not first.is_quantized
 
 
-def _ndarrays(column: Column, spec: ArraySpec) -> Arrays | None:
+def _ndarrays(column: Column, options: ArrayOptions) -> Arrays | None:
     values = column.values
     dtype = dtypes.from_numpy(values[0].dtype)
     if dtype is None or len({value.dtype for value in values}) > 1:
         return None
-    return _of_one_dtype(column, spec, [value.shape for value in values], dtype)
+    return _of_one_dtype(column, options, [value.shape for value in values], dtype)
 
 
 def _of_one_dtype(
-    column: Column, spec: ArraySpec, shapes: Sequence[Sequence[int]], dtype: torch.dtype
+    column: Column, options: ArrayOptions, shapes: Sequence[Sequence[int]], dtype: torch.dtype
 ) -> Arrays | None:
     try:
         sizes = sizes_of(shapes)
     except ValueError:
         return None
-    target, pieces = spec.dtype or dtype, list(column.values)
+    target, pieces = options.dtype or dtype, list(column.values)
     return Arrays(column, sizes, target, pieces=pieces, needs_cast=target is not dtype)
 
 
-def _lists(column: Column, spec: ArraySpec) -> Arrays | None:
+def _lists(column: Column, options: ArrayOptions) -> Arrays | None:
     values = column.values
-    exact = python_numbers.read_integers(values) if any(values) else None
-    if exact is not None:
-        _warn_if_rounded(column, exact, spec)
-        sizes: Sizes = [list(map(len, values))]
-    else:
-        shapes, rows = zip(*map(python_numbers.flatten, values, range(len(values))))
-        if len(set(map(len, shapes))) > 1 or not any(rows):
-            return None
-        sizes, exact = sizes_of(shapes), read_numbers(column, rows, spec, single=True)
-    flat = dtypes.cast(exact, spec.dtype or exact.dtype)
-    if flat is None or (spec.shape is not None and len(sizes) != len(spec.shape)):
+    if not any(values):
+        return None
+    if (integers := python_numbers.read_integers(values)) is not None:
+        return _from_numbers(column, options, [list(map(len, values))], integers)
+    shapes, rows = zip(*map(python_numbers.flatten, values, range(len(values))))
+    if len(set(map(len, shapes))) > 1 or not any(rows):
+        return None
+    exact = python_numbers.read(rows, options.dtype, single=True)
+    return _from_numbers(column, options, sizes_of(shapes), exact)
+
+
+def _from_numbers(
+    column: Column, options: ArrayOptions, sizes: Sizes, exact: Tensor
+) -> Arrays | None:
+    warn_if_rounded(column, exact, options.dtype)
+    flat = dtypes.cast(exact, options.dtype or exact.dtype)
+    if flat is None or (options.shape is not None and len(sizes) != len(options.shape)):
         return None
     return Arrays(column, sizes, flat.dtype, flat=flat)
 
 
-def _numbers(column: Column, spec: ArraySpec) -> Arrays | None:
-    try:
-        exact = read_numbers(column, [list(column.values)], spec, single=False)
-    except python_numbers.NotNumbers:
-        return None
-    flat = dtypes.cast(exact, spec.dtype or exact.dtype)
-    if flat is None:
-        return None
-    return Arrays(column, [], flat.dtype, flat=flat)
-
-
-def read_numbers(column: Column, rows: Any, spec: ArraySpec, *, single: bool) -> Tensor:
-    try:
-        flat = python_numbers.read(rows, spec.dtype, single=single)
-    except python_numbers.Rounded as error:
-        fact = error.fact
-        raise column.make_error(
-            DtypeMismatchError,
-            _ROUNDS,
-            column.describe_samples([error.position], lambda _: fact),
-            advice=f"Give its rule dtype={error.wider}, or dtype=torch.float32 to round them.",
-            fixes={KEEP_EXACT: {"dtype": error.wider}},
-        ) from None
-    _warn_if_rounded(column, flat, spec)
-    return flat
-
-
-def _warn_if_rounded(column: Column, flat: Tensor, spec: ArraySpec) -> None:
-    # Inside `Each` and `Maybe`, a dtype may have been given only for the sake of empty batches.
-    if column.context.outer is not None and spec.dtype is torch.float32 and not flat.is_complex():
-        moved = (flat.float().double() - flat.double()).abs()
-        if ((moved > 0.5) & moved.isfinite()).any():
-            column.warn(_ROUNDS, {KEEP_EXACT: {"dtype": torch.float64}})
-
-
-def stack_quickly(column: Column, rule: Any) -> Tensor | None:
-    """Stack values that need no separate validation, or return None for any others."""
-    dtype, shape = (None, None) if rule is None else (rule.dtype, rule.shape)
-    values, types = column.values, column.types
-    if column.gathered is not None:
-        if shape is None:
-            return _stack_gathered(column, column.gathered, dtype)
-        return None
-    if types in (_INTS, _FLOATS):
-        return None if shape else _stack_numbers(column, dtype)
-    if shape is None or (
-        types == {Tensor} and not values[0].is_nested and values[0].shape == shape
-    ):
-        return _stack_tensors(column, dtype)
-    return None
-
-
-def _stack_numbers(column: Column, dtype: torch.dtype | None) -> Tensor | None:
-    """Stack Python ints as int64 or floats as float64, or return None if one does not fit."""
-    values = column.values
-    own, code = (torch.int64, "q") if column.types == _INTS else (torch.float64, "d")
-    if dtype not in (None, own):
-        return None
-    try:
-        packed = python_numbers.packer(len(values), code)(*values)
-    except struct.error:
-        return None
-    return write_bytes(column.allocate((len(values),), own), packed)
-
-
-def _stack_gathered(
-    column: Column, values: GatheredArrays, dtype: torch.dtype | None
-) -> Tensor | None:
-    """Stack a column whose rows all have one shape, or return None for any other."""
-    target = dtype or values.dtype
-    if values.shape is None or not _is_widening(values.stored, target) or is_transforming():
-        return None
-    return values.write(column.allocate((len(values), *values.shape), target))
-
-
-def _stack_tensors(column: Column, dtype: torch.dtype | None) -> Tensor | None:
-    values = column.values
-    first = values[0]
-    if not _look_plain(column, dtype) or first.nbytes * len(values) > column.context.max_bytes:
-        return None
-    out = column.allocate((len(values), *first.shape), first.dtype)
-    try:
-        return torch.stack(values, out=out)  # type: ignore[arg-type]
-    except RuntimeError:  # also for a tensor that needs gradients
-        return None
+def warn_if_rounded(column: Column, flat: Tensor, wanted: torch.dtype | None) -> None:
+    """Inside `Each` and `Maybe`, float32 may have been asked for only because of empty batches."""
+    if column.context.outer is None or wanted is not torch.float32 or flat.is_complex():
+        return
+    moved = (flat.float().double() - flat.double()).abs()
+    if ((moved > 0.5) & moved.isfinite()).any():
+        fact = "float32 rounds some Python numbers by more than 0.5"
+        column.warn(fact, {KEEP_EXACT: {"dtype": torch.float64}})

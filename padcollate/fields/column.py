@@ -6,6 +6,7 @@ started the batch knows the user's rules, and adds the fixes as the error passes
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import math
 import operator
@@ -13,7 +14,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -149,16 +150,17 @@ class Column:
         kind: type[CollateError],
         reason: str,
         lines: Sequence[SampleLine] = (),
-        *remedies: Remedy,
+        *,
         advice: Advice | None = None,
         fixes: Mapping[str, Any] | None = None,
+        infer: bool = False,
     ) -> CollateError:
-        """Build an error about this field, and record what might fix it."""
+        """Build an error about this field. `fixes` and `infer` are as in `Fault`."""
         verb = getattr(self.rule, "_verb", "collate")
         reason = shortened(reason.rstrip("."), WIDEST_LINE)
         headline = f"cannot {verb} {path_label(self.path)}: {reason}."
         error = Explanation(headline, lines, [advice] if advice else []).as_error(kind)
-        self.context.faults[error] = Fault(self, fixes or {}, remedies)
+        self.context.faults[error] = Fault(self, fixes or {}, infer)
         return error
 
     def mismatch(
@@ -168,9 +170,10 @@ class Column:
         noun: str,
         traits: Sequence[Hashable | None],
         shown: Sequence[str] | None = None,
-        *remedies: Remedy,
+        *,
         advice: str | None = None,
         fixes: Mapping[str, Any] | None = None,
+        infer: bool = True,
     ) -> CollateError:
         """Build an error that names the samples whose trait is not the most common one.
 
@@ -184,18 +187,15 @@ class Column:
         lines: list[SampleLine] = [f"{self.share(count)} {noun} {like}{agreeing[0]}"]
         lines += self.describe_samples(odd, lambda position: f"has {texts[position]}")
         reason += f" between {self.context.noun}s"
-        return self.make_error(
-            kind, reason, lines, *remedies, Remedy.SCAN, advice=advice, fixes=fixes
-        )
+        return self.make_error(kind, reason, lines, advice=advice, fixes=fixes, infer=infer)
 
     def share(self, count: int) -> str:
         verb = "has" if count == 1 else "have"
         return f"{count} of {len(self.values)} {self.context.noun}s {verb}"
 
-    def warn(self, fact: str, fixes: Mapping[str, Any] | None = None, *remedies: Remedy) -> None:
+    def warn(self, fact: str, fixes: Mapping[str, Any] | None = None) -> None:
         """Warn about this field. It names no sample, so that Python shows it only once."""
-        fault = Fault(self, fixes or {}, remedies)
-        self.context.warn(f"In {path_label(self.path)}, {fact}.", fault)
+        self.context.warn(f"In {path_label(self.path)}, {fact}.", Fault(self, fixes or {}))
 
 
 def shape_of(value: Any) -> list[int]:
@@ -207,26 +207,16 @@ def shape_of(value: Any) -> list[int]:
     return [*shape, *getattr(value, "shape", ())]
 
 
-class Remedy(Enum):
-    """A kind of fix. The collate layer works out the actual rule to offer from the values."""
-
-    PAD = auto()
-    EACH = auto()
-    MAYBE = auto()
-    KEEP = auto()
-    # Add a shape and a dtype to the rules inside `Each` or `Maybe`.
-    EXPLICIT_SHAPES = auto()
-    # Show the call that finds every such sample.
-    SCAN = auto()
-
-
 class Fault(NamedTuple):
     """The column that an error or a warning is about, and what might fix it."""
 
     column: Column
     # By purpose: a rule, or a dict of changes to the options of the field's own rule.
     fixes: Mapping[str, Any] = {}
-    remedies: Sequence[Remedy] = ()
+    # Whether the values may suit another rule, which is then inferred from them.
+    infer: bool = False
+    # Whether an `Each` or a `Maybe` lacks the shapes and dtypes for a batch with no values.
+    needs_shapes: bool = False
     # The size of an output that `max_bytes` did not allow.
     needed_bytes: int | None = None
 
@@ -237,15 +227,10 @@ class OuterField(NamedTuple):
     column: Column
     # That `Each` or `Maybe`.
     rule: Any
-    # From a position among the contents to its sample, and its item number there if it has one.
-    locate: Callable[[int], tuple[int, int | None]]
-    # How many positions there are inside, and what they are called in messages.
-    size: int
-    noun: str
-    # Whether the contents count as whole samples, in which a list is a container of fields.
-    holds_samples: bool
-    # Whether the contents are one made-up value, in a batch that has none.
-    is_placeholder: bool = False
+    # How many of the contents come from each of the column's values.
+    counts: Sequence[int]
+    # Whether the contents are the items of lists, and not the values themselves.
+    has_items: bool
 
 
 def _warn_without_fixes(text: str, fault: Fault) -> None:
@@ -279,10 +264,10 @@ class Context:
         """The context of values that come from the samples at these positions."""
         return dataclasses.replace(self, positions=positions)
 
-    def inside(
-        self, outer: OuterField, contents: Sequence[Any], notes: dict[Hashable, Any]
-    ) -> Context:
+    def inside(self, outer: OuterField, contents: Sequence[Any]) -> Context:
         """The context of a new walk, over the contents of one of this context's fields."""
+        # Items line up with the items of other fields, not with samples, so their notes are apart.
+        notes = self.notes.setdefault(OuterField, {}) if outer.has_items else self.notes
         return Context(
             contents, self.max_bytes, self.warn, self.checks_made, self.faults, notes, outer=outer
         )
@@ -294,7 +279,7 @@ class Context:
 
     @property
     def noun(self) -> str:
-        return "sample" if self.outer is None else self.outer.noun
+        return "item" if self.outer is not None and self.outer.has_items else "sample"
 
     @property
     def first_sample(self) -> Sample:
@@ -302,10 +287,12 @@ class Context:
         return next((sample for sample in self.samples if sample is not None), None)
 
     def is_root(self, path: FieldPath) -> bool:
-        """Whether the values at `path` are whole samples."""
+        """Whether the values at `path` are whole samples or items, in which a list holds fields."""
         if self.outer is None:
             return not path
-        return self.outer.holds_samples and len(path) == len(self.base)
+        if len(path) > len(self.base):
+            return False
+        return self.outer.has_items or self.outer.column.context.is_root(path)
 
     def where(self, position: int) -> SampleLine:
         """Name the sample that the value at `position` came from."""
@@ -313,11 +300,12 @@ class Context:
             if self.positions is not None:
                 position = self.positions[position]
             return describe_sample(self.samples, position)
-        if self.outer.is_placeholder:
-            return "the placeholder for a batch with no values"
-        sample, item = self.outer.locate(position)
+        starts = [0, *accumulate(self.outer.counts)]
+        sample = bisect.bisect_right(starts, position, hi=len(starts) - 1) - 1
         line = self.outer.column.context.where(sample)
-        return line if item is None else extended(line, f", item {item}")
+        if self.outer.has_items:
+            return extended(line, f", item {position - starts[sample]}")
+        return line
 
     def nearest(self, path: FieldPath, keys: Sequence[Hashable]) -> Sequence[Any] | None:
         """The values of the field with one of these keys that is beside `path`, or above it."""
@@ -328,4 +316,4 @@ class Context:
         outer = self.outer
         if outer is None or (above := outer.column.context.nearest(self.base, keys)) is None:
             return None
-        return [above[outer.locate(position)[0]] for position in range(outer.size)]
+        return [value for value, count in zip(above, outer.counts) for _ in range(count)]

@@ -15,8 +15,15 @@ from padcollate.errors import (
     StructureMismatchError,
 )
 from padcollate.fields import dtypes, python_numbers
-from padcollate.fields.arrays import Arrays, ArraySpec, Pattern, read_numbers, sizes_of
-from padcollate.fields.column import Column, Remedy
+from padcollate.fields.arrays import (
+    KEEP_EXACT,
+    ArrayOptions,
+    Arrays,
+    free_dims,
+    sizes_of,
+    warn_if_rounded,
+)
+from padcollate.fields.column import Column
 from padcollate.memory.allocate import CPU, in_worker
 from padcollate.structure.kinds import (
     Kind,
@@ -39,16 +46,16 @@ class _Numbers(NamedTuple):
     items: list[Any]
 
 
-def to_arrays(column: Column, spec: ArraySpec) -> Arrays:
+def to_arrays(column: Column, options: ArrayOptions) -> Arrays:
     """Read the values one by one, assuming nothing about them."""
-    pieces = _read_all(column, spec)
+    pieces = _read_all(column, options)
     _require_one_rank(column, pieces)
     device = _common_device(column, pieces)
     _refuse_gradients_in_worker(column, pieces)
-    dtype = spec.dtype or _common_dtype(column, pieces)
+    dtype = options.dtype or _common_dtype(column, pieces)
     present = [piece for piece in pieces if piece is not None]
     if len(present) < len(pieces):
-        empty = column.allocate(_empty_shape(column, present, spec), dtype, device)
+        empty = column.allocate(_empty_shape(column, present, options), dtype, device)
         pieces = [empty if piece is None else piece for piece in pieces]
     return Arrays(
         column,
@@ -62,16 +69,16 @@ def to_arrays(column: Column, spec: ArraySpec) -> Arrays:
     )
 
 
-def _read_all(column: Column, spec: ArraySpec) -> list[Any]:
+def _read_all(column: Column, options: ArrayOptions) -> list[Any]:
     """Each value as a tensor or ndarray, or None where it is empty and has no type of its own."""
     require_one_format(column)
-    pieces = [_read(column, position, spec.dtype) for position in range(len(column.values))]
+    pieces = [_read(column, position, options.dtype) for position in range(len(column.values))]
     if refused := [position for position, piece in enumerate(pieces) if piece is _NOT_AN_ARRAY]:
         raise _not_arrays(column, refused)
-    if spec.none != "empty" and type(None) in column.types:
+    if options.none != "empty" and type(None) in column.types:
         raise has_none(column)
     if _Numbers in map(type, pieces):
-        return _with_numbers_read(column, pieces, spec)
+        return _with_numbers_read(column, pieces, options)
     return pieces
 
 
@@ -82,23 +89,19 @@ def _read(column: Column, position: int, dtype: torch.dtype | None) -> Any:
         value = from_protocol(column, position, dtype)
     if dtype is not None:
         value = _as_asked_for(value, dtype)
-    if value is None:
+    if _is_blank(value):
         return None
-    if isinstance(value, list | tuple):
-        if value:
-            return _Numbers(*python_numbers.flatten(value, position))
-        return None
-    if kind_of_type(type(value)) is not Kind.NUMERIC:
+    if not isinstance(value, list | tuple) and kind_of_type(type(value)) is not Kind.NUMERIC:
         return _NOT_AN_ARRAY
     if isinstance(value, Tensor | np.ndarray | np.generic):
         return _as_plain_array(value)
-    return _Numbers(*python_numbers.flatten(value))
+    return _Numbers(*python_numbers.flatten(value, position))
 
 
 def _as_asked_for(value: Any, dtype: torch.dtype) -> Any:
     """Arrays of objects and of times count as numbers only for a rule that has a dtype."""
     if _holds_objects(value) and not np.ma.isMaskedArray(value):
-        return _from_objects(value, dtype)
+        return value.tolist() if value.size else torch.zeros(value.shape, dtype=dtype, device=CPU)
     if dtype is torch.int64 and _holds_times(value) and not np.isnat(value).any():
         return np.asarray(value).astype(np.int64)
     return value
@@ -113,11 +116,13 @@ def _as_plain_array(value: Any) -> Any:
     return value if type(value) is Tensor else value.as_subclass(Tensor)
 
 
-def _with_numbers_read(column: Column, pieces: list[Any], spec: ArraySpec) -> list[Any]:
+def _with_numbers_read(column: Column, pieces: list[Any], options: ArrayOptions) -> list[Any]:
     """Python's numbers are read together, so that they get one dtype."""
     numbers = {i: piece for i, piece in enumerate(pieces) if type(piece) is _Numbers}
     rows = [numbers[i].items if i in numbers else [] for i in range(len(pieces))]
-    flat = read_numbers(column, rows, spec, single=any(found.shape for found in numbers.values()))
+    are_lists = any(found.shape for found in numbers.values())
+    flat = python_numbers.read(rows, options.dtype, single=are_lists)
+    warn_if_rounded(column, flat, options.dtype)
     if not flat.numel():
         typed = (dtypes.of(piece) for piece in pieces if isinstance(piece, Tensor | np.ndarray))
         flat = flat.to(next(typed, None) or torch.int64)
@@ -161,7 +166,6 @@ def require_one_format(column: Column) -> None:
             "the format",
             formats,
             [describe_format(found or ()) for found in formats],
-            Remedy.KEEP,
             advice="A batch is a plain tensor, with no format. Convert them to one in the dataset.",
         )
 
@@ -175,16 +179,12 @@ def describe_format(found: tuple[tuple[str, Hashable], ...]) -> str:
 
 def has_none(column: Column) -> CollateError:
     nones = [position for position, value in enumerate(column.values) if value is None]
-    return column.make_error(
-        StructureMismatchError,
-        "a value is None",
-        column.describe_samples(nones, lambda _: "is None"),
-        Remedy.MAYBE,
-        Remedy.KEEP,
-        Remedy.SCAN,
-        advice="To leave such samples out, return None for the whole sample and use "
-        "skip_none=True.",
-    )
+    lines = column.describe_samples(nones, lambda _: "is None")
+    if not column.path and column.context.outer is None:
+        return column.make_error(StructureMismatchError, "a sample is None", lines, infer=True)
+    advice = "To leave such samples out, return None for the whole sample and use skip_none=True."
+    reason = "a value is None"
+    return column.make_error(StructureMismatchError, reason, lines, advice=advice, infer=True)
 
 
 def from_protocol(column: Column, position: int, dtype: torch.dtype | None) -> Any:
@@ -198,17 +198,15 @@ def from_protocol(column: Column, position: int, dtype: torch.dtype | None) -> A
     parts = [part for _, part in value.items()] if is_table else [value]
     array = np.asarray(value)
     if any(map(_has_nulls, parts)):
-        reason, advice = (
-            "it has missing entries, which would become NaN",
-            "Fill them in the dataset.",
-        )
+        reason = "it has missing entries, which would become NaN"
+        advice = "Fill them in the dataset."
     elif is_table and array.dtype.kind in "fc" and any(map(_has_large_integers, parts)):
         reason = f"a number does not fit: among floats, {array.dtype} would round an integer"
         advice = "Return the table's integer columns as a field of their own."
     else:
         return array
     lines = column.describe_samples([position])
-    raise column.make_error(DtypeMismatchError, reason, lines, Remedy.KEEP, advice=advice)
+    raise column.make_error(DtypeMismatchError, reason, lines, advice=advice, infer=True)
 
 
 def _has_large_integers(part: Any) -> bool:
@@ -225,10 +223,18 @@ def _has_nulls(value: Any) -> bool:
     return isinstance(count, int) and count > 0
 
 
-def _from_objects(array: Any, dtype: torch.dtype) -> Any:
-    if array.size:
-        return array.tolist()
-    return torch.zeros(array.shape, dtype=dtype, device="cpu")
+def not_numbers(column: Column, error: python_numbers.NotNumbers) -> CollateError:
+    lines = column.describe_samples([error.position], lambda _: error.fact)
+    if not isinstance(error, python_numbers.TooLarge):
+        reason = "a list must be a rectangle of numbers"
+        advice = None if column.path else "If its items are separate fields, return a tuple."
+        return column.make_error(StructureMismatchError, reason, lines, advice=advice, infer=True)
+    reason = "a number does not fit"
+    if error.wider is None:
+        return column.make_error(DtypeMismatchError, reason, lines, infer=True)
+    advice = f"Give its rule dtype={error.wider}, or dtype=torch.float32 to round it."
+    fixes = {KEEP_EXACT: {"dtype": error.wider}}
+    return column.make_error(DtypeMismatchError, reason, lines, advice=advice, fixes=fixes)
 
 
 def _not_arrays(column: Column, positions: list[int]) -> CollateError:
@@ -243,7 +249,7 @@ def _not_arrays(column: Column, positions: list[int]) -> CollateError:
         StructureMismatchError if len(positions) < len(values) else CollateError,
         "the rule takes dense arrays of numbers",
         column.describe_samples(positions, lambda i: f"has type {type_name(values[i])}"),
-        Remedy.KEEP,
+        infer=True,
         advice=_NESTED if any(getattr(value, "is_nested", False) for value in values) else None,
         fixes=fixes,
     )
@@ -259,16 +265,15 @@ def _require_one_rank(column: Column, pieces: list[Any]) -> None:
 
 
 def _common_device(column: Column, pieces: list[Any]) -> torch.device:
-    devices = [None if piece is None else _device_of(piece) for piece in pieces]
+    devices = [None if piece is None else CPU for piece in pieces]
+    for position, piece in enumerate(pieces):
+        if isinstance(piece, Tensor):
+            devices[position] = piece.device
     distinct = {device for device in devices if device is not None}
     if len(distinct) > 1:
         advice = "Keep samples on the CPU, and move the batch with .to(device)."
         raise column.mismatch(CollateError, "the device differs", "device", devices, advice=advice)
     return next(iter(distinct), CPU)
-
-
-def _device_of(array: Any) -> torch.device:
-    return array.device if isinstance(array, Tensor) else CPU
 
 
 def _refuse_gradients_in_worker(column: Column, pieces: list[Any]) -> None:
@@ -285,46 +290,39 @@ def _refuse_gradients_in_worker(column: Column, pieces: list[Any]) -> None:
 def _common_dtype(column: Column, pieces: list[Any]) -> torch.dtype:
     found = [None if piece is None else dtypes.of(piece) for piece in pieces]
     distinct = {dtype for dtype in found if dtype is not None}
-    if len(distinct) > 1:
-        raise _different_dtypes(column, pieces, found)
-    return next(iter(distinct), torch.int64)
-
-
-def _different_dtypes(
-    column: Column, pieces: list[Any], found: list[torch.dtype | None]
-) -> CollateError:
+    if len(distinct) <= 1:
+        return next(iter(distinct), torch.int64)
     advice = None
-    if torch.int16 in found and any(dtype and dtype.is_floating_point for dtype in found):
+    if torch.int16 in distinct and any(dtype.is_floating_point for dtype in distinct):
         advice = "A cast does not scale: if this is audio, read it all in one dtype instead."
     exact = dtypes.exact([piece for piece in pieces if piece is not None])
-    return column.mismatch(
+    raise column.mismatch(
         DtypeMismatchError,
         "the dtype differs",
         "dtype",
         [dtype and dtypes.name(dtype) for dtype in found],
-        None,
-        *([] if exact else [Remedy.KEEP]),
         advice=advice,
         fixes={"To cast them all": {"dtype": exact}} if exact else None,
     )
 
 
-def _empty_shape(column: Column, present: list[Any], spec: ArraySpec) -> list[int]:
+def _empty_shape(column: Column, present: list[Any], options: ArrayOptions) -> list[int]:
     """A shape with no entries, for `[]` and None."""
     values = column.values
-    shape = list(present[0].shape) if present else _smallest_shape(spec.shape)
+    pattern = present[0].shape if present else options.shape
+    shape = [0] if pattern is None else [size or 0 for size in pattern]
     blank = [position for position, value in enumerate(values) if _is_blank(value)]
     if not shape:
         lines = column.describe_samples(blank, lambda i: f"is {values[i]!r}")
         reason = "a number cannot be empty"
-        raise column.make_error(StructureMismatchError, reason, lines, Remedy.MAYBE, Remedy.KEEP)
-    if spec.dtype is None and column.types == {type(None)}:
+        raise column.make_error(StructureMismatchError, reason, lines, infer=True)
+    if options.dtype is None and column.types == {type(None)}:
         raise column.make_error(
             StructureMismatchError,
             "every sample is None, so their dtype and shape are unknown",
             advice="Give them to the rule, as in shape=(None, 32), dtype=torch.uint8.",
         )
-    for dim in spec.dims():
+    for dim in free_dims(options):
         if isinstance(dim, int) and -len(shape) <= dim < len(shape):
             shape[dim] = 0
         elif all(shape):
@@ -337,9 +335,5 @@ def _empty_shape(column: Column, present: list[Any], spec: ArraySpec) -> list[in
     return shape
 
 
-def _smallest_shape(pattern: Pattern | None) -> list[int]:
-    return [0] if pattern is None else [size or 0 for size in pattern]
-
-
 def _is_blank(value: Any) -> bool:
-    return value is None or (type(value) in (list, tuple) and not value)
+    return value is None or (isinstance(value, list | tuple) and not value)

@@ -61,7 +61,8 @@ def exact(arrays: Collection[Tensor | NDArray[Any]], value: complex = 0) -> torc
     # An empty array has no values to preserve, and its dtype is often just the default.
     tensors = [as_tensor(a) for a in arrays if 0 not in a.shape] or list(map(as_tensor, arrays))
     found = {tensor.dtype for tensor in tensors}
-    for dtype in dict.fromkeys([_widest(found), *_WIDE]):
+    widest = max(found, key=lambda dtype: (dtype.itemsize, is_integer(dtype), name(dtype)))
+    for dtype in dict.fromkeys([widest, *_WIDE]):
         takes_all = all(torch.can_cast(own, dtype) for own in found)
         if takes_all and holds(dtype, value) and all(_survives(t, dtype) for t in tensors):
             return dtype
@@ -71,22 +72,6 @@ def exact(arrays: Collection[Tensor | NDArray[Any]], value: complex = 0) -> torc
 def stored(tensor: Tensor) -> Tensor:
     """A view with each stored value once, since an expanded tensor may be too large to copy."""
     return tensor.detach()[tuple(slice(None if step else 1) for step in tensor.stride())]
-
-
-def _widest(found: set[torch.dtype]) -> torch.dtype:
-    if len(found) == 1:
-        return next(iter(found))
-    # torch does not promote wide unsigned types.
-    signed = [d if d.is_signed or d.itemsize == 1 else torch.int64 for d in found]
-    return functools.reduce(_promoted, signed)
-
-
-def _promoted(first: torch.dtype, second: torch.dtype) -> torch.dtype:
-    if any(dtype.is_floating_point and dtype.itemsize == 1 for dtype in (first, second)):
-        return torch.float32  # torch does not promote 8-bit floats
-    wide = torch.promote_types(first, second)
-    mixed = first.is_floating_point != second.is_floating_point
-    return torch.promote_types(wide, torch.float32) if mixed else wide
 
 
 def _survives(tensor: Tensor, dtype: torch.dtype) -> bool:

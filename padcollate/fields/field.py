@@ -6,31 +6,28 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from padcollate._util.checks import check_choice, check_int
 from padcollate.errors import (
     CollateError,
-    DtypeMismatchError,
     ShapeMismatchError,
-    StructureMismatchError,
 )
-from padcollate.fields import padding, python_numbers
+from padcollate.fields import writing
 from padcollate.fields.arrays import (
+    NO_OPTIONS,
+    ArrayOptions,
     Arrays,
-    ArraySpec,
     Dim,
     Pattern,
     read_plain,
-    stack_quickly,
     suggested_dim,
 )
-from padcollate.fields.column import Column, Context, Remedy
-from padcollate.fields.convert import to_arrays
-from padcollate.fields.padding import PadValue, check_pad_value
-from padcollate.memory.views import numpy_view
+from padcollate.fields.column import Column, Context
+from padcollate.fields.convert import not_numbers, to_arrays
+from padcollate.fields.python_numbers import NotNumbers
+from padcollate.fields.writing import PadValue, check_pad_value
 from padcollate.results import PaddedBatch, RaggedBatch
 from padcollate.results.base import sample_axes, with_layout
 from padcollate.structure.walk import FieldPath
@@ -55,8 +52,8 @@ class Field:
         path: The tuple of keys that leads from a sample to this field.
     """
 
-    # The `ArrayRule` whose options apply, if the values are to be tensors.
-    _rule: Any = None
+    # Those of the `ArrayRule` that reads the values, if they are to be tensors.
+    _options: ArrayOptions | None = None
     _arrays: Arrays | None = None
 
     def __init__(self, path: FieldPath, values: Sequence[Any]) -> None:
@@ -69,7 +66,7 @@ class Field:
 
         Under an `ArrayRule` the values are tensors, which must not be modified in place.
         """
-        if self._rule is None:
+        if self._options is None:
             return list(self._column.values)
         return self._validated().tensors()
 
@@ -123,7 +120,7 @@ class Field:
             reason, texts = f"the {name} differs", shown or list(map(str, traits))
             boxed = [(trait,) for trait in traits]  # so that None counts as a trait
             raise self._column.mismatch(
-                kind, reason, name, boxed, texts, advice=advice, fixes=fixes
+                kind, reason, name, boxed, texts, advice=advice, fixes=fixes, infer=False
             )
 
     def nearest(self, *keys: Hashable) -> list[Any] | None:
@@ -157,9 +154,9 @@ class Field:
 
         The rule's `dtype`, `shape` and `none` options then apply to the values.
         """
-        if self._rule is rule:
+        if self._options is rule:
             return self
-        plain = self._rule is None and self._arrays is None
+        plain = self._options is None and self._arrays is None
         values = self._column if plain else self.with_values(self._validated().tensors())._column
         return field_of(values, rule)
 
@@ -209,7 +206,7 @@ class Field:
         """
         if value is None:
             return self._column.allocate(shape, dtype, torch.device(device))
-        fill = padding.checked_fill(self._column, value, dtype, self._arrays)
+        fill = writing.checked_fill(self._column, value, dtype, self._arrays)
         return self._column.allocate(shape, dtype, torch.device(device)).copy_(fill)
 
     def stack(self) -> Tensor:
@@ -218,25 +215,12 @@ class Field:
         Raises `ShapeMismatchError` unless they all have the same shape.
         """
         if self._arrays is None:
-            stacked = stack_quickly(self._column, self._rule)
+            stacked = writing.stack_unvalidated(self._column, self._options or NO_OPTIONS)
             if stacked is not None:
                 return stacked
         arrays = self._validated()
         arrays.require_equal(())
-        shape = (arrays.count, *arrays.shape(0))
-        if arrays.needs_torch_ops:
-            self._column.check_size(shape, arrays.dtype)
-            return torch.stack(arrays.pieces())
-        out = self._column.allocate(shape, arrays.dtype)
-        if arrays.write_end_to_end(out):
-            return out
-        pieces = arrays.pieces()
-        if isinstance(pieces[0], Tensor):
-            return torch.stack(pieces, out=out)
-        rows = numpy_view(out)
-        for row, piece in enumerate(pieces):
-            rows[row] = piece
-        return out
+        return writing.stack(arrays)
 
     def join(self, dim: int = 0) -> RaggedBatch:
         """Return the samples concatenated along `dim`, as a `RaggedBatch`.
@@ -246,7 +230,8 @@ class Field:
         arrays = self._validated()
         (axis,) = axes = self._axes(arrays, dim)
         kind: type[RaggedBatch] = _with_layout(RaggedBatch, axes, "right")
-        return kind(self._joined(arrays, axis), arrays.lengths(axis))
+        arrays.require_equal(axes)
+        return kind(writing.join(arrays, axis), arrays.lengths(axis))
 
     def pad(
         self,
@@ -271,7 +256,7 @@ class Field:
                 if widths[axis] > width:
                     raise self._too_long(axis, width)
                 widths[axis] = width
-        data = padding.pad(arrays, widths, check_pad_value(value), side == "left")
+        data = writing.pad(arrays, widths, check_pad_value(value), side == "left")
         return kind._make((data, arrays.lengths(axes[0] if isinstance(dim, int) else axes)))
 
     def truncate(
@@ -286,13 +271,13 @@ class Field:
         limits = _per_axis(self._axes(arrays, dim), size)
         if all(max(arrays.sizes[axis]) <= limit for axis, limit in limits.items()):
             return self
-        field = field_of(self._column, self._rule or ArraySpec())
+        field = field_of(self._column, self._options or NO_OPTIONS)
         field._arrays = arrays.truncated(limits, keep == "end")
         return field
 
     def _validated(self) -> Arrays:
         if self._arrays is None:
-            self._arrays = validate_arrays(self._column, ArraySpec.of(self._rule))
+            self._arrays = validate_arrays(self._column, self._options or NO_OPTIONS)
         return self._arrays
 
     def _axes(self, arrays: Arrays, dim: int | Sequence[int]) -> tuple[int, ...]:
@@ -314,22 +299,6 @@ class Field:
                 fixes={"To use the axis that varies": {"dim": better}},
             ) from None
 
-    def _joined(self, arrays: Arrays, axis: int) -> Tensor:
-        arrays.require_equal((axis,))
-        shape = arrays.shape(0)
-        shape[axis] = sum(arrays.sizes[axis])
-        if arrays.needs_torch_ops:
-            self._column.check_size(shape, arrays.dtype)
-            return torch.cat(arrays.pieces(), axis)
-        out = self._column.allocate(shape, arrays.dtype)
-        if axis == 0 and arrays.write_end_to_end(out):
-            return out
-        pieces = arrays.pieces()
-        if isinstance(pieces[0], Tensor):
-            return torch.cat(pieces, axis, out=out)
-        np.concatenate(pieces, axis, out=numpy_view(out))
-        return out
-
     def _too_long(self, axis: int, limit: int) -> CollateError:
         lengths = self.lengths(axis)
         return self._column.make_error(
@@ -339,7 +308,7 @@ class Field:
                 [position for position, length in enumerate(lengths) if length > limit],
                 lambda position: f"has length {lengths[position]}",
             ),
-            Remedy.SCAN,
+            infer=True,
             advice="Raise that limit to keep every value.",
             fixes={"To cut off the end": {"truncate": "keep_start"}},
         )
@@ -352,31 +321,36 @@ def _per_axis(axes: tuple[int, ...], size: int | Sequence[int]) -> dict[int, int
     return {axis: check_int("size", size, least=0) for axis, size in zip(axes, sizes)}
 
 
-def field_of(column: Column, rule: Any = None) -> Field:
-    """The column as a rule sees it. `rule` is an `ArrayRule`, if the values are to be tensors."""
+def field_of(column: Column, options: ArrayOptions | None = None) -> Field:
+    """The column as a rule sees it. With `options`, its values are tensors."""
     field = Field.__new__(Field)
-    field.path, field._column, field._rule = column.path, column, rule
+    field.path = column.path
+    field._column = column
+    field._options = options
     return field
 
 
-def validate(field: Field) -> None:
-    field._validated()
+def validated_field(column: Column, options: ArrayOptions) -> Field:
+    """As `field_of`, but it raises at once unless the values belong together."""
+    field = field_of(column, options)
+    field._arrays = validate_arrays(column, options)
+    return field
 
 
 def column_of(field: Field) -> Column:
-    if field._rule is None:
+    if field._options is None:
         return field._column
     return field.with_values(field.values)._column
 
 
-def validate_arrays(column: Column, spec: ArraySpec) -> Arrays:
+def validate_arrays(column: Column, options: ArrayOptions = NO_OPTIONS) -> Arrays:
     """The column's values as `Arrays`, or an error that names the samples at fault."""
     try:
-        arrays = read_plain(column, spec) or to_arrays(column, spec)
-    except python_numbers.NotNumbers as error:
-        raise _unreadable(column, error) from None
-    if spec.shape is not None:
-        _require_shape(arrays, spec.shape)
+        arrays = read_plain(column, options) or to_arrays(column, options)
+    except NotNumbers as error:
+        raise not_numbers(column, error) from None
+    if options.shape is not None:
+        _require_shape(arrays, options.shape)
     return arrays
 
 
@@ -394,7 +368,7 @@ def _require_shape(arrays: Arrays, pattern: Pattern) -> None:
         ShapeMismatchError,
         f"the rule asks for shape={pattern}",
         arrays.column.describe_samples(odd, lambda i: f"has {list(shapes[i])}"),
-        Remedy.SCAN,
+        infer=True,
         advice="Fix those samples, or put None in shape for each axis that may vary.",
         fixes={"If that axis varies": {"shape": freed}},
     )
@@ -403,19 +377,3 @@ def _require_shape(arrays: Arrays, pattern: Pattern) -> None:
 def fits_pattern(shape: Sequence[int], pattern: Pattern) -> bool:
     sizes_fit = all(wanted in (None, size) for size, wanted in zip(shape, pattern))
     return sizes_fit and len(shape) == len(pattern)
-
-
-def _unreadable(column: Column, error: python_numbers.NotNumbers) -> CollateError:
-    lines = column.describe_samples([error.position], lambda _: error.fact)
-    if isinstance(error, python_numbers.TooLarge):
-        fixes = {"To use a wider dtype": {"dtype": error.wider}} if error.wider else {}
-        reason = "a number does not fit"
-        return column.make_error(DtypeMismatchError, reason, lines, Remedy.KEEP, fixes=fixes)
-    return column.make_error(
-        StructureMismatchError,
-        "a list must be a rectangle of numbers",
-        lines,
-        Remedy.EACH,
-        Remedy.KEEP,
-        advice=None if column.path else "If its items are separate fields, return them as a tuple.",
-    )

@@ -12,28 +12,38 @@ import torch
 from numpy.typing import NDArray
 
 from padcollate.fields import dtypes
+from padcollate.fields.column import shape_of
 from padcollate.structure.kinds import MAX_DEPTH, NUMBERS
+
+# The numbers of each sample.
+Rows = Sequence[list[Any]]
 
 _INTEGERS = (int, np.integer, np.bool_)
 _COMPLEX = (complex, np.complexfloating)
+_UINT64 = np.dtype(np.uint64)
 _SINGLE = {"float64": "float32", "complex128": "complex64"}
 
 
 class NotNumbers(Exception):
     """The value at `position` cannot be read. The caller knows the field, and builds the error."""
 
-    def __init__(self, position: int, fact: str, *, wider: torch.dtype | None = None) -> None:
+    def __init__(self, position: int, fact: str) -> None:
         self.position = position
         self.fact = fact
-        self.wider = wider
 
 
 class TooLarge(NotNumbers):
-    """A number that the dtype cannot hold. `wider`, if any, is a dtype to offer."""
+    """A number that `dtype` would overflow or round. `wider`, if any, holds all the numbers."""
 
-
-class Rounded(NotNumbers):
-    """A float that float32 would change by more than 0.5, as it does a timestamp."""
+    def __init__(
+        self, rows: Rows, index: int, dtype: np.dtype[Any], wider: np.dtype[Any] | None
+    ) -> None:
+        number = list(chain.from_iterable(rows))[index]
+        if isinstance(number, int) and number.bit_length() > 200:  # Python may refuse to print it
+            number = "a huge integer"
+        fact = f"holds {number}, which {dtype} would overflow or round"
+        super().__init__(_row_of(index, rows), fact)
+        self.wider = None if wider is None else dtypes.from_numpy(wider)
 
 
 def flatten(value: Any, position: int = 0) -> tuple[tuple[int, ...], list[Any]]:
@@ -45,8 +55,8 @@ def flatten(value: Any, position: int = 0) -> tuple[tuple[int, ...], list[Any]]:
     while items and isinstance(items[0], list | tuple):
         # Check this before expanding any row, since a list that contains itself twice doubles in
         # size at each level.
-        if len(shape) == 1 and _too_deep(value):
-            raise NotNumbers(position, f"contains itself or is nested over {MAX_DEPTH} deep")
+        if len(shape) == 1 and len(shape_of(value)) >= MAX_DEPTH:
+            raise NotNumbers(position, f"contains itself or is nested {MAX_DEPTH} deep")
         width = len(items[0])
         if any(not isinstance(row, list | tuple) or len(row) != width for row in items):
             raise NotNumbers(position, "is a list whose rows differ in length")
@@ -55,21 +65,13 @@ def flatten(value: Any, position: int = 0) -> tuple[tuple[int, ...], list[Any]]:
     return tuple(shape), items
 
 
-def _too_deep(value: Any) -> bool:
-    for _ in range(MAX_DEPTH + 1):
-        if not isinstance(value, list | tuple) or not value:
-            return False
-        value = value[0]
-    return True
-
-
 @functools.lru_cache(maxsize=4096)
 def packer(count: int, code: str) -> Callable[..., bytes]:
     """A function from `count` numbers to their bytes, by one of `struct`'s codes."""
     return struct.Struct(f"{count}{code}").pack
 
 
-def read_integers(rows: Sequence[list[Any]]) -> torch.Tensor | None:
+def read_integers(rows: Rows) -> torch.Tensor | None:
     """All the rows' numbers, end to end, if they are ints that int64 holds."""
     if not {type(row[0]) for row in rows if row} <= {int}:
         return None
@@ -86,7 +88,7 @@ def read_integers(rows: Sequence[list[Any]]) -> torch.Tensor | None:
     return torch.from_numpy(values)
 
 
-def _pack_rows(rows: Sequence[list[Any]]) -> NDArray[np.int64]:
+def _pack_rows(rows: Rows) -> NDArray[np.int64]:
     """Both methods reject floats, and read ints several times faster than NumPy or torch."""
     unsigned = array.array("Q")  # twice as fast as signed
     try:
@@ -101,7 +103,7 @@ def _pack_rows(rows: Sequence[list[Any]]) -> NDArray[np.int64]:
     return values
 
 
-def read(rows: Sequence[list[Any]], wanted: torch.dtype | None, *, single: bool) -> torch.Tensor:
+def read(rows: Rows, wanted: torch.dtype | None, *, single: bool) -> torch.Tensor:
     """Return all the rows' numbers, concatenated, in a dtype that suits them all.
 
     Floats become float32 if `single`, and float64 otherwise. With a `wanted` dtype they stay
@@ -109,41 +111,58 @@ def read(rows: Sequence[list[Any]], wanted: torch.dtype | None, *, single: bool)
     """
     if (integers := read_integers(rows)) is not None:
         return integers
-    types = set(map(type, chain.from_iterable(rows)))
+    items = list(chain.from_iterable(rows))
+    types = set(map(type, items))
     if not all(map(_is_number, types)):
-        position, item = _first(rows, lambda item: not _is_number(type(item)))
-        raise NotNumbers(position, f"holds a {type(item).__name__} where a number should be")
-    exact = _read_as(_storage(types, wanted), rows, types)
-    if exact.dtype.kind not in "fc":
+        index = next(i for i, item in enumerate(items) if not _is_number(type(item)))
+        fact = f"holds a {type(items[index]).__name__} where a number should be"
+        raise NotNumbers(_row_of(index, rows), fact)
+    storage = _storage(types, wanted)
+    exact = _read_as(storage, items, types)
+    if exact is None:
+        index = next(i for i, item in enumerate(items) if _read_as(storage, [item], types) is None)
+        fits_unsigned = storage.kind == "i" and _read_as(_UINT64, items, types) is not None
+        raise TooLarge(rows, index, storage, _UINT64 if fits_unsigned else None)
+    may_round = wanted is not None and (wanted.is_floating_point or wanted.is_complex)
+    if storage.kind not in "fc" or may_round:
         return dtypes.as_tensor(exact)
     values = exact
-    if wanted is None and _narrows(types, single) and not _needs_double(rows, types):
-        values = _narrowed(exact, rows)
-    may_round = wanted is not None and (wanted.is_floating_point or wanted.is_complex)
-    if not may_round and _has_integers(types):
-        _check_integers(values, exact, rows)
+    name = dtype_for(types, single=single)
+    if wanted is None and name != storage.name and not _needs_double(rows, types):
+        with np.errstate(over="ignore"):
+            values = exact.astype(name)
+    if (changed := _first_changed(values, exact, items, types)) is not None:
+        is_exact = _first_changed(exact, exact, items, types) is None
+        raise TooLarge(rows, changed, values.dtype, storage if is_exact else None)
     return dtypes.as_tensor(values)
 
 
-def _read_as(dtype: np.dtype[Any], rows: Sequence[list[Any]], types: Set[type]) -> NDArray[Any]:
-    items: Iterable[Any] = chain.from_iterable(rows)
+def _read_as(dtype: np.dtype[Any], items: list[Any], types: Set[type]) -> NDArray[Any] | None:
+    """None if a number overflows."""
+    numbers: Iterable[Any] = items
     if dtype.kind in "iu" and len(types) > 1:
         # NumPy silently wraps its own integers on overflow, but checks Python's.
-        items = map(int, items)
+        numbers = map(int, items)
+    if dtype.kind == "u" and min(items, default=0) < 0:  # NumPy 1 wraps these too
+        return None
     try:
-        # NumPy 1 also silently wraps negative Python ints.
-        if dtype.kind == "u" and min(chain.from_iterable(rows), default=0) < 0:
-            raise OverflowError
-        return np.fromiter(items, dtype, sum(map(len, rows)))
+        return np.fromiter(numbers, dtype, len(items))
     except OverflowError:
-        position, _ = _first(rows, lambda item: _overflows(item, dtype))
-        wider = _integer_dtype(rows) if dtype.kind in "iu" else None
-        fact = f"holds a number that {dtype} cannot hold"
-        raise TooLarge(position, fact, wider=wider) from None
+        return None
 
 
-def _has_integers(types: Set[type]) -> bool:
-    return any(issubclass(cls, _INTEGERS) for cls in types)
+def _first_changed(
+    values: NDArray[Any], exact: NDArray[Any], items: list[Any], types: Set[type]
+) -> int | None:
+    """The index of a float that has moved by over 0.5, or of an integer that has moved at all."""
+    with np.errstate(invalid="ignore"):
+        changed = np.abs(values - exact) > 0.5
+    if any(issubclass(cls, _INTEGERS) for cls in types):
+        are_large = np.abs(exact) >= 2 ** (np.finfo(exact.dtype).nmant + 1)
+        for index in np.flatnonzero(are_large).tolist():
+            if isinstance(items[index], _INTEGERS):
+                changed[index] = int(items[index]) != values[index].item()
+    return int(changed.argmax()) if changed.any() else None
 
 
 def dtype_for(types: Set[type], *, single: bool = False) -> str | None:
@@ -151,10 +170,12 @@ def dtype_for(types: Set[type], *, single: bool = False) -> str | None:
     if not all(map(_is_number, types)):
         return None
     name = _storage(types, None).name if types else "int64"
-    return _SINGLE.get(name, name) if _narrows(types, single) else name
+    if single and not all(issubclass(cls, np.inexact) for cls in types):
+        return _SINGLE.get(name, name)
+    return name
 
 
-def _needs_double(rows: Sequence[list[Any]], types: Set[type]) -> bool:
+def _needs_double(rows: Rows, types: Set[type]) -> bool:
     """Whether a sample that would be float64 by itself would be rounded by float32."""
     if types.isdisjoint([np.float64, np.complex128]):
         return False
@@ -162,17 +183,6 @@ def _needs_double(rows: Sequence[list[Any]], types: Set[type]) -> bool:
     exact = np.array(list(chain.from_iterable(doubles)), np.complex128)
     with np.errstate(over="ignore"):
         return not np.array_equal(exact, exact.astype(np.complex64), equal_nan=True)
-
-
-def _integer_dtype(rows: Sequence[list[Any]]) -> torch.dtype | None:
-    numbers = list(map(int, chain.from_iterable(rows)))
-    limits = {dtype: torch.iinfo(dtype) for dtype in (torch.int64, torch.uint64)}
-    fitting = (d for d, i in limits.items() if i.min <= min(numbers) and max(numbers) <= i.max)
-    return next(fitting, None)
-
-
-def _narrows(types: Set[type], single: bool) -> bool:
-    return single and not all(issubclass(cls, np.inexact) for cls in types)
 
 
 def _is_number(cls: type) -> bool:
@@ -190,65 +200,11 @@ def _storage(types: Set[type], wanted: torch.dtype | None) -> np.dtype[Any]:
         return np.dtype(np.complex128)
     if all(issubclass(cls, _INTEGERS) for cls in types):
         if wanted is torch.uint64:
-            return np.dtype(np.uint64)
+            return _UINT64
         if wanted is None or not wanted.is_floating_point:
             return np.dtype(np.int64)
     return np.dtype(np.float64)
 
 
-def _overflows(item: Any, dtype: np.dtype[Any]) -> bool:
-    if dtype.kind in "iu":
-        return not np.iinfo(dtype).min <= int(item) <= np.iinfo(dtype).max
-    try:
-        np.fromiter([item], dtype)
-    except OverflowError:
-        return True
-    return False
-
-
-def _narrowed(exact: NDArray[Any], rows: Sequence[list[Any]]) -> NDArray[Any]:
-    with np.errstate(over="ignore", invalid="ignore"):
-        values = exact.astype(_SINGLE[exact.dtype.name])
-        moved = np.abs(values - exact) > 0.5
-    if not moved.any():
-        return values
-    lost = np.isinf(values) & np.isfinite(exact)
-    if lost.any():
-        index = int(lost.argmax())
-        fact = f"holds {exact[index]}, too large for {values.dtype}"
-        raise TooLarge(_row_of(index, rows), fact, wider=_if_exact(exact, rows))
-    _check_integers(values, exact, rows)
-    index = int(moved.argmax())
-    fact = f"holds {exact[index]}, which would become {values[index].item()}"
-    raise Rounded(_row_of(index, rows), fact, wider=dtypes.from_numpy(exact.dtype))
-
-
-def _check_integers(values: NDArray[Any], exact: NDArray[Any], rows: Sequence[list[Any]]) -> None:
-    """Raise if an integer among floats, such as an id or a timestamp, would be rounded."""
-    if (found := _rounded_integer(values, rows)) is not None:
-        fact = f"holds {found[1]} among floats, and {values.dtype} would round it"
-        raise TooLarge(_row_of(found[0], rows), fact, wider=_if_exact(exact, rows))
-
-
-def _rounded_integer(values: NDArray[Any], rows: Sequence[list[Any]]) -> tuple[int, int] | None:
-    suspects = np.flatnonzero(np.abs(values) >= 2 ** (np.finfo(values.dtype).nmant + 1))
-    items = list(chain.from_iterable(rows)) if len(suspects) else []
-    for index in suspects.tolist():
-        item = items[index]
-        if isinstance(item, _INTEGERS) and int(item) != int(values[index].real):
-            return index, int(item)
-    return None
-
-
-def _if_exact(exact: NDArray[Any], rows: Sequence[list[Any]]) -> torch.dtype | None:
-    if _rounded_integer(exact, rows):
-        return None
-    return dtypes.from_numpy(exact.dtype)
-
-
-def _row_of(index: int, rows: Sequence[list[Any]]) -> int:
+def _row_of(index: int, rows: Rows) -> int:
     return int(np.searchsorted(np.cumsum([len(row) for row in rows]), index, side="right"))
-
-
-def _first(rows: Sequence[list[Any]], test: Callable[[Any], bool]) -> tuple[int, Any]:
-    return next((i, item) for i, row in enumerate(rows) for item in row if test(item))

@@ -12,7 +12,7 @@ from padcollate.collate import Ragged
 from padcollate.collate.rules.base import run_rule
 from padcollate.errors import CollateError
 from padcollate.fields.column import Column
-from padcollate.fields.padding import length_mask
+from padcollate.fields.writing import length_mask
 from padcollate.huggingface import sample_fields
 from padcollate.huggingface.collate_setup import Setup
 from padcollate.huggingface.model_facts import IGNORED, Task

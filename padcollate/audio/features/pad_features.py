@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from padcollate._compat.torch_private import needs_torch_ops
-from padcollate._util.checks import check_choice, check_int
+from padcollate._util.checks import check_choice, check_int, check_number
 from padcollate.audio.features.kaldi import KaldiFbank
 from padcollate.audio.features.kernels import normalized
 from padcollate.audio.features.probing import Probe, to_tensor
@@ -41,7 +41,6 @@ from padcollate.collate.rules.base import Rounding, rounds_sizes
 from padcollate.collate.rules.dense import boundaries_of, padded_width
 from padcollate.errors import AudioError, CollateError, ShapeMismatchError
 from padcollate.fields.field import Field
-from padcollate.fields.padding import check_number
 from padcollate.results import PaddedBatch
 from padcollate.results.base import Result
 from padcollate.structure.kinds import RATE_KEYS, Sample

@@ -9,15 +9,14 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
-
-import torch
+from typing import Any, ClassVar, NamedTuple
 
 from padcollate._util.checks import check_choice, check_int
 from padcollate._util.formatting import call_code, literal
 from padcollate.fields import dtypes
+from padcollate.fields.arrays import ArrayOptions
 from padcollate.fields.column import Column
-from padcollate.fields.field import Field, field_of, validate
+from padcollate.fields.field import Field, field_of, validated_field
 from padcollate.structure.kinds import Sample
 
 
@@ -76,6 +75,13 @@ class Rule(ABC):
     def _run(self, column: Column) -> Any:
         return self.apply(field_of(column))
 
+    def _claims(self, values: Sequence[Any], root: bool) -> bool:
+        """Whether, as the default rule, it takes these values even if they are not arrays."""
+        return False
+
+    def _is_built_in(self) -> bool:
+        return type(self).__module__.startswith("padcollate.")
+
     def _alters(self) -> bool:
         """Whether unbinding the rule's output is meant to give other values than went in."""
         return False
@@ -112,7 +118,7 @@ class Rule(ABC):
     def _code(self) -> str:
         """Code for the rule inside a `Collate`."""
         name = self._name()
-        if name and not type(self).__module__.startswith("padcollate."):
+        if name and not self._is_built_in():
             return code_by_name(name, self._options())
         return call_code(type(self).__name__, self._options())
 
@@ -131,7 +137,7 @@ def _collate_type() -> Any:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class ArrayRule(Rule):
+class ArrayRule(Rule, ArrayOptions):
     """The base class of rules for arrays: `field.values` are tensors of one rank, dtype and device.
 
     Args:
@@ -146,10 +152,6 @@ class ArrayRule(Rule):
             batch may be None.
     """
 
-    dtype: torch.dtype | None = None
-    shape: tuple[int | None, ...] | None = None
-    none: Literal["error", "empty"] = "error"
-
     def __post_init__(self) -> None:
         check_choice("none", self.none, ("error", "empty"))
         if self.dtype is not None:
@@ -163,13 +165,10 @@ class ArrayRule(Rule):
             )
 
     def _run(self, column: Column) -> Any:
-        field = field_of(column, self)
-        self._validate(field)
-        return self.apply(field)
+        return self.apply(validated_field(column, self))
 
-    def _validate(self, field: Field) -> None:
-        """Raise unless the values belong together, so that `apply` never sees any that do not."""
-        validate(field)
+    def _claims(self, values: Sequence[Any], root: bool) -> bool:
+        return self.none == "empty" and all(value is None for value in values)
 
 
 def code_by_name(name: str, options: dict[str, Any]) -> str:
@@ -177,12 +176,13 @@ def code_by_name(name: str, options: dict[str, Any]) -> str:
     return literal((name, options) if options else name)
 
 
-def with_options(rule: Rule, changes: Mapping[str, Any]) -> Rule | None:
+def with_options(rule: Any, changes: Mapping[str, Any]) -> Rule | None:
     """The rule with some options changed, or None if it does not take them."""
     try:
-        return dataclasses.replace(rule, **changes)  # type: ignore[type-var]
+        changed: Rule = dataclasses.replace(rule, **changes)
     except (TypeError, ValueError):
         return None
+    return changed
 
 
 def array_options(rule: Rule) -> dict[str, Any]:

@@ -12,10 +12,11 @@ from padcollate._util.checks import check_choice, check_int
 from padcollate.collate.registry import register
 from padcollate.collate.rules.base import ArrayRule, Rounding
 from padcollate.errors import CollateError, ShapeMismatchError
-from padcollate.fields.arrays import marked_axes, suggested_dim
+from padcollate.fields.arrays import free_dims, marked_axes, suggested_dim
 from padcollate.fields.field import Field
-from padcollate.fields.padding import PadValue, check_pad_value
+from padcollate.fields.writing import PadValue, check_pad_value
 from padcollate.results import PaddedBatch
+from padcollate.structure.walk import FieldPath
 
 _KEPT: dict[str, Literal["start", "end"]] = {"keep_start": "start", "keep_end": "end"}
 # 8, 12, 16, 24, 32, ...: with two steps per doubling, rounding up adds less than a third of a row.
@@ -37,11 +38,6 @@ class Stack(ArrayRule):
     def apply(self, field: Field) -> torch.Tensor:
         """Return the field as a `[B, ...]` tensor. Unequal shapes raise `ShapeMismatchError`."""
         return field.as_arrays(self).stack()
-
-    def _validate(self, field: Field) -> None:
-        # `Field.stack` validates as it copies, which is quicker. A subclass may not call it.
-        if type(self) is not Stack:
-            super()._validate(field)
 
 
 @register("pad")
@@ -87,7 +83,7 @@ class Pad(ArrayRule):
         check_choice("return_lengths", self.return_lengths, (True, False))
         self._set("value", check_pad_value(self.value))
         self._set("dim", _numbers("dim", self.dim, None))
-        count = len(self._dims())
+        count = len(free_dims(self))
         for option in ("size", "multiple_of"):
             given = _numbers(option, getattr(self, option), 1)
             if isinstance(given, tuple) and len(given) != count:
@@ -105,13 +101,16 @@ class Pad(ArrayRule):
         field = field.as_arrays(self)
         if self.dim is None and field.ndim > 1 and not marked_axes(self.shape):
             raise self._needs_dim(field)
-        dims = self._dims()
+        dims = free_dims(self)
         if self.truncate:
             for place, dim in enumerate(dims):
                 field = field.truncate(dim, self._limit(place) or 0, keep=_KEPT[self.truncate])
+        sizes = None
+        if self._rounds():
+            sizes = [self._width(max(field.lengths(dim)), place) for place, dim in enumerate(dims)]
         batch = field.pad(
             dims if len(dims) > 1 or isinstance(self.dim, tuple) else dims[0],
-            size=self._sizes(field, dims) if self._rounds() else None,
+            size=sizes,
             value=self.value,
             side=self.side,
         )
@@ -124,26 +123,13 @@ class Pad(ArrayRule):
         cuts = bool(self.truncate)
         return [
             Rounding(shape[dim], _nth(self.multiple_of, place), self._boundaries(place), cuts)
-            for place, dim in enumerate(self._dims())
+            for place, dim in enumerate(free_dims(self))
             if -len(shape) <= dim < len(shape)
         ]
 
     def _boundaries(self, place: int) -> tuple[int, ...] | None:
         """The sizes that the `place`-th padded axis may get, if they are few."""
         return (size,) if (size := _nth(self.size, place)) else None
-
-    def _sizes(self, field: Field, dims: tuple[int, ...]) -> list[int]:
-        sizes = []
-        for place, dim in enumerate(dims):
-            longest, limit = max(field.lengths(dim)), self._limit(place)
-            # Passing the limit makes `pad` raise an error that names the samples over it.
-            sizes.append(limit if limit and longest > limit else self._width(longest, place))
-        return sizes
-
-    def _dims(self) -> tuple[int, ...]:
-        if self.dim is None:
-            return marked_axes(self.shape) or (0,)
-        return self.dim if isinstance(self.dim, tuple) else (self.dim,)
 
     def _empty_value(self, example: Any) -> Any:
         return []
@@ -156,9 +142,12 @@ class Pad(ArrayRule):
         return _nth(self.size, place)
 
     def _width(self, longest: int, place: int) -> int:
-        return _nth(self.size, place) or self._rounded(longest, place)
-
-    def _rounded(self, width: int, place: int) -> int:
+        """The size that the `place`-th padded axis gets. `Field.pad` refuses longer samples."""
+        width = longest
+        if steps := self._boundaries(place):
+            if longest > steps[-1]:
+                return steps[-1]
+            width = steps[bisect.bisect_left(steps, longest)]
         return width + -width % (_nth(self.multiple_of, place) or 1)
 
     def _needs_dim(self, field: Field) -> CollateError:
@@ -206,17 +195,22 @@ class Bucket(Pad):
         return True
 
     def _boundaries(self, place: int) -> tuple[int, ...]:
-        steps = self.boundaries or _DEFAULT_BOUNDARIES
-        return tuple(sorted({min(step, self._limit(place) or step) for step in steps}))
+        steps = tuple(self.boundaries or _DEFAULT_BOUNDARIES)
+        if limit := self._limit(place):
+            return (*steps[: bisect.bisect_left(steps, limit)], limit)
+        return steps
 
     def _limit(self, place: int) -> int | None:
         limits = [super()._limit(place), self.boundaries[-1] if self.boundaries else None]
         return min(filter(None, limits), default=None)
 
-    def _width(self, longest: int, place: int) -> int:
-        steps = self.boundaries or _DEFAULT_BOUNDARIES
-        width = steps[bisect.bisect_left(steps, longest)]
-        return self._rounded(min(width, self._limit(place) or width), place)
+
+def holds_labels(path: FieldPath) -> bool:
+    """Whether the field is named as labels, or is inside one that is and is not a mask."""
+    for key in reversed(path):
+        if isinstance(key, str) and key.endswith(("labels", "mask", "masks")):
+            return key == "labels" or key.endswith("_labels")
+    return False
 
 
 def _numbers(name: str, given: Any, least: int | None) -> int | tuple[int, ...] | None:

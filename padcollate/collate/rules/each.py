@@ -1,7 +1,8 @@
-import bisect
+"""`Each`: the rule for a list of items in each sample."""
+
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,18 @@ import torch
 
 from padcollate.collate.field_tree import build
 from padcollate.collate.registry import register
-from padcollate.collate.rules.contents import Contents, Spreader
-from padcollate.collate.rules.functions import apply_inner
-from padcollate.collate.rules.nesting import NestingRule, knows_structure
+from padcollate.collate.rules.inner_functions import apply_inner
+from padcollate.collate.rules.nesting import (
+    NestingRule,
+    collate_nothing,
+    knows_structure,
+    walk_contents,
+    warn_unless_shapes_are_known,
+)
+from padcollate.collate.rules.spreading import Spreader
 from padcollate.errors import StructureMismatchError
 from padcollate.fields import convert, dtypes
-from padcollate.fields.column import Column, OuterField, Remedy
+from padcollate.fields.column import Column, OuterField
 from padcollate.fields.field import Field, column_of
 from padcollate.results import ListBatch
 from padcollate.structure.kinds import Kind, is_array_like, is_image, kind_of_type, type_name
@@ -59,28 +66,22 @@ class Each(NestingRule):
         column = column_of(field)
         lists = column.values if column.types <= _LISTS else _checked_lists(column)
         counts, items = list(map(len, lists)), list(chain.from_iterable(lists))
-        ends = list(accumulate(counts))
-
-        def locate(position: int) -> tuple[int, int]:
-            sample = min(bisect.bisect_right(ends, position), len(ends) - 1)
-            return sample, position - ends[sample] + counts[sample]
-
-        outer = OuterField(column, self, locate, size=len(items), noun="item", holds_samples=True)
-        # Items are aligned with the items of other fields, not with samples, so they share their
-        # own notes.
-        contents = Contents(outer, items, field.notes.setdefault(Each, {}))
+        outer = OuterField(column, self, counts, has_items=True)
         if items:
-            tree = contents.walk()
+            tree = walk_contents(outer, items)
             values = build(tree, apply_inner)
             if not all(counts) and not _have_one_array_type(lists):
-                contents.warn_unless_shapes_are_known(tree, "a sample has no items")
+                warn_unless_shapes_are_known(outer, tree, "a sample has no items")
         elif not knows_structure(self) and _have_one_array_type(lists):
-            values = _like_nothing(contents, lists[0])
+            # Collate a placeholder item like the empty array's, and remove it from the result.
+            item = dtypes.as_tensor(lists[0]).new_zeros(lists[0].shape[1:])
+            tree = walk_contents(outer._replace(counts=[1]), [item])
+            values = Spreader([], 0).spread(apply_inner(tree), tree)
         else:
-            values = contents.collate_nothing(Spreader([], 0), "no sample has an item")
+            values = collate_nothing(outer, Spreader([], 0), "no sample has an item")
         return ListBatch(values, torch.from_numpy(np.array(counts, np.int64)).clone())
 
-    def _takes(self, values: Sequence[Any], root: bool) -> bool:
+    def _claims(self, values: Sequence[Any], root: bool) -> bool:
         return any(isinstance(value, list) or _is_array(value) for value in values)
 
     def _contents(self, values: Sequence[Any]) -> list[Any]:
@@ -109,8 +110,7 @@ def _checked_lists(column: Column) -> list[Any]:
             StructureMismatchError,
             "Each takes a list or tuple of items, or an array whose first axis counts them",
             column.describe_samples(odd, lambda i: f"has type {type_name(lists[i])}"),
-            Remedy.KEEP,
-            Remedy.SCAN,
+            infer=True,
             advice="If a sample has a single item, return it in a list too.",
         )
     # Each item takes at least a byte, and an expanded array can have any number of them.
@@ -122,10 +122,3 @@ def _have_one_array_type(lists: Sequence[Any]) -> bool:
     """Whether all are arrays of one rank and dtype, so that even empty ones show the structure."""
     types = {(v.ndim, dtypes.of(v)) if _is_array(v) else (0, None) for v in lists}
     return len(types) == 1 and types.pop()[1] is not None
-
-
-def _like_nothing(contents: Contents, array: Any) -> Any:
-    """Collate one placeholder item for an empty array, and remove it from the result."""
-    item = dtypes.as_tensor(array).new_zeros(array.shape[1:])
-    tree, spreader = contents.as_placeholder([item]).walk(), Spreader([], 0)
-    return build(tree, lambda column: spreader.spread(apply_inner(column), column))

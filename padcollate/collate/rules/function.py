@@ -1,14 +1,16 @@
 """The rules that take the list of values as it is: `Keep`, and any plain function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from padcollate.collate.registry import register
 from padcollate.collate.rules.base import Rule, code_by_name
 from padcollate.errors import CollateError, Explanation, NamedSample
 from padcollate.fields.column import Column
 from padcollate.fields.field import Field
+from padcollate.structure.containers import container_of
+from padcollate.structure.kinds import CONTAINERS, Kind, kind_of
 
 
 @register("keep")
@@ -24,15 +26,13 @@ class Keep(Rule):
         """Return the field's values as a list, unchanged."""
         return field.values
 
-
-class OnColumn(NamedTuple):
-    """How one of our own functions runs as a rule, so that its errors can name the samples.
-
-    The function holds it as its attribute `_on_column`.
-    """
-
-    function: Callable[..., Any]
-    run: Callable[[Column], Any]
+    def _claims(self, values: Sequence[Any], root: bool) -> bool:
+        for value in values:
+            kind = kind_of(value, root=root)
+            has_fields = kind in CONTAINERS and not container_of(value).kept_whole
+            if has_fields or kind is Kind.NUMERIC or (root and value is None):
+                return False
+        return True
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,10 +47,11 @@ class FunctionRule(Rule):
         return self.function(field.values, **dict(self.options))
 
     def _run(self, column: Column) -> Any:
-        own = getattr(self.function, "__dict__", {}).get("_on_column")
+        # `default_collate` can run on the column itself, so that its errors name the samples.
         # `functools.wraps` copies the attribute to a wrapper, which must still be called.
-        if own is not None and own.function is self.function and not self.options:
-            return own.run(column)
+        own = getattr(self.function, "__dict__", {})
+        if "_on_column" in own and "__wrapped__" not in own:
+            return own["_on_column"](column)
         try:
             return super()._run(column)
         except CollateError as error:
@@ -74,6 +75,9 @@ class FunctionRule(Rule):
 
     def __repr__(self) -> str:
         return self._code()
+
+    def _is_built_in(self) -> bool:
+        return False
 
     def _name(self) -> str | None:
         return self.name

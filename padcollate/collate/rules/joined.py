@@ -9,14 +9,13 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from padcollate._util.checks import check_int
+from padcollate._util.checks import check_int, check_number
 from padcollate.collate.registry import register
 from padcollate.collate.rules.base import ArrayRule, array_options
 from padcollate.collate.rules.dense import Pad
 from padcollate.errors import ShapeMismatchError
 from padcollate.fields.arrays import marked_axes
 from padcollate.fields.field import Field
-from padcollate.fields.padding import check_number
 from padcollate.results import PackedRows, RaggedBatch
 from padcollate.results.padded import pack
 from padcollate.structure.walk import path_label

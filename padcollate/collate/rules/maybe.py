@@ -1,3 +1,5 @@
+"""`Maybe`: the rule for a field that some samples lack."""
+
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,17 +8,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from padcollate.collate.field_tree import build, leaf
+from padcollate._util.checks import check_number
+from padcollate.collate.field_tree import build
 from padcollate.collate.registry import register
-from padcollate.collate.rules.contents import Contents, Spreader, pads_arrays
 from padcollate.collate.rules.function import Keep
-from padcollate.collate.rules.functions import apply_inner
-from padcollate.collate.rules.nesting import NestingRule, as_options
+from padcollate.collate.rules.nesting import (
+    NestingRule,
+    as_options,
+    collate_nothing,
+    walk_contents,
+    warn_unless_shapes_are_known,
+)
+from padcollate.collate.rules.spreading import Spreader
 from padcollate.collate.ruleset import RuleSet
 from padcollate.errors import CollateError
-from padcollate.fields.column import Column, OuterField
-from padcollate.fields.field import Field, column_of, field_of
-from padcollate.fields.padding import check_number
+from padcollate.fields.column import OuterField
+from padcollate.fields.field import Field, column_of
 from padcollate.results import MaybeBatch
 from padcollate.structure.kinds import CONTAINERS, kind_of
 
@@ -72,31 +79,21 @@ class Maybe(NestingRule):
         present = [value is not None for value in column.values]
         rows = [row for row, there in enumerate(present) if there]
         spreader = Spreader(rows, len(present), self.fill)
-        outer = OuterField(
-            column,
-            self,
-            locate=lambda position: (rows[position], None),
-            size=len(rows),
-            noun="sample",
-            holds_samples=column.context.is_root(column.path),
-        )
-        contents = Contents(outer, self._contents(column.values), field.notes)
+        outer = OuterField(column, self, counts=present, has_items=False)
         if rows:
-            tree = contents.walk()
-            data = build(
-                tree, lambda inner: _with_places(inner, contents, spreader), spreader.arrange
-            )
+            tree = walk_contents(outer, self._contents(column.values))
+            data = build(tree, spreader.collate, spreader.arrange)
             if not all(present):
-                contents.warn_unless_shapes_are_known(tree, "a sample has no value")
+                warn_unless_shapes_are_known(outer, tree, "a sample has no value")
         else:
-            data = contents.widened(spreader).collate_nothing(spreader, "no sample has it")
+            data = collate_nothing(outer, spreader, "no sample has it")
         if self.fill != 0 and not spreader.used_fill:
             reason = _IGNORED.format(self.fill, "the rule for these")
             fixes = {"To leave it out": {"fill": 0}}
             raise column.make_error(CollateError, reason, fixes=fixes)
         return MaybeBatch(data, torch.from_numpy(np.array(present)).clone())
 
-    def _takes(self, values: Sequence[Any], root: bool) -> bool:
+    def _claims(self, values: Sequence[Any], root: bool) -> bool:
         return not any(kind_of(value, root=root) in CONTAINERS for value in values)
 
     def _contents(self, values: Sequence[Any]) -> list[Any]:
@@ -110,32 +107,3 @@ class Maybe(NestingRule):
             return super()._with_rules(rules)
         except ValueError:  # the new rule has no use for the fill
             return dataclasses.replace(self, fill=0, **as_options(rules))
-
-
-def _with_places(column: Column, contents: Contents, spreader: Spreader) -> Any:
-    """Collate a column with an entry for every sample, including those with no value.
-
-    A rule that accepts empty samples is given one for each absent value. Any other rule is run on
-    the present values, and its result is spread out.
-    """
-    path, values = column.path, column.values
-    empty = column.rule._empty_value(values[0])
-    if empty is NotImplemented or len(values) == spreader.count:
-        result = apply_inner(column)
-        if empty is NotImplemented and not pads_arrays(column.rule, result):
-            return spreader.spread(result, column)
-        if len(values) == spreader.count:
-            return result
-        empty = _empty_like(column, result.axes)
-    padded = [empty] * spreader.count
-    for row, value in zip(spreader.rows, values):
-        padded[row] = value
-    wide = Column(path, padded, contents.widened(spreader).context)
-    return apply_inner(leaf(wide, column.rule))
-
-
-def _empty_like(column: Column, axes: tuple[int, ...]) -> torch.Tensor:
-    """An empty sample for a plug-in. It may have no `dim`, so `axes` come from its result."""
-    first: torch.Tensor = field_of(column, column.rule).values[0].detach()
-    padded = axes if max(axes) < first.ndim else (0,)
-    return first[tuple(slice(0 if axis in padded else None) for axis in range(first.ndim))]

@@ -1,5 +1,6 @@
 """`Sparse`, and how `Stack` batches sparse tensors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,7 +16,7 @@ from padcollate.collate.rules.joined import Ragged
 from padcollate.errors import CollateError, ShapeMismatchError, StructureMismatchError
 from padcollate.fields import dtypes
 from padcollate.fields.field import Field, fits_pattern
-from padcollate.structure.kinds import is_sparse, type_name
+from padcollate.structure.kinds import is_scipy_sparse, is_sparse, type_name
 
 _KEEP = {"To get the values as a list": "keep"}
 
@@ -62,6 +63,9 @@ class Sparse(Rule):
             out = field.allocate(batch.shape, batch.dtype, value=0, device=batch.device)
             return out.index_put_(tuple(batch.indices()), batch.values())
         return batch.to_sparse_csr() if self.layout == "csr" else batch
+
+    def _claims(self, values: Sequence[Any], root: bool) -> bool:
+        return is_scipy_sparse(values[0])
 
 
 def stack_sparse(field: Field, rule: Stack) -> Tensor:

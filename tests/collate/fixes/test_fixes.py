@@ -190,3 +190,37 @@ def test_decibels_are_mentioned_for_spectrograms_and_not_for_a_graphs_nodes():
     assert "decibels" not in refusal(pc.Collate("stack"), nodes)
     assert "decibels" not in str(pc.check_dataset(nodes[:1] * 99 + nodes[2:]))
     assert "decibels" in refusal(pc.Collate("stack"), spectrograms)
+
+
+@pytest.mark.parametrize("default", ["stack", "auto"])
+@pytest.mark.parametrize(
+    "ids", [pc.Pad(multiple_of=8, side="left", value=9), pc.Bucket([8], side="left")], ids=repr
+)
+def test_a_fix_lays_labels_out_as_their_tokens_are(ids, default):
+    samples = [{"ids": [5] * n, "labels": [5] * n} for n in (1, 2)]
+    fix = fixes(refusal(pc.Collate({"ids": ids}, default=default), samples))[0]
+    assert fix(samples)["labels"].data.tolist() == [[-100] * 7 + [5], [-100] * 6 + [5, 5]]
+
+
+@pytest.mark.parametrize("collate", [pc.Pad(multiple_of=4), pc.Collate({"ids": pc.Bucket([4])})])
+@pytest.mark.parametrize("first", [[5], (5,), None])
+def test_a_fix_keeps_the_rounding_that_the_user_asked_for(collate, first):
+    labels = [first, (5, 5) if isinstance(first, tuple) else np.array([5, 5], "i2")]
+    samples = [{"ids": [5] * (1 + i), "labels": row} for i, row in enumerate(labels)]
+    for fix in fixes(refusal(collate, samples)):
+        batch = fix(samples)["labels"]
+        if isinstance(batch, list):
+            continue
+        while not isinstance(batch, torch.Tensor):
+            batch = batch[0]
+        assert batch[1].tolist() == [5, 5, -100, -100]
+
+
+@pytest.mark.parametrize(
+    ("dim", "shapes", "padded"),
+    [(0, [(3, 5), (3, 6)], (2, 3, 8)), (1, [(1, 5), (2, 6)], (2, 2, 8))],
+)
+def test_a_fix_for_another_axis_keeps_multiple_of(dim, shapes, padded):
+    samples = list(map(torch.ones, shapes))
+    (fix,) = fixes(refusal(pc.Pad(dim=dim, multiple_of=8), samples))
+    assert fix(samples).data.shape == padded

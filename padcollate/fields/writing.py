@@ -1,4 +1,4 @@
-"""Copy samples into a padded output, and fill every byte around them.
+"""Copy a field's samples into its output, stacked, joined or padded, and write every byte.
 
 A torch call costs as much as copying some tens of kilobytes, so small tensors are joined by one
 call and then placed by NumPy. Inputs are never viewed through `.numpy()`, which would make their
@@ -6,6 +6,7 @@ storage permanently unresizable.
 """
 
 import functools
+import struct
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any, Literal
@@ -15,11 +16,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from padcollate._compat.torch_private import is_transforming
+from padcollate._util.checks import check_number
 from padcollate.errors import DtypeMismatchError
-from padcollate.fields import dtypes
-from padcollate.fields.arrays import FEW_SAMPLES, SMALL_SAMPLE, Arrays, Sizes
+from padcollate.fields import dtypes, python_numbers
+from padcollate.fields.arrays import (
+    FEW_SAMPLES,
+    SMALL_SAMPLE,
+    ArrayOptions,
+    Arrays,
+    Sizes,
+    is_widening,
+    look_plain,
+)
 from padcollate.fields.column import Column
-from padcollate.memory.views import are_plain_bytes, copy_to_rows, numpy_view
+from padcollate.memory.views import are_plain_bytes, copy_to_rows, numpy_view, write_bytes
 from padcollate.results.base import filler
 
 PadValue = complex | Literal["min", "edge", "wrap"]
@@ -29,6 +40,9 @@ PAD_MODES = ("min", "edge", "wrap")
 _TINY = 2 * 1024
 # An output this size stays in cache, where one fill is cheaper than a fill per sample.
 _CACHED = 1024 * 1024
+
+# The dtype of a field of Python numbers, and their code in `struct`.
+_PACKED = {int: (torch.int64, "q"), float: (torch.float64, "d")}
 
 _DLPACK_DTYPES = {
     torch.float32,
@@ -41,14 +55,74 @@ _DLPACK_DTYPES = {
 }
 
 
-def check_number(name: str, value: Any) -> complex:
-    """`value` as a Python number."""
-    if isinstance(value, np.generic | np.ndarray | Tensor) and value.ndim == 0:
-        value = value.item()
-    if not isinstance(value, int | float | complex):
-        hint = " A tokenizer without a pad token has pad_token_id=None." if value is None else ""
-        raise ValueError(f"{name} must be a number, not {value!r}.{hint}")
-    return value
+def stack_unvalidated(column: Column, options: ArrayOptions) -> Tensor | None:
+    """Stack values that need no separate validation, or return None for any others."""
+    values = column.values
+    if (gathered := column.gathered) is not None:
+        dtype = options.dtype or gathered.dtype
+        is_plain = is_widening(gathered.stored, dtype) and not is_transforming()
+        if gathered.shape is None or options.shape is not None or not is_plain:
+            return None
+        return gathered.write(column.allocate((len(values), *gathered.shape), dtype))
+    first = values[0]
+    if type(first) in _PACKED and len(column.types) == 1:
+        return _stack_numbers(column, options)
+    if not look_plain(column, options.dtype) or options.shape not in (None, first.shape):
+        return None
+    if first.nbytes * len(values) > column.context.max_bytes:
+        return None
+    out = column.allocate((len(values), *first.shape), first.dtype)
+    try:
+        return torch.stack(values, out=out)  # type: ignore[arg-type]
+    except RuntimeError:  # also for a tensor that needs gradients
+        return None
+
+
+def _stack_numbers(column: Column, options: ArrayOptions) -> Tensor | None:
+    values = column.values
+    dtype, code = _PACKED[type(values[0])]
+    if options.shape or options.dtype not in (None, dtype):
+        return None
+    try:
+        packed = python_numbers.packer(len(values), code)(*values)
+    except struct.error:
+        return None
+    return write_bytes(column.allocate((len(values),), dtype), packed)
+
+
+def stack(arrays: Arrays) -> Tensor:
+    """Stack samples whose shapes are known to agree."""
+    shape = (arrays.count, *arrays.shape(0))
+    if arrays.needs_torch_ops:
+        arrays.column.check_size(shape, arrays.dtype)
+        return torch.stack(arrays.pieces())
+    out = arrays.column.allocate(shape, arrays.dtype)
+    if arrays.write_end_to_end(out):
+        return out
+    pieces = arrays.pieces()
+    if isinstance(pieces[0], Tensor):
+        return torch.stack(pieces, out=out)
+    rows = numpy_view(out)
+    for row, piece in enumerate(pieces):
+        rows[row] = piece
+    return out
+
+
+def join(arrays: Arrays, axis: int) -> Tensor:
+    """Concatenate samples whose other axes are known to agree."""
+    shape = arrays.shape(0)
+    shape[axis] = sum(arrays.sizes[axis])
+    if arrays.needs_torch_ops:
+        arrays.column.check_size(shape, arrays.dtype)
+        return torch.cat(arrays.pieces(), axis)
+    out = arrays.column.allocate(shape, arrays.dtype)
+    if axis == 0 and arrays.write_end_to_end(out):
+        return out
+    pieces = arrays.pieces()
+    if isinstance(pieces[0], Tensor):
+        return torch.cat(pieces, axis, out=out)
+    np.concatenate(pieces, axis, out=numpy_view(out))
+    return out
 
 
 def check_pad_value(value: Any) -> PadValue:

@@ -10,9 +10,9 @@ from padcollate.collate.rules.function import FunctionRule
 from padcollate.fields.column import Column
 from padcollate.fields.field import Field
 from padcollate.results.nested import RESULTS, as_fields, has_fields
-from padcollate.structure.containers import is_tensordict
+from padcollate.structure.containers import container_of, is_tensordict
 from padcollate.structure.kinds import Batch
-from padcollate.structure.walk import FieldPath, children, leaves, map_leaves
+from padcollate.structure.walk import FieldPath, children, leaves
 
 
 def apply_inner(column: Column) -> Any:
@@ -29,30 +29,24 @@ def _disambiguated(batch: Batch, column: Column, path: FieldPath) -> Any:
     torch's `default_collate`, for one, returns lists of fields and tuples of strings.
     """
     count = len(column.values)
-    if (
-        type(batch) is tuple
-        and len(batch) == count
-        and all(isinstance(i, str | bytes) for i in batch)
-    ):
+    is_tuple = type(batch) is tuple
+    if is_tuple and len(batch) == count and all(isinstance(item, str | bytes) for item in batch):
         return list(batch)
-    if type(batch) is tuple or (type(batch) is list and _holds_fields(batch, column, path)):
-        return as_fields(
-            *[_disambiguated(part, column, (*path, i)) for i, part in enumerate(batch)]
-        )
-    if not has_fields(path, batch) or is_tensordict(batch):
+    is_sequence = is_tuple or (type(batch) is list and _holds_fields(batch, column, path))
+    if not is_sequence and (not has_fields(path, batch) or is_tensordict(batch)):
         return batch
-    keys = iter([key for key, _ in children(batch)])
-    return map_leaves(
-        lambda part: _disambiguated(part, column, (*path, next(keys))), batch, lambda at, _: not at
-    )
+    parts = {key: _disambiguated(part, column, (*path, key)) for key, part in children(batch)}
+    if is_sequence:
+        return as_fields(*parts.values())
+    return container_of(batch).rebuild(batch, list(parts), list(parts.values()))
 
 
 def _holds_fields(parts: list[Any], column: Column, path: FieldPath) -> bool:
     values = list(column.values)
-    if len(parts) != len(values):
-        return bool(parts) and all(_may_be_batch(part, len(values)) for part in parts)
     if not parts or not all(_may_be_batch(part, len(values)) for part in parts):
         return False
+    if len(parts) != len(values):
+        return True
     # It could hold fields or entries. Call the function with one more value: only a list of entries
     # gets longer.
     field = Field(column.path, [*values, values[0]])
