@@ -1,20 +1,15 @@
 """`accumulate`: the batches of each optimizer step, with weights that make their losses fair."""
 
-import contextlib
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
-
-import numpy as np
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from padcollate._util.checks import check_int
 from padcollate._util.loader_wrapper import Rewindable, bookmark_of
 from padcollate.device.prefetcher import wrapped_loader
 from padcollate.loading.loader import Loader
 from padcollate.loading.streaming.loader import StreamLoader
-from padcollate.sampling.lengths import Indices, positions
 from padcollate.sampling.samplers import EpochSampler
 from padcollate.streams.exchange import Exchange, place_in
 from padcollate.structure.kinds import Batch, type_name
@@ -39,10 +34,9 @@ def accumulate(
 
     By default every sample of the epoch weighs the same: a batch's weight is its samples over the
     mean number that a rank has in a step. That needs no communication. It does need to know each
-    batch's size, so the loader must come from `make_loader` or have one of padcollate's samplers or
-    a `batch_size`, and may be inside `prefetch`. Samples that `skip_none` leaves out still count.
-    For a stream, that mean is taken from each reader's first buffer. A copy that fills the last
-    step has the weight 0, with or without `count`.
+    batch's size, so the loader must come from `make_loader`, and may be inside `prefetch`. Samples
+    that `skip_none` leaves out still count. For a stream, that mean is taken from each reader's
+    first buffer. A copy that fills the last step has the weight 0, with or without `count`.
 
     Args:
         loader: A loader. With `count`, any iterable of batches.
@@ -67,8 +61,14 @@ class OptimizerSteps(Rewindable):
         self._batches = batches
         self._count = count
         self._inner = wrapped_loader(loader)
-        if count is None:
-            _check_sizes_are_known(self._inner)
+        if isinstance(self._inner, Loader):
+            if count is None and not isinstance(self._inner, StreamLoader):
+                self._inner._progress.check_in_order("accumulate")
+        elif count is None:
+            raise TypeError(
+                f"accumulate cannot tell how many samples the batches of this {type_name(loader)} "
+                "have, or their mean. Give it the loader from make_loader, or pass count=."
+            )
 
     def __len__(self) -> int:
         return -(-len(self._loader) // self._batches)
@@ -81,70 +81,61 @@ class OptimizerSteps(Rewindable):
     def _bookmark(self) -> Callable[[], None] | None:
         return bookmark_of(self._inner)
 
-    def _steps(self) -> Iterator[list[tuple[Batch, int | None]]]:
-        """A short last step stops at the last batch, so that a state saved then is in its epoch.
+    def _steps(self) -> Iterator[list[tuple[Batch, int]]]:
+        """Each step's batches, with the number of their samples that are not copies.
 
-        A stream's batches come with the number of their samples that count.
+        A short last step stops at the last batch, so that a state saved then is in its epoch.
         """
-        batches, left = iter(self._loader), None
-        for number, first in enumerate(batches):
-            if left is None:  # only now has the sampler begun its pass
-                left = self._batches_in_pass()
-            size = left if 0 < left < self._batches else self._batches
-            left -= size
-            step = []
-            with contextlib.nullcontext() if number else self._as_peek():
-                for batch in itertools.islice(itertools.chain([first], batches), size):
-                    position = self._stream_position()
-                    step.append((batch, position and position.samples))
-                    if position and position.is_over:
-                        break
+        step: list[tuple[Batch, int]] = []
+        for batch, samples, is_last in self._described_batches():
+            step.append((batch, samples))
+            if is_last or len(step) == self._batches:
+                yield step
+                step = []
+        if step:
             yield step
 
-    def _batches_in_pass(self) -> int:
-        """0 if that is not known."""
-        if isinstance(self._inner, StreamLoader):
-            return 0
-        if isinstance(getattr(self._inner, "batch_sampler", None), EpochSampler):
-            return len(self._sizes()[0])
-        return operator.length_hint(self._loader)
-
-    def _stream_position(self) -> Any:
-        running = isinstance(self._inner, StreamLoader) and self._inner._progress.reading
-        return running.position if running else None
-
-    @contextlib.contextmanager
-    def _as_peek(self) -> Iterator[None]:
-        """A `Loader` uses up no epoch for the batches that are read in here."""
+    def _described_batches(self) -> Iterator[tuple[Batch, int, bool]]:
+        """Each batch, its samples (1 if that is not known), and whether it is the last."""
         if not isinstance(self._inner, Loader):
-            yield
+            last = operator.length_hint(self._loader)
+            for number, batch in enumerate(self._loader, 1):
+                yield batch, 1, number == last
             return
-        self._inner._progress.is_in_first_step = True
-        try:
-            yield
-        finally:
-            self._inner._progress.is_in_first_step = False
-
-    def _sizes(self) -> tuple[Indices, float]:
-        """The size of each batch of this pass, and the mean over all ranks in a whole epoch."""
-        sampler = self._inner.batch_sampler
-        if isinstance(sampler, EpochSampler):
-            sampler.epochs.schedule.check_equal_steps()
-            return sampler.epochs.running_sizes()
-        sizes = _fixed_sizes(sampler)
-        return sizes, sizes.mean()
+        progress = self._inner._progress
+        is_stream = isinstance(self._inner, StreamLoader)
+        if not is_stream:
+            progress.schedule.check_equal_steps()
+        batches, is_last = iter(self._loader), False
+        for number in itertools.count():
+            # The whole of the first step may be a peek, which uses up no epoch.
+            progress.is_in_first_step = number < self._batches and not is_last
+            try:
+                batch = next(batches)
+            except StopIteration:
+                return
+            finally:
+                progress.is_in_first_step = False
+            running: Any = progress.reading
+            is_last = running.is_over
+            if is_stream:
+                samples = running.position.samples
+            else:
+                samples = progress.schedule.own_size(running.steps, running.position - 1)
+            yield batch, samples, is_last
 
     def _by_samples(self) -> Iterator[Step]:
-        weights = None
+        mean = None
         for step in self._steps():
-            if isinstance(self._inner, StreamLoader):
-                in_step = self._inner.stats().mean_batch_size * self._batches
-                yield [(batch, (samples or 0) / in_step) for batch, samples in step]
-                continue
-            if weights is None:
-                sizes, mean = self._sizes()
-                weights = iter((sizes / (mean * len(self._loader) / len(self))).tolist())
-            yield [(batch, next(weights)) for batch, _ in step]
+            mean = mean or self._mean_step()  # a stream's is known only after its first batch
+            yield [(batch, samples / mean) for batch, samples in step]
+
+    def _mean_step(self) -> float:
+        """The mean number of samples that a rank has in a step."""
+        mean_batch: float = self._inner.stats().mean_batch_size
+        if isinstance(self._inner, StreamLoader):
+            return mean_batch * self._batches
+        return mean_batch * len(self._loader) / len(self)
 
     def _by_count(self, count: Count) -> Iterator[Step]:
         exchange = Exchange(None) if place_in(None)[1] > 1 else None
@@ -154,13 +145,17 @@ class OptimizerSteps(Rewindable):
         counted: list[tuple[Batch, int]] = []
 
         def read() -> tuple[int, int]:
-            counted[:] = [(b, 0 if size == 0 else _whole(count(b))) for b, size in next(steps, [])]
+            counted[:] = [(batch, size and _whole(count(batch))) for batch, size in next(steps, [])]
             return len(counted), sum(own for _, own in counted)
 
         for number in itertools.count():
             # Below 0, to be told apart from a stream's own steps.
             found = [read()] if exchange is None else exchange.gather(-1 - number, read)
-            _check_equal([batches for batches, _ in found])
+            if len(set(sizes := [batches for batches, _ in found])) > 1:
+                raise ValueError(
+                    f"The ranks have {sizes!r:.200} batches for this step, and would wait for each "
+                    "other forever. Use make_loader, or put the loader in even_steps."
+                )
             if not counted:
                 return
             if not (total := sum(own for _, own in found)):
@@ -170,12 +165,6 @@ class OptimizerSteps(Rewindable):
                     "whose labels were all truncated."
                 )
             yield [(batch, own * len(found) / total) for batch, own in counted]
-
-
-def _fixed_sizes(sampler: BatchSampler) -> Indices:
-    """The size of each of torch's own batches."""
-    starts = positions(len(sampler)) * sampler.batch_size
-    return np.minimum(len(sampler.sampler) - starts, sampler.batch_size)  # type: ignore[arg-type]
 
 
 def _whole(counted: Any) -> int:
@@ -189,35 +178,10 @@ def _whole(counted: Any) -> int:
     return int(value)
 
 
-def _check_sizes_are_known(loader: Any) -> None:
-    if isinstance(loader, StreamLoader):
-        return
-    sampler = getattr(loader, "batch_sampler", None)
-    is_mapped = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-    if not is_mapped or not (isinstance(sampler, EpochSampler) or type(sampler) is BatchSampler):
-        raise TypeError(
-            f"accumulate cannot tell how many samples the batches of this {type_name(loader)} "
-            "have, or their mean. Give it the loader from make_loader, or pass count=."
-        )
-    if loader.num_workers and not getattr(loader, "in_order", True):
-        raise ValueError("accumulate needs the batches in order. Remove in_order=False.")
-
-
 def _check_is_whole(loader: Any) -> None:
     sampler = getattr(loader, "batch_sampler", None)
-    if (
-        isinstance(sampler, EpochSampler)
-        and (ranks := sampler.epochs.schedule.ranks.place()[1]) > 1
-    ):
+    if isinstance(sampler, EpochSampler) and sampler.epochs.schedule.ranks.place().world_size > 1:
         raise ValueError(
-            f"The loader gives one share of {ranks}, and there is no process group to add up the "
-            "counts in. Call torch.distributed.init_process_group first."
-        )
-
-
-def _check_equal(batches: list[int]) -> None:
-    if len(set(batches)) > 1:
-        raise ValueError(
-            f"The ranks have {batches!r:.200} batches for this step, and would wait for each other "
-            "forever. Use make_loader, or put the loader in even_steps."
+            "The loader gives one rank's share, and there is no process group to add up the counts "
+            "in. Call torch.distributed.init_process_group first."
         )

@@ -279,8 +279,6 @@ class LoaderIterator(PassIterator):
 
     def _read(self) -> Batch:
         loader = self._loader
-        if self._meeting is not None:
-            self._meeting.forget_failure()
         # A peek in the middle of this pass takes persistent workers away from it.
         has_lost_workers = loader.persistent_workers and self._start != loader._reader.starts
         if self._batches is None or has_lost_workers:
@@ -292,25 +290,18 @@ class LoaderIterator(PassIterator):
                 with KeptGenerators():  # the training loop's are left as they were
                     seed_generators(seeds_for(self._key, self._next))
                     batch = next(self._batches)
-        except StopIteration as error:  # it would silently end the epoch
-            self._pass_over(error)
-            raise RuntimeError("The dataset or collate function raised StopIteration.") from error
         except Exception as error:
-            self._pass_over(error)
+            self._next += 1  # the batch is left behind
+            if loader.timeout:
+                self._batches = None  # or it might still come, in the place of the next
+            if isinstance(error, StopIteration):  # it would silently end the epoch
+                raise RuntimeError("A dataset or collate function raised StopIteration.") from error
             raise
         except KeyboardInterrupt:
             self._batches = None  # if the loop goes on, the batch is read again
             raise
         self._next += 1
         return batch
-
-    def _pass_over(self, error: Exception) -> None:
-        """Leave a batch that has failed behind."""
-        self._next += 1
-        if self._loader.timeout:
-            self._batches = None  # or it might still come, in the place of the next
-        if self._meeting is not None:
-            self._meeting.report_failure(error)
 
     def _start_reading(self) -> Iterator[Batch]:
         loader, running, first = self._loader, self._pass, self._next

@@ -90,7 +90,7 @@ class Loader(Preparable, Rewindable, DataLoader[Batch]):
         vars(self).update(
             sampler=LoaderSampler(batch_sampler),
             batch_size=schedule.plain_batch_size,
-            drop_last=schedule.shuffling.drop_last,
+            drop_last=schedule.options.drop_last,
         )
 
     @property
@@ -181,7 +181,7 @@ class Loader(Preparable, Rewindable, DataLoader[Batch]):
 
     @property
     def _shuffles(self) -> bool:
-        return self._progress.schedule.shuffling.shuffle
+        return self._progress.schedule.options.shuffle
 
     def _pass_to_save(self) -> Any:
         """The pass that a state is in the middle of, or None."""
@@ -205,8 +205,10 @@ class Loader(Preparable, Rewindable, DataLoader[Batch]):
                 f"The dataset has {samples:,} samples, and had {planned:,} when the loader was "
                 "made. Make a new loader, with their lengths, weights or keys."
             )
+        options = schedule.options
+        shuffling = {"shuffle": options.shuffle, "seed": options.seed, "drop_last": self.drop_last}
         self._progress.schedule = plain_schedule(
-            samples, schedule.plain_batch_size, schedule.ranks, **vars(schedule.shuffling)
+            samples, schedule.plain_batch_size, schedule.ranks, **shuffling
         )
 
 

@@ -11,7 +11,7 @@ from padcollate.loading.loader import Loader
 from padcollate.loading.measuring import check_corpora, measure_fields, read_keys
 from padcollate.loading.rule_rounding import rounding_options
 from padcollate.loading.streaming.loader import stream_loader
-from padcollate.sampling.lengths import Oversized, as_fields
+from padcollate.sampling.lengths import Oversized, as_fields, check_count
 from padcollate.sampling.plan import Method
 from padcollate.sampling.ranks import LoaderRanks
 from padcollate.sampling.samplers import (
@@ -27,8 +27,8 @@ CollateSpec = Callable[[list[Sample]], Batch] | str | Mapping[Any, Any] | None
 
 # The options that a pass to measure samples shares with the loader.
 _WORKER_OPTIONS = ("num_workers", "worker_init_fn", "multiprocessing_context", "timeout")
-_SAMPLER_OPTIONS = ("sampler", "batch_sampler")
-_ALSO_FOR_PACKING = {"method", "oversized", "rows"}
+# The options that say which samples an epoch has and how they are ordered, whatever their lengths.
+_CHOOSING = {"shuffle", "shard", "groups", "distinct", "weights", "samples_per_epoch"}
 
 
 def make_loader(
@@ -102,14 +102,19 @@ def make_loader(
     """
     if "collate_fn" in loader_options:
         raise TypeError("Pass the collate function as make_loader's second argument.")
-    collate_fn = as_collate(collate)
+    loader_options["collate_fn"] = as_collate(collate)
     ranks = LoaderRanks(shard, rank, world_size)
-    limits = _given(batch_size=batch_size, lengths=lengths, budget=budget, capacity=capacity)
-    choosing = _given(
-        weights=weights, samples_per_epoch=samples_per_epoch, groups=groups, distinct=distinct
-    )
-    bucketing = _given(
+    batching = _given(
+        batch_size=batch_size,
+        lengths=lengths,
+        budget=budget,
+        capacity=capacity,
         rows=rows,
+        drop_last=drop_last or None,
+        groups=groups,
+        distinct=distinct,
+        weights=weights,
+        samples_per_epoch=samples_per_epoch,
         method=method,
         pool_batches=pool_batches,
         multiple_of=multiple_of,
@@ -117,38 +122,25 @@ def make_loader(
         largest_first=largest_first,
         oversized=oversized,
     )
-    samplers = _given(**{name: loader_options.pop(name, None) for name in _SAMPLER_OPTIONS})
-
-    _check_bucketing(bucketing, limits)
-    if isinstance(dataset, IterableDataset):
-        _check_for_iterable(dataset, limits | choosing, shuffle)
-    elif capacity is not None:
-        _check_for_packing(limits, bucketing, drop_last)
-    else:
-        _check_has_size(dataset, limits, samplers)
+    samplers = _given(
+        **{key: loader_options.pop(key, None) for key in ("sampler", "batch_sampler")}
+    )
+    asks_for_share = not ranks.is_default and not ranks.is_whole
+    flags = _given(shuffle=shuffle or None, shard=asks_for_share or None)
+    _check_options(dataset, {*batching, *samplers, *flags})
     if groups is None and "batch_sampler" not in samplers:
         check_corpora(dataset)
 
-    loader_options["collate_fn"] = collate_fn
     if samplers:
-        if not isinstance(dataset, IterableDataset):
-            _check_one_order(samplers, ranks, any([lengths is not None, choosing, shuffle]))
-        return _plain_loader(
-            dataset, batch_size, {"drop_last": drop_last, **samplers, **loader_options}
-        )
+        return cast(Loader, DataLoader(dataset, **batching, **samplers, **loader_options))
     if isinstance(dataset, IterableDataset):
         loader_options |= {"batch_size": batch_size, "drop_last": drop_last}
         return stream_loader(dataset, ranks, shuffle, seed, loader_options)
-
-    shuffle = False if shuffle is None else shuffle
-    shuffling: dict[str, Any] = {"shuffle": shuffle, "seed": seed, "drop_last": drop_last}
-    if limits.keys() | choosing == {"batch_size"}:
-        sampler = EpochSampler(
-            plain_schedule(len(dataset), limits["batch_size"], ranks, **shuffling)
-        )
+    options = batching | {"shuffle": shuffle or False, "seed": seed}
+    if batching.keys() <= {"batch_size", "drop_last"}:
+        sampler = EpochSampler(plain_schedule(len(dataset), ranks=ranks, **options))
     else:
-        options = limits | choosing | bucketing | shuffling | {"shard": ranks}
-        sampler = _batch_sampler(dataset, options, loader_options)
+        sampler = _batch_sampler(dataset, options | {"shard": ranks}, loader_options)
     return Loader(dataset, batch_sampler=sampler, **loader_options)
 
 
@@ -156,11 +148,32 @@ def _given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def _plain_loader(dataset: Any, batch_size: int | None, options: dict[str, Any]) -> Loader:
-    """torch's own, for a user's sampler."""
-    if "batch_sampler" not in options or batch_size is not None:
-        options["batch_size"] = batch_size
-    return cast(Loader, DataLoader(dataset, **options))
+def _check_options(dataset: Any, given: set[str]) -> None:
+    """Refuse any option that has no meaning beside the others."""
+    allowed = {"batch_size", "drop_last"}
+    if given & {"sampler", "batch_sampler"}:
+        allowed |= {"sampler", "batch_sampler"}
+        reason = "with a sampler of your own, which chooses the order. Give one or the other"
+    elif isinstance(dataset, Stream):
+        allowed = {"shuffle", "shard", "drop_last"}
+        reason = "to a BucketStream or PackingStream, which has its own limits"
+    elif isinstance(dataset, IterableDataset):
+        allowed |= {"shard"}
+        reason = "to an iterable dataset. BucketStream and PackingStream batch and shuffle one"
+    elif "lengths" not in given:
+        allowed |= _CHOOSING
+        reason = "without lengths: pass lengths=[one for each sample], or a field's name"
+    elif "capacity" in given:
+        allowed = _CHOOSING | {"lengths", "capacity", "rows", "method", "oversized"}
+        reason = "with capacity, which packs as many samples as fit. Leave it out"
+    else:
+        allowed = given - {"rows"}
+        reason = "to padded batches: pass capacity too"
+    if refused := sorted(given - allowed):
+        raise ValueError(f"{refused[0]} does not apply {reason}.")
+    has_size = given & {"batch_size", "budget", "capacity", "batch_sampler"}
+    if not has_size and not isinstance(dataset, Stream):
+        raise ValueError("make_loader needs batch_size, or lengths with budget or capacity.")
 
 
 def _batch_sampler(
@@ -176,18 +189,11 @@ def _batch_sampler(
     # As arrays, since an iterator can be read only once.
     fields = as_fields(_measured(dataset, options.pop("lengths"), workers))
     arrays = {name: np.stack(axes, 1) if axes[1:] else axes[0] for name, axes in fields.items()}
-    if (count := len(next(iter(arrays.values())))) != len(dataset):
-        raise ValueError(
-            f"There are {count:,} lengths for {len(dataset):,} samples. "
-            "Give one for each, in dataset order."
-        )
+    check_count("lengths", next(iter(arrays.values())), len(dataset))
     lengths: Any = arrays.get(None, arrays)
     if "capacity" in options:
-        del options["drop_last"]
         return PackingBatchSampler(lengths, **options)
-    given = _given(multiple_of=options.get("multiple_of"), boundaries=options.get("boundaries"))
-    given["budget"] = options.get("budget")
-    options |= rounding_options(dataset, loader_options["collate_fn"], fields, given, workers)
+    options |= rounding_options(dataset, loader_options["collate_fn"], fields, options, workers)
     return BucketBatchSampler(lengths, **options)
 
 
@@ -215,57 +221,3 @@ def _is_field_name(value: Any, samples: int) -> bool:
             return any(isinstance(key, str) for key in value)
         return samples > 0
     return isinstance(value, str) or type(value) is int
-
-
-def _check_bucketing(bucketing: Mapping[str, Any], limits: Mapping[str, Any]) -> None:
-    if "rows" in bucketing and "capacity" not in limits:
-        raise ValueError("rows is the number of packed rows in a batch: pass capacity too.")
-    if bucketing and "lengths" not in limits:
-        raise ValueError(f"{next(iter(bucketing))} is an option for bucketing: pass lengths too.")
-
-
-def _check_for_iterable(dataset: Any, given: Mapping[str, Any], shuffle: bool | None) -> None:
-    is_batched = isinstance(dataset, Stream)
-    refused = [option for option in given if is_batched or option != "batch_size"]
-    if not is_batched and shuffle:
-        refused.append("shuffle")
-    if not is_batched and "batch_size" not in given:
-        refused.append("a missing batch_size")
-    if refused:
-        raise ValueError(
-            f"An iterable dataset cannot be loaded with {refused[0]}. BucketStream and "
-            "PackingStream batch and shuffle one, and take those options themselves."
-        )
-
-
-def _check_for_packing(
-    limits: Mapping[str, Any], bucketing: Mapping[str, Any], drop_last: bool
-) -> None:
-    if limits.keys() != {"lengths", "capacity"}:
-        raise ValueError("capacity needs lengths, and takes the place of batch_size and budget.")
-    if extra := bucketing.keys() - _ALSO_FOR_PACKING:
-        raise ValueError(f"{min(extra)} is an option for bucketing, and capacity packs.")
-    if drop_last:
-        raise ValueError(
-            "drop_last has no meaning with capacity: packed batches differ in their number of "
-            "samples by design, and every rank gets the same number of them. Leave it out."
-        )
-
-
-def _check_has_size(dataset: Any, limits: Mapping[str, Any], samplers: Mapping[str, Any]) -> None:
-    if "batch_size" not in limits and "budget" not in limits and "batch_sampler" not in samplers:
-        raise ValueError("make_loader needs batch_size, or budget with lengths.")
-    if "budget" in limits and "lengths" not in limits:
-        known = "[one per sample], or a field's name"
-        if hasattr(type(dataset), "lengths"):
-            known = "dataset.lengths"
-        raise ValueError(f"A budget is in the unit of the samples' lengths: pass lengths={known}.")
-
-
-def _check_one_order(samplers: Mapping[str, Any], ranks: LoaderRanks, chooses_order: bool) -> None:
-    asks_for_share = not ranks.is_default and not ranks.is_whole
-    if chooses_order or asks_for_share:
-        raise ValueError(
-            f"{next(iter(samplers))} would choose the order, and so would lengths, weights, "
-            "groups, distinct, shuffle, shard or rank. Give one or the other."
-        )

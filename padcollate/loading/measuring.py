@@ -12,9 +12,17 @@ from padcollate._util.formatting import listed
 from padcollate.collate import Keep
 from padcollate.collate.routing import Route
 from padcollate.errors import AudioError
-from padcollate.loading import sample_shapes
 from padcollate.loading.columnar import Columnar, has_stock_rows, is_stock_table
-from padcollate.loading.sample_shapes import UNKNOWN, Shapes, as_shapes, read_fields
+from padcollate.loading.sample_shapes import (
+    BY_HAND,
+    UNKNOWN,
+    Shapes,
+    as_shapes,
+    check_found,
+    key_in,
+    read_fields,
+    shape_in,
+)
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.kinds import inherits, type_name
 
@@ -76,27 +84,26 @@ def measure_fields(
         )
     if inherits(type(dataset), "pyarrow", "Table"):  # its own index gives columns
         dataset = Columnar(dataset)
-    everything = np.arange(len(dataset))
-    parts = [part for part in _parts(dataset, everything, everything) if len(part.rows)]
-    measured, unread = _without_reading(dataset, parts, names)
-    for fields, pending in unread.items():
-        for name, result in _read(dataset, pending, fields, workers):
-            measured[name].append(result)
-    return {name: _lengths(_joined(found, len(dataset), name)) for name, found in measured.items()}
+    parts = _parts(dataset)
+    shapes: dict[Hashable, Any] = {name: _known_shapes(dataset, parts, name) for name in names}
+    if unknown := [name for name in shapes if shapes[name] is None]:
+        for name, found in _read(dataset, parts, unknown, workers, shape_in).items():
+            shapes[name] = as_shapes(found, range(len(dataset)), name)
+    return {name: _lengths(found) for name, found in shapes.items()}
 
 
 def read_keys(dataset: Any, name: Hashable, workers: Mapping[str, Any]) -> Sequence[Any]:
     """One field's value in every sample. Tables and manifests give it with no sample read."""
-    everything = np.arange(len(dataset))
-    keys: list[Any] = [None] * len(dataset)
-    for part in _parts(dataset, everything, everything):
-        places, found = part.places.tolist(), _known_keys(part, name)
-        if found is None:
-            rows = read_fields(dataset, places, [name], workers, sample_shapes.key_in)
-            found = [key for (key,) in rows]
-        for place, key in zip(places, found):
+    parts = _parts(dataset)
+    keys: Any = [None] * len(dataset)
+    for part in parts:
+        if (known := _known_keys(part, name)) is None:
+            keys = _read(dataset, parts, [name], workers, key_in)[name]
+            break
+        for place, key in zip(part.places.tolist(), known):
             keys[place] = key
-    return sample_shapes.checked_keys(keys, name)
+    check_found(keys, range(len(dataset)))
+    return list(keys)
 
 
 class _Part(NamedTuple):
@@ -107,23 +114,23 @@ class _Part(NamedTuple):
     places: Indices
 
 
-class _Measured(NamedTuple):
-    places: Indices
-    shapes: Shapes
+def _parts(dataset: Any) -> list[_Part]:
+    everything = np.arange(len(dataset))
+    return [part for part in _unwrapped(dataset, everything, everything) if len(part.rows)]
 
 
-def _parts(dataset: Any, rows: Indices, places: Indices) -> Iterator[_Part]:
+def _unwrapped(dataset: Any, rows: Indices, places: Indices) -> Iterator[_Part]:
     if has_stock_rows(dataset, Subset) and isinstance(dataset, Subset):
         chosen = np.asarray(dataset.indices, np.int64)[rows]
         size = len(dataset.dataset)  # type: ignore[arg-type]
         if ((chosen >= -size) & (chosen < size)).all():
-            yield from _parts(dataset.dataset, np.where(chosen < 0, chosen + size, chosen), places)
+            yield from _unwrapped(dataset.dataset, chosen % max(size, 1), places)
             return
     elif has_stock_rows(dataset, ConcatDataset) and isinstance(dataset, ConcatDataset):
         ends = dataset.cumulative_sizes
         for inner, start, end in zip(dataset.datasets, [0, *ends], ends):
             inside = (rows >= start) & (rows < end)
-            yield from _parts(inner, rows[inside] - start, places[inside])
+            yield from _unwrapped(inner, rows[inside] - start, places[inside])
         return
     elif has_stock_rows(dataset, Columnar) and isinstance(dataset, Columnar):
         dataset = dataset if dataset._table is None else dataset._table
@@ -141,9 +148,7 @@ def check_corpora(dataset: Any) -> None:
     while isinstance(inner, Subset):
         inner = inner.dataset
     if isinstance(inner, ConcatDataset):
-        everything = np.arange(len(dataset))
-        parts = [part for part in _parts(dataset, everything, everything) if len(part.rows)]
-        corpora = [part for part in parts if _is_corpus(part.source)]
+        corpora = [part for part in _parts(dataset) if _is_corpus(part.source)]
         check_one_rate([part.source.listed_item(part.rows[0])["sample_rate"] for part in corpora])
 
 
@@ -156,48 +161,19 @@ def check_one_rate(rates: Iterable[int]) -> None:
         )
 
 
-def _without_reading(
-    dataset: Any, parts: list[_Part], names: Sequence[Hashable]
-) -> tuple[dict[Hashable, list[_Measured]], dict[tuple[Hashable, ...], list[_Part]]]:
-    """What is known of each field, and the parts that must be read, by the fields they lack."""
-    measured: dict[Hashable, list[_Measured]] = {name: [] for name in names}
-    unread: dict[tuple[Hashable, ...], list[_Part]] = {}
-    for part in parts:
-        lacking = []
-        for name, found in measured.items():
-            shapes = _known_shapes(part, name)
-            # A bare table's format is ignored, since its released batches depend on that.
-            if shapes is None or (part.source is not dataset and _may_round(part.source, shapes)):
-                lacking.append(name)
-            else:
-                found.append(_Measured(part.places, shapes))
-        if lacking:
-            unread.setdefault(tuple(lacking), []).append(part)
-    return measured, unread
-
-
-def _may_round(source: Any, shapes: Shapes) -> bool:
-    """Whether a table's format may give its samples other floats than it stores."""
-    is_formatted = inherits(type(source), "datasets", "Dataset") and source.format["type"]
-    return bool(is_formatted) and shapes.dtype.kind == "f"
-
-
 def _read(
-    dataset: Any, parts: list[_Part], names: Sequence[Hashable], workers: Mapping[str, Any]
-) -> Iterator[tuple[Hashable, _Measured]]:
-    places = np.concatenate([part.places for part in parts])
-    # The outermost dataset is read, since a worker_init_fn expects to find that one.
-    indices, source = places, parts[0].source
+    dataset: Any, parts: list[_Part], names: list[Hashable], workers: Mapping[str, Any], read: Any
+) -> dict[Hashable, Sequence[Any]]:
+    """From the outermost dataset, which a `worker_init_fn` expects, unless it is one table."""
+    source, rows, _ = parts[0]
     if len(parts) == 1 and _is_table(source) and hasattr(source, "select_columns"):
         from padcollate.loading.table_shapes import column_for
 
         # Its other columns may hold media, which would be decoded.
         columns = dict.fromkeys(column_for(source, name)[0] for name in names)
-        dataset, indices = source.select_columns(list(columns)), parts[0].rows
+        dataset = Subset(source.select_columns(list(columns)), rows.tolist())
         workers = {**workers, "worker_init_fn": None}
-    rows = read_fields(dataset, indices.tolist(), names, workers, sample_shapes.shape_in)
-    for name, found in zip(names, zip(*rows)):
-        yield name, _Measured(places, as_shapes(found, places.tolist(), name))
+    return read_fields(dataset, names, workers, read)
 
 
 def _is_table(source: Any) -> bool:
@@ -206,8 +182,32 @@ def _is_table(source: Any) -> bool:
     return inherits(type(source), "pyarrow", "Table")
 
 
-def _known_shapes(part: _Part, name: Hashable) -> Shapes | None:
-    """The shapes, if they are known without reading any sample."""
+def _known_shapes(dataset: Any, parts: list[_Part], name: Hashable) -> Shapes | None:
+    """Every sample's shape, if that is known without reading any."""
+    if not parts:
+        return np.zeros((0, 1), np.int64)
+    found = []
+    for part in parts:
+        shapes = _part_shapes(part, name)
+        # A bare table's format is ignored, since the digests in saved states depend on that.
+        if shapes is None or (part.source is not dataset and _may_round(part.source, shapes)):
+            return None
+        found.append(shapes)
+    if len({shapes.shape[1] for shapes in found}) > 1:
+        raise ValueError(f"{name!r} has more axes in one joined dataset than in another. {BY_HAND}")
+    joined = np.concatenate(found)
+    result = np.zeros(joined.shape, np.int64 if joined.dtype.kind in "biu" else np.float64)
+    result[np.concatenate([part.places for part in parts])] = joined
+    return result
+
+
+def _may_round(source: Any, shapes: Shapes) -> bool:
+    """Whether a table's format may give its samples other floats than it stores."""
+    is_formatted = inherits(type(source), "datasets", "Dataset") and source.format["type"]
+    return bool(is_formatted) and shapes.dtype.kind == "f"
+
+
+def _part_shapes(part: _Part, name: Hashable) -> Shapes | None:
     source = part.source
     shapes = None
     if _is_corpus(source) and source.is_as_listed():
@@ -224,7 +224,7 @@ def _known_shapes(part: _Part, name: Hashable) -> Shapes | None:
 def _known_keys(part: _Part, name: Hashable) -> list[Any] | None:
     source, rows = part.source, part.rows.tolist()
     if _is_corpus(source) and source.is_as_listed():
-        return [sample_shapes.key_in(source.listed_item(row), name) for row in rows]
+        return [key_in(source.listed_item(row), name) for row in rows]
     if not _is_table(source) or name not in source.column_names:
         return None
     table = source.with_format("arrow") if hasattr(source, "with_format") else source
@@ -237,22 +237,8 @@ def _corpus_shapes(part: _Part, name: Hashable) -> Shapes | None:
     path = Route.start(name, Keep()).literal_path()
     if path[:1] in ((), ("audio",)):
         return source.audio_shapes(part.rows) if len(path) == 1 else None
-    found = [sample_shapes.shape_in(source.listed_item(row), name) for row in part.rows.tolist()]
+    found = [shape_in(source.listed_item(row), name) for row in part.rows.tolist()]
     return as_shapes(found, part.places.tolist(), name)
-
-
-def _joined(parts: list[_Measured], count: int, name: Hashable) -> Shapes:
-    if not parts:
-        return np.zeros((0, 1), np.int64)
-    first = parts[0]
-    has_fractions = any(part.shapes.dtype.kind not in "biu" for part in parts)
-    shapes = np.zeros((count, first.shapes.shape[1]), np.float64 if has_fractions else np.int64)
-    for part in parts:
-        if part.shapes.shape[1] != shapes.shape[1]:
-            one, other = ((found.places[0], found.shapes[0].tolist()) for found in (first, part))
-            raise sample_shapes.different_ranks(name, one, other)
-        shapes[part.places] = part.shapes
-    return shapes
 
 
 def _lengths(shapes: Shapes) -> NDArray[Any]:

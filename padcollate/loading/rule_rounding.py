@@ -18,6 +18,7 @@ from padcollate.collate.collator import first_samples_roundings, is_rounding
 from padcollate.collate.rules.base import Rounding
 from padcollate.sampling.lengths import Fields, Lengths, longest_first
 from padcollate.sampling.sizes import (
+    BY_FIELD,
     BucketLimits,
     ShiftedMultiple,
     TruncatingBoundaries,
@@ -44,16 +45,16 @@ def rounding_options(
     given: Mapping[str, Any],
     workers: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """The two options for the sampler, given the user's own and `budget`."""
+    """The two options for the sampler, given the options that the user has set."""
     if not is_rounding(collate) or not len(dataset):
         return {}
-    for option in ("budget", "multiple_of", "boundaries"):
+    for option in BY_FIELD:
         check_by_field(option, given.get(option), list(fields))
     probed = _probe(dataset, collate, next(iter(fields.values()))[0], workers)
 
     multiples, boundaries, is_matched = {}, {}, False
     for name, axes in fields.items():
-        own = {option: of_field(value, name) for option, value in given.items()}
+        own = {option: of_field(given.get(option), name) for option in BY_FIELD}
         matches = [_nearest(axis, probed) for axis in axes]
         is_matched |= any(matches)
         multiples[name] = _multiple([match.rounding for match in matches if match], own)
@@ -123,19 +124,17 @@ def _multiple(roundings: list[Rounding], own: dict[str, Any]) -> int | None:
 
 def _boundaries(axes: list[Lengths], matches: list[_Match | None], own: dict[str, Any]) -> Any:
     """One list serves all of a field's axes, so it is that of the axis which allows most."""
+    given = BucketLimits(1, None, boundaries=own.get("boundaries"))
     found = [(m.rounding.boundaries, m) for m in matches if m and m.rounding.boundaries]
     if not found:
-        return own.get("boundaries")
+        return given.boundaries
     steps, (rounding, error) = max(found, key=lambda pair: pair[0][-1])
     is_certain = not error and len(found) == len(axes)
-    if own.get("boundaries") is not None:
-        checked = BucketLimits(1, None, boundaries=own["boundaries"])
-        if rounding.is_converted:
-            _check_converted(list(checked.boundaries or ()), steps)
-        else:
-            if is_certain and len(axes) == 1:
-                _check_agree(axes[0], checked, steps)
-            return checked.boundaries
+    if given.boundaries is not None:
+        if rounding.is_converted or (is_certain and len(axes) == 1):
+            _check_agree(axes[0], given, steps, rounding.is_converted)
+        if not rounding.is_converted:
+            return given.boundaries
     if len(steps) == 1 and own.get("budget") is None:
         return None  # there is one shape anyway, and samples of similar length may stay together
     if rounding.truncates and len(found) == len(axes):
@@ -147,26 +146,20 @@ def _boundaries(axes: list[Lengths], matches: list[_Match | None], own: dict[str
     return (*steps, longest)
 
 
-def _check_agree(lengths: Lengths, given: BucketLimits, rule: tuple[int, ...]) -> None:
+def _check_agree(
+    lengths: Lengths, given: BucketLimits, rule: tuple[int, ...], is_converted: bool
+) -> None:
+    """Boundaries that were converted by hand need only be near the rule's, which replace them."""
     steps = list(given.boundaries or ())
-    lengths = lengths[lengths <= min(steps[-1], rule[-1])]
-    planned, padded = (
-        given.rounded_up(lengths),
-        BucketLimits(1, None, boundaries=rule).rounded_up(lengths),
-    )
-    if len(wrong := np.flatnonzero(planned != padded)):
+    if is_converted:
+        agree = len(steps) == len(rule) and np.allclose(steps, rule, rtol=_TOLERANCE)
+    else:
+        lengths = lengths[lengths <= min(steps[-1], rule[-1])]
+        padded = BucketLimits(1, None, boundaries=rule).rounded_up(lengths)
+        agree = np.array_equal(given.rounded_up(lengths), padded)
+    if not agree:
         raise ValueError(
-            f"boundaries={steps!r:.200} contradicts the collate rule, which pads a length of "
-            f"{lengths[wrong[0]]} to {padded[wrong[0]]} and not to {planned[wrong[0]]}. Leave "
-            "boundaries out of make_loader, which takes them from the rule."
-        )
-
-
-def _check_converted(given: list[float], rule: tuple[int, ...]) -> None:
-    """Boundaries that were converted by hand are near the exact ones, which replace them."""
-    if len(given) != len(rule) or not np.allclose(given, rule, rtol=_TOLERANCE):
-        raise ValueError(
-            f"boundaries={given!r:.200} contradicts the collate rule, whose boundaries are "
+            f"boundaries={steps!r:.200} contradicts the collate rule, whose boundaries are "
             f"{list(rule)!r:.200} in the unit of the lengths. Leave boundaries out of make_loader, "
             "which takes them from the rule."
         )

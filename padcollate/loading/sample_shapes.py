@@ -4,7 +4,7 @@ import functools
 import numbers
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,34 +30,29 @@ BY_HAND = "Pass lengths=[one number for each sample]."
 _CHUNK = 64
 
 
-class _Fault(NamedTuple):
-    """Why a sample has no length: the text before and after its index, which a worker lacks."""
-
-    before: str
-    after: str
+class _Fault(str):
+    """Why a sample has no length or key. It follows the sample's index, which a worker lacks."""
 
 
 def read_fields(
     dataset: Any,
-    indices: Sequence[int],
     names: Sequence[Hashable],
     workers: Mapping[str, Any],
     read: Callable[[Sample, Hashable], Any],
-) -> list[list[Any]]:
-    """For each of these samples, what `read` gives of each field. `workers` are DataLoader's."""
+) -> dict[Hashable, Sequence[Any]]:
+    """For each field, what `read` gives for every sample. `workers` are DataLoader's options."""
     measure = functools.partial(_read_each, names, read)
     found: Iterable[list[Any]]
     if workers.get("num_workers"):
-        size = max(1, min(_CHUNK, len(indices) // (4 * workers["num_workers"])))
+        size = max(1, min(_CHUNK, len(dataset) // (4 * workers["num_workers"])))
         if not reads_in_order(dataset):
             size = 1
-        chunks = [indices[start : start + size] for start in range(0, len(indices), size)]
         # With a generator of its own, the loader draws nothing from torch's.
-        options = {"batch_sampler": chunks, "generator": torch.Generator(), **workers}
-        found = chain.from_iterable(DataLoader(dataset, collate_fn=measure, **options))
+        options = {"generator": torch.Generator(), **workers}
+        found = chain.from_iterable(DataLoader(dataset, size, collate_fn=measure, **options))
     else:
-        found = (measure([dataset[index]])[0] for index in indices)
-    return list(track(found, f"Measuring {listed(names)}", len(indices)))
+        found = (measure([dataset[index]])[0] for index in range(len(dataset)))
+    return dict(zip(names, zip(*track(found, f"Measuring {listed(names)}", len(dataset)))))
 
 
 def _read_each(
@@ -78,8 +73,9 @@ def shape_in(sample: Sample, name: Hashable) -> list[Any] | _Fault:
     shape = shape_of(value)
     may_be_uneven = isinstance(value, list | tuple) and len(shape) > 1
     if not shape or (may_be_uneven and any(shape_of(row) != shape[1:] for row in value)):
-        fact = f"{name!r} is a {type_name(value)} that has no single length"
-        return _Fault("In sample ", f", {fact}. {BY_HAND}")
+        return _Fault(
+            f"has a {type_name(value)} as {name!r}, which has no single length. {BY_HAND}"
+        )
     return shape
 
 
@@ -89,14 +85,11 @@ def key_in(sample: Sample, name: Hashable) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def checked_keys(found: Sequence[Any], name: Hashable) -> Sequence[Any]:
-    for index, key in enumerate(found):
-        if type(key) is _Fault:
-            raise ValueError(
-                f"Sample {index} has no field {name!r} to take its key from. Name a field that "
-                "every sample has, or pass one key for each sample."
-            )
-    return found
+def check_found(found: Sequence[Any], indices: Iterable[int]) -> None:
+    """Raise for the first sample that has no shape or key."""
+    for index, value in zip(indices, found):
+        if type(value) is _Fault:
+            raise ValueError(f"Sample {index} {value}")
 
 
 def _value_in(sample: Sample, name: Hashable) -> Any:
@@ -107,13 +100,11 @@ def _value_in(sample: Sample, name: Hashable) -> Any:
         return getattr(sample, name)
     path, route = Route.start(name, Keep()).follow(sample)
     if route.rest != ():
-        if sample is None:
-            advice = f"{BY_HAND} For AudioFiles, that is lengths=clips.lengths."
-            return _Fault("Sample ", f" is None, so it has no {name!r} to measure. {advice}")
         fields = [path_name(path) for path, _ in leaves(sample) if path]
-        if not fields:
-            return _Fault("Sample ", f" is a {type_name(sample)} with no {name!r}. {BY_HAND}")
-        return _Fault("Sample ", str(no_field(name, "", fields)))
+        return _Fault(
+            f"has no field {name!r}: it is a {type_name(sample)} with {listed(fields) or 'none'}. "
+            "Name a field that every sample has, or pass a list with a value for each sample."
+        )
     for key in path:
         sample = dict(children(sample))[key]
     return sample
@@ -121,9 +112,7 @@ def _value_in(sample: Sample, name: Hashable) -> Any:
 
 def as_shapes(found: Sequence[Any], indices: Sequence[int], name: Hashable) -> Shapes:
     """One field's shapes as an array. Raises `ValueError` for the first sample that has none."""
-    for index, shape in zip(indices, found):
-        if type(shape) is _Fault:
-            raise ValueError(f"{shape.before}{index}{shape.after}")
+    check_found(found, indices)
     # An empty list has any rank.
     first = next((position for position, shape in enumerate(found) if shape != [0]), 0)
     rank = len(found[first])
@@ -131,16 +120,12 @@ def as_shapes(found: Sequence[Any], indices: Sequence[int], name: Hashable) -> S
     shapes = [empty if shape == [0] else shape for shape in found]
     for index, shape in zip(indices, shapes):
         if len(shape) != rank:
-            raise different_ranks(name, (indices[first], found[first]), (index, shape))
-    return np.array(shapes)
-
-
-def different_ranks(name: Hashable, one: tuple[int, Any], other: tuple[int, Any]) -> ValueError:
-    """Each is a sample's index and shape."""
-    return ValueError(
-        f"{name!r} has shape {one[1]} in sample {one[0]} and {other[1]} in sample {other[0]}, so "
-        f"its length is ambiguous. {BY_HAND}"
-    )
+            raise ValueError(
+                f"{name!r} has shape {found[first]} in sample {indices[first]} and {shape} in "
+                f"sample {index}, so its length is ambiguous. {BY_HAND}"
+            )
+    array = np.array(shapes)
+    return array.astype(np.int64 if array.dtype.kind in "biu" else np.float64)
 
 
 def no_field(name: Hashable, owner: str, names: Iterable[Any]) -> ValueError:

@@ -7,9 +7,9 @@ import numpy as np
 
 from padcollate._util.checks import check_int
 from padcollate.sampling.cutting import Blocks, BucketDraft, Cutter
+from padcollate.sampling.groups import Planner
 from padcollate.sampling.lengths import (
     Indices,
-    Keys,
     Lengths,
     as_lengths,
     equal_keys_together,
@@ -18,7 +18,7 @@ from padcollate.sampling.lengths import (
     total,
 )
 from padcollate.sampling.orders import NoisySort, Strips, noisy_order, pool_count
-from padcollate.sampling.plan import Draft, Method, Plan, Random, TooFewSamplesError, shuffled
+from padcollate.sampling.plan import Draft, Plan, Random, TooFewSamplesError, shuffled
 from padcollate.sampling.sizes import Sizes
 
 
@@ -79,30 +79,22 @@ def _add_boundary(
     return best, previous
 
 
-class BucketPlanner:
+class BucketPlanner(Planner):
     """Batches of samples of similar length.
 
     Orders here are of positions in an epoch's samples, which run from the longest down.
     """
 
-    has_equal_rows = True
-
-    def __init__(
-        self,
-        sizes: Sizes,
-        method: Method,
-        distinct: Keys | None,
-        longest: Indices,
-        has_copies: bool,
-    ) -> None:
+    def _prepare(self) -> None:
+        sizes: Sizes = self._options.layout
+        longest = self._longest
         room = sizes.room[longest]
         self.load = total(1 / room)
         self._sizes = sizes
-        self._distinct = distinct
-        self._has_copies = has_copies
+        self._distinct = self._options.distinct
         self._has_little_room = room.min() < 3
-        size = sizes.limits.batch_size
-        self.full_rows = size if size and sizes.fits(longest, size) else None
+        if sizes.limits.batch_size and sizes.fits(longest, sizes.limits.batch_size):
+            self.full_rows = sizes.limits.batch_size
 
         has_one_axis = len(sizes.widths) == 1
         self._widths = sizes.widths[0] if has_one_axis else sizes.lengths
@@ -115,17 +107,15 @@ class BucketPlanner:
             self._mixing = None
         elif not has_one_axis:
             self._mixing = Strips(sizes, longest)
-        elif method == "tight":
+        elif self._options.method == "tight":
             # Batches of one have no pairs to part, but the steps that they make have.
             self._mixing = NoisySort(self._widths[longest], np.maximum(room, 2, out=room))
         else:
             self._mixing = sizes.limits.pool_batches
 
-    def draft(
-        self, samples: Indices, longest: Indices, ranks: int, random: Random | None
-    ) -> BucketDraft:
+    def _draft(self, samples: Indices, like: Indices, ranks: int, random: Random | None) -> Draft:
         if self._has_buckets:
-            order, blocks = self._in_buckets(samples, longest, ranks, random)
+            order, blocks = self._in_buckets(samples, like, ranks, random)
         else:
             order = self._order(samples, ranks, random)
             ordered = samples[order]
@@ -177,12 +167,13 @@ class BucketPlanner:
         return order
 
     def _in_buckets(
-        self, samples: Indices, longest: Indices, ranks: int, random: Random | None
+        self, samples: Indices, like: Indices, ranks: int, random: Random | None
     ) -> tuple[Indices, Blocks]:
         """The cut does not depend on the shuffle, so every epoch has the same shapes."""
-        cut_on = longest if self._distinct is None else samples
+        cut_on, keys = like, None
+        if self._distinct is not None:
+            cut_on, keys = samples, self._keys(samples)
         ends = np.flatnonzero(np.diff(self._widths[cut_on], append=-1)) + 1
-        keys = None if self._distinct is None else self._keys(samples)
         blocks = Cutter(self._sizes, cut_on, ranks).blocks(keys, keys is not None, ends.tolist())
         starts_a_tie = np.diff(self._widths[samples], prepend=-1) != 0
         if keys is not None:
@@ -233,24 +224,23 @@ def _in_turns(order: Indices, keys: Indices | None, blocks: Blocks, ranks: int) 
     return order[longest_first(step.max() - step)]
 
 
-class PlainPlanner:
+class PlainPlanner(Planner):
     """Batches of a fixed size, whatever the lengths, in the dataset's order or at random.
 
     On one rank these are torch's own batches. On several, each takes a run of every step.
     """
 
-    has_equal_rows = True
+    full_rows: int
 
-    def __init__(self, batch_size: int, longest: Indices, has_copies: bool) -> None:
-        self.full_rows: int | None = batch_size
-        self.load = len(longest) / batch_size
-        self._batch_size = batch_size
+    def _prepare(self) -> None:
+        self.full_rows = self._options.layout.limits.batch_size
+        self.load = len(self._longest) / self.full_rows
 
-    def draft(self, samples: Indices, longest: Indices, ranks: int, random: Random | None) -> Draft:
-        full_step = ranks * self._batch_size
+    def _draft(self, samples: Indices, like: Indices, ranks: int, random: Random | None) -> Draft:
+        full_step = ranks * self.full_rows
         steps = np.minimum(len(samples) - np.arange(0, len(samples), full_step), full_step)
         # A short last step takes rows from those before it, to give every rank two, or else one.
-        least = ranks * (2 if ranks > 1 and self._batch_size > 2 else 1)
+        least = ranks * (2 if ranks > 1 and self.full_rows > 2 else 1)
         for donor in reversed(range(max(0, len(steps) - 3), len(steps) - 1)):
             while steps[-1] < least < steps[donor]:
                 steps[donor] -= ranks

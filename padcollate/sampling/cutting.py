@@ -200,6 +200,7 @@ class BucketDraft(Draft):
 
     @property
     def steps(self) -> range:
+        """Only those that leave no needless batch of one."""
         return range(self.plan.batches, self._most_steps(self.plan) + 1)
 
     def spare_steps(self) -> int:

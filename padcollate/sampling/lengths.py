@@ -5,7 +5,7 @@ import functools
 import hashlib
 import math
 import numbers
-from collections.abc import Callable, Hashable, Iterable, Mapping, Set
+from collections.abc import Callable, Hashable, Iterable, Mapping, Set, Sized
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -35,16 +35,11 @@ def by_index(index: int) -> str:
 def as_lengths(given: Any, name: Namer = by_index) -> Lengths:
     """A checked copy of `given`."""
     lengths = as_numbers("length", given, "Give one number, such as the sample's len().", name)
-    if lengths.dtype.kind == "f":
-        lengths = lengths.astype(np.float64, copy=False)
-    if len(lengths) and not (lengths.min() >= 0 and lengths.max() <= _LONGEST):
-        index = int(np.argmin((lengths >= 0) & (lengths <= _LONGEST)))
-        raise ValueError(
-            f"The length of {name(index)} is {lengths[index]}. A length must be finite and not "
-            "negative: measure that sample again, or leave it out."
-        )
-    fractional = lengths.dtype.kind == "f" and (lengths != np.floor(lengths)).any()
-    return lengths.astype(np.float64 if fractional else np.int64)
+    if float(lengths.max(initial=0)) > _LONGEST:
+        raise ValueError(f"The length of {name(int(lengths.argmax()))} is too large to be exact.")
+    if lengths.dtype.kind == "f" and (lengths != np.floor(lengths)).any():
+        return lengths.astype(np.float64)
+    return lengths.astype(np.int64)
 
 
 def as_fields(given: Any) -> Fields:
@@ -65,31 +60,33 @@ def as_fields(given: Any) -> Fields:
 
 
 def _as_axes(given: Any, where: str) -> list[Lengths]:
-    if isinstance(given, torch.Tensor):
-        given = given.detach().to("cpu", torch.float64)
-    elif isinstance(given, Iterable) and iter(given) is given:
-        given = list(given)
-    table = _as_table(given)
-    if table is None:
-        return [as_lengths(given, lambda index: f"sample {index}{where}")]
-    if not 0 < table.shape[1] <= _MOST_AXES:
+    given = _as_sequence("lengths", given)
+    axes = [given]
+    with contextlib.suppress(ValueError):  # rows of several sizes, which `as_lengths` reports
+        if np.ndim(given[:1]) == 2:
+            axes = list(np.asarray(given).T)
+    if not 0 < len(axes) <= _MOST_AXES:
         raise ValueError(
-            f"The lengths{where} have shape {list(table.shape)}. Give one row for each sample, "
-            f"with the sizes of at most {_MOST_AXES} axes, or one number, such as its len()."
+            f"The lengths{where} have shape {[len(given), len(axes)]}. Give one row for each "
+            f"sample, with the sizes of at most {_MOST_AXES} axes, or one number."
         )
-    return [as_lengths(axis, lambda index: f"sample {index}{where}") for axis in table.T]
+    return [as_lengths(axis, lambda index: f"sample {index}{where}") for axis in axes]
 
 
-def _as_table(given: Any) -> Lengths | None:
-    """None unless every sample has the same number of sizes."""
-    is_listed = isinstance(given, list | tuple)
-    if not (len(given) and np.ndim(given[:1]) > 1 if is_listed else np.ndim(given) == 2):
-        return None
-    try:
-        table = np.asarray(given)
-    except ValueError:
-        return None
-    return table if table.ndim == 2 else None
+def _as_sequence(option: str, given: Any) -> Any:
+    """A list, a tuple or an array, which may be the user's own."""
+    is_single = not isinstance(given, Iterable) or getattr(given, "ndim", None) == 0
+    if is_single or isinstance(given, str | bytes | Mapping | Set):
+        raise ValueError(
+            f"{option} must list a value for each sample, in dataset order, and this is a "
+            f"{type(given).__name__}. Only make_loader takes a field's name."
+        )
+    if isinstance(given, torch.Tensor):
+        given = given.detach().cpu()
+        return (given.double() if given.is_floating_point() else given).numpy()
+    if isinstance(given, list | tuple):
+        return given
+    return np.asarray(given) if hasattr(given, "__array__") else list(given)
 
 
 def as_numbers(
@@ -99,31 +96,31 @@ def as_numbers(
 
     `kinds` are the kinds of NumPy dtype that count as numbers.
     """
-    _check_is_listed(f"{noun}s", "number", given, advice)
-    if isinstance(given, torch.Tensor):
-        given = given.detach().to("cpu", torch.float64)
-    if hasattr(given, "__array__"):
-        given = np.asarray(given)
-    elif not isinstance(given, list | tuple):
-        given = list(given)
-    with contextlib.suppress(ValueError):  # its items are lists of several lengths
+    given = _as_sequence(f"{noun}s", given)
+    try:
         array = np.asarray(given)
-        if array.ndim == 1 and array.dtype.kind in kinds:
-            return array
-    for index, item in enumerate(given):
-        if not isinstance(item, numbers.Real) or (isinstance(item, bool) and "b" not in kinds):
-            raise ValueError(
-                f"The {noun} of {name(index)} is {item!r:.60}, a {type(item).__name__}. {advice}"
-            )
-    return np.array(given, np.float64)
-
-
-def _check_is_listed(option: str, item: str, given: Any, advice: str) -> None:
-    is_single = not isinstance(given, Iterable) or getattr(given, "ndim", None) == 0
-    if is_single or isinstance(given, str | bytes | Mapping | Set):
+    except ValueError:  # its items are lists of several lengths
+        array = np.array(None)
+    if array.ndim != 1 or array.dtype.kind not in kinds:
+        for index, item in enumerate(given):
+            if not isinstance(item, numbers.Real) or (isinstance(item, bool) and "b" not in kinds):
+                kind = type(item).__name__
+                raise ValueError(f"The {noun} of {name(index)} is {item!r:.60}, a {kind}. {advice}")
+        array = np.array(given, np.float64)
+    if not (array.min(initial=0) >= 0 and np.isfinite(array.max(initial=0))):
+        index = int(np.argmin(np.isfinite(array) & (array >= 0)))
         raise ValueError(
-            f"{option} must list one {item} for each sample, in dataset order, and this is a "
-            f"{type(given).__name__}. {advice}"
+            f"The {noun} of {name(index)} is {array[index]}. A {noun} must be finite and not "
+            "negative: correct it, or leave that sample out."
+        )
+    return array
+
+
+def check_count(option: str, values: Sized, samples: int) -> None:
+    if len(values) != samples:
+        raise ValueError(
+            f"{option} has {len(values):,} values for {samples:,} samples. Give one for each "
+            "sample, in dataset order."
         )
 
 
@@ -161,17 +158,17 @@ def set_aside(
     over: NDArray[np.bool_],
     limit: str,
     oversized: Oversized,
-    name: Namer = by_index,
+    name: Namer,
 ) -> Indices:
     """The samples marked `over`, if the user allowed for any."""
     indices = np.flatnonzero(over)
     if len(indices) and oversized == "error":
         worst = int(indices[lengths[indices].argmax()])
-        others = f", and {len(indices) - 1:,} more do not either" if len(indices) > 1 else ""
         raise ValueError(
-            f"With length {lengths[worst]}, {name(worst)} does not fit {limit}{others}. Raise the "
-            'limit, or pass oversized="skip" to leave such samples out or oversized="alone" to '
-            "give each a batch of its own. The limit is in the unit of the lengths."
+            f"With length {lengths[worst]}, {name(worst)} does not fit {limit} ({len(indices):,} "
+            'in all do not). Raise the limit, or pass oversized="skip" to leave such samples out '
+            'or oversized="alone" to give each a batch of its own. The limit is in the unit of the '
+            "lengths."
         )
     return indices
 
@@ -199,20 +196,13 @@ class Keys(NamedTuple):
     numbers: Indices
     names: list[Hashable]
 
-    def name(self, number: int) -> str:
-        return shortened(repr(self.names[number]), 80)
+    def name(self, sample: int) -> str:
+        return shortened(repr(self.names[self.numbers[sample]]), 80)
 
     def commonest(self, samples: Indices) -> tuple[str, int]:
         """The key that most of these samples have, and how many do."""
-        numbers, counts = np.unique(self.numbers[samples], return_counts=True)
-        return self.name(numbers[counts.argmax()]), int(counts.max())
-
-    def occurrences(self, samples: Indices) -> Indices:
-        """For each of these samples, how many before it have its key."""
-        order = np.argsort(numbers := self.numbers[samples], kind="stable")
-        before = np.empty(len(samples), np.int64)
-        before[order] = positions(len(samples)) - np.searchsorted(numbers[order], numbers[order])
-        return before
+        _, firsts, counts = np.unique(self.numbers[samples], return_index=True, return_counts=True)
+        return self.name(samples[firsts[counts.argmax()]]), int(counts.max())
 
 
 def equal_keys_together(keys: Indices) -> Indices:
@@ -225,13 +215,10 @@ def as_keys(option: str, given: Any, count: int) -> Keys | None:
     """Keys are numbered as they first appear, so every process numbers them alike."""
     if given is None:
         return None
-    _check_is_listed(option, "key", given, "Only make_loader takes a field's name.")
-    listed = given.tolist() if hasattr(given, "tolist") else list(given)
-    if len(listed) != count:
-        raise ValueError(
-            f"{option} has {len(listed):,} keys for {count:,} samples. Give one for each sample, "
-            "in dataset order."
-        )
+    listed = _as_sequence(option, given)
+    if isinstance(listed, np.ndarray):
+        listed = listed.tolist()
+    check_count(option, listed, count)
     places: dict[Hashable, int] = {}
     numbers = []
     for index, value in enumerate(listed):

@@ -23,7 +23,7 @@ from padcollate.sampling.plan import Plan, Random, random_for, shuffled
 from padcollate.sampling.saved import plain
 from padcollate.sampling.schedule import Schedule, Steps
 from padcollate.sampling.sizes import Sizes, limits_by_field
-from padcollate.sampling.weights import WeightedDraw, Weights
+from padcollate.sampling.weights import WeightedDraw
 
 Epoch = Callable[[int], Plan]
 
@@ -36,7 +36,8 @@ def has_same_limits(state: dict[str, Any], schedule: Schedule) -> bool:
     """Whether the state's own batches suit this sampler."""
     rank, ranks = schedule.ranks.place()
     now = plain(schedule.layout.settings()) | {"world_size": ranks, "shard": rank is not None}
-    has_new_options = schedule.data.groups or schedule.data.distinct or schedule.shuffling.drop_last
+    options = schedule.options
+    has_new_options = options.groups or options.distinct or options.drop_last
     return not has_new_options and all(state["settings"].get(key) == now[key] for key in now)
 
 
@@ -71,7 +72,7 @@ def steps_of(state: dict[str, Any], schedule: Schedule) -> Steps:
 
 
 def _planner(settings: dict[str, Any], schedule: Schedule) -> OldPlanner:
-    fields, is_tight = schedule.data.fields, settings.get("method") == "tight"
+    fields, is_tight = schedule.options.fields, settings.get("method") == "tight"
     planner: OldPlanner
     if "capacity" in settings:
         limits = PackingLimits(settings["capacity"], settings["rows"], settings["oversized"])
@@ -81,8 +82,8 @@ def _planner(settings: dict[str, Any], schedule: Schedule) -> OldPlanner:
         sizes = Sizes(fields, limits_by_field(fields, options))
         kind = OldTight if is_tight else OldPlanner
         planner = kind(sizes) if sizes.is_plain else OldSeveralLengths(sizes)
-    if schedule.data.weights is not None:
-        return OldWeighted(planner, schedule.data.weights)
+    if schedule.options.weights is not None:
+        return OldWeighted(planner, schedule.options.weights, schedule.options.samples_per_epoch)
     planner.tune(shuffled(None, len(planner.layout.lengths), planner.layout.oversized))
     return planner
 
@@ -339,11 +340,13 @@ class OldWeighted(OldPlanner):
 
     pools = 2
 
-    def __init__(self, inner: OldPlanner, weights: Weights) -> None:
+    def __init__(self, inner: OldPlanner, weights: Floats, samples: int) -> None:
         self._inner = inner
         self.layout = layout = inner.layout
-        self._samples = weights.samples
-        self._draw = WeightedDraw(layout.lengths, weights.without(layout.skipped), weights.samples)
+        self._samples = samples
+        weights = weights.copy()
+        weights[layout.skipped] = 0
+        self._draw = WeightedDraw(layout.lengths, weights, samples)
         counts = self._draw.counts(self._draw.picks(random_for(0)))
         counts[layout.alone] = 0
         typical = np.repeat(shuffled(None, len(counts)), counts)

@@ -1,7 +1,6 @@
 """Pack samples into rows of a fixed capacity."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,10 +11,10 @@ import numpy as np
 from padcollate._util.checks import check_choice, check_int, check_positive
 from padcollate.collate import PackRows
 from padcollate.sampling.bin_packing import Strategy, best_strategy, tight_fit
+from padcollate.sampling.groups import Planner
 from padcollate.sampling.lengths import (
     OVERSIZED,
     Indices,
-    Keys,
     Lengths,
     Namer,
     Oversized,
@@ -139,45 +138,16 @@ class Packer:
         return dataclasses.asdict(self.limits)
 
 
-@dataclass
-class PackingDraft(Draft):
-    packer: Packer
-    # Whether another shuffle may need another number of batches.
-    varies: bool
-
-    @property
-    def steps(self) -> range:
-        return range(-(-self.plan.batches // self.ranks), len(self.plan.indices) // self.ranks + 1)
-
-    def spare_steps(self) -> int:
-        if self.varies:
-            return min(2, self.steps.start // 100, len(self.steps) - 1)
-        return 0
-
-    def batches(self, steps: int) -> Plan:
-        plan = self.plan.split_to(steps * self.ranks)
-        if self.ranks == 1:
-            return plan
-        # Full rows differ only in what attention costs, and a step waits for its slowest rank.
-        return plan.reordered(longest_first(self.packer.attention(plan)))
-
-
-class PackingPlanner:
+class PackingPlanner(Planner):
     has_equal_rows = False
-    full_rows: int | None = None
 
-    def __init__(
-        self, packer: Packer, distinct: Keys | None, longest: Indices, has_copies: bool
-    ) -> None:
-        self._packer = packer
-        self._distinct = distinct
-        self._has_copies = has_copies
-        self.load = packer.load(longest)
-        self._pools = packer.pools_for(longest[self._count_alone(longest) :])
+    def _prepare(self) -> None:
+        self._packer: Packer = self._options.layout
+        self._distinct = self._options.distinct
+        self.load = self._packer.load(self._longest)
+        self._pools = self._packer.pools_for(self._longest[self._count_alone(self._longest) :])
 
-    def draft(
-        self, samples: Indices, longest: Indices, ranks: int, random: Random | None
-    ) -> PackingDraft:
+    def _draft(self, samples: Indices, like: Indices, ranks: int, random: Random | None) -> Draft:
         alone, packed = np.split(samples, [self._count_alone(samples)])
         packed = packed[shuffled(random, len(packed))]
         is_keyed = self._has_copies or self._distinct is not None
@@ -185,7 +155,9 @@ class PackingPlanner:
         for pools in (self._pools, 1) if random else (1,):
             pack = self._with_keys_apart if is_keyed and len(packed) else self._packer.batches
             plan = pack(packed, random, pools).with_singles(alone)
-            if (draft := PackingDraft(plan, ranks, self._packer, is_keyed or pools > 1)).steps:
+            # Full rows differ only in what attention costs.
+            draft = Draft(plan, ranks, varies=is_keyed or pools > 1, costs=self._packer.attention)
+            if draft.steps:
                 return draft
         raise TooFewSamplesError
 
@@ -203,8 +175,8 @@ class PackingPlanner:
             most = max(1, load)  # a sample with far more copies than there are batches
         pools = max(pools, most)
         ordered = shuffled[equal_keys_together(keys)]
-        pack = functools.partial(self._packer.batches, random=random, pools=1)
-        return Plan.joined([pack(ordered[pool::pools]) for pool in range(pools)])
+        parts = [ordered[pool::pools] for pool in range(pools)]
+        return Plan.joined([self._packer.batches(part, random, 1) for part in parts])
 
 
 def _whole_units(lengths: Lengths, capacity: float) -> tuple[Lengths, int]:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from padcollate.sampling.lengths import Indices, Lengths, positions
+from padcollate.sampling.lengths import Indices, Lengths, longest_first, positions
 
 Random = np.random.RandomState
 Method = Literal["tight", "fast"]
@@ -108,27 +108,33 @@ class Plan(NamedTuple):
 
 @dataclass
 class Draft:
-    """Some samples in as few steps as they fit.
-
-    Bucketing and packing have drafts that can be split, to give every epoch the same number.
-    """
+    """Some samples in as few batches as they fit, which are split to give every epoch as many."""
 
     plan: Plan
     ranks: int
+    _: KW_ONLY
+    # Whether another shuffle may need another number of batches.
+    varies: bool = False
+    # What each batch of a plan costs. A step waits for its slowest rank, so like costs share one.
+    costs: Callable[[Plan], Lengths] | None = None
 
     @property
     def steps(self) -> range:
-        """The numbers of steps that it can be split into with no needless batch of one."""
-        steps = self.plan.batches // self.ranks
-        return range(steps, steps + 1)
+        """The numbers of steps that it can be split into."""
+        return range(-(-self.plan.batches // self.ranks), len(self.plan.indices) // self.ranks + 1)
 
     def spare_steps(self) -> int:
         """How many steps to add, to pad less and to allow for other shuffles."""
+        if self.varies:
+            return min(2, self.steps.start // 100, len(self.steps) - 1)
         return 0
 
     def batches(self, steps: int) -> Plan:
         """A batch for each rank in the first step, then in the second, and so on."""
-        return self.plan
+        plan = self.plan.split_to(steps * self.ranks)
+        if self.costs is None or self.ranks == 1:
+            return plan
+        return plan.reordered(longest_first(self.costs(plan)))
 
 
 def shuffled(random: Random | None, total: int, without: Indices | None = None) -> Indices:

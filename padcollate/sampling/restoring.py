@@ -20,12 +20,10 @@ def restored(schedule: Schedule, outputs: Any) -> Any:
 
 
 def check_is_fixed(schedule: Schedule) -> None:
-    if schedule.shuffling.drop_last:
-        raise ValueError("restore_order needs an output for every sample. Remove drop_last=True.")
-    if schedule.shuffling.shuffle:
+    if schedule.options.shuffle or schedule.options.drop_last:
         raise ValueError(
-            "restore_order needs shuffle=False, so that every pass has the same order. Batches are "
-            "then still grouped by length."
+            "restore_order needs every sample, in the same order in every pass: give shuffle=False "
+            "and no drop_last. Batches are then still grouped by length."
         )
 
 

@@ -1,7 +1,6 @@
 """The batch samplers: `BucketBatchSampler`, `PackingBatchSampler` and the interface they share."""
 
 import copy
-import functools
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar, overload
@@ -12,20 +11,18 @@ from torch import Tensor
 from torch.utils.data import Sampler
 
 from padcollate._compat import callers
-from padcollate._util.checks import check_choice
 from padcollate.collate import PackRows
 from padcollate.frameworks import accelerate
 from padcollate.sampling.bucketing import BucketPlanner, PlainPlanner
-from padcollate.sampling.groups import Data
-from padcollate.sampling.lengths import Fields, Oversized, as_fields, as_keys, as_lengths
+from padcollate.sampling.groups import SamplerOptions
+from padcollate.sampling.lengths import Fields, Oversized, as_fields, as_lengths
 from padcollate.sampling.packing import Packer, PackingLimits, PackingPlanner
-from padcollate.sampling.plan import METHODS, Method, shuffled
+from padcollate.sampling.plan import Method, shuffled
 from padcollate.sampling.ranks import Ranks, refuse_second_sharding
 from padcollate.sampling.restoring import restored
 from padcollate.sampling.schedule import Schedule, Stats
 from padcollate.sampling.sizes import DEFAULT_POOL_BATCHES, BucketLimits, Sizes, limits_by_field
 from padcollate.sampling.states import BatchIterator, Epochs
-from padcollate.sampling.weights import as_weights
 
 T = TypeVar("T")
 Array = TypeVar("Array", bound=Tensor | NDArray[Any])
@@ -103,7 +100,7 @@ class EpochSampler(Sampler[list[int]]):
             )
         if rank is not None and ranks > 1:
             refuse_second_sharding("sampler", "Build the sampler with shard=False.")
-        is_untold = self.epochs.schedule.shuffling.shuffle and not self.epochs.was_ever_chosen
+        is_untold = self.epochs.schedule.options.shuffle and not self.epochs.was_ever_chosen
         if ranks > 1 and is_untold and accelerate.is_dealing():
             warnings.warn(
                 "Accelerate has not told this sampler its epoch, as happens when training resumes, "
@@ -120,16 +117,8 @@ class EpochSampler(Sampler[list[int]]):
 def plain_schedule(samples: int, batch_size: int, ranks: Ranks, **shuffling: Any) -> Schedule:
     """Batches of a fixed size, for a loader that has no lengths."""
     fields: Fields = {None: [np.ones(samples, np.int64)]}
-    limits = BucketLimits(None, batch_size)
-    assert limits.batch_size is not None
-    return Schedule(
-        Data(fields, None, None, None),
-        Sizes(fields, {None: limits}),
-        functools.partial(PlainPlanner, limits.batch_size),
-        ranks,
-        plain_batch_size=limits.batch_size,
-        **shuffling,
-    )
+    sizes = Sizes(fields, {None: BucketLimits(None, batch_size)})
+    return Schedule(PlainPlanner, SamplerOptions(fields, sizes, **shuffling), ranks)
 
 
 def _ranks(shard: Any, rank: int | None, world_size: int | None) -> Ranks:
@@ -152,7 +141,7 @@ class BucketBatchSampler(EpochSampler):
     Only the epoch's last step may differ, by one row. With `groups`, one step for each may.
 
     Under a budget, batches differ in size, so a mean loss would weigh long samples more than short
-    ones. Weigh each batch with `accumulate`.
+    ones. Divide a summed loss by `stats().mean_batch_size`, or use `make_loader` and `accumulate`.
 
     Args:
         lengths: One number for each sample, in any unit, which may be fractional. Or a row of up to
@@ -251,9 +240,8 @@ class BucketBatchSampler(EpochSampler):
     ) -> None:
         if method is None:
             method = "tight" if pool_batches is None else "fast"
-        check_choice("method", method, METHODS)
         fields = as_fields(lengths)
-        options = {
+        limits = {
             "budget": budget,
             "batch_size": batch_size,
             "pool_batches": DEFAULT_POOL_BATCHES if pool_batches is None else pool_batches,
@@ -261,31 +249,27 @@ class BucketBatchSampler(EpochSampler):
             "boundaries": boundaries,
             "oversized": oversized,
         }
-        sizes = Sizes(fields, limits_by_field(fields, options))
+        sizes = Sizes(fields, limits_by_field(fields, limits))
         has_pools = method == "fast" and sizes.is_plain
         if sizes.limits.pool_batches != DEFAULT_POOL_BATCHES and not has_pools:
             raise ValueError(
                 'pool_batches applies only to method="fast" with one length for each sample. The '
                 "other planners have no pools: leave it out."
             )
-        count = len(sizes.lengths)
-        data = Data(
+        options = SamplerOptions(
             fields,
-            as_weights(weights, samples_per_epoch, count, sizes.skipped, shuffle),
-            as_keys("groups", groups, count),
-            as_keys("distinct", distinct, count),
-        )
-        schedule = Schedule(
-            data,
             sizes,
-            functools.partial(BucketPlanner, sizes, method, data.distinct),
-            _ranks(shard, rank, world_size),
             shuffle=shuffle,
             seed=seed,
+            method=method,
             drop_last=drop_last,
             largest_first=largest_first,
+            groups=groups,
+            distinct=distinct,
+            weights=weights,
+            samples_per_epoch=samples_per_epoch,
         )
-        super().__init__(schedule)
+        super().__init__(Schedule(BucketPlanner, options, _ranks(shard, rank, world_size)))
 
 
 class PackingBatchSampler(EpochSampler):
@@ -322,27 +306,22 @@ class PackingBatchSampler(EpochSampler):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        check_choice("method", method, METHODS)
         self._packing = PackingLimits(capacity, rows, oversized)
         packer = Packer(as_lengths(lengths), self._packing)
-        count = len(packer.lengths)
-        data = Data(
-            {None: [packer.lengths]},
-            as_weights(weights, samples_per_epoch, count, packer.skipped, shuffle),
-            as_keys("groups", groups, count),
-            as_keys("distinct", distinct, count),
-        )
         if method == "tight":
-            packer.tune(shuffled(None, count, packer.oversized))
-        schedule = Schedule(
-            data,
+            packer.tune(shuffled(None, len(packer.lengths), packer.oversized))
+        options = SamplerOptions(
+            {None: [packer.lengths]},
             packer,
-            functools.partial(PackingPlanner, packer, data.distinct),
-            _ranks(shard, rank, world_size),
             shuffle=shuffle,
             seed=seed,
+            method=method,
+            groups=groups,
+            distinct=distinct,
+            weights=weights,
+            samples_per_epoch=samples_per_epoch,
         )
-        super().__init__(schedule)
+        super().__init__(Schedule(PackingPlanner, options, _ranks(shard, rank, world_size)))
 
     def rule(self, **options: Any) -> PackRows:
         """The `PackRows` that lays these batches out."""

@@ -1,5 +1,6 @@
 """From a seed and an epoch to each rank's batches, with the same number of steps every time."""
 
+import contextlib
 import functools
 import zlib
 from collections.abc import Callable
@@ -8,11 +9,10 @@ from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from padcollate._util.checks import check_choice, check_int
 from padcollate._util.formatting import listed
-from padcollate.sampling.groups import Data, Layout, MakePlanner, Shuffling, make_groups
+from padcollate.sampling.bucketing import PlainPlanner
+from padcollate.sampling.groups import Planner, SamplerOptions, make_planners
 from padcollate.sampling.lengths import Indices, digest, positions
 from padcollate.sampling.plan import Plan, TooFewSamplesError, shuffled
 from padcollate.sampling.ranks import Place, Ranks
@@ -63,16 +63,9 @@ class Steps:
     def count_after(self, position: int) -> int:
         return int(self.plan.sizes[self._batches(position)].sum())
 
-    def copies(self, samples: int, position: int) -> NDArray[Any]:
+    def copies(self, samples: int, position: int) -> Indices:
         """How often each sample of the dataset comes after a position."""
-        is_left = np.zeros(self.plan.batches, bool)
-        is_left[self._batches(position)] = True
-        left = self.plan.indices[np.repeat(is_left, self.plan.sizes)]
-        counts = np.zeros(samples, np.uint8)
-        counts[left] = 1
-        if np.count_nonzero(counts) == len(left):  # several times as fast as counting
-            return counts
-        return np.bincount(left, minlength=samples)
+        return np.bincount(self.samples(position), minlength=samples)
 
     @property
     def is_even(self) -> bool:
@@ -93,31 +86,17 @@ class Steps:
 class Schedule:
     """Every epoch of one sampler. It does not know which of them is running."""
 
-    def __init__(
-        self,
-        data: Data,
-        layout: Layout,
-        planner: MakePlanner,
-        ranks: Ranks,
-        *,
-        shuffle: bool,
-        seed: int,
-        drop_last: bool = False,
-        largest_first: bool = False,
-        plain_batch_size: int | None = None,
-    ) -> None:
-        check_choice("shuffle", shuffle, (True, False))
-        check_choice("drop_last", drop_last, (True, False))
-        check_choice("largest_first", largest_first, (True, False))
-        self.data = data
-        self.layout = layout
+    def __init__(self, planner: type[Planner], options: SamplerOptions, ranks: Ranks) -> None:
+        self.options = options
+        self.layout = options.layout
         self.ranks = ranks
         # Set if the batches are plain ones, whose order is the planner's.
-        self.plain_batch_size = plain_batch_size
-        self.shuffling = Shuffling(bool(shuffle), check_int("seed", seed, least=0), bool(drop_last))
-        self._largest_first = bool(largest_first)
-        self._groups = make_groups(data, layout, planner, self.shuffling)
-        self._planned_for: dict[tuple[Place, bool], tuple[int, bool]] = {}
+        self.plain_batch_size: int | None = None
+        if planner is PlainPlanner:
+            self.plain_batch_size = self.layout.limits.batch_size
+        self._has_equal_rows = planner.has_equal_rows
+        self._groups = make_planners(planner, options)
+        self._lengths: dict[tuple[Place, bool], int] = {}
         # The latest epoch that was asked for, and the figures that were asked of it.
         self._latest: tuple[tuple[Any, ...], Steps] | None = None
         self._stats: dict[str | None, Stats] = {}
@@ -125,11 +104,15 @@ class Schedule:
 
     def length(self) -> int:
         """The number of batches that this process gets in an epoch."""
-        ranks, has_leftovers = self._sharing()
-        if has_leftovers:
-            return len(self.own(self.steps(0)))
-        steps = sum(group.steps(ranks) for group in self._groups)
-        return steps * ranks if self.ranks.place().rank is None else steps
+        key = self.ranks.key()
+        if key not in self._lengths:
+            if self._may_be_uneven():
+                self._lengths[key] = len(self.own(self.steps(0)))
+            else:
+                ranks = self._batches_in_a_step()
+                batches = sum(group.steps(ranks) for group in self._groups) * ranks
+                self._lengths[key] = batches // self._columns()
+        return self._lengths[key]
 
     def own(self, steps: Steps) -> Indices:
         """The number of this process's batch in each step."""
@@ -140,10 +123,15 @@ class Schedule:
             return np.append(own[:-1], steps.numbers[-1, 0])
         return own[:-1]
 
+    def own_size(self, steps: Steps, step: int) -> int:
+        """The samples in this process's batch. Copies that fill an empty seat count for none."""
+        number = steps.numbers[step, self.ranks.place().rank or 0]
+        return 0 if number < 0 else len(steps.plan.batch(number))
+
     def indices_of(self, steps: Steps) -> Callable[[int], list[int]]:
         """A function from a batch's number to its samples, with any copies that fill it."""
         rows = self.plain_batch_size
-        if rows is None or not self._needs_equal_rows() or steps.numbers.shape[1] == 1:
+        if rows is None or not self._needs_equal_rows():
             return steps.plan.batch
         return lambda number: list(islice(cycle(steps.plan.batch(number)), rows))
 
@@ -156,41 +144,31 @@ class Schedule:
 
     def check_equal_steps(self) -> None:
         """For training, where the ranks wait for each other in every step."""
-        if self._sharing()[1] and not self.ranks.fills and not self.steps(0).is_even:
+        if self._may_be_uneven() and not self.ranks.fills and not self.steps(0).is_even:
             raise ValueError(
                 "These samples cannot give every rank the same number of batches, which training "
                 "needs. Allow larger batches, or give make_loader drop_last=True."
             )
 
     def steps(self, epoch: int) -> Steps:
-        key = (epoch if self.shuffling.shuffle else 0, self.ranks.key())
+        epoch = epoch if self.options.shuffle else 0
+        key = (epoch, self.ranks.key())
         if self._latest is None or self._latest[0] != key:
             self._latest, self._stats = None, {}  # free it first
-            ranks, has_leftovers = self._sharing()
-            if has_leftovers:
-                steps = self._with_leftovers(np.ones(len(self.layout.lengths), np.int64), ranks)
-            else:
-                plans = [group.plan(key[0], ranks) for group in self._groups]
-                steps = self._in_order(Plan.joined(plans), epoch, ranks)
-            self._latest = (key, steps)
+            self._latest = (key, self._planned(epoch, None))
         return self._latest[1]
 
     def rest(self, epoch: int, left: Indices) -> Steps:
         """New steps for what is left of an epoch, which is so many copies of each sample."""
-        ranks, _ = self._sharing()
-        if self._needs_equal_rows():
-            return self._with_leftovers(left, ranks)
         try:
-            plans = [group.plan_rest(left, epoch, ranks) for group in self._groups]
+            return self._planned(epoch, left)
         except TooFewSamplesError:
-            if self._may_have_leftovers():
-                return self._with_leftovers(left, ranks)
             raise ValueError(
-                f"Epoch {epoch} has {left.sum():,} samples left, which cannot give {ranks} ranks "
-                "equal steps. Finish it on the ranks that saved the state. Or start the next epoch "
-                f"instead: leave the state out, and call set_epoch({epoch + 1})."
+                f"Epoch {epoch} has {left.sum():,} samples left, which cannot give "
+                f"{self.ranks.place().world_size} ranks equal steps. Finish it on the ranks that "
+                "saved the state. Or start the next epoch instead: leave the state out, and call "
+                f"set_epoch({epoch + 1})."
             ) from None
-        return self._in_order(Plan.joined(plans), epoch, ranks)
 
     def stats(self, epoch: int, field: str | None = None) -> Stats:
         plan = self.steps(epoch).plan
@@ -201,85 +179,85 @@ class Schedule:
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
         """What must be the same for a saved state to belong to this sampler."""
-        fields, weights = self.data.fields, self.data.weights
-        lengths: Any = [[name, *map(digest, axes)] for name, axes in fields.items()]
-        return {
-            "lengths": lengths[0][1] if len(fields.get(None, ())) == 1 else lengths,
-            "weights": weights and digest(weights.values),
-            "samples_per_epoch": weights and weights.samples,
-            "shuffle": self.shuffling.shuffle,
-            "seed": self.shuffling.seed,
-        }
+        options = self.options
+        lengths: Any = [[name, *map(digest, axes)] for name, axes in options.fields.items()]
+        if len(options.fields.get(None, ())) == 1:
+            lengths = lengths[0][1]
+        identity = {"lengths": lengths, "weights": None, "samples_per_epoch": None}
+        if options.weights is not None:
+            identity["weights"] = digest(options.weights)
+            identity["samples_per_epoch"] = options.samples_per_epoch
+        return identity | {"shuffle": options.shuffle, "seed": options.seed}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_latest": None}
 
-    def _sharing(self) -> tuple[int, bool]:
-        """How many batches make a step, and whether some samples are set aside for the last."""
-        key = self.ranks.key()
-        if key not in self._planned_for:
-            self._planned_for[key] = self._choose_sharing(key[0])
-        return self._planned_for[key]
+    def _columns(self) -> int:
+        place = self.ranks.place()
+        return 1 if place.rank is None else place.world_size
 
-    def _choose_sharing(self, place: Place) -> tuple[int, bool]:
-        ranks = place.world_size
-        if self._needs_equal_rows():
-            everything = np.ones(len(self.layout.lengths), np.int64)
-            is_divided = not any(len(group.leftovers(everything, ranks)) for group in self._groups)
-            if self.plain_batch_size is not None or not is_divided:
-                return ranks, True
-        try:
-            for group in self._groups:
-                group.steps(ranks)
-        except TooFewSamplesError:
-            if place.rank is None:
-                return 1, False  # they are not ours to deal out
-            if self._may_have_leftovers():
-                return ranks, True
-            raise
-        return ranks, False
+    def _batches_in_a_step(self) -> int:
+        rank, ranks = self.ranks.place()
+        if rank is None:
+            try:
+                for group in self._groups:
+                    group.steps(ranks)
+            except TooFewSamplesError:
+                return 1  # something else shards these batches, so they need not divide evenly
+        return ranks
 
-    def _may_have_leftovers(self) -> bool:
-        is_evaluation = not self.shuffling.shuffle and not self.shuffling.drop_last
-        return is_evaluation and self.ranks.may_be_uneven and self.ranks.place().rank is not None
+    def _may_be_uneven(self) -> bool:
+        """Whether this is an evaluation, which gives each sample once however few there are."""
+        is_evaluation = not self.options.shuffle and not self.options.drop_last
+        return is_evaluation and self.ranks.may_be_uneven and self._columns() > 1
 
     def _needs_equal_rows(self) -> bool:
-        can_have_them = all(group.planner.has_equal_rows for group in self._groups)
-        return self._may_have_leftovers() and self.ranks.fills and can_have_them
+        return self._may_be_uneven() and self.ranks.fills and self._has_equal_rows
 
-    def _with_leftovers(self, left: Indices, ranks: int) -> Steps:
-        """Whole steps, then a batch for each of the samples that the ranks do not divide."""
+    def _planned(self, epoch: int, left: Indices | None) -> Steps:
+        """`left` is None for a whole epoch."""
+        ranks = self._batches_in_a_step()
+        if not self._may_be_uneven():
+            return self._even_steps(epoch, left, ranks)
+        copies = np.ones(len(self.layout.lengths), np.int64) if left is None else left.copy()
         if self.plain_batch_size is not None and self.ranks.fills:
             # As Accelerate deals torch's batches, so that code written for those holds.
-            plan = Plan.joined([group.plan_rest(left, 0, 1) for group in self._groups])
+            plan = Plan.joined([group.plan_rest(copies, 0, 1) for group in self._groups])
             return Steps(plan, _seated(positions(plan.batches), ranks))
-        parts = [group.leftovers(left, ranks) for group in self._groups]
-        leftovers = np.concatenate([positions(0), *parts])
-        left = left.copy()
-        left[leftovers] = 0
-        plan = Plan.joined([group.plan_rest(left, 0, ranks) for group in self._groups])
-        whole = self._in_order(plan, 0, ranks).numbers
-        last = _seated(plan.batches + positions(len(leftovers)), ranks)
-        return Steps(plan.with_singles(leftovers), np.concatenate([whole, last]))
 
-    def _in_order(self, plan: Plan, epoch: int, ranks: int) -> Steps:
-        """Choose the order of the plan's steps, and each rank's batch in each."""
-        columns = 1 if self.ranks.place().rank is None else ranks
-        if self.plain_batch_size is not None:
-            return Steps(plan, positions(plan.batches).reshape(-1, columns))
-        turns = shuffled(self.shuffling.random(epoch, 0), plan.batches // ranks)
-        if self._largest_first and plan.batches:
+        parts = [group.leftovers(copies, ranks) for group in self._groups]
+        leftovers = np.concatenate([positions(0), *parts])
+        if not len(leftovers) or not self._needs_equal_rows():
+            with contextlib.suppress(TooFewSamplesError):
+                return self._even_steps(0, left, ranks)
+        # Whole steps, then a batch for each of the samples that the ranks do not divide.
+        copies[leftovers] = 0
+        whole = self._even_steps(0, copies, ranks)
+        last = _seated(whole.plan.batches + positions(len(leftovers)), ranks)
+        return Steps(whole.plan.with_singles(leftovers), np.concatenate([whole.numbers, last]))
+
+    def _even_steps(self, epoch: int, left: Indices | None, ranks: int) -> Steps:
+        """Plan steps with a batch for every rank, choose their order, and seat the ranks."""
+        if left is None:
+            plan = Plan.joined([group.plan(epoch, ranks) for group in self._groups])
+        else:
+            plan = Plan.joined([group.plan_rest(left, epoch, ranks) for group in self._groups])
+        if self.plain_batch_size is not None or not plan.batches:
+            return Steps(plan, positions(plan.batches).reshape(-1, self._columns()))
+
+        turns = shuffled(self.options.random(epoch, 0), plan.batches // ranks)
+        if self.options.largest_first:
             # Attention's memory peaks at the longest sample, so its step comes second.
             peaks = (self.layout.cells(plan), plan.reduce(np.maximum, self.layout.lengths))
             front = list(dict.fromkeys(int(peak.argmax()) // ranks for peak in peaks))
             turns = np.concatenate([np.array(front, np.int64), turns[~np.isin(turns, front)]])
-        if ranks > 1 and plan.batches and self._groups[0].planner.has_equal_rows:
+        if ranks > 1 and self._has_equal_rows:
             is_uneven = np.ptp(plan.sizes.reshape(-1, ranks), axis=1) > 0
             turns = turns[np.argsort(is_uneven[turns], kind="stable")]
         # Seats rotate, so that no rank always has the costliest batch. They do not depend on the
         # shuffle, so that a rank has the same shapes in every epoch.
         numbers = turns[:, None] * ranks + (turns[:, None] + positions(ranks)) % ranks
-        return Steps(plan, numbers.reshape(-1, columns))
+        return Steps(plan, numbers.reshape(-1, self._columns()))
 
 
 def _seated(batches: Indices, ranks: int) -> Indices:
@@ -287,7 +265,7 @@ def _seated(batches: Indices, ranks: int) -> Indices:
     return np.pad(batches, (0, -len(batches) % ranks), constant_values=-1).reshape(-1, ranks)
 
 
-def _stats(plan: Plan, layout: Layout, field: str | None) -> Stats:
+def _stats(plan: Plan, layout: Any, field: str | None) -> Stats:
     sizes = layout.by_field(plan)
     if field is not None and field not in sizes:
         known = "no fields" if None in sizes else f"the fields {listed(sizes)}"

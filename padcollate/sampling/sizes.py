@@ -26,9 +26,10 @@ from padcollate.sampling.lengths import (
 from padcollate.sampling.plan import Plan
 
 DEFAULT_POOL_BATCHES = 100
+# The options that may be a dict by field.
+BY_FIELD = ("budget", "multiple_of", "boundaries")
 
 _NO_LIMIT = 2**31
-_BY_FIELD = ("budget", "multiple_of", "boundaries")
 
 
 class TruncatingBoundaries(list[float]):
@@ -183,13 +184,13 @@ class Sizes:
         own = {key: dataclasses.asdict(field.limits) for key, field in self.fields.items()}
         if None in own:
             return own[None]
-        by_field = {option: {key: own[key][option] for key in own} for option in _BY_FIELD}
+        by_field = {option: {key: own[key][option] for key in own} for option in BY_FIELD}
         return dataclasses.asdict(self.limits) | by_field
 
 
 def limits_by_field(fields: Fields, options: Mapping[str, Any]) -> dict[str | None, BucketLimits]:
     """Give each field its share of the options of `BucketLimits`."""
-    for option in _BY_FIELD:
+    for option in BY_FIELD:
         check_by_field(option, options[option], list(fields))
     budget = options["budget"]
     budgets = budget.values() if isinstance(budget, Mapping) else [budget]
@@ -215,21 +216,16 @@ def of_field(value: Any, name: str | None) -> Any:
 
 
 def check_by_field(option: str, value: Any, names: list[str | None]) -> None:
-    if not isinstance(value, Mapping):
-        if value is not None and len(names) > 1:
-            raise ValueError(
-                f"The lengths have the fields {listed(names)}, so {option} must say which it is "
-                f"for: {option}={{{names[0]!r}: ...}}."
-            )
-    elif names == [None]:
+    """With several fields an option must name those that it is for, and with none it must not."""
+    if isinstance(value, Mapping):
+        is_clear = names != [None] and value.keys() <= set(names)
+    else:
+        is_clear = value is None or len(names) == 1
+    if not is_clear:
+        known = "no fields" if names == [None] else f"the fields {listed(names)}"
         raise ValueError(
-            f"{option} names the fields {listed(value)}, and the lengths have no fields. Give "
-            "the lengths as a dict with those keys."
-        )
-    elif unknown := [name for name in value if name not in names]:
-        raise ValueError(
-            f"{option} names the field {listed(unknown)}, and the lengths have only "
-            f"{listed(names)}. Fix the name, or add that field's lengths."
+            f"{option} is {value!r:.80}, and the lengths have {known}. Give it as a dict by "
+            "field, with the same names as the lengths."
         )
 
 

@@ -25,6 +25,11 @@ FORMAT_VERSION = 3
 # The keys that every version has, and those that today's adds.
 _KEYS = {"version", "epoch", "position", "settings"}
 _NEW_KEYS = {"left", "samples_left", "plan", "planned", "earlier_steps", "base_seed"}
+_NO_REPLAY = (
+    "This checkpoint was saved some steps after its loader's last snapshot, and those cannot be "
+    "replayed now that the batches differ. Use the same ranks, limits and release as then, or "
+    "start an epoch with set_epoch. To avoid this, leave snapshot_every_n_steps at 1."
+)
 
 
 class LoopPass:
@@ -77,7 +82,8 @@ class Pass(LoopPass):
     def left(self, samples: int, position: int) -> NDArray[Any]:
         """The copies of each sample that come after a position. A loader may ask at every step."""
         if self._left is None or position < self._counted:
-            self._left = self.steps.copies(samples, position)
+            copies = self.steps.copies(samples, position)
+            self._left = copies.astype(np.min_scalar_type(copies.max(initial=0)))
         else:
             np.subtract.at(self._left, self.steps.samples(self._counted, position), 1)
         self._counted = position
@@ -144,17 +150,19 @@ def resumed(schedule: Schedule, state: dict[str, Any], later: int = 0) -> Pass:
         old = Pass(epoch, old_states.steps_of(state, schedule), position + later)
         if old_states.has_same_limits(state, schedule):
             return old
-        copies = old.steps.copies(samples, old.position).astype(np.int64)
-        return _replanned(schedule, epoch, copies, old.position)
+        return _replanned(schedule, epoch, old.steps.copies(samples, old.position), old.position)
 
     left = None if state["left"] is None else _decoded(state["left"], samples)
     if left is not None and left.sum() != state["samples_left"]:
         raise ValueError(DAMAGED)
 
-    steps = _steps_of(schedule, state)
+    if state["planned"] is None:
+        steps = schedule.steps(epoch)
+    else:
+        steps = schedule.rest(epoch, _decoded(state["planned"], samples))
     is_same = steps.digest == state["plan"]
     if later and not is_same:
-        raise ValueError(_replay_refusal(later))
+        raise ValueError(_NO_REPLAY)
     if left is not None and not is_same:
         return _replanned(schedule, epoch, left, state["earlier_steps"] + position)
     if position > len(steps.numbers):
@@ -163,21 +171,6 @@ def resumed(schedule: Schedule, state: dict[str, Any], later: int = 0) -> Pass:
     if is_begun and (left is None or steps.count_after(position) != state["samples_left"]):
         raise ValueError(DAMAGED)
     return Pass(epoch, steps, position + later, state["planned"], state["earlier_steps"])
-
-
-def _replay_refusal(steps: int) -> str:
-    return (
-        f"This checkpoint was saved {steps} steps after its loader's last snapshot, and those "
-        "cannot be replayed now that the batches differ. Use the same ranks, limits and release as "
-        "then, or start an epoch with set_epoch. To avoid this, leave snapshot_every_n_steps at 1."
-    )
-
-
-def _steps_of(schedule: Schedule, state: dict[str, Any]) -> Steps:
-    """What this schedule makes of the samples that the state's own steps were planned from."""
-    if state["planned"] is None:
-        return schedule.steps(state["epoch"])
-    return schedule.rest(state["epoch"], _decoded(state["planned"], len(schedule.layout.lengths)))
 
 
 def _replanned(schedule: Schedule, epoch: int, left: NDArray[np.int64], taken: int) -> Pass:
@@ -237,7 +230,7 @@ class Epochs:
     def begin(self) -> Pass:
         was_left = self.latest is not None and not self.latest.is_over
         has_peers = self.schedule.ranks.place().world_size > 1
-        if was_left and has_peers and self.schedule.shuffling.shuffle and not self.is_chosen:
+        if was_left and has_peers and self.schedule.options.shuffle and not self.is_chosen:
             raise ValueError(
                 "The last pass over this sampler did not reach its end, and the other ranks may "
                 "not have made that pass. Call sampler.set_epoch(epoch) before each pass, so that "
@@ -252,14 +245,6 @@ class Epochs:
             self.epoch, self.skip, self.is_chosen = running.epoch + 1, 0, False
         self.latest = self.reading = running
         return running
-
-    def running_sizes(self) -> tuple[NDArray[np.int64], float]:
-        """The sizes of the batches that the latest pass gives, and the mean of its whole epoch."""
-        running = self.reading
-        assert running is not None
-        numbers = running.steps.numbers[running.start :, self.schedule.ranks.place().rank or 0]
-        sizes = np.where(numbers < 0, 0, running.steps.plan.sizes[numbers])  # a copy counts for 0
-        return sizes, self.schedule.steps(running.epoch).plan.sizes.mean()
 
     def check_in_order(self, need: str) -> None:
         if not self.arrives_in_order:
@@ -302,7 +287,7 @@ class BatchIterator:
         running = resumed(schedule, state, replayed)
         # torchdata skips those batches itself, so they must come again.
         if replayed > running.position:
-            raise ValueError(_replay_refusal(replayed))
+            raise ValueError(_NO_REPLAY)
         running.position -= replayed
         self._follow(self.epochs.follow(running))
 

@@ -1,7 +1,7 @@
 """Draw an epoch in which each sample comes in proportion to its weight."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from padcollate.sampling.lengths import (
     Indices,
     Lengths,
     as_numbers,
+    check_count,
     longest_first,
     positions,
 )
@@ -19,7 +20,6 @@ from padcollate.sampling.plan import Random, shuffled
 # Expected counts are fixed-point numbers, so that they add up exactly.
 _FRACTION_BITS = 31
 _ONE = 1 << _FRACTION_BITS
-_MOST_SAMPLES = 2**31
 # Samples are rounded up in strata of similar length, with about this many picks in each. Every
 # epoch then has nearly the same lengths, and so needs nearly the same number of batches.
 _STRATUM_PICKS = 8
@@ -71,53 +71,21 @@ class WeightedDraw:
         return counts
 
 
-class Weights(NamedTuple):
-    """A weight for each sample, and how many samples an epoch draws."""
-
-    values: Floats
-    samples: int
-
-    def without(self, skipped: Indices) -> Floats:
-        values = self.values.copy()
-        values[skipped] = 0
-        return values
-
-
 def as_weights(
     given: Any, samples_per_epoch: int | None, count: int, skipped: Indices, shuffle: bool
-) -> Weights | None:
-    """None if each of the `count` samples simply comes once."""
+) -> Floats | None:
+    """A checked weight for each of the `count` samples, or None if each simply comes once."""
     if given is None and samples_per_epoch is None:
         return None
     if not shuffle:
-        option = "samples_per_epoch" if given is None else "weights"
-        raise ValueError(f"With {option}, samples are drawn at random. Pass shuffle=True.")
-    values = np.ones(count) if given is None else _checked(given, count)
-    if samples_per_epoch is None:
-        samples = count - len(skipped)
-    elif (samples := check_int("samples_per_epoch", samples_per_epoch)) >= _MOST_SAMPLES:
-        raise ValueError(f"samples_per_epoch must be below {_MOST_SAMPLES:,}, not {samples:,}.")
-    weights = Weights(values, samples)
-    if not weights.without(skipped).any():
-        left = " once the oversized samples are skipped" if len(skipped) else ""
-        raise ValueError(f"No sample has a weight above zero{left}, so none can be drawn.")
-    return weights
-
-
-def _checked(given: Any, count: int) -> Floats:
-    advice = "Give numbers. For a weight by class: [by_class[c] for c in labels]."
-    weights = as_numbers("weight", given, advice, kinds="biuf").astype(np.float64)
-    if len(weights) != count:
-        raise ValueError(
-            f"There are {len(weights):,} weights for {count:,} samples. Give one for each "
-            "sample, in dataset order, and not one for each class."
-        )
-    if not (valid := np.isfinite(weights) & (weights >= 0)).all():
-        index = int(valid.argmin())
-        raise ValueError(
-            f"The weight of sample {index} is {weights[index]}. weights must be finite and not "
-            "negative. Give 0 to a sample that should never come."
-        )
-    if count and not weights.any():
-        raise ValueError("The weights are all zero. Give at least one sample a weight above zero.")
+        raise ValueError("weights and samples_per_epoch draw samples at random. Pass shuffle=True.")
+    if samples_per_epoch is not None and check_int("samples_per_epoch", samples_per_epoch) >= _ONE:
+        raise ValueError(f"samples_per_epoch must be below {_ONE:,}, not {samples_per_epoch:,}.")
+    weights = np.ones(count)
+    if given is not None:
+        advice = "Give numbers. For a weight by class: [by_class[c] for c in labels]."
+        weights = as_numbers("weight", given, advice, kinds="biuf").astype(np.float64)
+        check_count("weights", weights, count)
+    if not np.delete(weights, skipped).any():
+        raise ValueError("The weights are all zero, or their samples are skipped as oversized.")
     return weights

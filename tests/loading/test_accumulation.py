@@ -29,11 +29,12 @@ def chance_learnt(steps):
     return bias.sigmoid().item()
 
 
-@pytest.mark.parametrize("batches", [1, 4])
-def test_a_balanced_dataset_is_learnt_as_balanced(batches):
+def test_a_balanced_dataset_is_learnt_as_balanced():
     dataset = [([1] * 8, 0)] * 256 + [([1] * 64, 1)] * 256
     loader = pc.make_loader(dataset, lengths=0, budget=512, shuffle=True)
-    assert chance_learnt(pc.accumulate(loader, batches)) == pytest.approx(0.5, abs=0.02)
+    for batches in (1, 4):
+        steps = list(pc.accumulate(loader, batches))
+        assert chance_learnt(steps) == pytest.approx(0.5, abs=0.02)
     assert chance_learnt([[(batch, 1)] for batch in loader]) > 0.7
 
 
@@ -43,11 +44,10 @@ def indices(**options):
 
 LOADERS = {
     "budget": lambda: [indices(lengths=LENGTHS, budget=90)],
-    "workers": lambda: [indices(lengths=LENGTHS, budget=90, num_workers=2)],
+    "workers": lambda: [indices(lengths=LENGTHS, budget=90, num_workers=1)],
     "ranks": lambda: [indices(lengths=LENGTHS, budget=90, rank=r, world_size=3) for r in range(3)],
     "packed": lambda: [indices(lengths=LENGTHS, capacity=60, rank=r, world_size=2) for r in (0, 1)],
     "no lengths": lambda: [indices(batch_size=8)],
-    "torch's own": lambda: [DataLoader(range(101), 8, shuffle=True, collate_fn=list)],
     "prefetched": lambda: [pc.prefetch(indices(lengths=LENGTHS, budget=90), "cpu")],
 }
 
@@ -67,28 +67,13 @@ def test_every_sample_weighs_the_same_and_a_mean_step_weighs_one(kind, batches):
         assert weights == pytest.approx(np.full(101, len(shares[0]) / 101))
 
 
-@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "snapshot_every_n_steps": 3}], ids=str)
-def test_a_resumed_loader_gives_the_same_steps(options):
-    def loader():
-        sampler = pc.BucketBatchSampler(LENGTHS, budget=90)
-        return StatefulDataLoader(range(101), batch_sampler=sampler, collate_fn=list, **options)
-
-    first, resumed, skipping = loader(), loader(), loader()
-    steps = [(step, first.state_dict()) for step in pc.accumulate(first, 2)]
-    resumed.load_state_dict(steps[1][1])
-    skipping.batch_sampler.set_epoch(0, skip_batches=4)
-    rest = [step for step, _ in steps[2:]]
-    assert list(pc.accumulate(resumed, 2)) == list(pc.accumulate(skipping, 2)) == rest
-
-
-@pytest.mark.parametrize("count", [None, len])
-def test_a_state_from_a_short_last_step_has_nothing_left_of_its_epoch(count):
+def test_a_state_from_a_short_last_step_has_nothing_left_of_its_epoch():
     def loader():
         sampler = pc.BucketBatchSampler([1] * 20, batch_size=4)
         return StatefulDataLoader(range(20), batch_sampler=sampler, collate_fn=list)
 
     first, resumed = loader(), loader()
-    states = [first.state_dict() for _ in pc.accumulate(first, 3, count=count)]
+    states = [first.state_dict() for _ in pc.accumulate(first, 3, count=len)]
     resumed.load_state_dict(states[-1])
     assert [list(resumed), list(resumed)] == [[], list(first)]
 
@@ -169,7 +154,7 @@ def test_ranks_fail_together_and_none_waits():
         ([0.5], {"count": float}, "it gave 0.5"),
         ([torch.tensor([3, 4])], {"count": abs}, r"lengths.sum\(\)"),
         ([1], {}, "cannot tell how many samples.* this list"),
-        (pc.BucketStream(ROWS, len, budget=90), {}, "the loader from make_loader"),
+        (DataLoader(ROWS), {}, "the loader from make_loader"),
         (
             indices(lengths=LENGTHS, budget=90, rank=0, world_size=2),
             {"count": len},

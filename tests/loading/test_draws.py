@@ -1,5 +1,6 @@
 """The random numbers that a dataset and a collate function draw."""
 
+import itertools
 import json
 import random
 
@@ -10,8 +11,8 @@ import torch
 from torch.utils.data import get_worker_info
 
 import padcollate as pc
+from padcollate.loading import progress
 from tests.oracles import flat
-from tests.processes import python
 
 
 def draw():
@@ -82,14 +83,15 @@ def test_torchs_seed_or_a_generator_decides_the_draws():
     assert list(own[0]) == list(own[1])
 
 
-def test_a_script_that_seeds_torch_only_after_make_loader_is_repeatable():
-    script = """
-import torch, padcollate as pc
-loaders = [pc.make_loader([0], lambda _: torch.rand(()).item(), batch_size=1) for _ in range(2)]
-torch.manual_seed(9)
-print(*[number for loader in loaders for number in loader])
-"""
-    first, again = (python("-c", script).stdout.split() for _ in range(2))
+def test_a_script_that_seeds_torch_only_after_make_loader_is_repeatable(monkeypatch):
+    def script(seed_at_start):
+        monkeypatch.setattr(progress, "_loaders", itertools.count())
+        torch.manual_seed(seed_at_start)  # of 64 bits, as in a new process
+        loaders = [pc.make_loader(Noise(), with_noise, batch_size=3) for _ in range(2)]
+        torch.manual_seed(9)
+        return list(map(list, loaders))
+
+    first, again = script(2**50), script(2**51)
     assert first == again and first[0] != first[1]
 
 

@@ -68,8 +68,10 @@ def test_it_packs_several_rows():
     assert sorted(row.tolist() for batch in loader for row in batch.unbind()) == ROWS
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("kind", ["list", "arrow", "table", "subset", "columnar"])
+@pytest.mark.parametrize(
+    ("kind", "workers"),
+    [("list", 0), ("list", 1), ("arrow", 0), ("table", 0), ("subset", 1), ("columnar", 0)],
+)
 def test_keys_may_be_named_fields(kind, workers):
     rows = [{"id": n, "language": "xyz"[n % 3], "topic": [n // 6, 0]} for n in range(60)]
     dataset = {
@@ -339,11 +341,11 @@ def test_iterable_datasets_and_streams_load():
         (
             ROWS,
             {"capacity": 9, "lengths": [1] * 50, "drop_last": True},
-            "drop_last has no meaning",
+            "drop_last does not apply with capacity",
         ),
         (ROWS, {"batch_size": 2, "lengths": [1] * 50, "rows": 2}, "pass capacity too"),
         (ROWS, {"batch_size": 2, "groups": "language"}, "Sample 0 has no field 'language'"),
-        (ROWS, {"batch_size": 2, "lengths": [1]}, "1 lengths for 50 samples"),
+        (ROWS, {"batch_size": 2, "lengths": [1]}, "lengths has 1 values for 50 samples"),
         (ROWS, {"batch_size": 2, "collate_fn": list}, "second argument"),
         (ROWS, {"batch_size": 2, "sampler": [0], "shuffle": True}, "one or the other"),
         (Counting(), {"batch_size": 2, "shuffle": True}, "BucketStream"),

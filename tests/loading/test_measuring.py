@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, get_worker_info
 
@@ -62,8 +62,12 @@ def test_a_table_is_measured_without_reading_rows_unless_it_has_a_transform(monk
     ("data", "words"),
     [
         (datasets.Dataset.from_dict({"y": [1]}), "no field 'x'.*'y'"),
-        (datasets.Dataset.from_dict({"x": [[1], None]}), "In sample 1"),
+        (datasets.Dataset.from_dict({"x": [[1], None]}), "Sample 1 has a None"),
         ([{"x": [1]}, {"y": [1]}], "Sample 1 has no field"),
+        (
+            ConcatDataset([pc.Columnar({"x": torch.ones(1, *size)}) for size in ([2], [2, 3])]),
+            "axes",
+        ),
         ([{"x": [[1], [1, 2]]}], "no single length"),
         ([{"x": torch.ones(2)}, {"x": torch.ones(2, 3)}], r"\[2, 3\] in sample 1"),
     ],
@@ -80,7 +84,6 @@ def measured(dataset, name, **options):
         return "refused"
 
 
-@settings(max_examples=3 * settings().max_examples)
 @given(tables(), st.sampled_from(["a", "a.x", ("a", "y")]))
 def test_a_table_has_the_lengths_of_its_rows(table, name):
     try:
@@ -222,7 +225,7 @@ def test_a_dataset_that_reads_in_its_own_order_gets_its_own_lengths(tmp_path):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_bad_sample_is_named_by_its_index_in_the_outer_dataset(workers):
     dataset = ConcatDataset([TensorDataset(torch.ones(3, 2)), [([1],), (None,)]])
-    with pytest.raises(ValueError, match="In sample 4, 0 is a None"):
+    with pytest.raises(ValueError, match="Sample 4 has a None"):
         pc.measure_lengths(dataset, 0, num_workers=workers)
 
 

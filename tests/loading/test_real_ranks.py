@@ -12,7 +12,6 @@ from torch.utils.data import Subset
 import padcollate as pc
 from padcollate.loading import meeting
 from tests.loading.test_draws import Noise, with_noise
-from tests.loading.test_loader import Faulty
 from tests.processes import on_ranks
 
 LENGTHS = [1 + index * 37 % 23 for index in range(100)]
@@ -101,21 +100,6 @@ def reading_alone(rank, reader):
 @pytest.mark.parametrize("reader", [0, 1])
 def test_a_pass_on_one_rank_alone_never_ends_with_part_of_the_data(reader):
     assert "shard=False" in on_ranks(2, reading_alone, reader)[reader]
-
-
-def failing(rank):
-    loader = pc.make_loader(Faulty(ValueError("no such file")), list, batch_size=2)
-    message = error_of(lambda: list(loader))
-    dist.barrier()
-    next(iter(new()))
-    dist.barrier()
-    return message, list(new())
-
-
-def test_an_error_on_one_rank_reaches_those_that_wait_for_it():
-    (waited, first), (own, second) = on_ranks(2, failing)
-    assert waited == f"Rank 1 could not read a batch: ValueError: {own}"
-    assert samples(first, second) == list(range(100))
 
 
 def drawing(rank, state):

@@ -118,7 +118,7 @@ def test_the_users_own_rounding_is_added_to_the_rules():
 
 def test_boundaries_that_contradict_the_rule_are_refused():
     options = {"lengths": LENGTHS, "batch_size": 8}
-    with pytest.raises(ValueError, match=r"\[32, 128\] contradicts.* to 64 and not to (32|128)"):
+    with pytest.raises(ValueError, match=r"\[32, 128\] contradicts.* are \[64, 128\]"):
         pc.make_loader(ROWS, pc.Bucket([64, 128]), boundaries=[32, 128], **options)
     agreeing = pc.make_loader(ROWS, pc.Bucket([64, 128]), boundaries=(128, 64), **options)
     assert {width for _, width in shapes(agreeing)} == {64, 128}

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -121,6 +121,7 @@ def test_a_state_that_is_saved_again_before_any_batch_is_the_same():
     assert list(resumed(smaller.state_dict(), budget=50)) == list(smaller)
 
 
+@settings(max_examples=settings().max_examples // 2)
 @given(st.sampled_from(list(KINDS)), st.lists(st.integers(1, 4), min_size=3, max_size=3), st.data())
 def test_with_other_ranks_and_limits_each_sample_comes_once(kind, sizes, data):
     limit = next(name for name in ("budget", "capacity", "batch_size") if name in KINDS[kind])

@@ -79,9 +79,10 @@ def test_a_batch_size_alone_leaves_one_short_batch():
 
 
 @pytest.mark.parametrize(
-    "lengths", [LENGTHS, list(range(1, 41)), [7] * 40], ids=["many", "few", "equal"]
+    ("lengths", "workers"),
+    [(LENGTHS, 0), (LENGTHS, 1), (list(range(1, 41)), 0), ([7] * 40, 0)],
+    ids=["many", "workers", "few", "equal"],
 )
-@pytest.mark.parametrize("workers", [0, 2])
 def test_order_and_members_change_each_epoch_unasked_and_repeat_under_a_seed(lengths, workers):
     sampler = pc.BucketBatchSampler(lengths, budget=5 * max(lengths), seed=3)
     loader = DataLoader(

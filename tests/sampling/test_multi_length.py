@@ -77,9 +77,9 @@ TWO = {"a": [1, 2], "t": [3, 40]}
 @pytest.mark.parametrize(
     ("lengths", "options", "words"),
     [
-        (TWO, {"budget": {"text": 50}}, "budget names the field 'text', .* only 'a', 't'"),
-        (TWO, {"budget": 50}, "budget must say which it is for: budget={'a': ...}"),
-        (TWO, {"batch_size": 2, "multiple_of": 8}, "multiple_of must say which"),
+        (TWO, {"budget": {"text": 50}}, "budget is {'text': 50}, .* the fields 'a', 't'"),
+        (TWO, {"budget": 50}, "budget is 50, .* as a dict by field"),
+        (TWO, {"batch_size": 2, "multiple_of": 8}, "multiple_of is 8, .* as a dict by field"),
         (TWO, {"budget": {}}, "Give budget"),
         (TWO, {"budget": {"a": None}}, "Give budget"),
         (TWO, {"budget": {"t": -1}}, "For 't': budget must be"),

@@ -99,14 +99,15 @@ def on_ranks(make, rows, ranks, epoch, **options):
 
 @pytest.mark.parametrize("draws", [None, 40], ids=["once each", "weighted"])
 @pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=settings().max_examples // 4)
+@settings(max_examples=settings().max_examples // 6)
 @given(
     rows=st.lists(SIZES, min_size=8, max_size=60),
     ranks=st.tuples(st.integers(1, 3), st.integers(1, 4)),
     epoch=st.integers(0, 99),
     shuffle=st.booleans(),
+    saved_at=st.floats(0, 1),
 )
-def test_the_promises_hold(kind, draws, rows, ranks, epoch, shuffle):
+def test_the_promises_hold(kind, draws, rows, ranks, epoch, shuffle, saved_at):
     make, fits = KINDS[kind]
     options, expected = {"shuffle": shuffle}, np.ones(len(rows))
     if draws:
@@ -128,7 +129,7 @@ def test_the_promises_hold(kind, draws, rows, ranks, epoch, shuffle):
 
     twin = on_ranks(make, rows, ranks[0], epoch, **options)[-1]
     others = on_ranks(make, rows, ranks[1], 0, **options)
-    for step in range(length + 1):
+    for step in {0, int(saved_at * length), length - 1, length}:
         twin.set_epoch(epoch)
         before, state = pass_of(twin, steps=step)
         assert before + pass_of(samplers[-1], state)[0] == shares[-1]

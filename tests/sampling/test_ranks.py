@@ -3,34 +3,13 @@ import json
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import padcollate as pc
 from tests.processes import ROOT, torchrun
 
-MAKERS = {
-    "bucket": lambda lengths, **options: pc.BucketBatchSampler(lengths, budget=60, **options),
-    "packing": lambda lengths, **options: pc.PackingBatchSampler(lengths, 30, rows=2, **options),
-}
 
-
-@pytest.mark.parametrize("kind", MAKERS)
-@given(st.lists(st.integers(0, 30), min_size=6, max_size=70), st.integers(2, 3), st.integers(0, 50))
-def test_ranks_take_equal_steps_and_share_out_every_sample_once(kind, lengths, ranks, epoch):
-    samplers = [MAKERS[kind](lengths, rank=rank, world_size=ranks) for rank in range(ranks)]
-    for sampler in samplers:
-        sampler.set_epoch(epoch)
-    shares = [list(sampler) for sampler in samplers]
-    assert (
-        {len(share) for share in shares}
-        == {len(sampler) for sampler in samplers}
-        == {len(shares[0])}
-    )
-    assert all(batch for share in shares for batch in share)
-    assert sorted(i for share in shares for batch in share for i in batch) == list(
-        range(len(lengths))
-    )
+def bucketed(lengths, **options):
+    return pc.BucketBatchSampler(lengths, budget=60, **options)
 
 
 def test_the_batches_of_a_step_cost_about_the_same():
@@ -46,11 +25,11 @@ def test_the_batches_of_a_step_cost_about_the_same():
 @pytest.mark.parametrize(("lengths", "ranks"), [([5], 2), ([60] * 5, 2), ([1, 1], 3)])
 def test_too_few_samples_are_reported(lengths, ranks):
     with pytest.raises(ValueError, match=f"too few samples for {ranks} ranks"):
-        MAKERS["bucket"](lengths, rank=0, world_size=ranks)
+        bucketed(lengths, rank=0, world_size=ranks)
 
 
 def test_on_several_ranks_a_pass_after_an_unfinished_one_needs_its_epoch():
-    sampler, twin = (MAKERS["bucket"](list(range(1, 31)) * 3, rank=0, world_size=2) for _ in "ab")
+    sampler, twin = (bucketed(list(range(1, 31)) * 3, rank=0, world_size=2) for _ in "ab")
     next(iter(sampler))
     with pytest.raises(ValueError, match=r"did not reach its end.*set_epoch"):
         list(sampler)

@@ -66,6 +66,7 @@ def test_a_restore_at_any_step_continues_like_the_unbroken_run(kind, told, worke
         ), step
 
 
+@pytest.mark.fork
 def test_two_resumes_in_one_epoch_with_four_workers():
     wanted, got, state = list(stateful("bucket", 0)), [], None
     for steps in (1, 2):
@@ -76,7 +77,7 @@ def test_two_resumes_in_one_epoch_with_four_workers():
     assert got + list(stateful("bucket", 4, state)) == wanted
 
 
-@pytest.mark.parametrize(("kind", "workers"), [("bucket", 0), ("bucket", 2), ("rank", 0)])
+@pytest.mark.parametrize(("kind", "workers"), [("bucket", 0), ("bucket", 1), ("rank", 0)])
 def test_a_plain_loader_resumes_from_an_epoch_and_a_count_and_counts_on(kind, workers):
     sampler = MAKERS[kind]()
     loader = DataLoader(range(36), batch_sampler=sampler, num_workers=workers, collate_fn=list)

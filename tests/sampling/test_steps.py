@@ -200,8 +200,8 @@ def test_groups_keep_their_share_of_the_weights():
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"groups": [0, 1]}, "groups has 2 keys for 12 samples"),
-        ({"distinct": range(13)}, "distinct has 13 keys for 12 samples"),
+        ({"groups": [0, 1]}, "groups has 2 values for 12 samples"),
+        ({"distinct": range(13)}, "distinct has 13 values for 12 samples"),
         ({"groups": "language"}, "Only make_loader takes a field's name"),
         ({"groups": [1.0] * 11 + [float("nan")]}, "the key of sample 11 is nan"),
         ({"distinct": [{}] * 12}, "the key of sample 0 is {}"),
@@ -234,9 +234,9 @@ def test_a_small_group_gets_smaller_batches_to_part_its_keys():
     assert all(len(set(keys[batch])) == len(batch) for batch in batches)
 
 
-def test_drop_last_keeps_batches_full_by_leaving_out_a_keys_surplus_or_names_the_key():
+def test_drop_last_keeps_batches_full_or_names_the_key():
     options = {"batch_size": 32, "drop_last": True}
-    sampler = pc.BucketBatchSampler([5] * 100, distinct=[0] * 4 + list(range(1, 97)), **options)
+    sampler = pc.BucketBatchSampler([5] * 100, distinct=np.arange(100) // 3, **options)
     assert [len(batch) for _ in range(10) for batch in sampler] == [32] * 30
     with pytest.raises(ValueError, match="4 samples with the key 0, since there are only 3"):
         pc.BucketBatchSampler([5] * 100, distinct=np.arange(100) // 4, **options)

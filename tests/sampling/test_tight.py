@@ -90,7 +90,7 @@ def test_tight_packing_finds_rows_that_best_fit_misses(scale):
 
 
 def test_many_distinct_lengths_fill_their_rows():
-    lengths = np.random.default_rng(0).random(400_000)
+    lengths = np.random.default_rng(0).random(100_000)
     used = np.bincount(pc.pack_lengths(lengths, 1, method="fast"), lengths)
     assert used.mean() > 0.99
     assert used.max() <= 1

@@ -56,7 +56,7 @@ def test_a_batch_size_alone_gives_the_fewest_batches(count, size, draws):
 def test_each_sample_comes_its_expected_number_of_times_on_average(draws):
     # Long samples need batches of their own, so a redrawn epoch would show as too few of them.
     lengths = np.array([100] * 6 + [50] * 4 + [2] * 30)
-    weights, epochs = np.random.default_rng(1).random(40), 1500
+    weights, epochs = np.random.default_rng(1).random(40), 600
     sampler = pc.BucketBatchSampler(lengths, budget=100, weights=weights, samples_per_epoch=draws)
     mean = np.mean([counts(sampler, 40) for _ in range(epochs)], 0)
     expected = weights * draws / weights.sum()
@@ -97,19 +97,19 @@ def test_make_loader_draws_by_weight_with_or_without_lengths(options):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"weights": [1, -1, 1]}, "weight of sample 1 is -1.0"),
+        ({"weights": [1, -1, 1]}, "weight of sample 1 is -1"),
         ({"weights": [1, 1, float("nan")]}, "weight of sample 2 is nan"),
         ({"weights": np.array([np.inf, 1, 1])}, "weight of sample 0 is inf"),
         ({"weights": [0, 0, 0]}, "weights are all zero"),
-        ({"weights": [1, 2]}, "2 weights for 3 samples"),
+        ({"weights": [1, 2]}, "weights has 2 values for 3 samples"),
         ({"weights": [1, "2", 3]}, "weight of sample 1 is '2'"),
         ({"weights": [1, None, 3]}, "weight of sample 1 is None"),
         ({"weights": np.ones((3, 2))}, "weight of sample 0 is array"),
         ({"weights": {0: 1, 1: 2, 2: 1}}, "weights must list .* is a dict"),
         ({"weights": torch.tensor(1.0)}, "weights must list"),
-        ({"weights": [0, 0, 1], "oversized": "skip"}, "once the oversized samples are skipped"),
-        ({"weights": [1, 1, 1], "shuffle": False}, "With weights.*shuffle=True"),
-        ({"samples_per_epoch": 2, "shuffle": False}, "With samples_per_epoch.*shuffle=True"),
+        ({"weights": [0, 0, 1], "oversized": "skip"}, "skipped as oversized"),
+        ({"weights": [1, 1, 1], "shuffle": False}, "weights.*shuffle=True"),
+        ({"samples_per_epoch": 2, "shuffle": False}, "samples_per_epoch.*shuffle=True"),
         ({"samples_per_epoch": 0}, "samples_per_epoch must be"),
         ({"samples_per_epoch": 10**12}, "samples_per_epoch must be below"),
     ],

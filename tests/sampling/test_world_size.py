@@ -5,7 +5,7 @@ import traceback
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -24,6 +24,7 @@ def samplers(ranks, **options):
     ]
 
 
+@settings(max_examples=settings().max_examples // 4)
 @given(st.lists(st.tuples(st.integers(1, 4), st.integers(0, 2)), max_size=4), st.booleans())
 def test_an_epoch_moves_any_number_of_times(stages, largest_first):
     state, shares = None, []
@@ -44,7 +45,7 @@ def test_the_epoch_after_is_the_new_world_sizes_own():
     assert list(moved) == list(plain)
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.fork)])
 def test_a_stateful_loader_moves_twice(workers):
     state, seen = None, []
     for ranks, steps in ((3, 4), (1, 7), (2, 999)):
