@@ -138,7 +138,7 @@ class Schedule:
     def remainder(self, steps: Steps) -> int:
         """How many rows to keep of all ranks' last step, or -1 for all."""
         last = steps.count_after(len(steps.numbers) - 1)
-        if self.plain_batch_size is not None and self._needs_equal_rows():
+        if self.plain_batch_size is not None and self.ranks.fills and self._is_evaluation():
             return last % (self.plain_batch_size * steps.numbers.shape[1]) or -1
         return last if self.ranks.fills and not steps.is_even else -1
 
@@ -206,10 +206,12 @@ class Schedule:
                 return 1  # something else shards these batches, so they need not divide evenly
         return ranks
 
+    def _is_evaluation(self) -> bool:
+        return not self.options.shuffle and not self.options.drop_last
+
     def _may_be_uneven(self) -> bool:
-        """Whether this is an evaluation, which gives each sample once however few there are."""
-        is_evaluation = not self.options.shuffle and not self.options.drop_last
-        return is_evaluation and self.ranks.may_be_uneven and self._columns() > 1
+        """A loader's evaluation gives each sample once, however few there are for its ranks."""
+        return self._is_evaluation() and self.ranks.may_be_uneven and self._columns() > 1
 
     def _needs_equal_rows(self) -> bool:
         return self._may_be_uneven() and self.ranks.fills and self._has_equal_rows

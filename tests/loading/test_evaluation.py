@@ -60,6 +60,12 @@ def test_filled_steps_gather_to_each_sample_once_when_cut_to_the_remainder(setup
     assert loaders[0].restore_order(order) == list(range(len(lengths)))
 
 
+def test_one_process_also_has_the_size_of_its_last_batch_as_the_remainder():
+    schedule = pc.make_loader(range(37), list, batch_size=8)._progress.schedule
+    schedule.ranks.assign(0, 1, fills=True)
+    assert schedule.remainder(schedule.steps(0)) == 5
+
+
 def test_steps_are_equal_wherever_they_can_be():
     assert [len(loader) for loader in on_ranks(2, 37, {"batch_size": 2})] == [10, 10]
     assert [len(loader) for loader in on_ranks(2, 37, {"batch_size": 1})] == [19, 18]
