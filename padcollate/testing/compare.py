@@ -1,9 +1,10 @@
 """Take batches apart and compare them, with one another or with their samples."""
 
 import hashlib
-import io
 import pickle
+import zlib
 from collections.abc import Iterator
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,25 +12,37 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, unpack_sequence
 
-from padcollate.fields import dtypes, python_numbers
+from padcollate.fields import dtypes
+from padcollate.memory.views import numpy_view
 from padcollate.results import ListBatch, MaybeBatch
 from padcollate.results.nested import RESULTS, has_fields
 from padcollate.structure import walk
 from padcollate.structure.kinds import (
     CONTAINERS,
-    NUMBERS,
     Batch,
     Kind,
     is_array_like,
-    is_number_tuple,
     is_scipy_sparse,
     kind_of,
 )
 from padcollate.structure.walk import FieldPath
 
+# A mapped file may be larger than memory, so only its start is compared.
+_MAPPED_VALUES = 2**24
+
 
 class Broken(AssertionError):
     """A failed check, raised before the failing case has been shrunk."""
+
+
+def pickled_copy(name: str, value: Any) -> Any:
+    try:
+        return pickle.loads(pickle.dumps(value))
+    except Exception as error:
+        raise Broken(
+            f"{name} does not pickle, which workers need on macOS and Windows: {error}. "
+            "Define classes and functions at the top level, and open files inside __getitem__"
+        ) from error
 
 
 def leaves(batch: Batch) -> Iterator[tuple[FieldPath, Any]]:
@@ -38,16 +51,9 @@ def leaves(batch: Batch) -> Iterator[tuple[FieldPath, Any]]:
     def enter(path: FieldPath, value: Any) -> bool:
         if not isinstance(value, list):
             return has_fields(path, value)
-        return kind_of(value) is not Kind.TEXT_LIST and not _is_rectangle(value)
+        return kind_of(value) is not Kind.TEXT_LIST and as_array(value) is None
 
     return walk.leaves(batch, enter)
-
-
-def _is_rectangle(value: Any) -> bool:
-    try:
-        return all(isinstance(item, NUMBERS) for item in python_numbers.flatten(value)[1])
-    except python_numbers.NotNumbers:
-        return False
 
 
 def unbind(result: Any) -> list[Any]:
@@ -64,9 +70,10 @@ def as_array(value: Any) -> Tensor | None:
         return None if value.is_nested else value.detach().cpu().to_dense()
     if kind_of(value) not in (Kind.NUMERIC, Kind.EMPTY_LIST):
         return None
-    if isinstance(value, list) and not _is_rectangle(value):
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError):  # a list whose items make no rectangle
         return None
-    array = np.asarray(value)
     if dtypes.from_numpy(array.dtype) is None:
         return None
     return dtypes.as_tensor(array)
@@ -103,26 +110,40 @@ def _alike(first: Any, second: Any) -> bool:
 def digest(value: Any) -> bytes:
     """Equal for values that are equal bit for bit, in any process."""
     total = hashlib.sha256()
-    for path, leaf in leaves(tuple(value) if isinstance(value, RESULTS) else value):
-        total.update(repr(path).encode())
-        if isinstance(leaf, RESULTS):
-            total.update(digest(leaf))
-        elif (array := as_array(leaf)) is not None:
-            flat = array.resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
-            total.update(f"{array.dtype}{array.shape}".encode())
-            total.update(flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b"")
-        elif isinstance(leaf, set | frozenset):
-            total.update(b"".join(sorted(map(digest, leaf))))
-        elif kind_of(leaf) in (Kind.TEXT, Kind.TEXT_LIST):
-            total.update(ascii(leaf).encode())
-        else:
-            stream = io.BytesIO()
-            pickler = pickle.Pickler(stream)
-            # No memo, which would make the digest depend on which objects are shared.
-            pickler.fast = True
-            pickler.dump(leaf)
-            total.update(stream.getvalue())
+    pickler = _ContentPickler(SimpleNamespace(write=total.update))
+    # No memo, which would make the digest depend on which objects are shared.
+    pickler.fast = True
+    pickler.dump(value)
     return total.digest()
+
+
+class _ContentPickler(pickle.Pickler):
+    """Writes what a value holds, and not its address, memory layout or order in a set."""
+
+    def persistent_id(self, value: Any) -> Any:
+        if isinstance(value, type | FunctionType):
+            return value.__qualname__  # it may be local, and so not pickle
+        if isinstance(value, set | frozenset):
+            return sorted(map(digest, value))
+        if isinstance(value, Tensor) and value.is_nested:
+            return list(value.unbind())
+        if isinstance(value, Tensor) and value.layout is not torch.strided:
+            entries = value.to_sparse().coalesce()
+            return *value.shape, entries.indices(), entries.values()
+        if isinstance(value, Tensor):
+            return str(value.dtype), *value.shape, _checksum(value)
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            flat = value.flat[:_MAPPED_VALUES] if isinstance(value, np.memmap) else value.ravel()
+            return str(value.dtype), value.shape, zlib.crc32(np.asarray(flat).view(np.uint8).data)
+        return None
+
+
+def _checksum(tensor: Tensor) -> int:
+    if tensor.is_meta or not tensor.numel():
+        return 0
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().flatten().contiguous()
+    # A tensor of one entry counts as contiguous with any stride.
+    return zlib.crc32(numpy_view(flat.as_strided(flat.shape, (1,)).view(torch.uint8)).data)
 
 
 def holds_padded(row: Tensor, sample: Tensor) -> bool:
@@ -156,54 +177,54 @@ def check_unbinds(result: Any, values: list[Any], label: str) -> None:
     if len(pieces) != len(values):
         raise Broken(f"unbinding {label} gives {len(pieces)} samples, not {len(values)}")
     for position, (piece, value) in enumerate(zip(pieces, values)):
-        if isinstance(result, ListBatch | MaybeBatch):
-            if not holds(piece, value):
-                raise Broken(
-                    f"unbinding {label} does not give back batch position {position}. If the "
-                    "values are meant to change, pass round_trip=False"
-                )
-            continue
-        wanted = as_array(value)
-        if wanted is None or not (piece.numel() or wanted.numel()):
-            continue
-        # A PackedSequence has time first, wherever the sample had it.
-        options = (
-            [wanted.movedim(a, 0) for a in range(wanted.ndim)]
-            if hasattr(result, "batch_sizes")
-            else [wanted]
-        )
-        if not any(same_values(piece.detach().cpu(), option) for option in options):
+        if not gives_back(result, piece, value):
             raise Broken(
                 f"unbinding {label} does not give back batch position {position}: it was "
-                f"{brief(wanted)}, and is now {brief(piece)}. If the values are meant to "
+                f"{brief(value)}, and is now {brief(piece)}. If the values are meant to "
                 "change, pass round_trip=False"
             )
 
 
-def holds(got: Any, given: Any) -> bool:
+def gives_back(result: Any, piece: Any, value: Any) -> bool:
+    """Whether a piece that was unbound from `result` is `value`."""
+    if isinstance(result, ListBatch | MaybeBatch):
+        return _holds(piece, value)
+    wanted = as_array(value)
+    if wanted is None or not (piece.numel() or wanted.numel()):
+        return True
+    options = [wanted]
+    if isinstance(result, PackedSequence):  # it has time first, wherever the sample had it
+        options = [wanted.movedim(axis, 0) for axis in range(wanted.ndim)]
+    return any(same_values(piece.detach().cpu(), option) for option in options)
+
+
+def _holds(got: Any, given: Any) -> bool:
     """Whether a value that was unbound is the one that went in, as tensors and perhaps padded."""
     if isinstance(got, Tensor):
         return _tensor_holds(got, given)
     if got is given or got is None or given is None:
         return got is given
     if isinstance(got, list | tuple) and not hasattr(got, "_fields"):
-        return len(got) == len(given) and all(map(holds, got, given))
+        return len(got) == len(given) and all(map(_holds, got, given))
     if kind_of(got) in CONTAINERS and kind_of(given) in CONTAINERS:
         parts, wanted = dict(walk.children(got)), dict(walk.children(given))
         return wanted.keys() <= parts.keys() and all(
-            holds(v, wanted.get(k)) for k, v in parts.items()
+            _holds(v, wanted.get(k)) for k, v in parts.items()
         )
     return digest(got) == digest(given)
 
 
 def _tensor_holds(got: Tensor, given: Any) -> bool:
-    is_read = is_number_tuple(given) or (kind_of(given) is Kind.OTHER and is_array_like(given))
-    ours, theirs = as_array(got), as_array(np.asarray(given) if is_read else given)
+    is_read = type(given) is tuple or (kind_of(given) is Kind.OTHER and is_array_like(given))
+    ours = as_array(got)
+    theirs = as_array(np.asarray(given) if is_read else given)
     if ours is None or theirs is None:
         return given is None and not got.numel()
     return not theirs.numel() or holds_padded(ours, theirs)
 
 
-def brief(tensor: Tensor) -> str:
-    first = ", ".join(f"{value:.6g}" for value in tensor.flatten()[:4].tolist())
-    return f"{list(tensor.shape)} starting [{first}]"
+def brief(value: Any) -> str:
+    array = as_array(value)
+    if array is None:
+        return f"{value!r:.80}"
+    return f"{list(array.shape)} starting {array.flatten()[:4].tolist()}"

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -63,14 +64,16 @@ def assert_isolated(
     target = _decoder_field(model, batch)
     spans = output_spans = None
     if _is_rows(batch.get("input_ids")):
-        singles = _all_unpadded(singles, samples)
+        is_fixed = len({single["input_ids"].shape for single in singles}) == 1
+        singles = [_unpadded(single, sample, is_fixed) for single, sample in zip(singles, samples)]
         spans = _locate(singles, batch, "input_ids")
     if target is not None:
         singles = [_without_decoder_padding(single, target) for single in singles]
         output_spans = _locate(singles, batch, target)
+    run = functools.partial(_logits, model, keeps_labels=target is not None)
     with _evaluating(model):
-        together = _logits(model, batch, keeps_labels=target is not None)
-        alone = [_logits(model, single, keeps_labels=target is not None) for single in singles]
+        together = run(batch)
+        alone = list(map(run, singles))
     if target is None and _is_per_token(batch, together, alone, spans):
         output_spans = spans
     for number, found in enumerate(_shares(together, alone, spans, output_spans)):
@@ -165,11 +168,6 @@ def _own_span(single: dict[str, Any], sample: Sample, is_fixed: bool) -> _Span:
     return _Span(0, span.start + before * (not after), span.end - after)
 
 
-def _all_unpadded(singles: list[dict[str, Any]], samples: list[Sample]) -> list[dict[str, Any]]:
-    is_fixed = len({single["input_ids"].shape for single in singles}) == 1
-    return [_unpadded(single, sample, is_fixed) for single, sample in zip(singles, samples)]
-
-
 def _unpadded(single: dict[str, Any], sample: Sample, is_fixed: bool) -> dict[str, Any]:
     """A batch of one sample, cut to its tokens. `is_fixed` says that all had one width."""
     ids, own = single["input_ids"], sample if isinstance(sample, Mapping) else {}
@@ -209,32 +207,25 @@ def _locate(singles: list[dict[str, Any]], batch: Mapping[str, Any], key: str) -
     """Find each sample's tokens. Most collators keep the order, which resolves duplicates."""
     real = _real(batch, key)
     sequences = [single[key][0] for single in singles]
-    candidates = [list(_matches(tokens, batch[key], real)) for tokens in sequences]
     spans: list[_Span] = []
-    for found in candidates:
+    for tokens in sequences:
         after = (spans[-1].row, spans[-1].end) if spans else (0, 0)
-        spans += [span for span in found if span[:2] >= after][:1]
+        spans += [span for span in _matches(tokens, batch[key], real) if span[:2] >= after][:1]
     if len(spans) == len(sequences):
         return spans
-    return _in_any_order(candidates, list(map(len, sequences)), key)
-
-
-def _in_any_order(candidates: list[list[_Span]], lengths: list[int], key: str) -> list[_Span]:
-    """The longest choose first, since a short sample may also occur inside a long one."""
+    # In any other order the longest choose first, since a short sample may occur inside a long one.
+    free = real.clone()
     taken: dict[int, _Span] = {}
-    for number in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
-        free = (s for s in candidates[number] if not any(_overlap(s, t) for t in taken.values()))
-        if (span := next(free, None)) is None:
+    for number in sorted(range(len(sequences)), key=lambda i: -len(sequences[i])):
+        span = next(_matches(sequences[number], batch[key], free), None)
+        if span is None:
             raise AssertionError(
                 f"The {key} that sample {number} has alone are not in the batch. The collate "
                 "function drops or changes them: turn off any random masking."
             )
+        span.of(free).fill_(False)
         taken[number] = span
-    return [taken[number] for number in range(len(lengths))]
-
-
-def _overlap(first: _Span, second: _Span) -> bool:
-    return first.row == second.row and first.start < second.end and second.start < first.end
+    return [taken[number] for number in range(len(sequences))]
 
 
 @contextlib.contextmanager

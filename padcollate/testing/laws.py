@@ -2,9 +2,9 @@
 
 import contextlib
 import copy
-import pickle
 import warnings
 from collections.abc import Iterator
+from itertools import permutations
 from typing import Any
 
 import torch
@@ -29,12 +29,13 @@ from padcollate.testing.compare import (
     as_array,
     check_unbinds,
     digest,
-    holds,
+    gives_back,
     holds_padded,
     leaves,
+    pickled_copy,
     unbind,
 )
-from padcollate.testing.strategies import find_failing, shrunk
+from padcollate.testing.strategies import arrays, filled, find_failing, shrunk
 
 _PATTERNS = [(None,), (None, 3), (2, None), (2, None, None), (2, None, 3), (None, None), (4,)]
 _REFUSED = object()
@@ -74,12 +75,7 @@ def assert_rule_laws(
     """
     __tracebackhide__ = True
     resolved = resolve(rule)
-    try:
-        twin = pickle.loads(pickle.dumps(resolved))
-    except Exception as error:
-        raise AssertionError(
-            f"{resolved!r} does not pickle, so spawned workers cannot use it: {error}"
-        ) from error
+    twin = pickled_copy(repr(resolved), resolved)
     if batches is None:
         batches = _default_batches(resolved)
     breaches: dict[bytes, Broken] = {}
@@ -123,11 +119,7 @@ def _check_laws(rule: Rule, twin: Rule, values: list[Any], round_trip: bool) -> 
         with poisoned(byte):
             if not alike(output, _apply(twin, copy.deepcopy(values))):
                 raise Broken(breach)
-    try:
-        sent = pickle.loads(pickle.dumps(output))
-    except Exception as error:
-        raise Broken(f"its output does not pickle ({error})") from error
-    if not alike(output, sent):
+    if not alike(output, pickled_copy("its output", output)):
         raise Broken("its output changes when it is pickled")
     if hasattr(type(output), "with_data"):
         _check_with_data(output)
@@ -191,11 +183,24 @@ def _default_batches(rule: Rule) -> SearchStrategy[list[Any]]:
 
 def _accepted(rule: Rule | None) -> tuple[SearchStrategy[Any], SearchStrategy[Any]]:
     """The first kind of value that a rule takes: strategies for a usual one and an odd one."""
-    for probe, usual, other in _families(getattr(rule, "shape", None)):
+
+    def takes(probe: list[Any]) -> bool:
         with contextlib.suppress(Broken):
-            if rule is None or _apply(rule, probe) is not _REFUSED:
-                return usual, other
-    return strategies.arrays(), strategies.arrays()
+            return rule is None or _apply(rule, probe) is not _REFUSED
+        return False
+
+    shape = getattr(rule, "shape", None)
+    for pattern in [shape] if isinstance(shape, tuple) else _PATTERNS:
+        shapes = [[length if size is None else size for size in pattern] for length in (2, 1)]
+        for dtype, other in permutations([torch.float32, torch.int64]):
+            if takes([filled(sizes, dtype, 0) for sizes in shapes]):
+                return arrays(pattern, dtype=dtype), arrays(pattern, dtype=other)
+    usual: SearchStrategy[Any] = arrays()
+    if takes([torch.ones(6).to_sparse()]):
+        usual = arrays((6,)).map(lambda row: row.relu().to_sparse())
+    elif takes(["ab", "c"]):
+        usual = st.text(max_size=6)
+    return usual, usual
 
 
 def _values_for(rule: Rule | None) -> SearchStrategy[Any]:
@@ -214,19 +219,6 @@ def _nested(fields: dict[FieldPath, Any]) -> Any:
         return fields[()]
     keys = dict.fromkeys(path[0] for path in fields)
     return {k: _nested({p[1:]: v for p, v in fields.items() if p[0] == k}) for k in keys}
-
-
-def _families(shape: Any) -> Iterator[tuple[list[Any], SearchStrategy[Any], SearchStrategy[Any]]]:
-    """Kinds of field to try: a typical batch, a strategy for a value, and one for an odd value."""
-    for pattern in [shape] if isinstance(shape, tuple) else _PATTERNS:
-        for dtype, other in ((torch.float32, torch.int64), (torch.int64, torch.float32)):
-            shapes = [[length if size is None else size for size in pattern] for length in (2, 1)]
-            usual = strategies.arrays(pattern, dtype=dtype)
-            probe = [strategies.filled(sizes, dtype, 0) for sizes in shapes]
-            yield probe, usual, strategies.arrays(pattern, dtype=other)
-    rows = strategies.arrays((6,)).map(lambda row: row.relu().to_sparse())
-    yield [torch.ones(6).to_sparse()], rows, rows
-    yield ["ab", "c"], st.text(max_size=6), st.text(max_size=6)
 
 
 def _mixes_dtypes(values: list[Any]) -> bool:
@@ -273,7 +265,7 @@ def _is_independent(part: Any, alone: Any, position: int, count: int) -> bool:
         if len(pieces) != count or len(own) != 1:
             return False
         if isinstance(part, ListBatch | MaybeBatch):
-            return holds(pieces[position], own[0])
+            return gives_back(part, pieces[position], own[0])
         return pieces[position].shape == own[0].shape and holds_padded(pieces[position], own[0])
     if isinstance(part, list) and len(alone) == 1:
         return len(part) == count and alike([part[position]], alone)

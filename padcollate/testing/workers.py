@@ -1,7 +1,6 @@
 """`assert_worker_safe`: run real DataLoaders, and compare what their workers give."""
 
 import functools
-import multiprocessing
 import pickle
 import sys
 from collections import Counter, defaultdict
@@ -18,7 +17,7 @@ from padcollate.loading.make_loader import CollateSpec, as_collate
 from padcollate.streams.datasets import Stream
 from padcollate.structure.kinds import Sample
 from padcollate.structure.walk import path_label
-from padcollate.testing.compare import alike, digest, leaves
+from padcollate.testing.compare import alike, digest, leaves, pickled_copy
 from padcollate.testing.stored_data import check_reads_change_nothing, generators
 
 # By field or stored generator, and then by worker: a digest for each batch.
@@ -68,52 +67,36 @@ def assert_worker_safe(
     __tracebackhide__ = True
     function = as_collate(collate)
     if start_methods is None:
-        start_methods = [
-            m for m in ("fork", "spawn") if m in multiprocessing.get_all_start_methods()
-        ]
-    spawns = any(method != "fork" for method in start_methods)
+        start_methods = ["spawn"] if sys.platform == "win32" else ["fork", "spawn"]
     # The run without workers uses copies, and so leaves the user's objects as they are.
-    copies = _copy("dataset", dataset, spawns), _copy("collate function", function, spawns)
-    options = {
+    copies = pickled_copy("The dataset", dataset), pickled_copy("The collate function", function)
+    # Check now, since Python can block forever when it sends a large object to a dead worker.
+    is_interactive = not hasattr(sys.modules["__main__"], "__file__")
+    if is_interactive and set(start_methods) != {"fork"} and b"__main__" in pickle.dumps(copies):
+        raise AssertionError(
+            "The dataset or collate function is defined in a notebook or prompt, where a spawned "
+            'worker cannot find it. Move it to a module, or pass start_methods=["fork"].'
+        )
+    options: dict[str, Any] = {
         "num_workers": check_int("num_workers", num_workers, least=2),
         "timeout": check_positive("timeout", timeout),
         "worker_init_fn": worker_init_fn,
     }
-    check_reads_change_nothing(_copy("dataset", dataset, spawns))
+    check_reads_change_nothing(pickled_copy("The dataset", dataset))
     if not is_map_style(dataset):
-        alone, again = _read_stream(*copies), _read_stream(*copies)
+        alone, again = (_read_stream(*copies)[0] for _ in range(2))
         for method in start_methods:
             shares = _read_stream(dataset, function, multiprocessing_context=method, **options)
-            _check_stream(alone.get(0, []), again.get(0, []), list(shares.values()), method)
+            _check_stream(alone, again, list(shares.values()), method)
         return
     baseline = _read_indices(*copies)
     for method in start_methods:
-        read = functools.partial(
-            _read_indices, dataset, function, multiprocessing_context=method, **options
-        )
-        traces, values = read()
+        options["multiprocessing_context"] = method
+        traces, values = _read_indices(dataset, function, **options)
         _check_workers_differ(traces, dataset, method)
         if method == start_methods[0] and _random_traces(traces):
-            _check_epochs_differ(traces, read()[0], method)
+            _check_epochs_differ(traces, _read_indices(dataset, function, **options)[0], method)
         _check_same_data(*baseline, traces, values, method)
-
-
-def _copy(name: str, value: Any, spawns: bool) -> Any:
-    try:
-        data = pickle.dumps(value)
-        copied = pickle.loads(data)
-    except Exception as error:
-        raise AssertionError(
-            f"The {name} does not pickle, so workers cannot start on macOS or Windows: {error}. "
-            "Define classes and functions at the top level, and open files inside __getitem__."
-        ) from error
-    # Check now, since Python can block forever when it sends a large object to a dead worker.
-    if spawns and b"__main__" in data and not hasattr(sys.modules["__main__"], "__file__"):
-        raise AssertionError(
-            f"The {name} is defined in a notebook or prompt, where a spawned worker cannot find "
-            'it. Move it to a module, or pass start_methods=["fork"].'
-        )
-    return copied
 
 
 def _load(dataset: Any, collate: Any, **options: Any) -> Iterator[Any]:

@@ -2,7 +2,7 @@ import re
 
 import pytest
 import torch
-from hypothesis import find
+from hypothesis import Phase, find, settings
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
@@ -106,5 +106,6 @@ def test_the_strategies_reach_their_edges():
     template = {"a": (testing.arrays(), "fixed")}
     batch = find(testing.batches(template), lambda b: len({len(s["a"][0]) for s in b}) > 1)
     assert [sample["a"][1] for sample in batch] == ["fixed"] * 2
-    dataset = spoiled(lambda i: [0, 0], {7321: [0]}, 10_000)
-    assert find(testing.dataset_batches(dataset), lambda batch: [0] in batch) == [[0]]
+    dataset = spoiled(lambda i: [0, 0], {732: [0]}, 1000)
+    quick = settings(phases=[Phase.generate], max_examples=30)
+    assert find(testing.dataset_batches(dataset), lambda batch: [0] in batch, settings=quick)

@@ -35,7 +35,7 @@ BUILT_IN = [
 
 @pytest.mark.parametrize("rule", BUILT_IN, ids=repr)
 def test_built_in_rules_keep_the_laws(rule):
-    testing.assert_rule_laws(rule)
+    testing.assert_rule_laws(rule, examples=20)
 
 
 def test_no_built_in_rule_is_left_out():

@@ -42,25 +42,28 @@ def seed_alike(worker):
     torch.manual_seed(0)
 
 
-def test_a_sound_dataset_passes_under_fork_and_spawn():
+@pytest.mark.integration
+def test_a_sound_dataset_passes_under_every_default_start_method():
     testing.assert_worker_safe(Noisy())
 
 
 @pytest.mark.parametrize(
     "own", [np.random.default_rng(0), np.random.RandomState(0), random.Random(0)]
 )
+@pytest.mark.fork
 def test_a_stored_generator_is_reported_by_name(own):
     with pytest.raises(AssertionError, match=r"duplicated between workers.*dataset\.own"):
-        testing.assert_worker_safe(Noisy(own), pc.Collate(), num_workers=3)
-    testing.assert_worker_safe(Noisy(own), num_workers=3, worker_init_fn=reseed, **FORK)
+        testing.assert_worker_safe(Noisy(own), pc.Collate(), **FORK)
+    testing.assert_worker_safe(Noisy(own), worker_init_fn=reseed, **FORK)
 
 
 @pytest.mark.parametrize(
     ("start", "words"), [(seed_alike, "between workers"), (seed_by_worker, "between epochs")]
 )
+@pytest.mark.fork
 def test_fixed_seeds_are_reported(start, words):
     with pytest.raises(AssertionError, match=f"duplicated {words} under fork: field 'x'"):
-        testing.assert_worker_safe(Noisy(), worker_init_fn=start, **FORK)
+        testing.assert_worker_safe(Noisy(), num_workers=3, worker_init_fn=start, **FORK)
 
 
 def test_what_does_not_pickle_is_named():
@@ -68,6 +71,7 @@ def test_what_does_not_pickle_is_named():
         testing.assert_worker_safe(Noisy(), lambda samples: samples)
 
 
+@pytest.mark.fork
 def test_default_collates_cast_in_workers_is_caught():
     dataset = [
         torch.tensor([300]) if i % 2 else torch.tensor([1], dtype=torch.uint8) for i in range(32)
@@ -77,9 +81,10 @@ def test_default_collates_cast_in_workers_is_caught():
 
 
 def slow_in_workers(samples):
-    time.sleep(1 if get_worker_info() else 0)
+    time.sleep(0.5 if get_worker_info() else 0)
 
 
+@pytest.mark.fork
 def test_a_hang_is_reported_within_the_time_limit():
     with pytest.raises(AssertionError, match="hangs"):
         testing.assert_worker_safe([1], slow_in_workers, timeout=0.2, **FORK)
@@ -99,6 +104,7 @@ class Stream(IterableDataset):
     ("stream", "words"),
     [(Stream(50, None), "duplicated"), (Stream(None, None), "duplicated"), (Stream(50, 3), "lost")],
 )
+@pytest.mark.fork
 def test_a_stream_that_splits_wrongly_is_reported(stream, words):
     with pytest.raises(AssertionError, match=f"Stream items are {words}"):
         testing.assert_worker_safe(stream, **FORK)
@@ -107,5 +113,6 @@ def test_a_stream_that_splits_wrongly_is_reported(stream, words):
 @pytest.mark.parametrize(
     "stream", [Stream(50, 2), Stream(None, 2), pc.BucketStream([[1], [2, 3], [4]], len, budget=4)]
 )
+@pytest.mark.fork
 def test_a_stream_that_splits_rightly_passes(stream):
     testing.assert_worker_safe(stream, **FORK)

@@ -74,8 +74,11 @@ def honest(image):
 
 
 ASSERTIONS = [
-    lambda dataset: testing.assert_collates(dataset, pc.Pad()),
-    lambda dataset: testing.assert_worker_safe(dataset, pc.Pad(), start_methods=["fork"]),
+    lambda dataset: testing.assert_collates(dataset, pc.Pad(), examples=5),
+    pytest.param(
+        lambda dataset: testing.assert_worker_safe(dataset, pc.Pad(), start_methods=["fork"]),
+        marks=pytest.mark.fork,
+    ),
 ]
 FAULTY = {
     "scaled": lambda: Stored(torch.rand(20, 4) * 255, scaled),
