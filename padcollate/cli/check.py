@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import difflib
 import functools
 import importlib
 import importlib.util
@@ -11,7 +10,7 @@ import os
 import shlex
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -108,56 +107,50 @@ def _argument(value: Any) -> str:
 
 
 def check(options: argparse.Namespace) -> int:
+    # Fail now, and not after a long scan.
+    _check_output("--plot", options.plot, _PICTURES)
+    _check_output("--html", options.html, (".html", ".htm"))
     if options.plot:
-        _check_plot(options.plot)
-    if options.html:
-        _check_html(options.html)
+        with _as_misuse("Cannot draw"):
+            require("matplotlib", extra="plot", purpose="--plot")
     audio_options = {name: value for name, value in vars(options).items() if name in AUDIO_OPTIONS}
     # What the user's code prints must not end up in the JSON.
     with contextlib.redirect_stdout(sys.stderr):
         dataset = _find_dataset(options.target, audio_options)
-        try:
+        # The dataset's __len__ may fail, or a worker may die.
+        with _as_misuse("The dataset cannot be read"):
             report = check_dataset(dataset, num_workers=options.workers, limit=options.limit)
-        except Exception as error:  # from the dataset's __len__, or a worker that died
-            raise CollateError(
-                f"The dataset cannot be read: {type(error).__name__}: {error}"
-            ) from None
     if options.json:
         print(json.dumps(report.to_dict(), indent=2))
     else:
         Console(soft_wrap=True).print(report)
     if options.plot:
-        try:
+        with _as_misuse(f"Cannot write {options.plot}"):
             report.plot().savefig(options.plot)
-        except (OSError, CollateError) as error:
-            raise CollateError(f"Cannot write {options.plot}: {error}") from None
     if options.html:
-        try:
+        with _as_misuse(f"Cannot write {options.html}"):
             Path(options.html).write_text(_PAGE.format(report._repr_html_()), "utf-8")
-        except OSError as error:
-            raise CollateError(f"Cannot write {options.html}: {error}") from None
     return 0 if report.ok else 1
 
 
-def _check_plot(file: str) -> None:
-    """Fail now, and not after a long scan."""
-    if not file.lower().endswith(_PICTURES):
-        raise CollateError(f"--plot needs a name that ends in one of: {' '.join(_PICTURES)}")
-    _check_folder(file)
+@contextlib.contextmanager
+def _as_misuse(failure: str) -> Iterator[None]:
+    """Turn any exception into one line, which the command prints with no traceback."""
     try:
-        require("matplotlib", extra="plot", purpose="--plot")
-    except ImportError as error:
-        raise CollateError(str(error)) from None
+        yield
+    except (Exception, SystemExit) as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        is_ours = frame.filename == __file__ or "importlib" in frame.filename
+        place = "" if is_ours else f" ({frame.filename}, line {frame.lineno})"
+        raise CollateError(f"{failure}: {type(error).__name__}: {error}{place}") from None
 
 
-def _check_html(file: str) -> None:
+def _check_output(name: str, file: str | None, endings: tuple[str, ...]) -> None:
+    if file is None:
+        return
     # Or a slip such as "check --html list.csv" would overwrite the manifest.
-    if not file.lower().endswith((".html", ".htm")):
-        raise CollateError("--html needs a name that ends in .html")
-    _check_folder(file)
-
-
-def _check_folder(file: str) -> None:
+    if not file.lower().endswith(endings):
+        raise CollateError(f"{name} needs a name that ends in one of: {' '.join(endings)}")
     if not os.path.isdir(os.path.dirname(file) or "."):
         raise CollateError(f"Cannot write {file}: its folder does not exist.")
 
@@ -165,18 +158,21 @@ def _check_folder(file: str) -> None:
 def _find_dataset(target: str, audio_options: dict[str, Any]) -> Any:
     if os.path.exists(target) and not target.endswith(".py"):
         return open_recordings(target, audio_options)
-    source, name = _split(target)
+    source, _, name = target.rpartition(":")
+    if not (source and name) or os.path.exists(target):
+        raise CollateError(
+            f"{target} names no dataset. Give an audio folder or a manifest that exists, "
+            "module:name or file.py:name."
+        )
     if audio_options:
         raise CollateError(
             f"{flag(next(iter(audio_options)))} is for a folder or manifest of audio, and {target} "
             "names a dataset in Python. Give the option to AudioFiles there."
         )
-    found = _look_up(source, name)
-    if callable(found) and not is_dataset(found):
-        try:
+    with _as_misuse(f"Cannot load {target}"):
+        found = functools.reduce(getattr, name.split("."), _load(source))
+        if callable(found) and not is_dataset(found):
             found = found()
-        except Exception as error:
-            raise CollateError(f"Calling {name}() failed: {_summary(error)}") from None
     if not is_dataset(found):
         raise CollateError(f"{target} gives a {type(found).__name__}, which is not a dataset.")
     if _holds_datasets(found):
@@ -184,32 +180,6 @@ def _find_dataset(target: str, audio_options: dict[str, Any]) -> Any:
             f"{target} gives a {type(found).__name__} of datasets. Name one of them."
         )
     return found
-
-
-def _split(target: str) -> tuple[str, str]:
-    source, _, name = target.rpartition(":")
-    if source and name:
-        return source, name
-    if target.endswith(".py") and os.path.exists(target):
-        raise CollateError(f"Name the dataset in that file: {target}:name")
-    raise CollateError(
-        f"{target} does not exist. Give an audio folder, a manifest, module:name or file.py:name."
-    )
-
-
-def _look_up(source: str, name: str) -> Any:
-    if source.endswith(".py") and not os.path.isfile(source):
-        raise CollateError(f"{source} does not exist.")
-    try:
-        module = _load(source)
-    except (Exception, SystemExit) as error:
-        raise CollateError(f"Importing {source} failed: {_summary(error)}") from None
-    try:
-        return functools.reduce(getattr, name.split("."), module)
-    except AttributeError:
-        nearest = difflib.get_close_matches(name, list(vars(module)), n=1)
-        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-        raise CollateError(f"{source} has nothing named {name!r}.{hint}") from None
 
 
 def _holds_datasets(found: Any) -> bool:
@@ -233,10 +203,3 @@ def _load(source: str) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
-
-
-def _summary(error: BaseException) -> str:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    ours = frame.filename == __file__ or "importlib" in frame.filename
-    place = "" if ours else f" ({frame.filename}, line {frame.lineno})"
-    return f"{type(error).__name__}: {error}{place}"

@@ -25,7 +25,8 @@ def check(capsys, text, *flags):
     Path("list.txt").write_bytes(text.encode("cp1252"))
     status = main(["check", "list.txt", "--json", *flags])
     out, error = capsys.readouterr()
-    return status, out and json.loads(out), error
+    # A slow start shows a progress bar, which leaves a blank line.
+    return status, out and json.loads(out), error.strip()
 
 
 def fields(report):

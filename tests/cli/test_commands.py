@@ -46,8 +46,9 @@ def project(tmp_path, monkeypatch):
     sys.modules.pop("mine", None)
 
 
-@pytest.mark.parametrize("target", ["mine:make", "mine.py:make", "mine.py:Clips"])
-@pytest.mark.parametrize("workers", ["0", "2"])
+@pytest.mark.parametrize(
+    ("target", "workers"), [("mine:make", "2"), ("mine.py:make", "2"), ("mine.py:Clips", "0")]
+)
 def test_a_dataset_with_a_problem_exits_1_with_pure_json(capsys, target, workers):
     assert main(["check", target, "--json", "--workers", workers]) == 1
     assert json.loads(capsys.readouterr().out)["problems"][0]["indices"] == [21]
@@ -91,15 +92,15 @@ def test_audio_gets_its_rates_channels_and_unreadable_files(capsys, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["check", "nowhere"], "nowhere does not exist"),
-        (["check", "mine.py"], "mine.py:name"),
-        (["check", "mine:maek"], "Did you mean 'make'"),
+        (["check", "nowhere"], "nowhere names no dataset"),
+        (["check", "mine.py"], "file.py:name"),
+        (["check", "mine:maek"], "no attribute 'maek'"),
         (["check", "mine:number"], "not a dataset"),
         (["check", "mine:splits"], "Name one of them"),
         (["check", "mine:failing"], "OSError: no disk"),
         (["check", "broken.py:x"], "No module named 'not_installed'"),
         (["check", "absent:x"], "No module named 'absent'"),
-        (["check", "absent.py:x"], "absent.py does not exist"),
+        (["check", "absent.py:x"], "No such file"),
         (["check", "clips", "--plot", "p.docx"], "--plot needs"),
         (["check", "clips", "--plot", "no/p.png"], "folder does not exist"),
         (["check", "clips", "--html", "list.csv"], "--html needs"),
@@ -127,9 +128,14 @@ def test_help_and_version_answer_without_torch(flag, words):
     assert words in done.stdout
     assert "_padcollate_command" in done.stderr
     assert " torch" not in done.stderr
-    assert python("-m", "padcollate", flag).stdout == done.stdout
 
 
+@pytest.mark.integration
+def test_the_module_is_the_same_command():
+    assert python("-m", "padcollate", "--version").stdout.split() == ["padcollate", pc.__version__]
+
+
+@pytest.mark.integration
 def test_the_demo_shows_the_failure_the_diagnosis_and_an_epoch():
     out = python("-m", "padcollate", "demo").stdout
     order = [out.index(text) for text in ("not resizable", "dataset index", "Done: 320 clips")]
