@@ -153,10 +153,15 @@ def _describe_tensor(value: torch.Tensor) -> Description:
     if is_dense and value.dtype in _WITH_EXTREMES:
         low, high = value.detach().aminmax()
         return _with_extent(signature, shape, low.item(), high.item())
-    entries = value if is_dense else value.to_sparse().coalesce().values()
-    if not entries.is_complex():
-        entries = entries.double()
-    return signature._replace(finite=bool(entries.isfinite().all())), shape, None
+    return signature._replace(finite=_is_finite(value)), shape, None
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    if kinds.is_sparse(tensor):
+        tensor = tensor.to_sparse().coalesce().values()
+    if tensor.is_floating_point():
+        tensor = tensor.double()  # torch cannot test 8-bit floats
+    return bool(tensor.isfinite().all())
 
 
 def _describe_python(value: Any) -> Description:

@@ -70,7 +70,7 @@ def unequal_lengths(
     Yields a field's lengths, the lengths that the others agree on, and the samples that differ.
     """
     families: list[list[Lengths]] = []
-    for own in _varying_lengths(profiles, record):
+    for own in [*_lengths_in_frames(profiles, record), *_varying_lengths(profiles, record)]:
         for family in families:
             # Never compare two axes of one field: most pictures may be square and a few not.
             if all(member.path != own.path for member in family) and _shared(family[0], own):
@@ -89,8 +89,8 @@ def unequal_lengths(
                 yield member, Lengths(family[leaders[odd[0]]].path, agreed), odd
 
 
-def _varying_lengths(profiles: Profiles, record: ScanRecord) -> Iterator[Lengths]:
-    # A collate function may give lengths in another unit, as for a waveform's features.
+def _lengths_in_frames(profiles: Profiles, record: ScanRecord) -> Iterator[Lengths]:
+    """The lengths that a collate function gives in another unit, as for a waveform's features."""
     for path, pairs in record.padded_lengths.items():
         profile = profiles.get(path)
         if profile is not None and profile.variable_axes:
@@ -98,6 +98,9 @@ def _varying_lengths(profiles: Profiles, record: ScanRecord) -> Iterator[Lengths
             sizes[pairs[::2]] = pairs[1::2]
             if (sizes[profile.indices, None] != profile.shapes).all(1).mean() > 0.5:
                 yield Lengths(path, sizes)
+
+
+def _varying_lengths(profiles: Profiles, record: ScanRecord) -> Iterator[Lengths]:
     for profile in profiles.values():
         rank = profile.signature.rank
         is_list = not rank and profile.groups[profile.usual[0]].shapes().size

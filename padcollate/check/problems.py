@@ -113,7 +113,6 @@ class Findings:
         return self._problem(failure.kind, failure.path, indices, failure.cause, detail, advice)
 
     def _in_field(self, profile: Profile, tried: bool) -> Iterator[Problem]:
-        path = profile.path
         for kind, odd in _by_difference(profile).items():
             if not tried or kind == "sample_rate":
                 yield self._differences(profile, kind, odd)
@@ -121,15 +120,18 @@ class Findings:
         is_batched = profile.role is not Role.INNER or profile.signature.is_array()
         if is_batched and not tried:
             yield from self._sizes(profile)
+            yield from self._rounded(profile)
         indices = profile.indices_of(found for found in profile.groups if not found.finite)
         if is_batched and len(indices):
-            yield self._problem("nonfinite", path, indices, "holds NaN or infinity")
+            yield self._problem("nonfinite", profile.path, indices, "holds NaN or infinity")
+
+    def _rounded(self, profile: Profile) -> Iterator[Problem]:
         indices = profile.indices_of(s for s in profile.groups if s.hard_number == ROUNDED)
         # With no rule, each item of a tuple is a field of float64, which is not rounded.
-        if len(indices) and path in self._rules and not tried:
+        if len(indices) and profile.path in self._rules:
             fault = "holds Python floats that float32 would round by more than 0.5"
             advice = ["Give its rule dtype=torch.float64."]
-            yield self._problem("rounding", path, indices, fault, advice=advice)
+            yield self._problem("rounding", profile.path, indices, fault, advice=advice)
 
     def _differences(self, profile: Profile, kind: str, odd: list[Signature]) -> Problem:
         usual = profile.signature

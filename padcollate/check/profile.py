@@ -1,6 +1,6 @@
 """Work out what each field is meant to be: its usual signature, and the axes that may vary."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from enum import Enum
 from itertools import permutations
@@ -133,28 +133,31 @@ def _role(path: FieldPath, parent: Profile) -> Role:
 
 def _usual_signatures(groups: Mapping[Signature, Group]) -> tuple[Signature, list[Signature]]:
     """The signature that most samples have, and all those that count as the same."""
-    alike: dict[Signature, list[Signature]] = defaultdict(list)
-    for signature in groups:
-        alike[signature.essentials()].append(signature)
-
-    def count(signatures: Iterable[Signature]) -> int:
-        return sum(len(groups[signature]) for signature in signatures)
-
-    # JSON may write 1.0 as 1, so ints among floats are normal. A rare float among ints is not.
-    for key in [key for key in alike if key.dtype == "int64"]:
-        as_float = key._replace(dtype="float32" if key.rank else "float64")
-        ints = [signature for signature in alike[key] if signature.python]
-        floats = count(signature for signature in alike[as_float] if signature.python)
-        if floats and not is_rare(floats, floats + count(ints)):
-            alike[as_float] += ints
-            alike[key] = [signature for signature in alike[key] if not signature.python]
+    alike = _alike_signatures(groups)
+    counts = {key: sum(len(groups[member]) for member in alike[key]) for key in alike}
     filled = [key for key in alike if key.kind not in (Kind.NONE, Kind.EMPTY_LIST)]
-    usual = max(filled or alike, key=lambda key: count(alike[key]))
-    if usual.type == "list" and usual.rank > 1 and UNEVEN in groups:
-        uneven = count([UNEVEN])
-        if not is_rare(uneven, uneven + count(alike[usual])):
-            usual = UNEVEN  # most are rectangular only because they have a single row
-    return usual, alike[usual] + [s for s in groups if _also_fits(s, usual)]
+    usual = max(filled or alike, key=counts.__getitem__)
+    is_nested_list = usual.type == "list" and usual.rank > 1 and UNEVEN in groups
+    if is_nested_list and not is_rare(counts[UNEVEN], counts[UNEVEN] + counts[usual]):
+        usual = UNEVEN  # most are rectangular only because they have a single row
+    return usual, alike[usual] + [other for other in groups if _also_fits(other, usual)]
+
+
+def _alike_signatures(groups: Mapping[Signature, Group]) -> dict[Signature, list[Signature]]:
+    python = Counter[Signature]()
+    for signature, group in groups.items():
+        python[signature.essentials()] += len(group) * signature.python
+    alike: dict[Signature, list[Signature]] = {}
+    for signature in groups:
+        key = signature.essentials()
+        as_float = key._replace(dtype="float32" if key.rank else "float64")
+        floats = python[as_float]
+        # JSON may write 1.0 as 1, so ints among floats are normal. A rare float among ints is not.
+        is_among_floats = floats and not is_rare(floats, floats + python[key])
+        if signature.python and key.dtype == "int64" and is_among_floats:
+            key = as_float
+        alike.setdefault(key, []).append(signature)
+    return alike
 
 
 def _also_fits(other: Signature, usual: Signature) -> bool:

@@ -117,7 +117,10 @@ class ScanRecord:
                 self.messages[index] = failure.message
         for path, length in observation.padded_lengths.items():
             self.padded_lengths[path].extend((index, length))
-        for path, (signature, shape, extent) in observation.fields:
+        self._add_fields(index, observation.fields)
+
+    def _add_fields(self, index: int, fields: Fields) -> None:
+        for path, (signature, shape, extent) in fields:
             if len(self.fields) >= _MOST and index and path not in self.fields:
                 continue
             groups = self.fields[path]

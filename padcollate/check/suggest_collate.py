@@ -83,6 +83,11 @@ def _fitted_rule(profile: Profile) -> Rule | None:
         return Sparse(layout="csr" if is_row else "coo")
     if "sparse" in signature.type:
         return None
+    return _dense_rule(profile)
+
+
+def _dense_rule(profile: Profile) -> Rule | None:
+    """The plain rule, or one with an explicit dtype where lists would give batches several."""
     plain = _plain_rule(profile)
     if all(found.is_array() for found in profile.usual):
         return plain  # one dtype and rank need no trial, and may be large

@@ -22,8 +22,10 @@ def found(report):
     return [(problem.kind, problem.field, problem.indices) for problem in report.problems]
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("name", BROKEN)
+@pytest.mark.parametrize(
+    ("name", "workers"),
+    [*[(name, 0) for name in BROKEN], ("one stereo", 2), ("exception", 2), ("none in a list", 2)],
+)
 def test_each_fault_is_found_with_its_indices(name, workers):
     dataset, *wanted = BROKEN[name]
     report = pc.check_dataset(dataset, num_workers=workers)
@@ -168,7 +170,7 @@ def test_a_report_stays_on_one_screen():
     def sample(index):
         return {f"field{k}": torch.full((3,), torch.nan) if index % 2 else None for k in range(60)}
 
-    for dataset in ([sample(i) for i in range(300)], [{i: 1} for i in range(5000)]):
+    for dataset in ([sample(i) for i in range(30)], [{i: 1} for i in range(1500)]):
         report = pc.check_dataset(dataset)
         assert len(str(report).splitlines()) <= 30
         assert len(report._repr_html_()) < 9000

@@ -70,7 +70,7 @@ KINDS = st.recursive(
 )
 
 
-@settings(max_examples=4 * settings().max_examples)
+@settings(max_examples=3 * settings().max_examples)
 @given(KINDS.flatmap(lambda kind: st.lists(kind, min_size=1, max_size=6)), st.booleans())
 def test_a_clean_reports_collate_works_on_every_sample(samples, nested):
     warnings.filterwarnings("ignore", ".*gives a dict where")

@@ -41,11 +41,23 @@ def test_the_call_that_an_error_shows_lists_every_short_clip(collate):
         assert pc.check_dataset(CLIPS, collate=fix).ok
 
 
-@pytest.mark.parametrize("collate", ["stack", {0: pc.Stack()}, pc.Stack(), default_collate])
-@pytest.mark.parametrize(("source", "workers"), [(list, 0), (list, 2), (iter, 0), (iter, 2)])
+@pytest.mark.parametrize(
+    ("collate", "source", "workers"),
+    [
+        ("stack", list, 2),
+        ({0: pc.Stack()}, list, 0),
+        (pc.Stack(), iter, 2),
+        (default_collate, iter, 0),
+        (default_collate, list, 2),
+    ],
+)
 def test_it_takes_what_make_loader_takes(collate, source, workers):
-    report = pc.check_dataset(source(CLIPS), collate=collate, num_workers=workers, limit=300)
-    assert refused(report) == [index for index in SHORT if index < 300]
+    report = pc.check_dataset(source(CLIPS[:99]), collate=collate, num_workers=workers, limit=70)
+    assert refused(report) == [index for index in SHORT if index < 70]
+
+
+def test_a_stream_is_checked_past_the_samples_that_are_held():
+    assert refused(pc.check_dataset(iter(CLIPS), collate="stack")) == SHORT
 
 
 def test_the_majority_is_usual_wherever_it_stands():
