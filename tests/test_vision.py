@@ -15,6 +15,12 @@ from tests.photographs import OrbPairs, photograph
 ORB = pc.vision.OrbFeatures(n_features=200)
 
 
+@pytest.fixture(scope="module")
+def pairs():
+    dataset = OrbPairs()
+    return [dataset[index] for index in range(len(dataset))]
+
+
 def test_features_are_opencvs_strongest_first():
     image = photograph("camera")
     points, descriptors = cv2.ORB_create(nfeatures=200).detectAndCompute(image, None)
@@ -65,9 +71,9 @@ def test_what_is_no_image_is_refused(image, words):
 
 
 @pytest.mark.parametrize("rule", [pc.Pad(dim=0), pc.Ragged(), pc.Pad(dim=0, size=500)], ids=repr)
-def test_an_epoch_of_photograph_pairs_equals_the_unbatched_data(rule):
-    pairs, seen = OrbPairs(), 0
-    for batch in DataLoader(pairs, 4, num_workers=2, collate_fn=rule):
+def test_an_epoch_of_photograph_pairs_equals_the_unbatched_data(rule, pairs):
+    seen = 0
+    for batch in DataLoader(OrbPairs(), 4, num_workers=2, collate_fn=rule):
         for position, label in enumerate(batch[2]):
             *images, wanted = pairs[seen]
             for side, image in enumerate(images):
@@ -80,9 +86,8 @@ def test_an_epoch_of_photograph_pairs_equals_the_unbatched_data(rule):
 
 
 @pytest.mark.parametrize("rule", [pc.Pad(dim=0), pc.Ragged()], ids=repr)
-def test_an_epoch_of_pooled_pairs_equals_pooling_each_image(rule):
-    pairs = OrbPairs()
-    batches = list(DataLoader(pairs, 4, num_workers=2, collate_fn=rule))
+def test_an_epoch_of_pooled_pairs_equals_pooling_each_image(rule, pairs):
+    batches = list(DataLoader(pairs, 4, collate_fn=rule))
     for side, key in itertools.product((0, 1), ("descriptors", "keypoints")):
         alone = [pairs[index][side][key].numpy() for index in range(len(pairs))]
         for how in ("mean", "sum", "max"):

@@ -13,13 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from padcollate.errors import CollateError
 from padcollate.structure.containers import PerSample, container_of, is_tensordict
 from padcollate.structure.kinds import CONTAINERS, Kind, inherits, kind_of_type
 
 _ATOMS = frozenset([str, bytes, int, float, complex, bool, type(None)])
-# Deeper than anything that `Collate` builds, whose results add levels to the samples' own.
-_DEEPEST = 128
 _ABSENT = object()
 
 
@@ -35,7 +32,6 @@ class Mover:
         self._move_tensor = move_tensor
         self._move_other = move_other
         self._device = device
-        self._depth = 0
         # Each original is kept beside its result, so that its id is not reused.
         self._moved: dict[int, tuple[Any, Any]] = {}
 
@@ -43,12 +39,8 @@ class Mover:
         if type(value) in _ATOMS:
             return value
         if id(value) not in self._moved:
-            if self._depth >= _DEEPEST:
-                raise CollateError(f"A batch has containers nested over {_DEEPEST} deep.")
             self._moved[id(value)] = value, value  # in case it holds itself
-            self._depth += 1
             found = self._move_tensor(value) if isinstance(value, Tensor) else self._contents(value)
-            self._depth -= 1
             self._moved[id(value)] = value, found
         return self._moved[id(value)][1]
 

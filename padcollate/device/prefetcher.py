@@ -106,14 +106,10 @@ class _Entry(NamedTuple):
 
     finish: Callable[[], Any] | None
     error: Exception | None = None
-    # The loader's state just after the read.
+    # The loader's state just after the read, or the error that asking for it gives.
     state: Any = None
     # For a `Loader`, instead: makes its state that of just after the read.
     rewind: Callable[[], None] | None = None
-
-
-class _NoState(NamedTuple):
-    cause: str
 
 
 class Prefetcher(LoaderWrapper):
@@ -174,8 +170,8 @@ class _StatefulPrefetcher(Prefetcher):
 
         Raises `RuntimeError` if that state could not be copied.
         """
-        if isinstance(self._state, _NoState):
-            raise RuntimeError(f"The loader's state could not be copied: {self._state.cause}")
+        if isinstance(self._state, RuntimeError):
+            raise copy.copy(self._state)
         if self._state is None:
             return self._loader.state_dict()
         return copy.deepcopy(self._state)
@@ -252,7 +248,8 @@ class _Epoch:
         try:
             return _Entry(finish, state=copy.deepcopy(owner._loader.state_dict()))
         except Exception as error:  # it matters only if the user asks for the state
-            return _Entry(finish, state=_NoState(f"{type(error).__name__}: {error}"))
+            cause = f"The loader's state could not be copied: {type(error).__name__}: {error}"
+            return _Entry(finish, state=RuntimeError(cause))
 
 
 def _has_workers(loader: Any) -> bool:

@@ -13,7 +13,10 @@ import struct
 import threading
 import time
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from padcollate.memory.pool import Pool
 
 _PREFIX = "padcollate-"
 # The named requests. Any other request is the key of a buffer.
@@ -24,21 +27,12 @@ _PATIENCE_SECONDS = 2.0
 _CREDENTIALS = struct.Struct("iII")
 
 
-class Owner(Protocol):
-    def descriptor(self, key: bytes) -> int | None: ...
-
-    def give_up(self) -> None: ...
-
-    def trim(self) -> float:
-        """Free spare buffers if needed, and return the seconds until the next call."""
-
-
 class Server:
-    """Serves `owner`'s requests in a thread, since a worker may be idle or busy for long."""
+    """Serves requests to a pool in a thread, since a worker may be idle or busy for long."""
 
-    def __init__(self, owner: Owner) -> None:
+    def __init__(self, pool: "Pool") -> None:
         self.address = f"\0{_PREFIX}{os.getuid()}-{os.urandom(12).hex()}"
-        self._owner = owner
+        self._pool = pool
         self._watchers: list[socket.socket] = []
         self._listener = _new_socket(None)
         self._listener.bind(self.address)
@@ -70,7 +64,7 @@ class Server:
 
     def _serve(self) -> None:
         while True:
-            for key, _ in self._selector.select(self._owner.trim()):
+            for key, _ in self._selector.select(self._pool.trim()):
                 if key.data is self._listener:
                     self._accept()
                 else:
@@ -80,7 +74,7 @@ class Server:
         try:
             peer, _ = self._listener.accept()
         except OSError:  # no descriptor is free
-            self._owner.give_up()
+            self._pool.give_up()
             time.sleep(_RETRY_SECONDS)
             return
         with contextlib.suppress(OSError):
@@ -98,8 +92,8 @@ class Server:
                 self.notify()
                 return
             if request == _GIVE_UP:
-                self._owner.give_up()
-            elif (descriptor := self._owner.descriptor(request)) is not None:
+                self._pool.give_up()
+            elif (descriptor := self._pool.descriptor(request)) is not None:
                 socket.send_fds(peer, [b"!"], [descriptor])
         self._selector.unregister(peer)
         if peer in self._watchers:
@@ -107,10 +101,12 @@ class Server:
         peer.close()
 
 
-def fetch_descriptor(address: str, key: bytes) -> int | None:
+def fetch_descriptor(address: str, key: bytes) -> int:
     with _request(address, key) as connection:
         descriptors = socket.recv_fds(connection, 1, 1)[1]
-    return descriptors[0] if descriptors else None
+    if not descriptors:
+        raise OSError("no file descriptor came for it")
+    return descriptors[0]
 
 
 def watch(address: str) -> socket.socket:

@@ -167,7 +167,10 @@ class Pool:
             self._remove_retired()
 
     def trim(self) -> float:
-        """Free the spare buffers if the worker is idle, or if /dev/shm is filling up."""
+        """Free the spare buffers if the worker is idle, or if /dev/shm is filling up.
+
+        Returns the seconds until the next call.
+        """
         with self.lock:
             is_idle, margin = self._is_idle(), self._margin(0)
             for buffer in self._buffers():

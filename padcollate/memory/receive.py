@@ -1,7 +1,6 @@
 """The training process's side of reused memory: map each buffer once, and release each batch."""
 
 import contextlib
-import errno
 import os
 import threading
 import weakref
@@ -45,12 +44,6 @@ class _Worker:
         segment = self.segments.get(key)
         if segment is None:
             descriptor = channel.fetch_descriptor(self._address, key)
-            if descriptor is None:
-                raise CollateError(
-                    "A worker's batch could not be mapped: it was unpickled before, a sandbox "
-                    "refused it, or this process has run out of file descriptors. Raise the limit "
-                    "(ulimit -n), or set PADCOLLATE_REUSE_MEMORY=0."
-                )
             segment = self.segments[key] = Segment(descriptor)
             if not is_affordable(descriptor, _DESCRIPTOR_SHARE):
                 segment.close_descriptor()
@@ -104,18 +97,12 @@ def keeping_locks(segments: weakref.WeakSet[Segment]) -> Iterator[None]:
 def open_reused(address: str, key: bytes, number: int, size: int) -> Received:
     try:
         segment = (_workers.get(address) or _Worker(address)).segment(key)
-    except ConnectionError as error:
-        raise CollateError(
-            "The worker that made this batch ended before the batch was received, or its "
-            "socket cannot be reached. Take batches from a queue while their loader runs. In a "
-            "sandbox, set PADCOLLATE_REUSE_MEMORY=0."
-        ) from error
     except OSError as error:
-        is_limit = error.errno == errno.EMFILE
-        advice = "Raise the limit (ulimit -n), or set" if is_limit else "In a sandbox, set"
         raise CollateError(
-            f"A worker's shared memory cannot be reached: {error}. {advice} "
-            "PADCOLLATE_REUSE_MEMORY=0, which sends batches in torch's own way."
+            f"A worker's shared memory cannot be reached: {error}. If the worker ended before the "
+            "batch was received, take batches from a queue while their loader runs. If file "
+            "descriptors ran out, raise the limit (ulimit -n). In a sandbox, set "
+            "PADCOLLATE_REUSE_MEMORY=0."
         ) from error
     header = segment.header
     if header.sent != number or header.opened == number:

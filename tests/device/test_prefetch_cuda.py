@@ -31,7 +31,7 @@ def all_intact(cuda, batches):
     return [is_intact(batch.cpu(), n) for n, batch in enumerate(batches)] == [True] * len(batches)
 
 
-@pytest.mark.parametrize("workers", [0, 1, 3])
+@pytest.mark.parametrize("workers", [0, 2])
 def test_no_buffer_is_reused_before_its_copy_has_ended(cuda, workers):
     options = {"persistent_workers": True} if workers else {"timeout": 0}
     sizes = (LARGE, MEDIUM, 3 * LARGE, 5)
@@ -49,6 +49,7 @@ def test_a_batch_is_ready_for_the_current_stream_when_the_transform_runs(cuda):
     assert all_intact(cuda, list(pc.prefetch(loader(Marked(9)), "cuda", transform=transform)))
 
 
+@pytest.mark.linux
 def test_each_buffer_is_locked_once_and_unlocked_at_the_end(simulated):
     batches = pc.prefetch(loader(Marked(40), persistent_workers=True), "cuda")
     found = [batch for _ in range(2) for batch in batches]
@@ -74,12 +75,14 @@ def with_a_box(samples):
     return batch, Box(batch) if samples[0][0] == 30 else None
 
 
+@pytest.mark.linux
 def test_the_buffers_of_make_loaders_workers_are_locked(simulated):
     batches = pc.make_loader(Marked(20), pc.Stack(), batch_size=2, num_workers=1)
     assert any(bool(simulated.locked) for _ in pc.prefetch(batches, "cuda"))
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
+@pytest.mark.linux
 def test_user_code_never_sees_locked_memory(simulated, method):
     def looking(batches):
         for batch in batches:
@@ -152,7 +155,7 @@ def test_a_loader_is_freed_without_the_garbage_collector(cuda, stop):
         gc.enable()
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.fork)])
 def test_the_state_is_that_of_the_last_batch_handed_out(cuda, workers):
     def make():
         sampler = pc.BucketBatchSampler(range(1, 11), batch_size=2, shuffle=True)

@@ -10,6 +10,8 @@ import padcollate as pc
 from tests.memory.marked import LARGE, Marked, is_intact, loader, mappings
 from tests.processes import ROOT, environment
 
+pytestmark = pytest.mark.linux
+
 
 def in_own_area(megabytes, *command):
     """The command, run with a /dev/shm of its own."""

@@ -79,14 +79,14 @@ def outcome(collate, values, byte):
             return type(error)
 
 
-@pytest.mark.parametrize("rule", RULES, ids=repr)
 @given(values=fields())
 @example(values=[[[1.0, 2.0]], []])
 @example(values=[torch.ones(2, 2), None])
 @example(values=[[], []])
-def test_no_poison_survives(rule, values):
-    collate = pc.Collate({"x": rule}) if rule else pc.Collate()
-    assert outcome(collate, values, 0x01) == outcome(collate, values, 0x40)
+def test_no_poison_survives(values):
+    for rule in RULES:
+        collate = pc.Collate({"x": rule}) if rule else pc.Collate()
+        assert outcome(collate, values, 0x01) == outcome(collate, values, 0x40), rule
 
 
 def test_a_rule_that_leaves_memory_unwritten_shows():

@@ -5,7 +5,6 @@ import io
 import multiprocessing
 import os
 import pickle
-import resource
 import signal
 from multiprocessing.reduction import ForkingPickler
 
@@ -17,7 +16,7 @@ from padcollate.memory import pool
 from tests.memory.marked import LARGE, MEDIUM, Marked, buffer_of, is_intact, loader, mappings, soon
 from tests.oracles import lists, loading_error
 
-FORK = multiprocessing.get_context("fork")
+pytestmark = pytest.mark.linux
 
 
 def buffers_used(batches, pick=lambda batch: batch):
@@ -48,10 +47,12 @@ def test_a_few_buffers_carry_every_batch(method):
     ],
 )
 @pytest.mark.integration
+@pytest.mark.fork
 def test_every_rule_and_a_wrappers_view_reuse_memory(collate, pick):
     assert buffers_used(loader(Marked(30), collate), pick) <= 5
 
 
+@pytest.mark.fork
 def test_the_environment_turns_it_off(monkeypatch):
     monkeypatch.setenv("PADCOLLATE_REUSE_MEMORY", "0")
     before = set(mappings())
@@ -85,6 +86,7 @@ HOLDERS = {
 
 
 @pytest.mark.parametrize(("holder", "size"), [*[(h, LARGE) for h in HOLDERS], ("view", MEDIUM)])
+@pytest.mark.fork
 def test_what_is_kept_outlasts_batches_epochs_and_the_loader(holder, size):
     batches, kept = loader(Marked(30, (size,)), num_workers=2, persistent_workers=True), []
     for _ in range(3):
@@ -94,6 +96,7 @@ def test_what_is_kept_outlasts_batches_epochs_and_the_loader(holder, size):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.fork
 def test_a_break_or_an_exception_harms_no_batch(persistent):
     batches, kept = loader(Marked(40), persistent_workers=persistent), []
     for stop in range(8):
@@ -136,34 +139,37 @@ def check_later(batch, number, go):
     os._exit(0 if is_intact(batch, number) else 1)
 
 
+@pytest.mark.fork
 def test_a_batch_that_is_alive_at_a_fork_is_never_reused():
-    go, child = FORK.Event(), None
+    go, child = multiprocessing.Event(), None
     for number, batch in enumerate(loader(Marked(40))):
         if number == 10:
-            child = FORK.Process(target=check_later, args=(batch, number, go))
+            child = multiprocessing.Process(target=check_later, args=(batch, number, go))
             child.start()  # which drops the arguments
     go.set()
     child.join(60)
     assert child.exitcode == 0
 
 
+@pytest.mark.fork
 def test_a_child_that_drops_an_inherited_batch_does_not_release_it():
     batches = iter(loader(Marked(40)))
     kept = [next(batches)]
-    child = FORK.Process(target=kept.clear)
+    child = multiprocessing.Process(target=kept.clear)
     child.start()
     child.join(60)
     assert sum(1 for _ in batches) == 39
     assert is_intact(kept[0], 0)
 
 
+@pytest.mark.fork
 def test_a_forked_child_maps_only_the_batches_that_it_inherits():
     before = set(mappings())
     batches = iter(loader(Marked(40)))
     for _ in range(20):
         batch = next(batches)
     wanted = {buffer_of(batch)}
-    child = FORK.Process(target=lambda: os._exit(set(mappings()) - before != wanted))
+    child = multiprocessing.Process(target=lambda: os._exit(set(mappings()) - before != wanted))
     child.start()
     child.join(60)
     assert child.exitcode == 0
@@ -179,10 +185,11 @@ def check_all(queue, count, ended):
 
 @pytest.mark.parametrize("size", [LARGE, MEDIUM])
 @pytest.mark.parametrize("sender", ["training process", "worker"])
+@pytest.mark.fork
 def test_a_batch_sent_on_to_another_process_stays_whole(sender, size):
     # Not a last item in the queue, which could overtake the worker's last batch.
-    queue, ended = FORK.Queue(), FORK.Event()
-    other = FORK.Process(target=check_all, args=(queue, 15, ended), daemon=True)
+    queue, ended = multiprocessing.Queue(), multiprocessing.Event()
+    other = multiprocessing.Process(target=check_all, args=(queue, 15, ended), daemon=True)
     other.start()
 
     def collate(samples):
@@ -209,10 +216,11 @@ def add_in_place(queue, replies):
 
 
 @pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
+@pytest.mark.fork
 def test_a_batch_that_is_shared_or_sent_on_stays_in_its_memory(strategy, monkeypatch):
     monkeypatch.setattr(torch.multiprocessing, "_sharing_strategy", strategy)
-    queue, replies = FORK.Queue(), FORK.Queue()
-    other = FORK.Process(target=add_in_place, args=(queue, replies), daemon=True)
+    queue, replies = multiprocessing.Queue(), multiprocessing.Queue()
+    other = multiprocessing.Process(target=add_in_place, args=(queue, replies), daemon=True)
     other.start()
     for number, batch in enumerate(loader(Marked(6))):
         address = batch.data_ptr()
@@ -224,6 +232,8 @@ def test_a_batch_that_is_shared_or_sent_on_stays_in_its_memory(strategy, monkeyp
 
 
 def test_with_few_descriptors_batches_are_kept_and_sent_without_them():
+    import resource
+
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     before = max(map(int, os.listdir("/proc/self/fd"))) + 1
     resource.setrlimit(resource.RLIMIT_NOFILE, (4 * before + 40, limits[1]))
@@ -245,6 +255,7 @@ def test_a_compiled_function_can_read_a_loader(size):
     assert torch.compile(total, backend="eager")(loader(Marked(4, (size,)))) == sum(range(8))
 
 
+@pytest.mark.fork
 def test_outputs_that_a_wrapper_drops_are_reused():
     def collate(samples):
         pc.Pad()(samples)
@@ -257,6 +268,7 @@ def test_outputs_that_a_wrapper_drops_are_reused():
 
 
 @pytest.mark.parametrize("size", [LARGE, MEDIUM])
+@pytest.mark.fork
 def test_outputs_that_a_wrapper_keeps_and_sends_again_stay_whole(size):
     cache = {}
 
@@ -271,6 +283,7 @@ def test_outputs_that_a_wrapper_keeps_and_sends_again_stay_whole(size):
         assert found == [True] * 24
 
 
+@pytest.mark.fork
 def test_a_fork_in_the_worker_keeps_its_output():
     state = {}
 
@@ -300,6 +313,7 @@ def saved(batch):
 
 @pytest.mark.parametrize("size", [LARGE, MEDIUM])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.uint16][: 1 + (torch.__version__ >= "2.6")])
+@pytest.mark.fork
 def test_saving_a_batch_on_either_side_stores_its_values_and_no_more(size, dtype):
     def collate(samples):
         batch = pc.Stack(dtype=dtype)([sample.repeat(2) for sample in samples])
@@ -313,6 +327,7 @@ def test_saving_a_batch_on_either_side_stores_its_values_and_no_more(size, dtype
         assert is_intact(copied.float(), number) and is_intact(pickle.loads(pickled), number)
 
 
+@pytest.mark.fork
 def test_a_wrapper_can_change_and_share_its_output_in_place():
     def collate(samples):
         batch = pc.Stack()(samples).add_(500)
@@ -343,12 +358,14 @@ def test_a_medium_batch_arrives_as_an_ordinary_tensor():
     assert batch.resize_(LARGE).shape == (LARGE,)
 
 
+@pytest.mark.fork
 def test_received_batches_can_be_another_loaders_samples():
     batches = list(loader(Marked(6)))
     again = [batch for pair in loader(batches, pc.Keep()) for batch in pair]
     assert lists(again) == lists(batches)
 
 
+@pytest.mark.fork
 def test_a_ticket_cannot_be_used_twice():
     batches = iter(loader(Marked(9), lambda s: bytes(ForkingPickler.dumps(pc.Stack()(s)))))
     first, second = next(batches), next(batches)
@@ -363,6 +380,7 @@ def test_a_ticket_cannot_be_used_twice():
 @pytest.mark.parametrize(
     "value", [torch.ones(2, 2).to_mkldnn(), pickle.PickleBuffer(b"ab")], ids=["mkldnn", "buffer"]
 )
+@pytest.mark.fork
 def test_what_a_queue_cannot_send_is_an_error_not_a_hang(value):
     assert "cannot send it" in loading_error(loader([value] * 2, pc.Keep(), timeout=20))
 
@@ -376,6 +394,7 @@ def test_what_a_queue_cannot_send_is_an_error_not_a_hang(value):
         (torch.full((10**5,), 1j).share_memory_().conj(), 800_000),
     ],
 )
+@pytest.mark.fork
 def test_a_kept_view_is_sent_at_the_size_of_its_entries(tensor, size):
     ((found,),) = loader([tensor], pc.Keep())
     assert torch.equal(found, tensor)
@@ -383,13 +402,14 @@ def test_a_kept_view_is_sent_at_the_size_of_its_entries(tensor, size):
 
 
 def soon_idle(worker):
-    pool._IDLE_SECONDS, pool._PAUSED_SECONDS = 0.5, 3
+    pool._IDLE_SECONDS, pool._PAUSED_SECONDS = 0.3, 1.5
 
 
 def buffers_of(batches):
     return set().union(*(mappings(worker.pid) for worker in batches._workers))
 
 
+@pytest.mark.fork
 def test_idle_workers_free_their_buffers_and_the_next_epoch_is_whole():
     before = set(mappings())
     options = {"num_workers": 2, "persistent_workers": True, "worker_init_fn": soon_idle}
@@ -401,6 +421,7 @@ def test_idle_workers_free_their_buffers_and_the_next_epoch_is_whole():
         assert is_intact(kept[0], 21)
 
 
+@pytest.mark.fork
 def test_a_paused_worker_frees_its_spares_and_keeps_its_unread_batches():
     before = set(mappings())
     batches = iter(loader(Marked(20), worker_init_fn=soon_idle))

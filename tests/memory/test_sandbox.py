@@ -12,7 +12,7 @@ import padcollate as pc
 from tests.memory.marked import COPIES, LARGE, MEDIUM, OUTPUTS, Marked, is_intact, loader
 from tests.oracles import loading_error
 
-pytestmark = pytest.mark.parametrize("size", [MEDIUM, LARGE])
+pytestmark = [pytest.mark.linux, pytest.mark.fork, pytest.mark.parametrize("size", [MEDIUM, LARGE])]
 
 
 def refuse(monkeypatch, method, when):

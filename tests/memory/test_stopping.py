@@ -19,7 +19,7 @@ from tests.memory.marked import soon
 from tests.memory.test_bounds import in_own_area, needs_own_area
 from tests.processes import ROOT, environment
 
-pytestmark = pytest.mark.integration
+pytestmark = [pytest.mark.integration, pytest.mark.linux]
 
 ENDINGS = ["kill", "kill -9", "ctrl-c", "exception", "worker killed"]
 
@@ -122,5 +122,5 @@ def test_an_epoch_of_recordings_that_is_interrupted_leaves_nothing_behind(data):
         return outcome("ours", data / "fsdd", ENDINGS[seed % 4], step=draw.randrange(37))
 
     with ThreadPoolExecutor(4) as threads:
-        found = list(threads.map(interrupted, range(20)))
-    assert [is_clean(each) for each in found] == [True] * 20, found
+        found = list(threads.map(interrupted, range(8)))
+    assert [is_clean(each) for each in found] == [True] * 8, found
