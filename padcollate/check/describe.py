@@ -39,7 +39,7 @@ class Signature(NamedTuple):
         return self._replace(python=False, hard_number=0, finite=True)
 
     def is_array(self) -> bool:
-        return self.kind is Kind.NUMERIC and self.rank > 0 and not self.python
+        return self.kind is Kind.NUMERIC and self.type not in ("list", "tuple", "number")
 
 
 # In a path, this stands for every item of a list.

@@ -215,6 +215,11 @@ def test_a_container_that_validates_and_a_list_of_unlike_things_raise_no_alarm()
     assert report.collate() == pc.Collate({"ids": "pad", "pair": "keep", "notes": "keep"})
 
 
+def test_a_rare_length_among_the_python_lists_inside_items_is_no_problem():
+    samples = [{"spans": [{"at": [0, 1, 2] if n == 5 else [0, 1]}]} for n in range(50)]
+    assert pc.check_dataset(samples).ok
+
+
 def test_documents_that_mostly_have_one_sentence_are_no_problem():
     samples = [{"s": [[1] * (3 + i % 5)] + [[1, 2]] * (i % 4 == 0)} for i in range(100)]
     report = pc.check_dataset(samples)
