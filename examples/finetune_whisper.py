@@ -5,7 +5,7 @@
 
 Give it a manifest, a folder with one manifest in it, or a datasets table that was saved to disk.
 The texts are in a column named text, transcript, transcription or sentence. It needs transformers
-and accelerate, and downloads the model (150 MB).
+and accelerate, downloads the model (150 MB), and saves the result in whisper-out/.
 """
 
 import argparse
@@ -24,6 +24,9 @@ from padcollate.audio import AudioFiles, PadFeatures, WhisperLogMel
 
 RATE = 16_000
 TEXT_COLUMNS = ("text", "transcript", "transcription", "sentence")
+
+
+class WeightedTrainer(pc.TrainerMixin, transformers.Trainer): ...  # each token counts the same
 
 
 def parse_options() -> argparse.Namespace:
@@ -120,8 +123,8 @@ def main() -> None:
         is_held_out = np.arange(len(clips)) % 10 == 0
         train, test = clips.select(~is_held_out), clips.select(is_held_out)
     samples = train.map(functools.partial(to_sample, processor.tokenizer, column))
-    features = PadFeatures(WhisperLogMel(model.config.num_mel_bins))
-    collate = pc.TransformersCollate(processor, model=model, fields={"input_features": features})
+    fields = {"input_features": PadFeatures(WhisperLogMel(model.config.num_mel_bins))}
+    collate = pc.TransformersCollate(processor, model=model, fields=fields)
     arguments = transformers.TrainingArguments(
         options.out,
         num_train_epochs=options.epochs,
@@ -131,7 +134,7 @@ def main() -> None:
         logging_strategy="epoch",
         save_strategy="no",
     )
-    trainer = transformers.Trainer(model, arguments, collate, samples, processing_class=processor)
+    trainer = WeightedTrainer(model, arguments, collate, samples, processing_class=processor)
     before = word_error_rate(model, processor, test, column)
     trainer.train()
     after = word_error_rate(model, processor, test, column)
@@ -140,7 +143,6 @@ def main() -> None:
         print(f"epoch {entry['epoch']:.0f}: loss {entry['loss']:.3f}")
     kind = "training" if test is train else "held-out"
     print(f"Word error rate on {len(test)} {kind} clips: {before:.1%} before, {after:.1%} after")
-    print(f"The model is in {options.out}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Learn to match ORB keypoints between photographs and warped copies of them.
 
     python examples/orb_matching.py          # on scikit-image's photographs
-    python examples/orb_matching.py FOLDER   # on your own, apart from subfolders
+    python examples/orb_matching.py FOLDER   # on your own
 
 A quarter of them is held out. Features are cached in orb-out/, beside a picture of the matches.
 """
@@ -25,29 +25,59 @@ ORB = pc.vision.OrbFeatures(300, details=True)
 BUNDLED = ("astronaut", "brick", "camera", "chelsea", "coffee", "coins", "grass", "moon", "text")
 
 
-def cache_pairs(path: Path) -> Path:
-    """The file is named for the photograph's bytes and the options, so a change makes a new one."""
-    options = repr((ORB, SIDE, COPIES, TOLERANCE)).encode()
-    if (file := OUT / f"{hashlib.sha256(path.read_bytes() + options).hexdigest()}.pt").exists():
-        return file
+def make_pairs(image: np.ndarray) -> tuple[list, Tensor | None]:
+    """The features of an image and of each warped copy, which match, and a picture of the last."""
+    size = np.ceil(np.array(image.shape[::-1]) * min(1, SIDE / max(image.shape))).astype(int)
+    image = cv2.resize(image, size, interpolation=cv2.INTER_AREA)
+    first = ORB(image)  # with no keypoints its tensors are empty, and nothing below matches
+    random = np.random.default_rng(image.sum())
     pairs, picture = [], None
-    if (image := cv2.imread(str(path), cv2.IMREAD_GRAYSCALE)) is not None:
-        size = np.ceil(np.array(image.shape[::-1]) * min(1, SIDE / max(image.shape))).astype(int)
-        image = cv2.resize(image, size, interpolation=cv2.INTER_AREA)
-        first, random = ORB(image), np.random.default_rng(image.sum())
-        for angle, scale in random.uniform((-60, 0.7), (60, 1.3), (COPIES, 2)):
-            warp = cv2.getRotationMatrix2D(size / 2, angle, scale)
-            noisy = cv2.warpAffine(image, warp, size) + random.normal(0, 8, image.shape)
-            second = ORB(copy := noisy.clip(0, 255).astype(np.uint8))
-            moved = torch.tensor(first["keypoints"].numpy() @ warp[:, :2].T + warp[:, 2]).float()
-            if (truth := torch.cdist(moved, second["keypoints"]) < TOLERANCE).any():
-                pairs.append((first, second, truth))
-                picture = torch.tensor(np.hstack([image, copy]))
-    torch.save((pairs, picture), unfinished := OUT / f"{os.getpid()}.part")
-    return unfinished.replace(file)
+    for angle, scale in random.uniform((-60, 0.7), (60, 1.3), (COPIES, 2)):
+        warp = cv2.getRotationMatrix2D(size / 2, angle, scale)
+        noisy = cv2.warpAffine(image, warp, size) + random.normal(0, 8, image.shape)
+        copy = noisy.clip(0, 255).astype(np.uint8)
+        second = ORB(copy)
+        moved = torch.tensor(first["keypoints"].numpy() @ warp[:, :2].T + warp[:, 2]).float()
+        truth = torch.cdist(moved, second["keypoints"]) < TOLERANCE
+        if truth.any():
+            pairs.append((first, second, truth))
+            picture = torch.tensor(np.hstack([image, copy]))
+    return pairs, picture
 
 
-def bucketed(pairs: list, shuffle: bool = False) -> torch.utils.data.DataLoader:
+def cache_pairs(path: Path) -> Path | None:
+    """The file of an image's pairs, named for its bytes and the options. None if it is no image."""
+    if not path.is_file():
+        return None
+    options = repr((ORB, SIDE, COPIES, TOLERANCE)).encode()
+    file = OUT / f"{hashlib.sha256(path.read_bytes() + options).hexdigest()}.pt"
+    if not file.exists():
+        image = cv2.imread(str(path), cv2.IMREAD_GRAYSCALE)
+        if image is None:
+            return None
+        unfinished = OUT / f"{os.getpid()}.part"
+        torch.save(make_pairs(image), unfinished)
+        unfinished.replace(file)
+    return file
+
+
+def usable_photographs(paths: list[Path]) -> list[tuple[list, Tensor]]:
+    with ProcessPoolExecutor() as pool:
+        files = list(pool.map(cache_pairs, paths))
+    usable = {}
+    for path, file in zip(paths, files):
+        if file is None:
+            print(f"Left out {path.name!r}: it cannot be read as an image")
+        elif file in usable:
+            print(f"Left out {path.name!r}: it is a copy of {paths[files.index(file)].name!r}")
+        elif (cached := torch.load(file))[0]:
+            usable[file] = cached
+        else:
+            print(f"Left out {path.name!r}: it has no keypoints to match")
+    return list(usable.values())
+
+
+def bucketed(pairs: list, shuffle: bool = False) -> pc.Loader:
     collate = pc.Collate({2: pc.Pad(dim=(0, 1))}, default=pc.Pad(dim=0))
     lengths = [max(truth.shape) for _, _, truth in pairs]
     return pc.make_loader(pairs, collate, lengths=lengths, batch_size=4, shuffle=shuffle)
@@ -70,11 +100,9 @@ def main() -> None:
     parser.add_argument("folder", nargs="?", type=Path, help="its subfolders are left out")
     paths = [Path(skimage.data.data_dir, f"{name}.png") for name in BUNDLED]
     if folder := parser.parse_args().folder:
-        paths = sorted(filter(Path.is_file, folder.glob("*")))
+        paths = sorted(folder.glob("*"))
     OUT.mkdir(exist_ok=True)
-    with ProcessPoolExecutor() as pool:  # duplicates share a file, and so count once
-        cached = [torch.load(file) for file in dict.fromkeys(pool.map(cache_pairs, paths))]
-    usable = [(pairs, picture) for pairs, picture in cached if pairs]
+    usable = usable_photographs(paths)
     print(f"{len(usable)} of {len(paths)} files are different photographs with keypoints to match")
     if len(usable) < 2:
         raise SystemExit("Give a folder with two or more of those.")
@@ -96,7 +124,7 @@ def main() -> None:
         loader, choices = bucketed(test), []
         for first, second, _ in loader:
             choices += first["angles"].with_data(scores(first, second, weights).argmax(2)).unbind()
-        choices = loader.batch_sampler.restore_order(choices)
+        choices = loader.restore_order(choices)
         hits = [t.gather(1, c[:, None])[t.any(1)] for (_, _, t), c in zip(test, choices)]
         print(f"{name}: {torch.cat(hits).float().mean():.1%} right, of keypoints with a partner")
 

@@ -55,6 +55,7 @@ def test_a_second_run_on_an_untidy_folder_computes_no_features(tmp_path):
     cv2.imwrite(str(folder / "huge.JPG"), cv2.resize(photograph("coffee"), (6000, 4000)))
     cv2.imwrite(str(folder / "thin.png"), np.zeros((1, 3000), np.uint8))
     (folder / "cut.png").write_bytes((folder / "camera.png").read_bytes()[:100])
+    (folder / "coins2.png").write_bytes((folder / "coins.png").read_bytes())
     (folder / "notes.txt").write_text("not an image")
     # Every process imports this as it starts, and then writes down each use of the detector.
     (tmp_path / "sitecustomize.py").write_text(
@@ -66,7 +67,12 @@ def test_a_second_run_on_an_untidy_folder_computes_no_features(tmp_path):
     )
 
     first = python(MATCHING, folder, cwd=tmp_path, path=str(tmp_path)).stdout
-    assert first.startswith("3 of 7 files")
+    assert dict(re.findall("Left out '(.*?)': it (.*)", first)) == {
+        **dict.fromkeys(["blank.png", "thin.png"], "has no keypoints to match"),
+        **dict.fromkeys(["cut.png", "notes.txt", "thumbnails"], "cannot be read as an image"),
+        "coins2.png": "is a copy of 'coins.png'",
+    }
+    assert "3 of 9 files" in first
     assert min(accuracies(first)) > 50
     assert (tmp_path / "detected").exists()
     (tmp_path / "detected").unlink()
