@@ -16,7 +16,7 @@ defaults:
 # would fail, so each test step unsets it.
 jobs:
   linux:
-    name: Linux, Python ${{ matrix.python }}, ${{ matrix.name }} torch
+    name: Linux, Python ${{ matrix.python }}, ${{ matrix.name }} requirements
     runs-on: ubuntu-latest
     timeout-minutes: 60
     strategy:
@@ -25,7 +25,9 @@ jobs:
         include:
           - name: oldest
             python: "3.10"
-            constraints: torch==2.5.* torchaudio==2.5.* torchvision==0.20.*
+            constraints: >-
+              torch==2.5 numpy==1.26 soundfile==0.13 soxr==0.4 av==17 rich==13
+              torchaudio==2.5.* pyarrow<26
           - name: newest
             python: "3.14"
             constraints: ""
@@ -34,7 +36,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - name: Choose the version of torch
+      - name: Choose the versions
         env:
           CONSTRAINTS: ${{ matrix.constraints }}
         run: |
@@ -60,12 +62,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        include:
-          - os: macos-latest
-            options: ""
-          - os: windows-latest
-            # These import `resource`, which Windows lacks.
-            options: --ignore=tests/memory/test_reuse.py --ignore=tests/memory/test_workers.py
+        os: [macos-latest, windows-latest]
     env:
       PYTHONUTF8: "1"
     steps:
@@ -76,7 +73,7 @@ jobs:
         with:
           python-version: "3.12"
       - run: python -m pip install -e ".[test]"
-      - name: The core tests
+      - name: The core tests, but for those marked fork or linux
         run: |
           unset CI
-          python -m pytest -n 2 ${{ matrix.options }}
+          python -m pytest -n 2

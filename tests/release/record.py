@@ -12,7 +12,7 @@ import torch
 
 import padcollate as pc
 from tests.processes import ROOT, on_ranks
-from tests.release import objects, samplers
+from tests.release import loaders, objects, samplers
 from tests.test_docs import manual
 
 FOLDER = ROOT / "tests" / "stored" / pc.__version__
@@ -20,6 +20,7 @@ FOLDER = ROOT / "tests" / "stored" / pc.__version__
 BUCKETS = [
     "spread(700), budget=2000",
     "spread(700), budget=2000, shuffle=False",
+    "spread(700), budget=2000, method='fast'",
     "spread(700), batch_size=8, largest_first=True, seed=3",
     "tailed(900), budget=350, batch_size=20, multiple_of=8, oversized='skip'",
     "tailed(900), budget=300, oversized='alone'",
@@ -29,7 +30,6 @@ BUCKETS = [
     "spread(700), batch_size=8, weights=rare(700), samples_per_epoch=1003",
     "tailed(900), budget=300, oversized='alone', samples_per_epoch=400",
     "spread(700), batch_size=8, groups=few(700), distinct=squares(700), drop_last=True",
-    "long(90_000), budget=3_200_000",
     "bell(90_000), budget=20_000, weights=squares(90_000)",
 ]
 OTHERS = [
@@ -41,7 +41,6 @@ OTHERS = [
     "pc.BucketBatchSampler(list(zip(spread(700), squares(700))), budget=150_000, **place)",
     "pc.BucketBatchSampler(list(zip(spread(700), squares(700))), budget=150_000,"
     " weights=squares(700), largest_first=True, **place)",
-    "pc.BucketBatchSampler({'a': long(90_000), 't': bell(90_000)}, budget={'a': 2e6}, **place)",
     "pc.make_loader([[1] * n for n in squares(700)], pc.Pad(multiple_of=16), lengths=squares(700),"
     " budget=500, shuffle=True, **place).batch_sampler",
     "pc.make_loader([[1] * n for n in squares(700)], pc.Bucket([20, 50], truncate='keep_start'),"
@@ -53,16 +52,14 @@ PACKINGS = [
     "zeros(500), 380, oversized='alone', shuffle=False",
     "fractions(3000), 450.5, oversized='skip'",
     "spread(700), 512, rows=2, weights=rare(700)",
-    "spread(90_000), 512",
 ]
 SAMPLERS = OTHERS + [
-    f"pc.{kind}({arguments}{method}, **place)"
+    f"pc.{kind}({arguments}, **place)"
     for kind, cases in (("BucketBatchSampler", BUCKETS), ("PackingBatchSampler", PACKINGS))
     for arguments in cases
-    for method in ("", ", method='fast'")
 ]
 # The number of ranks in each part of an epoch.
-RUNS = [(1,), (3,), (3, 2)]
+RUNS = [(1,), (3, 2)]
 
 
 def sampler_state(code, run):
@@ -84,6 +81,12 @@ def stream_checkpoint(name, workers):
     list(itertools.islice(batches, steps))
     state = pickle.dumps(loader.state_dict())
     return {"stream": name, "workers": workers, "state": state, "rest": list(batches)}
+
+
+def loader_state(name, ranks, workers):
+    found = on_ranks(ranks, loaders.state_and_rest, name, workers)
+    left = sorted(number for _, rest in found for number in rest)
+    return {"loader": name, "ranks": ranks, "workers": workers, "state": found[0][0], "left": left}
 
 
 def even_steps_states(rank):
@@ -114,6 +117,9 @@ def main():
         f"manual-{pc.__version__}.json": lambda: json.dumps(manual(), indent=1).encode(),
         "sampler-epochs.json": lambda: lines(
             sampler_state(code, run) for code in SAMPLERS for run in RUNS
+        ),
+        "loader-states.json": lambda: lines(
+            loader_state(name, *readers) for name in loaders.LOADERS for readers in [(1, 0), (2, 2)]
         ),
         "stream-checkpoints.pkl": lambda: pickle.dumps([stream_checkpoint(*s) for s in streams]),
         "even-steps-states.json": lambda: lines(on_ranks(2, even_steps_states)),

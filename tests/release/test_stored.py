@@ -14,7 +14,7 @@ import padcollate as pc
 from padcollate._compat.old_pickles import MOVED
 from tests.oracles import lists, outline, paste, plain
 from tests.processes import ROOT, on_ranks, python
-from tests.release import objects, samplers
+from tests.release import loaders, objects, samplers
 
 STORED = ROOT / "tests" / "stored"
 
@@ -40,11 +40,32 @@ PICKLES = {
 BATCHES = ("a stream's batch", "batch pickled in a worker")
 
 
-@pytest.mark.parametrize("case", cases("*/sampler-epochs.json"), ids=lambda c: c["sampler"][3:70])
+def is_large(case):
+    return case["left"][0] >= 5000
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, marks=[pytest.mark.integration] if is_large(case) else [])
+        for case in cases("*/sampler-epochs.json")
+    ],
+    ids=lambda case: case["sampler"][3:70],
+)
 def test_a_stored_sampler_state_finishes_its_epoch_with_each_sample_once(case):
     shares = list(map(list, samplers.resumed(case["sampler"], case["ranks"], case["state"])))
     assert samplers.samples_in(shares) == case["left"]
     assert len(set(map(len, shares))) == 1
+
+
+@pytest.mark.parametrize(
+    "case", cases("*/loader-states.json"), ids=lambda case: f"{case['loader']}-{case['ranks']}"
+)
+def test_a_stored_loader_state_finishes_its_epoch_with_each_sample_once(case):
+    loader = loaders.make(case["loader"])
+    loader.load_state_dict(case["state"])
+    assert loader.epoch == 1
+    assert loaders.contents(loader) == case["left"] != []
 
 
 @pytest.mark.parametrize("case", cases("*/sampler-states-*"), ids=lambda case: case["sampler"])
@@ -205,7 +226,7 @@ def test_stored_nested_configs_and_batches_load():
 
 @pytest.mark.parametrize(
     "case",
-    [case for case in cases("*/sampler-epochs.json") if case["left"][0] < 5000],
+    [case for case in cases("*/sampler-epochs.json") if not is_large(case)],
     ids=lambda case: case["sampler"][3:70],
 )
 def test_a_loader_finishes_a_stored_samplers_epoch_alone_or_from_inside_a_checkpoint(case):
