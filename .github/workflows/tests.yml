@@ -26,7 +26,7 @@ jobs:
           - name: oldest
             python: "3.10"
             constraints: >-
-              torch==2.5 numpy==1.26 soundfile==0.13 soxr==0.4 av==17 rich==13
+              torch==2.5 numpy==1.26 soundfile==0.13 soxr==0.4 av==17.1 rich==13
               torchaudio==2.5.* pyarrow<26
           - name: newest
             python: "3.14"
