@@ -15,26 +15,6 @@ E = TypeVar("E", bound=Exception)
 WIDEST_LINE = 1000
 
 
-class NamedSample(NamedTuple):
-    """A line about one sample of a batch."""
-
-    position: int
-    # What follows the position, such as " (dataset index 7) has [1, 80]".
-    details: str = ""
-
-    def __str__(self) -> str:
-        return f"batch position {self.position}{self.details}"
-
-
-SampleLine = NamedSample | str
-
-
-def extended(line: SampleLine, text: str) -> SampleLine:
-    if isinstance(line, str):
-        return line + text
-    return line._replace(details=line.details + text)
-
-
 class Offer(NamedTuple):
     """Code to paste, and what it is for."""
 
@@ -56,14 +36,14 @@ class Explanation(NamedTuple):
     """What is wrong, where, and what to do about it.
 
     >>> offer = Offer("To pad it", "Pad()")
-    >>> print(Explanation("The sizes differ.", [NamedSample(3, " has 2")], [offer]).text())
+    >>> print(Explanation("The sizes differ.", ["batch position 3 has 2"], [offer]).text())
     The sizes differ.
       batch position 3 has 2
     To pad it:  Pad()
     """
 
     headline: str
-    samples: Sequence[SampleLine] = ()
+    samples: Sequence[str] = ()
     advice: Sequence[Advice] = ()
 
     @classmethod
@@ -76,7 +56,7 @@ class Explanation(NamedTuple):
 
     def text(self) -> str:
         lines = [self.headline]
-        lines += [f"  {shortened(str(sample), WIDEST_LINE)}" for sample in self.samples]
+        lines += [f"  {shortened(sample, WIDEST_LINE)}" for sample in self.samples]
         width = max((len(offer.purpose) for offer in self.offers()), default=0)
         for line in self.advice:
             if isinstance(line, Offer):

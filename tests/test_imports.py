@@ -1,11 +1,14 @@
 """What importing padcollate does, and leaves alone."""
 
 import ast
+import json
 import sys
 
 import pytest
+import torch
 
 import padcollate as pc
+from padcollate.collate import registry
 from tests.processes import ROOT, python
 
 
@@ -43,23 +46,29 @@ def test_a_missing_extra_is_named(monkeypatch, module, use, extra):
         use()
 
 
-HOOK = """
-import sys
+FIRST_IMPORT = """
+import json, sys
+seen = []
 class Hook:
     def find_spec(self, name, path, target=None):
-        if name == "torch":
-            print("fired")
+        seen.append(name)
 sys.meta_path.insert(0, Hook())
+import padcollate, torch
+finders = [type(finder).__module__ for finder in sys.meta_path]
+loaded = torch.load("batch.pt", weights_only=True).lengths.tolist()
+print(json.dumps([seen, finders, loaded, padcollate.available()]))
 """
 
 
-def test_another_librarys_import_hook_on_torch_fires():
-    assert "fired" in python("-c", f"{HOOK}import padcollate, torch").stdout
-
-
-def test_importing_padcollate_installs_no_import_hook():
-    code = "import sys, padcollate; print([type(finder).__module__ for finder in sys.meta_path])"
-    assert "padcollate" not in python("-c", code).stdout
+def test_importing_padcollate_first_leaves_hooks_alone_and_declares_its_results_and_rules(tmp_path):
+    torch.save(pc.Pad()([[1], [2, 3]]), tmp_path / "batch.pt")
+    seen, finders, loaded, available = json.loads(python("-c", FIRST_IMPORT, cwd=tmp_path).stdout)
+    assert "torch" in seen
+    assert "padcollate" not in str(finders)
+    assert loaded == [1, 2]
+    exported = [getattr(module, name) for module in (pc, pc.audio) for name in module.__all__]
+    rules = {registry.name_of(kind) for kind in exported if isinstance(kind, type)} - {None}
+    assert set(available) == rules
 
 
 def test_type_checkers_are_shown_the_names_that_load():

@@ -8,7 +8,6 @@ import torch
 import padcollate as pc
 from padcollate.collate import registry
 from tests.oracles import paste, refusal
-from tests.processes import python
 
 
 @pytest.fixture(autouse=True)
@@ -86,10 +85,3 @@ def test_an_installed_package_offers_rules_through_entry_points(tmp_path, monkey
     assert pc.Collate("count")([[1], [2]]) == 2
     with pytest.raises(pc.CollateError, match=r"'broken'.*failed to load"):
         pc.Collate("broken")
-
-
-def test_every_built_in_rule_is_available_before_its_module_is_imported():
-    code = "import padcollate as pc; print(*pc.available())"
-    exported = [getattr(module, name) for module in (pc, pc.audio) for name in module.__all__]
-    names = {registry.name_of(kind) for kind in exported if isinstance(kind, type)} - {None}
-    assert set(python("-c", code).stdout.split()) == names

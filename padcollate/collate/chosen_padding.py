@@ -78,18 +78,23 @@ def aligned_pad(
     column: Column, lengths: Sequence[int | None], *, only_left: bool = False
 ) -> FieldPath | None:
     """A field beside this one that has these varying lengths, and is rounded or left-padded."""
-    context = column.context
-    for path, rule in context.rules.items():
+    for path, rule in column.context.rules.items():
         is_beside = path[:-1] == column.path[:-1] and path != column.path
-        if not is_beside or not isinstance(rule, Pad) or len(dims := free_dims(rule)) > 1:
+        if not is_beside or not isinstance(rule, Pad):
             continue
-        if rule.side == "left" or (rule._rounds() and not only_left):
-            shapes = map(shape_of, context.values.get(path, ()))
-            theirs = [shape[dims[0]] for shape in shapes if -len(shape) <= dims[0] < len(shape)]
-            agree = [own == other for own, other in zip(lengths, theirs) if own is not None]
-            if len(theirs) == len(lengths) and len(set(theirs)) > 1 and set(agree) == {True}:
-                return path
+        matters = rule.side == "left" or (rule._rounds() and not only_left)
+        if matters and _have_lengths(column.context.values.get(path, ()), rule, lengths):
+            return path
     return None
+
+
+def _have_lengths(values: Sequence[Any], rule: Pad, lengths: Sequence[int | None]) -> bool:
+    """Whether the one axis that `rule` pads varies, and has each length that is not None."""
+    dim, *other_dims = free_dims(rule)
+    own = [shape[dim] for shape in map(shape_of, values) if -len(shape) <= dim < len(shape)]
+    if other_dims or len(own) != len(lengths) or len(set(own)) < 2:
+        return False
+    return {size == length for size, length in zip(own, lengths) if length is not None} == {True}
 
 
 def same_layout(pad: Pad, options: Mapping[str, Any]) -> Rule | None:

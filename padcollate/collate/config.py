@@ -114,6 +114,12 @@ def _encode(value: Any) -> Any:
         return value if math.isfinite(value) else {"float": str(value)}
     if kind is list:
         return [_encode(item) for item in value]
+    return _tagged(value)
+
+
+def _tagged(value: Any) -> dict[str, Any]:
+    """A value of a type that JSON lacks."""
+    kind = type(value)
     if kind is tuple:
         return {"tuple": _encode(list(value))}
     if kind is complex:

@@ -94,7 +94,7 @@ def default_collate(batch: Any) -> Batch:
         if isinstance(error, NoRoomError):  # as torch does when it cannot allocate
             kind = also(CollateError, RuntimeError)
         else:
-            kind = also(type(error), error_type_in_torch(batch) or CollateError)
+            kind = also(type(error), _error_type_in_torch(batch) or CollateError)
         if kind is type(error):
             raise
         retyped = Explanation.of(error).as_error(kind)
@@ -146,8 +146,7 @@ def _collate(column: Column, outbound: bool) -> Any:
     if not torch_private.is_torchs_own(function):
         result = _by_registered(column, function)
     elif isinstance(first, str | bytes):
-        # Inside `Each` and `Maybe` a list means one entry for each value, and a tuple means fields.
-        result = list(column.values) if column.context.outer else column.values
+        result = _texts(column)
     elif column.gathered is not None or _are_stackable(column):
         result = _stack(column)
     elif type(None) in column.types:
@@ -161,6 +160,11 @@ def _collate(column: Column, outbound: bool) -> Any:
     if outbound:
         return call_with_context(column, "sending it", sendable, result)
     return result
+
+
+def _texts(column: Column) -> Sequence[Any]:
+    # Inside `Each` and `Maybe` a list means one entry for each value, and a tuple means fields.
+    return list(column.values) if column.context.outer else column.values
 
 
 def _takes_as_gathered(column: Column, function: Callable[..., Any] | None) -> bool:
@@ -379,7 +383,7 @@ def _differs(value: Any) -> bool:
     return is_sequence or is_subclass or torch_private.registered_collate(value) is not None
 
 
-def error_type_in_torch(batch: Any) -> type[Exception] | None:
+def _error_type_in_torch(batch: Any) -> type[Exception] | None:
     """The type of error that torch's function raises for a batch, found by running it.
 
     It depends on the values, on torch's version, and on whether this is a worker. torch is given

@@ -3,6 +3,7 @@
 import pickle
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -118,7 +119,7 @@ def split(column: Column, container: Container) -> tuple[Keys, list[Sequence[Any
     if columns is not None:
         return keys, columns
     if container.kind is not Kind.SEQUENCE:
-        raise different_keys(column, ())
+        raise _different_keys(column, ())
     raise column.mismatch(
         StructureMismatchError,
         f"each item of a {type(column.values[0]).__name__} is a field, and their number differs",
@@ -138,7 +139,7 @@ def split_optional(
     required = [key for key in container.keys(column.examples[0]) if key not in optional]
     expected = {*required, *optional}
     if any({*container.keys(value), *optional} != expected for value in column.examples):
-        raise different_keys(column, optional)
+        raise _different_keys(column, optional)
     columns = values.columns() if type(values) is GatheredFields else loose_columns(values)
     keys = [*required, *optional]
     return keys, [columns.get(key, [None] * len(values)) for key in keys]
@@ -192,7 +193,7 @@ def _choose(column: Column, kind: Kind, default: Rule | None) -> Rule:
     if not getattr(values[0], "ndim", 0) and not any(map(has_axes, values)):
         return _STACK
     if default is None:
-        default = _PAD if _has_one_axis(values) else _STACK
+        default = _automatic(values)
     if default._takes_one_field:
         _check_is_only_field(column, default)
     if holds_labels(column.path) and isinstance(default, Pad):
@@ -216,14 +217,15 @@ def is_text_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind in "US"
 
 
-def _has_one_axis(values: Sequence[Any]) -> bool:
+def _automatic(values: Sequence[Any]) -> Rule:
+    """Pad arrays that have one axis, and stack any others."""
     for value in values:
         if isinstance(value, list | tuple):
             if value:
-                return not isinstance(value[0], list | tuple)
+                return _STACK if isinstance(value[0], list | tuple) else _PAD
         elif value is not None:
-            return getattr(value, "ndim", 0) == 1 and not is_sparse(value)
-    return True
+            return _PAD if getattr(value, "ndim", 0) == 1 and not is_sparse(value) else _STACK
+    return _PAD
 
 
 def apply_rule(column: Column) -> Any:
@@ -278,7 +280,7 @@ def carry_attributes(
 ) -> None:
     """Give the batch the attributes of all samples, since `rebuild` copies only the first's."""
     found = [container.attributes(v) if type(v) is type(batch) else {} for v in column.values]
-    for name in dict.fromkeys(name for attributes in found for name in attributes):
+    for name in dict.fromkeys(chain.from_iterable(found)):
         values: list[Any] = [attributes.get(name) for attributes in found]
         if _is_derived(container, batch, name, values[0]):
             continue
@@ -331,7 +333,7 @@ def _crashed(column: Column, name: str, error: Exception) -> CollateError:
     return column.make_error(CollateError, reason, fixes=_TO_KEEP)
 
 
-def different_keys(column: Column, optional: Collection[Hashable]) -> CollateError:
+def _different_keys(column: Column, optional: Collection[Hashable]) -> CollateError:
     ordered = [[k for k in container_of(v).keys(v) if k not in optional] for v in column.values]
     sets = list(map(frozenset, ordered))
     usual, count = Counter(sets).most_common(1)[0]

@@ -1,5 +1,6 @@
 """Propose changes of rules that might fix an error, try each, and offer those that work as code."""
 
+import dataclasses
 import math
 import warnings
 from collections import Counter
@@ -332,25 +333,34 @@ def _pad_in_place_of(
     options = array_options(rule) if isinstance(rule, ArrayRule) else {}
     if isinstance(rule, Stack) and rule.shape is not None:
         options["shape"] = rule.shape
-    options |= label_options(path, arrays.dtype)
-    model = default
-    if len(varying) == 1 and (partner := aligned_pad(column, arrays.sizes[varying[0]])):
-        model = column.context.rules[partner]
-    purpose = "To pad that axis" if isinstance(dim, int) else "To pad those axes"
-    if isinstance(model, Pad) and (alike := same_layout(model, {"dim": dim, **options})):
+    options |= {"dim": dim, **label_options(path, arrays.dtype)}
+    model, purpose = default, "To pad those axes"
+    if len(varying) == 1:
+        purpose = "To pad that axis"
+        if partner := aligned_pad(column, arrays.sizes[varying[0]]):
+            model = column.context.rules[partner]
+    if isinstance(model, Pad) and (alike := same_layout(model, options)):
         yield Candidate(purpose, {path: alike}, is_mild=True)
         return
-    yield Candidate(purpose, {path: Pad(dim=dim, **options)}, is_mild=True)
-    sizes = Counter(arrays.shapes(varying))
+    yield Candidate(purpose, {path: Pad(**options)}, is_mild=True)
+    if isinstance(rule, Stack):
+        yield from _to_usual_size(path, Counter(arrays.shapes(varying)), options)
+
+
+def _to_usual_size(
+    path: FieldPath, sizes: Counter[tuple[int, ...]], options: dict[str, Any]
+) -> Iterator[Candidate]:
+    """A rule that gives a plain tensor of the size that most samples have, if there is one."""
     usual = max(sizes, key=lambda size: (sizes[size], size))
     cuts = any(size > most for found in sizes for size, most in zip(found, usual))
-    if isinstance(rule, Stack) and all(usual) and 2 * sizes[usual] >= arrays.count + cuts:
-        purpose = "To keep a tensor of the usual size"
-        if cuts:
-            purpose = "To cut or pad to the usual size"
-            options["truncate"] = "keep_start"
-        size = usual if isinstance(dim, tuple) else usual[0]
-        yield Candidate(purpose, {path: Pad(dim=dim, size=size, return_lengths=False, **options)})
+    if 2 * sizes[usual] < sizes.total() + cuts or not all(usual):
+        return
+    rule = Pad(size=usual if len(usual) > 1 else usual[0], return_lengths=False, **options)
+    if cuts:
+        cutting = dataclasses.replace(rule, truncate="keep_start")
+        yield Candidate("To cut or pad to the usual size", {path: cutting})
+    else:
+        yield Candidate("To keep a tensor of the usual size", {path: rule})
 
 
 def _looks_logarithmic(column: Column) -> bool:

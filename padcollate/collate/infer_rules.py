@@ -49,12 +49,7 @@ def as_arrays(values: Sequence[Any], rule: Any = None) -> Arrays | None:
 def with_explicit_shapes(rule: Rule, values: Sequence[Any], root: bool, trail: Trail = ()) -> Rule:
     """`rule`, with the shape and dtype of these values wherever it has none."""
     if isinstance(rule, NestingRule):
-        contents = rule._contents(values)
-        root = root or not is_optional(rule)
-        routes, default = rule._rules
-        if not routes and default is not None and takes_whole(default, contents, root):
-            routes = (Route((), (), default),)
-        return _nested(rule, contents, RuleSet(routes, default), root, trail) if contents else rule
+        return _with_inner_shapes(rule, values, root or not is_optional(rule), trail)
     if not isinstance(rule, ArrayRule) or (arrays := as_arrays(values, rule)) is None:
         return rule
     shape = rule.shape
@@ -62,6 +57,16 @@ def with_explicit_shapes(rule: Rule, values: Sequence[Any], root: bool, trail: T
         free = _free_axes(rule, arrays)
         shape = tuple(None if axis in free else size for axis, size in enumerate(arrays.shape(0)))
     return with_options(rule, {"dtype": arrays.dtype, "shape": shape}) or rule
+
+
+def _with_inner_shapes(rule: NestingRule, values: Sequence[Any], root: bool, trail: Trail) -> Rule:
+    contents = rule._contents(values)
+    if not contents:
+        return rule
+    routes, default = rule._rules
+    if not routes and default is not None and takes_whole(default, contents, root):
+        routes = (Route((), (), default),)
+    return _nested(rule, contents, RuleSet(routes, default), root, trail)
 
 
 def _free_axes(rule: ArrayRule, arrays: Arrays) -> set[int]:
@@ -121,13 +126,19 @@ def _fields(
     elif (columns := _columns(values, root)) is None:
         yield path, _guess(values, rules, root, trail)
     else:
-        steps = [step(r, columns, isinstance(values[0], list | tuple)) for r in rules.routes]
-        for key, column in columns.items():
-            inner = rules._replace(routes=tuple(s[1] for s in steps if s and s[0] == key))
-            yield from _fields((*path, key), column, inner, False, (*trail, key))
-        for route, found in zip(rules.routes, steps):
-            if found is None:  # a Maybe for a key that none of these has
-                yield (*path, *route.literal_path()), route.rule
+        yield from _inner_fields(path, columns, isinstance(values[0], list | tuple), rules, trail)
+
+
+def _inner_fields(
+    path: FieldPath, columns: dict[Any, list[Any]], indexed: bool, rules: RuleSet, trail: Trail
+) -> Iterator[tuple[FieldPath, Rule]]:
+    steps = [step(route, columns, indexed) for route in rules.routes]
+    for key, column in columns.items():
+        inner = rules._replace(routes=tuple(s[1] for s in steps if s and s[0] == key))
+        yield from _fields((*path, key), column, inner, False, (*trail, key))
+    for route, found in zip(rules.routes, steps):
+        if found is None:  # a Maybe for a key that none of these has
+            yield (*path, *route.literal_path()), route.rule
 
 
 def _refuses_none(rule: Rule) -> bool:

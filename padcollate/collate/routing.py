@@ -164,13 +164,17 @@ def unmatched(route: Route, context: Context) -> CollateError:
         example = "Each(Pad())" if context.noun == "item" or is_list else "Collate(Pad())"
         text += f": each {context.noun} is a single value. Pass the rule by itself, as in {example}"
     else:
-        texts = [name[:200] for name in names if isinstance(name, str)]
-        nearest = difflib.get_close_matches(str(route.name)[:200], texts, n=1)
-        text += f". Did you mean {nearest[0]!r}?" if nearest else "."
-        text += f" The fields are: {listed(names, _LISTED) or _NO_FIELDS}"
+        text += f".{_nearest(route.name, names)} The fields are: "
+        text += listed(names, _LISTED) or _NO_FIELDS
     if route.rule._is_optional and isinstance(route.rest, str) and "." in route.rest:
         text += (
             f". If {route.rest!r:.80} is one key that may be absent, name it by a tuple: "
             f"({route.rest!r:.80},). If its parent may be absent, give the parent the Maybe"
         )
     return CollateError(f"{text}.")
+
+
+def _nearest(name: Hashable, names: Sequence[Hashable]) -> str:
+    texts = [found[:200] for found in names if isinstance(found, str)]
+    nearest = difflib.get_close_matches(str(name)[:200], texts, n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

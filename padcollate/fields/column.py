@@ -21,15 +21,7 @@ import numpy as np
 import torch
 
 from padcollate._util.formatting import shortened
-from padcollate.errors import (
-    WIDEST_LINE,
-    Advice,
-    CollateError,
-    Explanation,
-    NoRoomError,
-    SampleLine,
-    extended,
-)
+from padcollate.errors import WIDEST_LINE, Advice, CollateError, Explanation, NoRoomError
 from padcollate.fields.sample_origin import describe_sample
 from padcollate.memory.allocate import CPU, allocate
 from padcollate.structure.gathered import Gathered, GatheredArrays
@@ -136,11 +128,11 @@ class Column:
 
     def describe_samples(
         self, positions: Sequence[int], detail: Callable[[int], str] | None = None
-    ) -> list[SampleLine]:
+    ) -> list[str]:
         lines = []
         for position in positions[:_NAMED]:
             line = self.context.where(position)
-            lines.append(extended(line, f" {detail(position)}") if detail else line)
+            lines.append(f"{line} {detail(position)}" if detail else line)
         if len(positions) > _NAMED:
             lines.append(f"and {len(positions) - _NAMED} more")
         return lines
@@ -149,7 +141,7 @@ class Column:
         self,
         kind: type[CollateError],
         reason: str,
-        lines: Sequence[SampleLine] = (),
+        lines: Sequence[str] = (),
         *,
         advice: Advice | None = None,
         fixes: Mapping[str, Any] | None = None,
@@ -184,7 +176,7 @@ class Column:
         agreeing = [texts[i] for i, trait in enumerate(traits) if trait == usual]
         like = "like " if len(set(agreeing)) > 1 else ""
         odd = [i for i, trait in enumerate(traits) if trait is not None and trait != usual]
-        lines: list[SampleLine] = [f"{self.share(count)} {noun} {like}{agreeing[0]}"]
+        lines = [f"{self.share(count)} {noun} {like}{agreeing[0]}"]
         lines += self.describe_samples(odd, lambda position: f"has {texts[position]}")
         reason += f" between {self.context.noun}s"
         return self.make_error(kind, reason, lines, advice=advice, fixes=fixes, infer=infer)
@@ -294,7 +286,7 @@ class Context:
             return False
         return self.outer.has_items or self.outer.column.context.is_root(path)
 
-    def where(self, position: int) -> SampleLine:
+    def where(self, position: int) -> str:
         """Name the sample that the value at `position` came from."""
         if self.outer is None:
             if self.positions is not None:
@@ -304,7 +296,7 @@ class Context:
         sample = bisect.bisect_right(starts, position, hi=len(starts) - 1) - 1
         line = self.outer.column.context.where(sample)
         if self.outer.has_items:
-            return extended(line, f", item {position - starts[sample]}")
+            return f"{line}, item {position - starts[sample]}"
         return line
 
     def nearest(self, path: FieldPath, keys: Sequence[Hashable]) -> Sequence[Any] | None:

@@ -290,13 +290,17 @@ def _refuse_gradients_in_worker(column: Column, pieces: list[Any]) -> None:
 def _common_dtype(column: Column, pieces: list[Any]) -> torch.dtype:
     found = [None if piece is None else dtypes.of(piece) for piece in pieces]
     distinct = {dtype for dtype in found if dtype is not None}
-    if len(distinct) <= 1:
-        return next(iter(distinct), torch.int64)
+    if len(distinct) > 1:
+        raise _different_dtypes(column, pieces, found)
+    return next(iter(distinct), torch.int64)
+
+
+def _different_dtypes(column: Column, pieces: list[Any], found: list[Any]) -> CollateError:
     advice = None
-    if torch.int16 in distinct and any(dtype.is_floating_point for dtype in distinct):
+    if torch.int16 in found and any(dtype and dtype.is_floating_point for dtype in found):
         advice = "A cast does not scale: if this is audio, read it all in one dtype instead."
     exact = dtypes.exact([piece for piece in pieces if piece is not None])
-    raise column.mismatch(
+    return column.mismatch(
         DtypeMismatchError,
         "the dtype differs",
         "dtype",
@@ -311,7 +315,7 @@ def _empty_shape(column: Column, present: list[Any], options: ArrayOptions) -> l
     values = column.values
     pattern = present[0].shape if present else options.shape
     shape = [0] if pattern is None else [size or 0 for size in pattern]
-    blank = [position for position, value in enumerate(values) if _is_blank(value)]
+    blank = np.flatnonzero(list(map(_is_blank, values))).tolist()
     if not shape:
         lines = column.describe_samples(blank, lambda i: f"is {values[i]!r}")
         reason = "a number cannot be empty"

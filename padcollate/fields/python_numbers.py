@@ -114,27 +114,37 @@ def read(rows: Rows, wanted: torch.dtype | None, *, single: bool) -> torch.Tenso
     items = list(chain.from_iterable(rows))
     types = set(map(type, items))
     if not all(map(_is_number, types)):
-        index = next(i for i, item in enumerate(items) if not _is_number(type(item)))
+        index = list(map(_is_number, map(type, items))).index(False)
         fact = f"holds a {type(items[index]).__name__} where a number should be"
         raise NotNumbers(_row_of(index, rows), fact)
     storage = _storage(types, wanted)
     exact = _read_as(storage, items, types)
     if exact is None:
-        index = next(i for i, item in enumerate(items) if _read_as(storage, [item], types) is None)
-        fits_unsigned = storage.kind == "i" and _read_as(_UINT64, items, types) is not None
-        raise TooLarge(rows, index, storage, _UINT64 if fits_unsigned else None)
+        raise _overflow(rows, items, storage, types)
     may_round = wanted is not None and (wanted.is_floating_point or wanted.is_complex)
     if storage.kind not in "fc" or may_round:
         return dtypes.as_tensor(exact)
-    values = exact
-    name = dtype_for(types, single=single)
-    if wanted is None and name != storage.name and not _needs_double(rows, types):
+    return dtypes.as_tensor(_checked_floats(exact, rows, types, single and wanted is None))
+
+
+def _checked_floats(
+    exact: NDArray[Any], rows: Rows, types: Set[type], single: bool
+) -> NDArray[Any]:
+    """The numbers, in single precision if that is asked for, unless one would change."""
+    values, name = exact, dtype_for(types, single=single)
+    if single and name != exact.dtype.name and not _needs_double(rows, types):
         with np.errstate(over="ignore"):
             values = exact.astype(name)
-    if (changed := _first_changed(values, exact, items, types)) is not None:
-        is_exact = _first_changed(exact, exact, items, types) is None
-        raise TooLarge(rows, changed, values.dtype, storage if is_exact else None)
-    return dtypes.as_tensor(values)
+    if (changed := _first_changed(values, exact, rows, types)) is not None:
+        is_exact = _first_changed(exact, exact, rows, types) is None
+        raise TooLarge(rows, changed, values.dtype, exact.dtype if is_exact else None)
+    return values
+
+
+def _overflow(rows: Rows, items: list[Any], dtype: np.dtype[Any], types: Set[type]) -> TooLarge:
+    index = next(i for i, item in enumerate(items) if _read_as(dtype, [item], types) is None)
+    fits_unsigned = dtype.kind == "i" and _read_as(_UINT64, items, types) is not None
+    return TooLarge(rows, index, dtype, _UINT64 if fits_unsigned else None)
 
 
 def _read_as(dtype: np.dtype[Any], items: list[Any], types: Set[type]) -> NDArray[Any] | None:
@@ -152,14 +162,14 @@ def _read_as(dtype: np.dtype[Any], items: list[Any], types: Set[type]) -> NDArra
 
 
 def _first_changed(
-    values: NDArray[Any], exact: NDArray[Any], items: list[Any], types: Set[type]
+    values: NDArray[Any], exact: NDArray[Any], rows: Rows, types: Set[type]
 ) -> int | None:
     """The index of a float that has moved by over 0.5, or of an integer that has moved at all."""
     with np.errstate(invalid="ignore"):
         changed = np.abs(values - exact) > 0.5
     if any(issubclass(cls, _INTEGERS) for cls in types):
-        are_large = np.abs(exact) >= 2 ** (np.finfo(exact.dtype).nmant + 1)
-        for index in np.flatnonzero(are_large).tolist():
+        items = list(chain.from_iterable(rows))
+        for index in np.flatnonzero(np.abs(exact) >= 2**53).tolist():
             if isinstance(items[index], _INTEGERS):
                 changed[index] = int(items[index]) != values[index].item()
     return int(changed.argmax()) if changed.any() else None

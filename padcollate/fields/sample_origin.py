@@ -8,13 +8,12 @@ from torch.utils.data import Subset
 
 from padcollate._compat.callers import current_fetch
 from padcollate._util.formatting import printable, shortened
-from padcollate.errors import NamedSample
 from padcollate.structure.kinds import Sample
 
 _IN_ORDER = ("padcollate.", "datasets.", "torch.")
 
 
-def describe_sample(samples: Sequence[Sample], position: int) -> NamedSample:
+def describe_sample(samples: Sequence[Sample], position: int) -> str:
     facts = []
     index = _dataset_index(samples, position)
     if index is not None:
@@ -22,7 +21,8 @@ def describe_sample(samples: Sequence[Sample], position: int) -> NamedSample:
     file = file_of(samples[position])
     if file is not None:
         facts.append(printable(shortened(file, 300)))
-    return NamedSample(position, f" ({', '.join(facts)})" if facts else "")
+    name = f"batch position {position}"
+    return f"{name} ({', '.join(facts)})" if facts else name
 
 
 def file_of(sample: Sample) -> str | None:

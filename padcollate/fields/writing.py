@@ -32,6 +32,7 @@ from padcollate.fields.arrays import (
 from padcollate.fields.column import Column
 from padcollate.memory.views import are_plain_bytes, copy_to_rows, numpy_view, write_bytes
 from padcollate.results.base import filler
+from padcollate.structure.gathered import GatheredArrays
 
 PadValue = complex | Literal["min", "edge", "wrap"]
 PAD_MODES = ("min", "edge", "wrap")
@@ -58,12 +59,8 @@ _DLPACK_DTYPES = {
 def stack_unvalidated(column: Column, options: ArrayOptions) -> Tensor | None:
     """Stack values that need no separate validation, or return None for any others."""
     values = column.values
-    if (gathered := column.gathered) is not None:
-        dtype = options.dtype or gathered.dtype
-        is_plain = is_widening(gathered.stored, dtype) and not is_transforming()
-        if gathered.shape is None or options.shape is not None or not is_plain:
-            return None
-        return gathered.write(column.allocate((len(values), *gathered.shape), dtype))
+    if column.gathered is not None:
+        return _stack_gathered(column, column.gathered, options)
     first = values[0]
     if type(first) in _PACKED and len(column.types) == 1:
         return _stack_numbers(column, options)
@@ -76,6 +73,14 @@ def stack_unvalidated(column: Column, options: ArrayOptions) -> Tensor | None:
         return torch.stack(values, out=out)  # type: ignore[arg-type]
     except RuntimeError:  # also for a tensor that needs gradients
         return None
+
+
+def _stack_gathered(column: Column, values: GatheredArrays, options: ArrayOptions) -> Tensor | None:
+    dtype = options.dtype or values.dtype
+    is_plain = is_widening(values.stored, dtype) and not is_transforming()
+    if values.shape is None or options.shape is not None or not is_plain:
+        return None
+    return values.write(column.allocate((len(values), *values.shape), dtype))
 
 
 def _stack_numbers(column: Column, options: ArrayOptions) -> Tensor | None:

@@ -72,7 +72,7 @@ class ListBatch(Result, _List):  # type: ignore[misc]
         Raises `CollateError` if `values` does not have one entry for each item.
         """
         counts = self.lengths.tolist()
-        items = iter(unbind_batch(self.values, sum(counts)))
+        items = iter(_unbind(self.values, sum(counts)))
         return [list(islice(items, count)) for count in counts]
 
     def to_dense(self, value: complex = 0) -> tuple[Any, Any]:
@@ -113,7 +113,7 @@ class MaybeBatch(Result, _Maybe):  # type: ignore[misc]
 
     def unbind(self) -> list[Any]:
         """Return a list with each sample's value, or None where it has none."""
-        values = unbind_batch(self.data, len(self.present))
+        values = _unbind(self.data, len(self.present))
         return [value if there else None for value, there in zip(values, self.present.tolist())]
 
 
@@ -143,7 +143,7 @@ def has_fields(path: FieldPath, batch: Any) -> bool:
     return kind_of_type(type(batch)) in CONTAINERS and not isinstance(batch, RESULTS)
 
 
-def unbind_batch(batch: Any, count: int) -> list[Any]:
+def _unbind(batch: Any, count: int) -> list[Any]:
     """Split the output of a rule, or of a dict of rules, into its `count` samples."""
     if isinstance(batch, PackedSequence):
         samples: Sequence[Sample] = unpack_sequence(batch)
@@ -168,7 +168,7 @@ def unbind_batch(batch: Any, count: int) -> list[Any]:
 def _unbind_fields(batch: Any, count: int) -> list[Any]:
     container = container_of(batch)
     keys, attributes = container.keys(batch), container.per_sample(batch)
-    columns = [unbind_batch(part, count) for _, part in children(batch)]
+    columns = [_unbind(part, count) for _, part in children(batch)]
     rows = [[column[position] for column in columns] for position in range(count)]
     if type(batch).__module__ == __name__:
         return [tuple(row) for row in rows]

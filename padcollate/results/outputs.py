@@ -11,7 +11,7 @@ from padcollate.errors import DtypeMismatchError, ShapeMismatchError
 from padcollate.results.base import sample_axes
 
 
-def can_read(lengths: Tensor) -> bool:
+def _can_read(lengths: Tensor) -> bool:
     """Whether its values can be read with no wait for a device, and no harm to a tracer."""
     return type(lengths) is Tensor and not needs_torch_ops(lengths)
 
@@ -74,7 +74,7 @@ def as_lengths(given: Any, old: Tensor) -> Tensor:
 
 def check_fit(lengths: Tensor, sizes: Sequence[int]) -> None:
     """No sample may be longer than the padded axes, which have these `sizes`."""
-    if not can_read(lengths) or not lengths.numel():
+    if not _can_read(lengths) or not lengths.numel():
         return
     for column, size in zip(lengths.reshape(-1, len(sizes)).T.tolist(), sizes):
         if min(column) < 0 or max(column) > size:
@@ -87,7 +87,7 @@ def check_fit(lengths: Tensor, sizes: Sequence[int]) -> None:
 
 def check_axis(old: Tensor, before: int, new: Tensor, shape: Sequence[int], axis: int) -> None:
     """A sample that filled the padded axis before a stride should also fill it afterwards."""
-    if not (can_read(old) and can_read(new) and old.numel()) or old.max() != before:
+    if not (_can_read(old) and _can_read(new) and old.numel()) or old.max() != before:
         return
     longest = int(new.max())
     if longest != shape[axis] and longest in shape:
@@ -100,7 +100,7 @@ def check_axis(old: Tensor, before: int, new: Tensor, shape: Sequence[int], axis
 
 def check_total(lengths: Tensor, size: int) -> None:
     """The samples must fill the joined axis, which has this `size`."""
-    if not can_read(lengths):
+    if not _can_read(lengths):
         return
     each = lengths.tolist()
     if sum(each) != size or min(each, default=0) < 0:

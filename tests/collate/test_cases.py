@@ -18,7 +18,7 @@ def five_second_clips(short):
 @pytest.mark.parametrize("short", [16, 19])
 def test_one_short_clip_is_named_wherever_it_stands_and_padding_finishes_the_epoch(short):
     clips = five_second_clips(short)
-    loader = pc.make_loader(clips, "stack", batch_size=8, num_workers=4)
+    loader = pc.make_loader(clips, "stack", batch_size=8, num_workers=2)
     message = loading_error(loader, pc.ShapeMismatchError)
     assert "cannot stack field 0: axis 2 differs between samples." in message
     assert "7 of 8 samples have shape [1, 80, 501]" in message
@@ -26,7 +26,7 @@ def test_one_short_clip_is_named_wherever_it_stands_and_padding_finishes_the_epo
     assert "resize storage" not in message
     fix, _ = fixes(message)
     assert fix == pc.Collate({0: pc.Pad(dim=-1)})
-    batches = DataLoader(clips, 8, num_workers=4, collate_fn=fix)
+    batches = DataLoader(clips, 8, num_workers=2, collate_fn=fix)
     got = [clip for batch in batches for clip in batch[0].unbind()]
     assert lists(got) == lists(clip[0] for clip in clips)
 

@@ -53,8 +53,15 @@ def get(batch, key):
     return getattr(batch, key) if isinstance(batch, Slotted | Model) else batch[key]
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("rules", [None, {"tokens": "pad"}, "report"])
+@pytest.mark.parametrize(
+    ("rules", "workers"),
+    [
+        (None, 0),
+        ({"tokens": "pad"}, 0),
+        ("report", 0),
+        pytest.param(None, 1, marks=pytest.mark.fork),
+    ],
+)
 def test_it_is_a_container(samples, rules, workers):
     report = pc.check_dataset(samples)
     collate = report.collate() if rules == "report" else pc.Collate(rules)
@@ -191,6 +198,7 @@ def test_a_dataclass_keeps_what_post_init_set():
         assert pc.Collate({0: pc.Maybe()})([(None,), (samples[1],)])[0].data.double == [None, 4]
 
 
+@pytest.mark.fork
 @pytest.mark.parametrize("make", [threading.Lock, lambda: torch.ones(1).to_mkldnn()])
 def test_an_attribute_that_cannot_leave_a_worker_does_not_stop_the_batch(make):
     sample = Derived(1)

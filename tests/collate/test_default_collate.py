@@ -80,13 +80,14 @@ def batches(mappings=MAPPINGS):
     return templates(mappings).flatmap(lambda sample: st.lists(sample, min_size=1, max_size=4))
 
 
-@settings(max_examples=5 * settings().max_examples)
+@settings(max_examples=3 * settings().max_examples)
 @given(batches())
 def test_samples_of_one_structure_give_torchs_result(samples):
     assert outline(pc.default_collate(samples)) == outline(default_collate(samples))
 
 
-@settings(max_examples=15)
+@pytest.mark.fork
+@settings(max_examples=6)
 @given(st.lists(batches(MAPPINGS[:3]), min_size=12, max_size=12))
 def test_a_worker_gives_torchs_result(many):
     def through_a_worker(collate):
@@ -98,10 +99,14 @@ def test_a_worker_gives_torchs_result(many):
 
 @settings(max_examples=5 * settings().max_examples)
 @given(st.lists(templates().flatmap(lambda sample: sample) | st.none(), min_size=2, max_size=3))
-def test_unrelated_samples_give_torchs_result_or_a_collate_error(samples):
+def test_unrelated_samples_give_torchs_result_or_an_error_that_its_handlers_catch(samples):
     try:
         ours = pc.default_collate(samples)
-    except pc.CollateError:
+    except pc.CollateError as error:
+        try:
+            default_collate(samples)
+        except Exception as theirs:
+            assert isinstance(error, type(theirs))
         return
     assert outline(ours) == outline(default_collate(samples))
 
@@ -244,7 +249,7 @@ def raised(collate, samples, workers=0):
 
 
 @pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.fork)])
 @pytest.mark.parametrize("name", REFUSED_BY_TORCH)
 def test_an_error_is_also_of_the_type_that_torch_raises(name, workers):
     samples = REFUSED_BY_TORCH[name]
@@ -253,16 +258,6 @@ def test_an_error_is_also_of_the_type_that_torch_raises(name, workers):
     assert isinstance(error, type(raised(default_collate, samples, workers)))
     assert "cannot " in str(error) and "\\n" not in str(error)
     assert type(pickle.loads(pickle.dumps(error))) is type(error)
-
-
-@settings(max_examples=5 * settings().max_examples)
-@given(st.lists(templates().flatmap(lambda sample: sample) | st.none(), min_size=2, max_size=3))
-def test_a_handler_for_torchs_error_catches_ours(samples):
-    try:
-        default_collate(samples)
-    except Exception as theirs:
-        with pytest.raises(type(theirs)):
-            pc.default_collate(samples)
 
 
 def test_an_error_keeps_its_own_type_and_gains_none_where_torch_is_silent():

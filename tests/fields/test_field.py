@@ -46,9 +46,8 @@ def outcome(work, values):
         return type(error)
 
 
-@pytest.mark.parametrize("work", WORKS)
 @given(st.data())
-def test_the_quick_checks_equal_the_one_that_assumes_nothing(work, data):
+def test_the_quick_checks_equal_the_one_that_assumes_nothing(data):
     shapes = st.sampled_from([(), (2,), (None,), (None, 2), (2, None), (None, 1, 2)])
     dtypes = st.sampled_from([torch.float32, torch.int64, torch.bool])
     kinds = st.builds(testing.arrays, shapes, dtype=dtypes, max_length=st.just(3))
@@ -57,7 +56,8 @@ def test_the_quick_checks_equal_the_one_that_assumes_nothing(work, data):
     if form is not FORMS[2] and data.draw(st.booleans()):
         tensors.insert(data.draw(st.integers(0, 1)), data.draw(data.draw(kinds)))
     slow = [tensor.as_subclass(Slow) for tensor in tensors]
-    assert outcome(work, list(map(form, tensors))) == outcome(work, slow)
+    for work in WORKS:
+        assert outcome(work, list(map(form, tensors))) == outcome(work, slow)
 
 
 @pytest.mark.parametrize("work", [*WORKS, lambda field: None])
@@ -77,8 +77,12 @@ def test_no_array_rule_succeeds_on_values_that_do_not_belong_together(work, odd)
     assert "batch position 2" in refusal(Using(work=work), [torch.ones(2), torch.ones(2), odd])
 
 
+def allocates(field):
+    return field.allocate((300_000,), field.dtype, value=2)
+
+
 def test_a_plug_in_gets_the_byte_limit_and_shared_memory():
-    rule = Using(work=lambda field: field.allocate((300_000,), field.dtype, value=2))
+    rule = Using(work=allocates)
     assert "max_bytes" in refusal(pc.Collate(rule, max_bytes=10**6), [torch.ones(2)])
     (batch,) = DataLoader([torch.ones(2)], 1, num_workers=1, collate_fn=rule)
     assert (batch.is_shared(), batch.unique().tolist()) == (True, [2])

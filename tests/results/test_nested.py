@@ -44,7 +44,9 @@ TRIPS = {
 }
 
 
-@pytest.mark.parametrize("trip", TRIPS)
+@pytest.mark.parametrize(
+    "trip", [*sorted(TRIPS.keys() - {"worker"}), pytest.param("worker", marks=pytest.mark.fork)]
+)
 @pytest.mark.parametrize("kind", FIELDS)
 def test_it_arrives_whole(kind, trip, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: tensor.clone())

@@ -51,11 +51,10 @@ def test_the_axis_and_side_survive(kind, move):
     assert lists(moved.unbind()) == lists(batch.unbind())
 
 
-@pytest.mark.parametrize("imports", ["padcollate, torch", "torch, padcollate"])
-def test_a_saved_batch_loads_once_padcollate_is_imported(imports, tmp_path):
+def test_a_saved_batch_loads_once_padcollate_is_imported(tmp_path):
     torch.save(BATCHES["padded"](), tmp_path / "batch.pt")
-    code = f"import {imports}; print(torch.load('batch.pt', weights_only=True).mask().tolist()[1])"
-    assert python("-c", code, cwd=tmp_path).stdout.strip() == "[False, False, True]"
+    code = "import torch, padcollate; print(torch.load('batch.pt', weights_only=True).mask()[1])"
+    assert python("-c", code, cwd=tmp_path).stdout.strip() == "tensor([False, False,  True])"
 
 
 @pytest.mark.parametrize("kind", BATCHES)

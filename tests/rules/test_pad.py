@@ -149,4 +149,7 @@ def test_the_default_ladder_has_few_shapes_and_adds_under_half():
 def test_large_samples_are_padded_whatever_their_memory_layout(side, value, view):
     samples = [view(torch.randn(size, 40)) for size in (900, 1, 2000, 0)]
     data = pc.Pad(dim=0, side=side, value=value)(samples).data
-    assert data.tolist() == padded(samples, [0], value, side == "left")
+    longest = max(map(len, samples))
+    for row, sample in zip(data, samples, strict=True):
+        parts = [sample, torch.full((longest - len(sample), 40), float(value))]
+        assert torch.equal(row, torch.cat(parts[::-1] if side == "left" else parts))

@@ -6,7 +6,7 @@ from typing import Any
 
 from padcollate.collate.registry import register
 from padcollate.collate.rules.base import Rule, code_by_name
-from padcollate.errors import CollateError, Explanation, NamedSample
+from padcollate.errors import CollateError, Explanation
 from padcollate.fields.column import Column
 from padcollate.fields.field import Field
 from padcollate.structure.containers import container_of
@@ -64,10 +64,7 @@ class FunctionRule(Rule):
         the batch's samples, and its fixes are not for the user's `Collate`.
         """
         inner = Explanation.of(error)
-        lines = [
-            f"its value {line.position}{line.details}" if isinstance(line, NamedSample) else line
-            for line in inner.samples
-        ]
+        lines = [line.replace("batch position", "its value", 1) for line in inner.samples]
         lines += [line for line in inner.advice if isinstance(line, str)]
         return column.make_error(
             type(error), f"the function {self!r} failed: {inner.headline}", lines

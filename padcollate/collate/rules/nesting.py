@@ -209,7 +209,11 @@ def _risk_with_nothing(rule: NestingRule, tree: Column) -> str | None:
                 f"fails or has another structure when {column.rule!r} gets an empty list. Handle "
                 "that list, or use a rule with shape and dtype"
             )
-    # Only dicts and tuples can be rebuilt from the fields' names.
+    return _risk_of_another_container(tree)
+
+
+def _risk_of_another_container(tree: Column) -> str | None:
+    """Only dicts and tuples can be rebuilt from the fields' names."""
     for path, values in tree.context.values.items():
         model, is_container = values[0], path not in tree.context.rules
         if is_container and not _gives_dict(model) and type(model) not in (tuple, list):

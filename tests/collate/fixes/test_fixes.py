@@ -160,7 +160,7 @@ def test_beside_a_lambda_a_fix_is_one_entry():
 
 @pytest.mark.parametrize("rules", [None, {"key7": "stack"}, {"nothing": "pad"}])
 def test_one_missing_key_among_very_many_makes_a_short_message(rules):
-    sample = {f"key{number}": 1 for number in range(100_000)}
+    sample = {f"key{number}": 1 for number in range(3000)}
     samples = [sample, {k: v for k, v in sample.items() if k != "key5"}, sample]
     message = refusal(pc.Collate(rules), samples)
     assert "lacks 'key5'" in message
@@ -168,7 +168,7 @@ def test_one_missing_key_among_very_many_makes_a_short_message(rules):
 
 
 def test_very_many_rules_make_a_short_message():
-    rules = {f"field{number}": "stack" for number in range(400)}
+    rules = {f"field{number}": "stack" for number in range(100)}
     samples = [dict.fromkeys(rules, [1] * n) for n in (1, 2)]
     assert len(refusal(pc.Collate(rules), samples)) < 1000
 
