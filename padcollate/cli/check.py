@@ -22,8 +22,8 @@ from padcollate._util.checks import require
 from padcollate.audio.corpora.files import UncheckedFiles
 from padcollate.audio.corpora.options import ManifestOptions
 from padcollate.audio.reading.damage import Unreadable
-from padcollate.audio.reading.decode import Samples
 from padcollate.audio.reading.limits import AudioLimits
+from padcollate.audio.reading.segments import Samples
 from padcollate.check import check_dataset
 from padcollate.check.scan import is_dataset
 from padcollate.errors import AudioError, CollateError, Explanation, Offer

@@ -14,7 +14,7 @@ from padcollate._util.checks import checking_dataset
 from padcollate._util.progress import track
 from padcollate.audio.corpora.listing import NAMED, File, Listing, shown_path
 from padcollate.audio.corpora.options import offer
-from padcollate.audio.reading import decode
+from padcollate.audio.reading import byte_source, decode
 from padcollate.audio.reading.damage import Unreadable
 from padcollate.audio.reading.limits import AudioLimits, check_format
 from padcollate.audio.reading.segments import Info, Request, Samples, Window
@@ -62,7 +62,7 @@ class ClipReader:
         unreadable = {}
         # Segments are always measured, since that is what shows a wrong unit.
         trusts = self.rate and not skips and listing.trusts_durations and not listing.has_segments
-        check_exists: Any = functools.lru_cache(maxsize=1)(decode.check_exists)
+        check_exists: Any = functools.lru_cache(maxsize=1)(byte_source.check_exists)
         for row in track(range(len(listing)), "Reading audio headers", len(listing), show=progress):
             try:
                 # A clip's files must be seen to match, which reading it at another rate would hide.

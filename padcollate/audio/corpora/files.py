@@ -21,10 +21,10 @@ from padcollate.audio.corpora.sources import list_clips
 from padcollate.audio.corpora.views import Crop, Views, chosen_indices
 from padcollate.audio.features.waveform import expected_rate
 from padcollate.audio.rates import clip_being_read, note_rate, note_rates
-from padcollate.audio.reading import decode
+from padcollate.audio.reading.byte_source import FilePath
 from padcollate.audio.reading.damage import Unreadable
 from padcollate.audio.reading.limits import AudioLimits, check_limits
-from padcollate.audio.reading.segments import Window
+from padcollate.audio.reading.segments import Samples, Window
 from padcollate.errors import AudioError, Explanation
 from padcollate.fields import dtypes
 from padcollate.loading.measuring import check_one_rate
@@ -125,7 +125,7 @@ class AudioFiles(Dataset[dict[str, Any]]):
 
     def __init__(
         self,
-        source: decode.FilePath | Iterable[Any],
+        source: FilePath | Iterable[Any],
         *,
         root: Root = None,
         path: str | Sequence[str] | None = None,
@@ -321,7 +321,7 @@ class AudioFiles(Dataset[dict[str, Any]]):
         finally:
             clip_being_read.reset(token)
 
-    def _item(self, samples: decode.Samples, labels: dict[str, Any], row: int) -> Any:
+    def _item(self, samples: Samples, labels: dict[str, Any], row: int) -> Any:
         """What the user's functions make of a clip."""
         audio = torch.from_numpy(samples[0] if self._reader.mono else samples)
         item = {"audio": self._transformed(audio), **labels}
@@ -356,7 +356,7 @@ class AudioFiles(Dataset[dict[str, Any]]):
             )
         return result
 
-    def _read(self, index: int, row: int) -> tuple[decode.Samples, dict[str, Any]]:
+    def _read(self, index: int, row: int) -> tuple[Samples, dict[str, Any]]:
         """An item's samples and other fields."""
         reader, views, crop = self._reader, self._views, self._crop
         whole = views.window(index)
@@ -443,7 +443,7 @@ class UncheckedFiles(AudioFiles):
 
     def __init__(
         self,
-        source: decode.FilePath,
+        source: FilePath,
         options: ManifestOptions,
         *,
         sample_rate: int | None,
@@ -458,7 +458,7 @@ class UncheckedFiles(AudioFiles):
         self._reader = ClipReader(self._listing, sample_rate, mono, dtype, limits)
         self._views = Views(np.arange(len(self._listing)), self._reader.lengths())
 
-    def _read(self, index: int, row: int) -> tuple[decode.Samples, dict[str, Any]]:
+    def _read(self, index: int, row: int) -> tuple[Samples, dict[str, Any]]:
         if self._listing.has_segments or len(self._listing.files(row)) > 1:
             self._reader.measure(row)
         return super()._read(index, row)

@@ -10,14 +10,15 @@ from typing import Any, BinaryIO, TypeVar
 
 from padcollate._util.formatting import printable, shortened
 from padcollate.audio.reading.damage import Unreadable
-from padcollate.audio.reading.limits import AudioLimits, check_stream_size
+from padcollate.audio.reading.limits import AudioLimits
 
 FilePath = str | bytes | os.PathLike[Any]
 T = TypeVar("T")
 
+_PATHS = (str, bytes, os.PathLike)
 _CHUNK = 2**20
-_SPOOLED_IN_MEMORY = 4 * 2**20
-_LONGEST_NAME = 500
+_IN_MEMORY = 4 * 2**20
+_TAG_BYTES = 2**24
 _DECOMPRESSORS = ("gzip", "bz2", "lzma", "zipfile", "compression")
 # Results are remembered for files of at least this many bytes, and for this many files.
 _REMEMBERED_SIZE = 2**18
@@ -100,8 +101,8 @@ class ByteSource:
             return self._position
         return int(self._file.tell())
 
-    def remembered(self, inspect: Callable[["ByteSource"], T]) -> T:
-        """`inspect(self)`, computed once for each read, or once for a large unchanged file.
+    def remembered(self, inspect: Callable[..., T], *arguments: Any) -> T:
+        """`inspect(self, ...)`, computed once for each read, or for a large unchanged file.
 
         Otherwise every segment of a long recording would pay for a pass over the whole of it.
         """
@@ -114,33 +115,38 @@ class ByteSource:
             results = self._results = _remembered.setdefault(key, results)
         result: T | None = results.get(inspect)
         if result is None:
-            result = inspect(self)
+            result = inspect(self, *arguments)
             if not self.failures:
                 results[inspect] = result
         return result
 
 
 class Spliced(ByteSource):
-    """A file made of pieces, each of which is new bytes or a range of another file's bytes."""
+    """A file made of ranges of another file's bytes."""
 
-    def __init__(self, source: ByteSource, pieces: Sequence[bytes | range]) -> None:
+    def __init__(self, source: ByteSource, pieces: Sequence[range]) -> None:
         super().__init__(source, 0, sum(map(len, pieces)))
-        self.warnings, self.failures, self._pieces = source.warnings, source.failures, pieces
+        self.failures = source.failures
+        self._pieces = pieces
 
     def read_at(self, position: int, count: int) -> bytes:
         data = b""
         for piece in self._pieces:
             part = piece[position : position + count - len(data)]
-            if isinstance(part, range):
-                part = self._file.read_at(part.start, len(part))
-            data += part
+            data += self._file.read_at(part.start, len(part))
             position = max(0, position - len(piece))
         return data
 
 
 @contextlib.contextmanager
 def opened(file: FilePath | BinaryIO, limits: AudioLimits) -> Iterator[ByteSource]:
-    with _from_path(file) if is_path(file) else _from_object(file, limits) as source:
+    """The bytes of a path's file, or those of a file object from its position on."""
+    with contextlib.ExitStack() as stack:
+        source = (
+            _from_path(file, stack)
+            if isinstance(file, _PATHS)
+            else _from_object(file, limits, stack)
+        )
         try:
             yield source
         except Exception:
@@ -151,18 +157,17 @@ def opened(file: FilePath | BinaryIO, limits: AudioLimits) -> Iterator[ByteSourc
             raise _failed(source.failures[0]) from source.failures[0]
 
 
-def is_path(file: Any) -> bool:
-    return isinstance(file, str | bytes | os.PathLike)
-
-
 def describe(file: Any) -> str:
     """What a message calls this file."""
     if _is_content(file):
         return f"these {len(file):,} bytes"
-    name = file if is_path(file) else getattr(file, "name", None)
-    if not is_path(name):
-        return f"this {type(file).__name__}"
-    return printable(shortened(os.fsdecode(name), _LONGEST_NAME))  # type: ignore[arg-type]
+    name = file if isinstance(file, _PATHS) else getattr(file, "name", None)
+    shown = f"this {type(file).__name__}"
+    if isinstance(name, _PATHS):
+        shown = printable(shortened(os.fsdecode(name), 500))
+    if not getattr(file, "closed", False) and (start := _position(file)):
+        shown += f" from byte {start:,} on (call seek(0) to read all of it)"
+    return shown
 
 
 def check_exists(path: FilePath) -> os.stat_result:
@@ -191,49 +196,50 @@ def _is_content(file: Any) -> bool:
     return isinstance(file, bytes) and (len(file) > 4096 or b"\0" in file)
 
 
-@contextlib.contextmanager
-def _from_path(path: Any) -> Iterator[ByteSource]:
+def _from_path(path: Any, stack: contextlib.ExitStack) -> ByteSource:
     found = check_exists(path)
     # The decoders never get the name, since they mangle some names and take others for URLs.
     try:
-        file = io.FileIO(path)
+        source = ByteSource(stack.enter_context(io.FileIO(path)), 0, found.st_size)
     except OSError as error:
         raise _cannot_open(error) from None
-    with file:
-        source = ByteSource(file, 0, found.st_size)
-        times = found.st_mtime_ns, found.st_ctime_ns
-        source.identity = found.st_dev, found.st_ino, found.st_size, *times
-        yield source
+    times = found.st_mtime_ns, found.st_ctime_ns
+    source.identity = found.st_dev, found.st_ino, found.st_size, *times
+    return source
 
 
-@contextlib.contextmanager
-def _from_object(file: Any, limits: AudioLimits) -> Iterator[ByteSource]:
-    _check_binary(file)
+def _from_object(file: Any, limits: AudioLimits, stack: contextlib.ExitStack) -> ByteSource:
+    if isinstance(file, io.TextIOBase) or not hasattr(file, "read"):
+        raise TypeError(
+            'Expected a path or a binary file object, such as open(path, "rb") or '
+            f"io.BytesIO(data), not a {type(file).__name__}."
+        )
+    if getattr(file, "closed", False):
+        raise Unreadable("it is closed. Read it inside the with block that opens it")
+    start = _position(file)
     try:
-        start = file.tell() if file.seekable() else None
-    except (AttributeError, OSError):  # a member of a streamed tar archive raises the first
-        start = None
-    try:
-        with contextlib.ExitStack() as stack:
-            if start is None or _decompresses(file):
-                copy = stack.enter_context(tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY))
-                source = ByteSource(copy, 0, _copy(file, copy, limits))
-            else:
-                source = ByteSource(file, start, _end(file) - start)
-            if source.size <= 0:
-                raise Unreadable(
-                    "it is empty (0 bytes), or it has been read already. Open it again"
-                )
-            yield source
-    except Unreadable as cause:
-        if not start:
-            raise
-        hint = f"Reading began at its position, byte {start:,}: call seek(0) to read all of it"
-        raise Unreadable(f"{cause}. {hint}") from cause.__cause__
-    finally:
         if start is not None:
-            with contextlib.suppress(OSError):
-                file.seek(start)
+            stack.callback(file.seek, start)
+        if start is None or _decompresses(file):
+            copy = stack.enter_context(tempfile.SpooledTemporaryFile(_IN_MEMORY))  # noqa: SIM115
+            source = ByteSource(copy, 0, _copy(file, copy, limits))
+        else:
+            file.seek(0, os.SEEK_END)
+            source = ByteSource(file, start, file.tell() - start)
+    except (OSError, EOFError) as error:
+        raise _failed(error) from error
+    if source.size <= 0:
+        raise Unreadable("it is empty (0 bytes), or it has been read already. Open it again")
+    return source
+
+
+def _position(file: Any) -> int | None:
+    """None if it cannot seek."""
+    # A member of a streamed tar archive raises AttributeError.
+    with contextlib.suppress(AttributeError, OSError):
+        if file.seekable():
+            return int(file.tell())
+    return None
 
 
 def _decompresses(file: Any) -> bool:
@@ -243,35 +249,17 @@ def _decompresses(file: Any) -> bool:
     return any(type(layer).__module__.partition(".")[0] in _DECOMPRESSORS for layer in layers)
 
 
-def _end(file: Any) -> int:
-    try:
-        file.seek(0, os.SEEK_END)
-        return int(file.tell())
-    except (OSError, EOFError) as error:
-        raise _failed(error) from error
-
-
-def _check_binary(file: Any) -> None:
-    if isinstance(file, bytearray | memoryview):
-        raise TypeError("To read a file's content from memory, pass io.BytesIO(data).")
-    if isinstance(file, io.TextIOBase):
-        raise TypeError('This file is open as text. Open it with open(path, "rb").')
-    if not hasattr(file, "read"):
-        raise TypeError(f"Expected a path or a binary file object, not {type(file).__name__}.")
-    if getattr(file, "closed", False):
-        raise Unreadable("it is closed. Read it inside the with block that opens it")
-
-
 def _copy(stream: Any, copy: Any, limits: AudioLimits) -> int:
-    size = 0
-    try:
-        while chunk := stream.read(_CHUNK):
-            size += len(chunk)
-            check_stream_size(limits, size)
-            copy.write(chunk)
-    except (OSError, EOFError) as error:
-        raise _failed(error) from error
-    return size
+    # A stream may never end. Its samples take at most 8 bytes each.
+    most = 2 * limits.max_decoded_bytes + _TAG_BYTES
+    while chunk := stream.read(_CHUNK):
+        copy.write(chunk)
+        if copy.tell() > most:
+            raise Unreadable(
+                f"it cannot seek, and holds over {most:,} bytes, which is more than "
+                f"max_decoded_bytes={limits.max_decoded_bytes:_} allows. Save it to a file first"
+            )
+    return int(copy.tell())
 
 
 def _failed(error: BaseException) -> BaseException:

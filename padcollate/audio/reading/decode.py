@@ -10,16 +10,10 @@ import torch
 from padcollate._util.checks import check_int, check_positive, checking_dataset
 from padcollate.audio.rates import note_rate
 from padcollate.audio.reading import ffmpeg, formats, libsndfile
-from padcollate.audio.reading.byte_source import ByteSource, describe, opened
-from padcollate.audio.reading.byte_source import FilePath as FilePath
-from padcollate.audio.reading.byte_source import check_exists as check_exists
-from padcollate.audio.reading.damage import Unreadable as Unreadable
-from padcollate.audio.reading.formats import Pcm16
+from padcollate.audio.reading.byte_source import ByteSource, FilePath, describe, opened
+from padcollate.audio.reading.damage import Unreadable
 from padcollate.audio.reading.limits import DEFAULT_LIMITS, AudioLimits, check_limits
-from padcollate.audio.reading.segments import Decoded, Request, Run
-from padcollate.audio.reading.segments import Info as Info
-from padcollate.audio.reading.segments import Samples as Samples
-from padcollate.audio.reading.segments import resampled_length as resampled_length
+from padcollate.audio.reading.segments import Info, Request, Samples, resampled_length
 from padcollate.errors import AudioError
 
 _AS_IT_IS = Request(DEFAULT_LIMITS)
@@ -63,7 +57,7 @@ def load(
         - A file that was cut, joined or rewrapped without re-encoding gives the audio that it
           holds, whatever length its header states.
         - A recording with gaps in its timestamps gives its samples end to end, with no silence
-          added. Outside MP4, Matroska, WebM, Ogg and AVI, there is also a warning.
+          added. Outside MP4, Matroska, WebM, Ogg and AVI it is an error, as lost audio is.
         - Of several audio tracks, the one marked as the default is read, or else the first.
         - Surround sound in Ogg has the channel order of WAV and FLAC, as FFmpeg gives it.
           soundfile keeps Ogg's own order.
@@ -78,12 +72,11 @@ def load(
     offset = check_positive("offset", offset, or_zero=True)
     if duration is not None:
         duration = check_positive("duration", duration, or_zero=True)
+    request = Request(check_limits(limits), sample_rate, offset, duration)
     try:
-        samples, rate = read(
-            path, Request(check_limits(limits), sample_rate, offset, duration), mono
-        )
+        samples, rate = read(path, request, mono)
     except Unreadable as cause:
-        raise unreadable_file(path, cause) from cause.__cause__
+        raise _cannot_read(path, cause) from cause.__cause__
     waveform = torch.from_numpy(samples)
     note_rate(waveform, rate, samples.shape[1])
     return waveform, rate
@@ -98,88 +91,67 @@ def duration(path: FilePath | BinaryIO, *, limits: AudioLimits | None = None) ->
     try:
         info = probe(path, Request(check_limits(limits)))
     except Unreadable as cause:
-        raise unreadable_file(path, cause) from cause.__cause__
+        raise _cannot_read(path, cause) from cause.__cause__
     return info.frames / info.rate
 
 
-def unreadable_file(path: FilePath | BinaryIO, cause: Unreadable) -> AudioError:
+def _cannot_read(path: FilePath | BinaryIO, cause: Unreadable) -> AudioError:
     return AudioError(f"Cannot read {describe(path)}: {cause}.")
 
 
 def read(path: FilePath | BinaryIO, request: Request, mono: bool) -> tuple[Samples, int]:
     """The samples and their rate: float32, or with `keep_int16` 16-bit ones that need no change."""
-    limits = request.limits
-    with opened(path, limits) as source:
-        route = formats.route(source, limits)
-        decoded = None
-        if isinstance(route, Pcm16):
-            decoded = _pcm16(source, route, request)
-        elif route != "ffmpeg":
-            decoded = libsndfile.read(source, route, request)
-        info, runs = decoded or ffmpeg.read(source, request)
-    _warn(path, source)
-    rate = request.sample_rate or info.rate
+    info, samples = _decode(path, request)
     given, output = request.rates(info.rate)
-    if len(runs) == 1 and runs[0].rate == info.rate and given == output:
-        return np.ascontiguousarray(_converted(runs[0].samples, mono, request.keep_int16)), rate
-    sped_up = [Run(_converted(run, mono), request.rates(own)[0]) for run, own in runs]
-    samples = _resampled(sped_up, output, resampled_length(info.frames, given, output))
-    wanted = request.wanted(info.rate)
-    _, _, lead = wanted.source(given, output)
-    return np.ascontiguousarray(samples[:, lead : lead + wanted.length]), rate
+    mixes = mono and len(samples) > 1
+    if samples.dtype.kind == "i" and (mixes or given != output or not request.keep_int16):
+        samples = samples.astype(np.float32, order="C")
+        samples *= 2.0**-15
+    if mixes:
+        samples = samples.mean(0, keepdims=True)
+    if given != output:
+        wanted = request.wanted(info.rate)
+        _, _, lead = wanted.source(given, output)
+        samples = _resampled(samples, given, output)[:, lead : lead + wanted.length]
+    return np.ascontiguousarray(samples), request.sample_rate or info.rate
 
 
 def probe(path: FilePath | BinaryIO, request: Request = _AS_IT_IS) -> Info:
     """The rate, channels and frames that `read` finds, before any resampling.
 
-    A file whose rate changes midway needs a `sample_rate`, and is counted at its first rate.
+    A file whose rate changes midway is counted at the request's `sample_rate`.
     """
+    return _decode(path, request._replace(only_measures=True))[0]
+
+
+def _decode(path: FilePath | BinaryIO, request: Request) -> tuple[Info, Samples]:
     with opened(path, request.limits) as source:
-        info = _header_info(source, request.limits) or ffmpeg.probe(source, request)
-    _warn(path, source)
-    return info
-
-
-def _header_info(source: ByteSource, limits: AudioLimits) -> Info | None:
-    route = formats.route(source, limits)
-    if isinstance(route, Pcm16):
-        return route.info
-    if route == "ffmpeg":
-        return None
-    return libsndfile.probe(source, route, limits)
-
-
-def _warn(path: FilePath | BinaryIO, source: ByteSource) -> None:
+        route = formats.route(source, request.limits)
+        if isinstance(route, formats.Pcm16):
+            found = route.info, _pcm16(source, route, request)
+        else:
+            found = libsndfile.read(source, route, request) or ffmpeg.read(source, request)
     for text in dict.fromkeys(source.warnings):
         if checking_dataset.get():
             raise Unreadable(text)
         warnings.warn(f"Read {describe(path)}, but {text}.", stacklevel=4)
+    return found
 
 
-def _pcm16(source: ByteSource, pcm: Pcm16, request: Request) -> Decoded:
-    rate, channels, _ = pcm.info
+def _pcm16(source: ByteSource, pcm: formats.Pcm16, request: Request) -> Samples:
+    channels = pcm.info.channels
     start, count = request.span(pcm.info)
     samples = np.empty((count, channels), "<i2")
-    source.fill(pcm.start + start * 2 * channels, samples.reshape(-1).view(np.uint8).data)
-    return Decoded(Info(rate, channels, count), [Run(samples.T, rate)])
+    if count:
+        source.fill(pcm.start + start * 2 * channels, samples.reshape(-1).view(np.uint8).data)
+    return samples.T
 
 
-def _converted(samples: Samples, mono: bool, keep_int16: bool = False) -> Samples:
-    mixes = mono and len(samples) > 1
-    if samples.dtype.kind == "i" and (mixes or not keep_int16):
-        samples = samples.astype(np.float32, order="C")
-        samples *= 2.0**-15
-    return samples.mean(0, keepdims=True) if mixes else samples
-
-
-def _resampled(runs: list[Run], rate: int, length: int) -> Samples:
+def _resampled(samples: Samples, rate: int, new_rate: int) -> Samples:
     # soxr may round a length the other way, and `AudioFiles.lengths` must be exact.
-    out = np.zeros((len(runs[0].samples), length), np.float32)
-    at = 0
-    for samples, own_rate in runs:
-        if own_rate != rate and samples.size and at < length:
-            samples = soxr.resample(samples.T, own_rate, rate).T
-        samples = samples[:, : length - at]
-        out[:, at : at + samples.shape[1]] = samples
-        at += samples.shape[1]
+    length = resampled_length(samples.shape[1], rate, new_rate)
+    out = np.zeros((len(samples), length), np.float32)
+    if length:
+        found = soxr.resample(samples.T, rate, new_rate).T[:, :length]
+        out[:, : found.shape[1]] = found
     return out

@@ -46,7 +46,7 @@ def route(source: ByteSource, limits: AudioLimits) -> Route:
     if start:
         head = source.read_at(start, HEAD)
     if head[:4] == b"fLaC":
-        return _flac_route(source, start)
+        return _flac_route(source)
     if len(head) > 1 and head[0] == 0xFF and head[1] >= 0xE0:
         return "mp3"
     _check_container(source, head)
@@ -114,9 +114,7 @@ def after_tags(source: ByteSource, at: int) -> int:
 def _wav_route(source: ByteSource, head: bytes, limits: AudioLimits) -> Route:
     at, form = 12, b""
     while True:
-        chunk = head[at : at + 24]
-        if len(chunk) < 24:
-            chunk = source.read_at(at, 24)
+        chunk = head[at : at + 24] if at + 24 <= HEAD else source.read_at(at, 24)
         if len(chunk) < 8:
             raise cut_short("it ends before its audio data starts")
         name, declared = struct.unpack_from("<4sI", chunk)
@@ -128,13 +126,6 @@ def _wav_route(source: ByteSource, head: bytes, limits: AudioLimits) -> Route:
         if name == b"fmt ":
             form = chunk[8:]
         at += declared + declared % 2
-    return _wav_data_route(source, form, at, declared, limits)
-
-
-def _wav_data_route(
-    source: ByteSource, form: bytes, at: int, declared: int, limits: AudioLimits
-) -> Route:
-    """`form` is the format chunk, and the data starts at `at`."""
     if len(form) < 16:
         return "libsndfile"
     tag, channels, rate, _, block, bits = struct.unpack("<HHIIHH", form)
@@ -210,11 +201,9 @@ def _is_metadata(data: bytes, room: int) -> bool:
 # FLAC
 
 
-def _flac_route(source: ByteSource, start: int) -> Route:
-    at = flac_start(source)
-    first_frame = source.read_at(at, 5)
-    declared = int.from_bytes(source.read_at(start + 21, 5), "big") % 2**36
-    if len(first_frame) < 5 and (declared or at != source.size):
+def _flac_route(source: ByteSource) -> Route:
+    first_frame = source.read_at(flac_start(source), 5)
+    if len(first_frame) < 5:
         raise cut_short("it ends before its audio data starts")
     # A piece that was copied out of a longer file keeps its frames' numbers, which misleads a seek.
     if first_frame[4:] != b"\0":

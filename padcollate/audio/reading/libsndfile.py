@@ -1,12 +1,9 @@
-"""Decode with libsndfile, where the data bears out the header.
-
-`probe` and `read` return None for a file that FFmpeg must decide about.
-"""
+"""Decode with libsndfile, where the data bears out the header."""
 
 import contextlib
 import io
 import re
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import soundfile
@@ -15,10 +12,10 @@ from padcollate.audio.reading import formats
 from padcollate.audio.reading.byte_source import ByteSource, Spliced
 from padcollate.audio.reading.damage import cut_short
 from padcollate.audio.reading.formats import Route
-from padcollate.audio.reading.limits import AudioLimits, check_format
+from padcollate.audio.reading.limits import check_format
 from padcollate.audio.reading.mp3 import mp3_between, mp3_index
 from padcollate.audio.reading.ogg import OggIndex
-from padcollate.audio.reading.segments import Decoded, Info, Request, Run, Samples
+from padcollate.audio.reading.segments import Info, Request, Samples
 
 _UNKNOWN_FRAMES = 2**62
 _BLOCK_SAMPLES = 2**16
@@ -53,66 +50,55 @@ class _Sound(soundfile.SoundFile):  # type: ignore[misc]
         return False
 
 
-def probe(source: ByteSource, route: Route, limits: AudioLimits) -> Info | None:
-    if route == "flac":
-        if info := source.remembered(_whole_flac):
-            check_format(limits, info.rate, info.channels)
-        return info or None
-    with contextlib.suppress(*_FAILURES), _checked(source, route, limits) as sound:
-        return Info(sound.samplerate, sound.channels, sound.frames)
-    return None
-
-
-def read(source: ByteSource, route: Route, request: Request) -> Decoded | None:
-    is_whole = request.is_whole
-    with (
-        contextlib.suppress(*_FAILURES),
-        _checked(source, route, request.limits, is_whole) as sound,
-    ):
+def read(source: ByteSource, route: Route, request: Request) -> tuple[Info, Samples] | None:
+    """The file's size and the frames that the request needs, or None if FFmpeg must decide."""
+    if not _suits(source, route):
+        return None
+    with contextlib.suppress(*_FAILURES), contextlib.ExitStack() as stack:
+        sound = stack.enter_context(_Sound(source))
+        check_format(request.limits, sound.samplerate, sound.channels)
+        _check_length(source, route, sound)
+        if route == "libsndfile" and (raw := _unclosed(source, sound)) is not None:
+            sound = stack.enter_context(raw)
         info = Info(sound.samplerate, sound.channels, sound.frames)
-        if route == "flac" and is_whole and info.frames * info.channels > _UNCHECKED_SAMPLES:
-            sound.seek(info.frames - 1)  # fails if the end is missing
-            sound.seek(0)
+        if route == "flac":
+            return info, _flac_samples(source, sound, info, request)
         start, count = request.span(info)
         if start and count and sound.subtype not in _SAMPLE_BYTES:
             samples = _compressed_segment(source, route, sound, start, count)
         else:
-            if start and count:
-                sound.seek(start)
-            samples = _take(sound, count, request.keep_int16 and sound.subtype == "PCM_16")
-        if route == "flac" and is_whole and _has_more_flac_frames(source):
-            return None
+            samples = _seek_and_take(sound, info, request)
         if route == "ogg" and (order := source.remembered(OggIndex).channel_order):
             samples = samples[list(order)]
-        return Decoded(info._replace(frames=count), [Run(samples, info.rate)])
+        return info, samples
     return None
 
 
-def _checked(source: ByteSource, route: Route, limits: AudioLimits, is_whole: bool = False) -> Any:
-    """The open file, once its length is known to be right. A whole read is its own check."""
-    if route == "mp3" and not source.remembered(mp3_index).samples:
+def _suits(source: ByteSource, route: Route) -> bool:
+    """Whether libsndfile can know the file's length. If not, it would guess and stop there."""
+    if route == "mp3":
+        return source.remembered(mp3_index).samples > 0
+    if route != "ogg":
+        return route != "ffmpeg"
+    index = source.remembered(OggIndex)
+    if not index.is_finished:
+        source.warnings.append(
+            "it may be cut short, since its last Ogg page is not marked as the end. Copy or "
+            "download it again, unless it is a recording that was never closed"
+        )
+    return index.is_plain
+
+
+def _check_length(source: ByteSource, route: Route, sound: Any) -> None:
+    if sound.frames >= _UNKNOWN_FRAMES:
         raise _Disagreement
-    if route == "flac" and not is_whole and not source.remembered(_whole_flac):
-        raise _Disagreement
-    if route == "ogg":
-        _check_ogg(source, is_whole)
-    with contextlib.ExitStack() as on_failure:
-        sound = on_failure.enter_context(_Sound(source))
-        check_format(limits, sound.samplerate, sound.channels)
-        if sound.frames >= _UNKNOWN_FRAMES:
+    for declared, present in _SHORTFALL.findall(sound.extra_info):
+        if int(present) + 1 < int(declared) and not formats.is_placeholder(int(declared)):
+            raise cut_short(f"its header promises {declared} bytes, and {present} follow")
+    if route == "mp3":  # libsndfile does not accept every Xing header
+        trimmed = source.remembered(mp3_index).samples - sound.frames
+        if not 0 <= trimmed <= _MOST_TRIMMED:
             raise _Disagreement
-        for declared, present in _SHORTFALL.findall(sound.extra_info):
-            if int(present) + 1 < int(declared) and not formats.is_placeholder(int(declared)):
-                raise cut_short(f"its header promises {declared} bytes, and {present} follow")
-        if route == "mp3":
-            # If libsndfile does not accept the Xing header, it guesses a length, and stops there.
-            trimmed = source.remembered(mp3_index).samples - sound.frames
-            if not 0 <= trimmed <= _MOST_TRIMMED:
-                raise _Disagreement
-        if route == "libsndfile" and (raw := _unclosed(source, sound)) is not None:
-            return raw
-        on_failure.pop_all()
-        return sound
 
 
 def _unclosed(source: ByteSource, sound: Any) -> Any:
@@ -133,39 +119,21 @@ def _unclosed(source: ByteSource, sound: Any) -> Any:
     return _Sound(audio, format="RAW", endian=endian, **layout)
 
 
-def _check_ogg(source: ByteSource, is_whole: bool) -> None:
-    index = source.remembered(OggIndex)
-    if not index.is_finished:
-        source.warnings.append(
-            "it may be cut short, since its last Ogg page is not marked as the end. Copy or "
-            "download it again, unless it is a recording that was never closed"
-        )
-    if not index.rate:
-        raise _Disagreement
-    if index.timestamps_agree:
-        return
-    with _Sound(source) as sound:
-        # The encoder's delay and the last packet's padding are in the packets, but not the length.
-        if abs(sound.frames / sound.samplerate - index.frames / index.rate) >= 0.1:
+def _flac_samples(source: ByteSource, sound: Any, info: Info, request: Request) -> Samples:
+    """A short file that is read whole is its own check. Any other has its end looked at first."""
+    if request.is_whole and info.frames * info.channels <= _UNCHECKED_SAMPLES:
+        samples = _seek_and_take(sound, info, request)
+        if _has_more_flac_frames(source):
             raise _Disagreement
-    if not is_whole and not source.remembered(_decodes_to_its_length):
+        return samples
+    if not source.remembered(_ends_as_stated, sound):
         raise _Disagreement
+    return _seek_and_take(sound, info, request)
 
 
-def _decodes_to_its_length(source: ByteSource) -> bool:
-    with contextlib.suppress(*_FAILURES), _Sound(source) as sound:
-        _discard(sound, sound.frames)
-        return True
-    return False
-
-
-def _whole_flac(source: ByteSource) -> Info | Literal[False]:
-    """What its header says, if it has just that many frames."""
-    with contextlib.suppress(*_FAILURES), _Sound(source) as sound:
-        sound.seek(min(sound.frames, _UNKNOWN_FRAMES) - 1)  # fails if the end is missing
-        if sound.frames < _UNKNOWN_FRAMES and not _has_more_flac_frames(source):
-            return Info(sound.samplerate, sound.channels, sound.frames)
-    return False
+def _ends_as_stated(source: ByteSource, sound: Any) -> bool:
+    sound.seek(sound.frames - 1)  # fails if the end is missing
+    return not _has_more_flac_frames(source)
 
 
 def _has_more_flac_frames(source: ByteSource) -> bool:
@@ -213,10 +181,10 @@ def _ogg_segment(index: OggIndex, sound: Any, start: int, count: int) -> Samples
         return _take(sound, frames)
 
     # In a stream that starts late, a seek drops more of the encoder's delay than a whole read does.
-    scale, lead = index.rate // sound.samplerate, sound.samplerate
+    scale = index.rate // sound.samplerate
     overshoot = min(index.start, index.delay) // scale
-    can_seek = index.timestamps_agree and not index.start % scale
-    while can_seek and lead + overshoot < start:
+    lead = sound.samplerate
+    while not index.start % scale and lead + overshoot < start:
         if sound.subtype == "VORBIS":
             return decoded(lead, count)
         nearer, farther = decoded(lead // 2, min(count, sound.samplerate)), decoded(lead, count)
@@ -225,6 +193,16 @@ def _ogg_segment(index: OggIndex, sound: Any, start: int, count: int) -> Samples
             return farther
         lead *= 4
     raise _Disagreement
+
+
+def _seek_and_take(sound: Any, info: Info, request: Request) -> Samples:
+    start, count = request.span(info)
+    if not count:
+        return np.empty((info.channels, 0), np.float32)
+    # A check of a FLAC file's end has left it there.
+    if start or (sound.format == "FLAC" and sound.tell()):
+        sound.seek(start)
+    return _take(sound, count, request.keep_int16 and sound.subtype == "PCM_16")
 
 
 def _discard(sound: Any, count: int) -> None:

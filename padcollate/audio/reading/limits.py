@@ -7,8 +7,6 @@ from typing import Any
 from padcollate._util.checks import check_int
 from padcollate.audio.reading.damage import Unreadable, damaged
 
-_TAG_BYTES = 2**24
-
 
 @dataclass(frozen=True, kw_only=True)
 class AudioLimits:
@@ -87,16 +85,6 @@ def check_size(limits: AudioLimits, size: int) -> None:
             f"it would decode to {size:,} bytes, over the limit of {limits.max_decoded_bytes:,}. "
             "If it is not that long, its header is damaged. Otherwise read it in segments, or pass",
             _changed(limits, {"max_decoded_bytes": enough}),
-        )
-
-
-def check_stream_size(limits: AudioLimits, size: int) -> None:
-    """Stop copying a stream that may never end. Samples take at most 8 bytes, plus the tags."""
-    most = 2 * limits.max_decoded_bytes + _TAG_BYTES
-    if size > most:
-        raise Unreadable(
-            f"it cannot seek, and holds over {most:,} bytes, which is more than "
-            f"max_decoded_bytes={limits.max_decoded_bytes:_} allows. Save it to a file first"
         )
 
 

@@ -40,39 +40,35 @@ class _Page(NamedTuple):
 class OggIndex:
     """An Ogg file's pages, checked, with the samples in their packets counted and not decoded.
 
-    Frames count at `rate`, which for Opus is always 48 kHz. `rate` is 0 unless the file is one
-    stream of Vorbis or Opus.
+    It `is_plain` if it is one stream of Vorbis or Opus, whose timestamps agree with that count.
+    Frames count at `rate`, which for Opus is always 48 kHz.
     """
 
     def __init__(self, source: ByteSource) -> None:
         self.rate = self.frames = self.delay = 0
         self.start = 0  # the timestamp of the first sample
-        self.timestamps_agree = True
+        self.is_plain = True
         self.channel_order: tuple[int, ...] | None = None
         self._blocks: tuple[int, ...] = ()  # Vorbis's two block sizes
         self._headers_left = self._previous_block = 0
         self._unfinished: int | None = None  # the samples of a packet that the next page finishes
         last_pages: dict[int, _Page] = {}
-        gap = None
         for page in _pages(source):
             last = last_pages.get(page.serial)
             if not last_pages:
                 self._read_header(page.body)
             elif last is None or page.flags & _FIRST:
                 self.rate = 0
-            else:
-                # A recording of a broadcast skips from the headers to where it joined.
-                if last.timestamp > 0 and page.number != last.number + 1:
-                    gap = gap or page.position
-                if self.rate:
-                    self._add(page)
+            # A recording of a broadcast skips from the headers to where it joined.
+            elif last.timestamp > 0 and page.number != last.number + 1:
+                raise damaged(f"an Ogg page is missing at byte {page.position:,}")
+            elif self.rate:
+                self._add(page)
             last_pages[page.serial] = page
-        if gap and not (self.rate and self.timestamps_agree):
-            raise damaged(f"an Ogg page is missing at byte {gap:,}")
         # A stream that starts late is an excerpt, such as a segment that FFmpeg split off, and
         # those have no mark at their end.
         self.is_finished = self.start > 0 or all(p.flags & _LAST for p in last_pages.values())
-        self.timestamps_agree &= self.start >= 0
+        self.is_plain &= self.rate > 0 and self.start >= 0
 
     def _read_header(self, body: bytes) -> None:
         if body.startswith(b"OpusHead") and len(body) >= 19:
@@ -99,7 +95,7 @@ class OggIndex:
         padding = 0
         if page.flags & _LAST:  # its timestamp is early by the padding that fills its last packet
             padding = counts[-1] + self.rate // 100
-        self.timestamps_agree &= 0 <= self.start - ahead <= padding
+        self.is_plain &= 0 <= self.start - ahead <= padding
 
     def _packet_samples(self, page: _Page) -> list[int]:
         """The samples of each packet that ends on this page."""
@@ -108,7 +104,7 @@ class OggIndex:
         if page.flags & _CONTINUED:
             samples = self._unfinished or 0
             if self._unfinished is None:
-                self.timestamps_agree = False
+                self.is_plain = False
         for size in page.sizes:
             if samples is None and size and blocks:
                 # Encoders use mode 0 for short blocks and 1 for long. If one does not, the

@@ -1,7 +1,6 @@
 """Which frames of a recording are wanted, and what reading them gives."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -20,20 +19,6 @@ class Info(NamedTuple):
     rate: int
     channels: int
     frames: int
-
-
-class Run(NamedTuple):
-    """Samples at one rate. A file has several runs only if its rate changes midway."""
-
-    samples: Samples
-    rate: int
-
-
-class Decoded(NamedTuple):
-    """A segment's runs. `info` counts its frames at the rate with which the file starts."""
-
-    info: Info
-    runs: Sequence[Run]
 
 
 class Window(NamedTuple):
@@ -55,7 +40,7 @@ class Window(NamedTuple):
         return periods * (rate // common), count, lead
 
 
-_EVERYTHING = Window(0, 2**63)
+_NEVER = 2**63
 
 
 class Request(NamedTuple):
@@ -72,10 +57,16 @@ class Request(NamedTuple):
     window: Window | None = None
     # As a numerator and a denominator.
     speed: tuple[int, int] = (1, 1)
+    # Whether only the file's `Info` is wanted, and none of its samples.
+    only_measures: bool = False
+
+    @property
+    def has_end(self) -> bool:
+        return self.duration is not None or self.window is not None
 
     @property
     def is_whole(self) -> bool:
-        return not self.offset and self.duration is None and self.window is None
+        return not (self.offset or self.has_end or self.only_measures)
 
     def rates(self, rate: int) -> tuple[int, int]:
         """The two rates between which a file at `rate` is resampled."""
@@ -84,31 +75,40 @@ class Request(NamedTuple):
     def wanted(self, rate: int) -> Window:
         """The output samples that are wanted, if the file is long enough."""
         if self.is_whole:
-            return _EVERYTHING
+            return Window(0, _NEVER)
         given, output = self.rates(rate)
         per_unit = output / given if self.in_frames else output / self.speed[0]
         start = _whole(self.offset * per_unit)
         if self.window is not None:
             return Window(start + self.window.start, self.window.length)
-        return Window(
-            start, _whole(math.inf if self.duration is None else self.duration * per_unit)
-        )
+        if self.duration is None:
+            return Window(start, _NEVER)
+        return Window(start, _whole(self.duration * per_unit))
 
     def length(self, info: Info) -> int:
         """How many output samples there are."""
         start, length = self.wanted(info.rate)
-        total = int(resampled_length(info.frames, *self.rates(info.rate)))
+        total = resampled_length(info.frames, *self.rates(info.rate))
         return max(0, min(length, total - start))
 
     def bounds(self, rate: int) -> tuple[int, int]:
         """The first frame to decode, and the most that are needed."""
+        if self.only_measures:
+            return _NEVER, 0
         return self.wanted(rate).source(*self.rates(rate))[:2]
 
     def span(self, info: Info) -> tuple[int, int]:
         """The first frame to decode and how many there are, once they fit the limits."""
+        if self.only_measures:
+            return 0, 0
         start, count = 0, info.frames
         if not self.is_whole:
-            self._check_offset(info)
+            seconds = self.offset / info.rate if self.in_frames else self.offset
+            if _whole(seconds * info.rate) > info.frames:
+                raise Unreadable(
+                    f"the offset, {seconds:.12g} s, is past its end at "
+                    f"{info.frames / info.rate:.3f} s. Give it in seconds"
+                )
             start, count = self.bounds(info.rate)
             start = min(start, info.frames)
             count = min(count, info.frames - start)
@@ -122,23 +122,12 @@ class Request(NamedTuple):
             return 4 * channels * frames
         # A segment counts only its own samples, and not the margin for resampling them.
         length = min(resampled_length(frames, given, output), self.wanted(rate).length)
-        return 4 * channels * int(max(length, resampled_length(length, output, given)))
-
-    def _check_offset(self, info: Info) -> None:
-        if self.in_frames and self.offset > info.frames:
-            raise Unreadable(
-                f"the offset, sample {self.offset:,.0f}, is past its end at sample {info.frames:,}"
-            )
-        if not self.in_frames and _whole(self.offset * info.rate) > info.frames:
-            raise Unreadable(
-                f"the offset, {self.offset:.12g} s, is past its end at "
-                f"{info.frames / info.rate:.3f} s. Give it in seconds"
-            )
+        return 4 * channels * max(length, resampled_length(length, output, given))
 
 
 def _whole(samples: float) -> int:
-    return round(min(samples, 2**63))
+    return round(min(samples, _NEVER))
 
 
-def resampled_length(frames: Any, rate: Any, new_rate: int) -> Any:
+def resampled_length(frames: int, rate: int, new_rate: int) -> int:
     return (2 * frames * new_rate + rate) // (2 * rate)

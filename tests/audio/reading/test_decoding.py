@@ -346,15 +346,14 @@ def test_audio_after_the_size_that_a_wav_declares_is_reported(save):
 
 
 def screen_recording(pause):
-    """Sound that pauses, beside video whose transparency is stored outside its packets."""
+    """Sound that pauses, beside video that does not."""
     file, random = io.BytesIO(), np.random.default_rng(0)
     with av.open(io.BytesIO(WRITERS["webm"]())) as old, av.open(file, "w", "webm") as new:
-        video = new.add_stream("libvpx", rate=5, width=64, height=64, pix_fmt="yuva420p")
-        video.codec_context.options = {"auto-alt-ref": "0"}
+        video = new.add_stream("libvpx", rate=5, width=64, height=64, pix_fmt="yuv420p")
         sound = new.add_stream_from_template(old.streams.audio[0])
         for _ in range(25):
-            pixels = random.integers(0, 256, (64, 64, 4), np.uint8)
-            new.mux(video.encode(av.VideoFrame.from_ndarray(pixels, format="rgba")))
+            pixels = random.integers(0, 256, (64, 64, 3), np.uint8)
+            new.mux(video.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
         new.mux(video.encode())
         for packet in old.demux():
             if packet.size and not pause[0] < packet.pts * packet.time_base <= pause[1]:

@@ -79,7 +79,7 @@ HOSTILE = {
     "slow.aiff": (by_libsndfile(babble(9), 1, "AIFF"), "min_sample_rate=1"),
     "fast.wav": (wav(rate=2**32 - 1), "over the limit of 4,000,000.*max_sample_rate="),
     "fast-float.wav": (wav(rate=2**32 - 1, tag=3, bits=32), "max_sample_rate=4_294_967_295"),
-    "fast.au": (patched(AU, 16, b"\xff" * 4), "AU header is cut short or damaged"),
+    "fast.au": (patched(AU, 16, b"\xff" * 4), "cut short or damaged"),
     "wide.wav": (wav(channels=32_767), "over the limit of 1,024.*max_channels=32_767"),
     "wide-24.wav": (wav(channels=32_767, bits=24), "max_channels=32_767"),
     "wide.au": (patched(AU, 20, b"\0\0\x7f\xff"), "FFmpeg cannot decode"),

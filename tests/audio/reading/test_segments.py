@@ -167,23 +167,22 @@ def test_the_scan_gives_the_shape_that_is_read_and_decoders_print_nothing(record
 def test_decoding_starts_near_the_segment(recording, name, monkeypatch):
     path, whole, rate = recording(name)
     start, discarded, added = whole.shape[1] - rate // 2, [0], []
-    discard, add = libsndfile._discard, ffmpeg._Pass._add
+    discard, add = libsndfile._discard, ffmpeg._Track._decode
 
     def counting_discard(sound, count):
         discarded.append(count)
         discard(sound, count)
 
-    def counting_add(self, frame):
-        added.append(frame.samples)
-        add(self, frame)
+    def counting_add(self, packet):
+        frames = add(self, packet)
+        added.extend(frame.samples for frame in frames)
+        return frames
 
-    # Odd timestamps are checked by decoding the file once, which the first read does.
-    monkeypatch.setattr("padcollate.audio.reading.byte_source._REMEMBERED_SIZE", 0)
-    decode.probe(path)
     monkeypatch.setattr(libsndfile, "_discard", counting_discard)
-    monkeypatch.setattr(ffmpeg._Pass, "_add", counting_add)
+    monkeypatch.setattr(ffmpeg._Track, "_decode", counting_add)
     assert_same_slice(name, load(path, offset=start / rate)[0], whole[:, start:])
-    assert max(*discarded, sum(added)) < 0.7 * start
+    # After a skip, FFmpeg decodes its packets twice.
+    assert max(*discarded, sum(added) / 2) < 0.7 * start
 
 
 def test_an_mp3_gives_aligned_segments_wherever_it_was_cut():
@@ -226,15 +225,15 @@ def test_the_last_second_of_an_mp4_is_exact_whatever_its_edit_list(make):
 
 def test_an_m4a_is_entered_through_its_index(recording, monkeypatch):
     path, whole, rate = recording("m4a")
-    seen, check = [], ffmpeg._Track.check_timestamp
-    monkeypatch.setattr(ffmpeg._Track, "check_timestamp", lambda *a: seen.append(a) or check(*a))
+    seen, check = [], ffmpeg._Track._check_gap
+    monkeypatch.setattr(ffmpeg._Track, "_check_gap", lambda *a: seen.append(a) or check(*a))
     assert torch.equal(load(path, offset=11)[0], whole[:, 11 * rate :])
     assert 0 < len(seen) < 45  # of 189 packets, 32 are in the segment and its lead
 
 
 def test_noise_substitution_would_make_a_seek_inexact(recording, monkeypatch):
     path, whole, rate = recording("m4a with noise substitution")
-    monkeypatch.setattr(ffmpeg._Pass, "_repeats", lambda *_: True)
+    monkeypatch.setattr(ffmpeg._Track, "compare_with_replay", lambda *_: None)
     assert not torch.equal(load(path, offset=10)[0], whole[:, 10 * rate :])
 
 
