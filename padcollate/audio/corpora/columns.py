@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from padcollate._util.formatting import listed
 from padcollate.audio.corpora.manifests import IsPath, column_name
-from padcollate.audio.corpora.options import ManifestOptions, Template, parse_template
+from padcollate.audio.corpora.options import ManifestOptions, Template, is_template, parse_template
 
 # In order of preference. Case, spaces and underscores do not count.
 _PATH_COLUMNS = (
@@ -68,9 +68,9 @@ class Roles:
         # The columns that hold a clip's files, or else the templates that name them.
         self.paths: list[str] = []
         self.templates: list[Template] = []
-        if any(map(parse_template, options.paths)):
+        if any(map(is_template, options.paths)):
             for path in options.paths:
-                parts = parse_template(path) or [("", path)]
+                parts = parse_template(path)
                 self.templates.append([(text, key and _path_key(key, keys)) for text, key in parts])
         elif options.paths:
             self.paths = [_path_key(name, keys) for name in options.paths]
@@ -81,7 +81,9 @@ class Roles:
         durations = [key for key in keys if _plain(key) in _DURATIONS]
         self.duration = next((Time(key, stated_unit(key) or "s") for key in durations), None)
         self.offset: Time | None = None
-        if _reads_offset(keys, options):
+        # Beside an onset, "offset" is where a sound ends.
+        has_onset = any("onset" in _plain(key) for key in _named_like("start", keys))
+        if options.segment == "nemo" or (options.segment is None and not has_onset):
             self.offset = next((Time(key, "s") for key in keys if _plain(key) == "offset"), None)
         self.start: Time | None = None
         self.end: Time | None = None
@@ -113,12 +115,6 @@ class Roles:
                 self.suspected_segment = starts[0], end
 
 
-def _reads_offset(keys: list[str], options: ManifestOptions) -> bool:
-    # Beside an onset, "offset" is where a sound ends.
-    has_onset = any("onset" in _plain(key) for key in _named_like("start", keys))
-    return options.segment == "nemo" or (options.segment is None and not has_onset)
-
-
 def path_column(keys: Collection[Any]) -> str | None:
     """The key that has the most usual name for a path, if any has one."""
     known = [key for key in keys if isinstance(key, str) and _plain(key) in _PATH_RANKS]
@@ -131,8 +127,7 @@ def is_time(key: str) -> bool:
 
 def looks_like_time(cell: Any) -> bool:
     """False for a blank, and for a name or a date under a heading such as "from"."""
-    text = str(cell.item() if getattr(cell, "ndim", None) == 0 else cell)
-    return re.fullmatch(r"[\d.,:]*\d([eE][-+]?\d+)? ?m?s?", text) is not None
+    return re.fullmatch(r"[\d.,:]*\d([eE][-+]?\d+)? ?m?s?", f"{cell}") is not None
 
 
 def _plain(name: str) -> str:
@@ -202,10 +197,9 @@ def parse_time(value: Any, time: Time, delimiter: str | None) -> float:
         return math.nan
     number = value
     if type(value) is not float:
-        text = str(value.item() if getattr(value, "ndim", None) == 0 else value)
         # Few clips last 1,250 s, so in seconds any separator but a comma shows a decimal comma.
         has_decimal_commas = delimiter == ";" or (time.unit == "s" and delimiter in ("\t", "|"))
-        text = _with_point(text, time.key, time.unit == "samples", has_decimal_commas)
+        text = _with_point(f"{value}", time.key, time.unit == "samples", has_decimal_commas)
         try:
             number = float(text)
         except ValueError:

@@ -48,6 +48,9 @@ def read_text(path: str, encoding: str | None) -> str:
     encoding = encoding or json.detect_encoding(data)
     try:
         text = data.decode(encoding)
+    except LookupError:
+        fact = f'encoding must name a text encoding, such as "cp1252", not {encoding!r:.60}.'
+        raise AudioError(fact) from None
     except UnicodeDecodeError as error:
         raise BadRow(
             error.object.count(b"\n", 0, error.start) + 1,
@@ -79,11 +82,7 @@ def _read_bytes(path: str) -> bytes:
 
 def split_lines(text: str) -> Iterator[str]:
     """Each line with its newline. Unlike `splitlines`, it leaves U+2028 and the like in a cell."""
-    start = 0
-    while start < len(text):
-        end = text.find("\n", start) + 1 or len(text)
-        yield text[start:end]
-        start = end
+    return (line[0] for line in re.finditer(r".*\n|.+", text))
 
 
 def is_json(text: str) -> bool:
@@ -185,7 +184,6 @@ def _names_a_file(cell: str) -> bool:
 
 def read_headless(text: str, names: list[str], is_path: IsPath) -> tuple[Rows, str]:
     """The rows of a file that has no header, and the delimiter that gives a cell for each name."""
-    text = re.sub(r"\Asep=.(?=\n)", "", text)  # a note to Excel
     top = _first_lines(text)
 
     def fit(delimiter: str) -> tuple[int, int, int]:

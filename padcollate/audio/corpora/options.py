@@ -1,10 +1,9 @@
 """The options that say how a corpus is laid out."""
 
 import os
-import re
 import string
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from padcollate._util.checks import check_choice
 from padcollate._util.formatting import call_code, printable
@@ -14,7 +13,7 @@ from padcollate.errors import AudioError, Offer
 Segment = tuple[str, str | None] | Literal["nemo", False] | None
 Unit = Literal["s", "ms", "samples"]
 Root = FilePath | Mapping[Any, FilePath] | None
-# Each piece of literal text, with the column that follows it. Empty for a plain column.
+# Each piece of literal text, with the column that follows it.
 Template = list[tuple[str, str | None]]
 Types = Mapping[str, Callable[[Any], Any]]
 
@@ -42,10 +41,17 @@ class ManifestOptions:
         elif root is not None:
             self.root = _check_root(root)
         # A column or a template for each of a clip's files.
-        self.paths = _check_paths(path)
-        self.names = None if names is None else _check_names(names)
-        self.types = {} if types is None else _check_types(types)
-        self.encoding = None if encoding is None else _check_encoding(encoding)
+        self.paths: list[str] = []
+        if path is not None:
+            self.paths = _check_names("path", [path] if isinstance(path, str) else path)
+        self.names = None if names is None else _check_names("names", names)
+        self.types = {} if types is None else types
+        if not isinstance(self.types, Mapping) or not all(map(callable, self.types.values())):
+            raise TypeError(
+                'types must map names of columns to types or functions, as in {"label": int}, '
+                f"not {types!r:.80}."
+            )
+        self.encoding = encoding
         self.segment = _check_segment(segment)
         self.unit = unit
         check_choice("unit", unit, ("s", "ms", "samples"))
@@ -57,8 +63,7 @@ class ManifestOptions:
 
     def path_columns(self) -> list[str]:
         """The columns that `path` names."""
-        templates = [parse_template(path) or [("", path)] for path in self.paths]
-        return [column for template in templates for _, column in template if column]
+        return [column for path in self.paths for _, column in parse_template(path) if column]
 
     def other_columns(self) -> list[str]:
         """The columns that `types` and `segment` name."""
@@ -87,15 +92,6 @@ def _check_root(root: Any) -> str:
     return folder
 
 
-def _check_paths(path: Any) -> list[str]:
-    if path is None:
-        return []
-    paths = list(path) if isinstance(path, list | tuple) and path else [path]
-    for each in paths:
-        parse_template(each)
-    return paths
-
-
 def _with_slashes(start: Any) -> str:
     """The start of a path, as whole folders."""
     if not isinstance(start, str | bytes | os.PathLike) or not start:
@@ -103,58 +99,36 @@ def _with_slashes(start: Any) -> str:
     return os.fsdecode(start).replace("\\", "/").rstrip("/") + "/"
 
 
-def parse_template(path: Any) -> Template:
-    if not isinstance(path, str) or not path:
-        raise TypeError(
-            f'path must be a column\'s name, a template such as "wavs/{{id}}.wav", or a list, '
-            f"not {path!r:.60}."
-        )
-    if not re.search("[{}]", path):
-        return []
+def is_template(path: str) -> bool:
+    return "{" in path or "}" in path
+
+
+def parse_template(path: str) -> Template:
+    """The pieces of a template, or the one piece that a column's name is."""
+    if not is_template(path):
+        return [("", path)]
     try:
         parts = list(string.Formatter().parse(path))
     except ValueError:
         parts = []
     has_extras = any(column == "" or spec or conversion for _, column, spec, conversion in parts)
     if has_extras or not any(column for _, column, _, _ in parts):
-        raise ValueError(
+        raise AudioError(
             f"path is {path!r:.100}, and a template holds only plain names of columns in braces, "
             'as in "wavs/{id}.wav". For any other path, pass a list of rows as the source.'
         )
     return [(text, column) for text, column, _, _ in parts]
 
 
-def _check_names(names: Any) -> list[str]:
+def _check_names(option: str, names: Any) -> list[str]:
     listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else []
-    if not listed or not all(isinstance(name, str) and name for name in listed):
+    are_names = listed and all(isinstance(name, str) and name for name in listed)
+    if not are_names or len(set(listed)) < len(listed):
         raise TypeError(
-            f'names must be a list with a name for each column, such as ["path", "text"], '
-            f"not {names!r:.60}."
+            f'{option} must be a list of different names of columns, such as ["wav", "text"], '
+            f"not {names!r:.100}."
         )
-    if len(set(listed)) < len(listed):
-        raise ValueError(f"names must all differ, and they are {listed!r:.200}.")
     return listed
-
-
-def _check_types(types: Any) -> dict[str, Callable[[Any], Any]]:
-    if not isinstance(types, Mapping) or not all(
-        isinstance(name, str) and callable(convert) for name, convert in types.items()
-    ):
-        raise TypeError(
-            'types must map names of columns to types or functions, as in {"label": int}, '
-            f"not {types!r:.80}."
-        )
-    return dict(types)
-
-
-def _check_encoding(encoding: Any) -> str:
-    try:
-        "a".encode(encoding)
-    except (LookupError, TypeError, ValueError):
-        raise ValueError(
-            f'encoding must name a text encoding, such as "cp1252", not {encoding!r:.60}.'
-        ) from None
-    return str(encoding)
 
 
 def _check_segment(segment: Any) -> Segment:
@@ -162,12 +136,8 @@ def _check_segment(segment: Any) -> Segment:
         start, end = segment
         if isinstance(start, str) and isinstance(end, str | None) and start != end:
             return start, end
-    elif segment is None:
-        return None
-    elif segment is False:
-        return False
-    elif segment == "nemo":
-        return "nemo"
+    elif segment is None or segment is False or segment == "nemo":
+        return cast(Segment, segment)
     raise ValueError(
         'segment must name two columns, as in ("start", "end"), or be "nemo" or False, '
         f"not {segment!r:.60}."

@@ -5,7 +5,7 @@ import math
 import os
 import pickle
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from padcollate._util.formatting import listed
@@ -30,13 +30,13 @@ class Origin(NamedTuple):
     name: str  # as a message begins with it
     counted: str  # what a row's number counts, such as "line"
     folders: list[str]  # where relative paths start
-    replacements: Sequence[tuple[str, str]]  # for the starts of paths
+    options: ManifestOptions
     delimiter: str | None = None
 
     def locate(self, path: str) -> str:
         """Where a listed path leads: the first reading of it that exists, or else the first."""
         portable = path.replace("\\", "/")
-        if self.replacements and (replaced := self.replaced(path)):
+        if self.options.replacements and (replaced := self.replaced(path)):
             return replaced
         if path[0] == "~":
             portable = os.path.expanduser(portable)
@@ -51,7 +51,7 @@ class Origin(NamedTuple):
     def replaced(self, path: str) -> str | None:
         """The path with its start replaced, if a mapping as `root` names that."""
         portable = path.replace("\\", "/")
-        for old, new in self.replacements:
+        for old, new in self.options.replacements:
             if portable.startswith(old):
                 return os.path.join(new, portable.removeprefix(old))
         return None
@@ -71,46 +71,47 @@ class Origin(NamedTuple):
         return f'Name the column of files, as in path="file", or give path {TEMPLATE}.'
 
 
-class RowReader:
-    """Adds rows to a listing."""
+def add_rows(listing: Listing, origin: Origin, rows: Rows) -> None:
+    """Add each row's clip to a listing."""
+    options, reader = origin.options, _RowReader(listing, origin)
+    try:
+        for number, row in rows:
+            try:
+                reader.add(number, row)
+            except BadCell as fault:
+                raise BadRow(number, *fault.args) from None
+    except BadRow as fault:
+        raise fault.at(f"{origin.name}, {origin.counted}") from None
+    if not len(listing):
+        raise AudioError(f"{origin.name} has no rows.")
+    # Some rows may lack a column, but an option that matches none is a mistake.
+    for name in options.other_columns():
+        if columns.find_key(name, reader.keys) is None:
+            option = "types" if name in options.types else "segment"
+            raise AudioError(
+                f"{origin.name}: {option} names the column {name!r:.60}, and the columns are "
+                f"{listed(reader.keys, 20)}."
+            )
 
-    def __init__(self, listing: Listing, options: ManifestOptions, origin: Origin) -> None:
+
+class _RowReader:
+    def __init__(self, listing: Listing, origin: Origin) -> None:
         self._listing = listing
-        self._options = options
+        self._options = options = origin.options
         self._origin = origin
         self._roles = functools.lru_cache(maxsize=256)(self._assign_roles)
-        self._keys: dict[Any, None] = {}
+        self.keys: dict[Any, None] = {}
         listing.has_segments = isinstance(options.segment, tuple)
         listing.in_frames = options.unit == "samples"
         listing.always_cuts = options.segment == "nemo"
 
-    def add_all(self, rows: Rows) -> None:
-        try:
-            for number, row in rows:
-                try:
-                    self._add(number, row)
-                except BadCell as fault:
-                    raise BadRow(number, *fault.args) from None
-        except BadRow as fault:
-            raise fault.at(f"{self._origin.name}, {self._origin.counted}") from None
-        if not len(self._listing):
-            raise AudioError(f"{self._origin.name} has no rows.")
-        # Some rows may lack a column, but an option that matches none is a mistake.
-        for name in self._options.other_columns():
-            if columns.find_key(name, self._keys) is None:
-                option = "types" if name in self._options.types else "segment"
-                raise AudioError(
-                    f"{self._origin.name}: {option} names the column {name!r:.60}, and the "
-                    f"columns are {listed(self._keys, 20)}."
-                )
-
     def _assign_roles(self, keys: tuple[Any, ...]) -> Roles:
         roles = Roles(keys, self._options)
-        self._keys.update(dict.fromkeys(keys))
+        self.keys.update(dict.fromkeys(keys))
         self._listing.column_names.update(dict.fromkeys(roles.item_keys))
         return roles
 
-    def _add(self, number: int, row: dict[Any, Any]) -> None:
+    def add(self, number: int, row: dict[Any, Any]) -> None:
         listing = self._listing
         for key in self._roles(tuple(row)).paths:
             if type(row[key]) is dict:

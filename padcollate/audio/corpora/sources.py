@@ -16,7 +16,7 @@ from padcollate.audio.corpora import columns, manifests
 from padcollate.audio.corpora.listing import ENDINGS, Listing, is_audio, shown_path
 from padcollate.audio.corpora.manifests import BadRow, Rows, read_text
 from padcollate.audio.corpora.options import ManifestOptions, offer
-from padcollate.audio.corpora.rows import Origin, RowReader
+from padcollate.audio.corpora.rows import Origin, add_rows
 from padcollate.errors import Advice, AudioError, Explanation, Offer
 from padcollate.structure.kinds import inherits
 
@@ -24,6 +24,8 @@ KaldiTable = dict[str, tuple[int, str]]  # each id's line number, and the rest o
 
 _COLUMN_OPTIONS = ("path", "names", "types", "encoding", "segment")
 _KALDI_LABELS = {"text": "text", "speaker": "utt2spk"}
+# A channel of -1 is every channel.
+_KALDI_SEGMENT = re.compile(r"(\S+)\s+(\S+)\s+(\S+)(?:\s+(?:-1|(\d{1,8})))?")
 _LISTS = {"metadata.csv", "metadata.jsonl", "wav.scp"}
 _NOTHING = object()
 _FIRST_BYTES = 2**16
@@ -71,11 +73,11 @@ def _add_entries(listing: Listing, source: Iterable[Any], options: ManifestOptio
     if first is _NOTHING:
         raise AudioError("The list of files is empty. Check the pattern that made it.")
     entries = chain([first], entries)
-    origin = Origin("The list", "row", [options.root or ""], options.replacements)
+    origin = Origin("The list", "row", [options.root or ""], options)
     if isinstance(first, Mapping | tuple | list):
         options.refuse("The rows are not read from a file", "encoding")
         listing.place = "row {}"
-        RowReader(listing, options, origin).add_all(_python_rows(entries, options))
+        add_rows(listing, origin, _python_rows(entries, options))
         return
     for place, path in enumerate(entries):
         if not isinstance(path, str | bytes | os.PathLike):
@@ -187,33 +189,35 @@ def _add_manifest(listing: Listing, manifest: str, options: ManifestOptions) -> 
     # Common Voice keeps its clips in a folder that the manifest leaves out.
     if os.path.isdir(clips := os.path.join(folders[0], "clips")):
         folders.append(clips)
-    is_path, counted, delimiter = columns.path_test(options), "line", None
+    origin = Origin(shown, "line", folders, options)
     try:
-        if manifests.is_json(text) or _has_ending(manifest, ".json", ".jsonl"):
-            options.refuse(f"{shown} is JSON, which names its own columns", "names")
-            rows, counted = manifests.read_json(text, is_path)
-        elif options.names:
-            rows, delimiter = manifests.read_headless(text, options.names, is_path)
-        elif table := manifests.read_table(text, is_path):
-            rows, delimiter = table
-        else:
-            raise _no_header(
-                Origin(shown, counted, folders, options.replacements),
-                manifests.first_cells(text),
-                options,
-            )
+        rows, origin = _manifest_rows(text, origin)
     except BadRow as fault:
         raise fault.at(f"{shown}, line") from None
     del text  # a table's rows keep only the part below the header
-    listing.place = f"{counted} {{}} of the manifest"
-    RowReader(
-        listing, options, Origin(shown, counted, folders, options.replacements, delimiter)
-    ).add_all(rows)
+    listing.place = f"{origin.counted} {{}} of the manifest"
+    add_rows(listing, origin, rows)
 
 
-def _no_header(origin: Origin, lines: list[list[str]], options: ManifestOptions) -> AudioError:
+def _manifest_rows(text: str, origin: Origin) -> tuple[Rows, Origin]:
+    options = origin.options
+    is_path = columns.path_test(options)
+    if manifests.is_json(text) or _has_ending(origin.name, ".json", ".jsonl"):
+        options.refuse(f"{origin.name} is JSON, which names its own columns", "names")
+        rows, counted = manifests.read_json(text, is_path)
+        return rows, origin._replace(counted=counted)
+    if options.names:
+        rows, delimiter = manifests.read_headless(text, options.names, is_path)
+    elif table := manifests.read_table(text, is_path):
+        rows, delimiter = table
+    else:
+        raise _no_header(origin, manifests.first_cells(text))
+    return rows, origin._replace(delimiter=delimiter)
+
+
+def _no_header(origin: Origin, lines: list[list[str]]) -> AudioError:
     """The error for a table in which no line names the paths, given its first two lines."""
-    first, named = lines[0], options.path_columns()
+    first, named = lines[0], origin.options.path_columns()
     wanted = f"column {named[0]!r:.60}" if named else "column of paths"
     fact = f"{origin.name} has no {wanted}: its first line is {shortened(repr(first), 200)}."
     unnamed = {f"column{number}": cell for number, cell in enumerate(first, 1)}
@@ -237,7 +241,13 @@ def _add_kaldi(listing: Listing, scp: str, options: ManifestOptions) -> None:
     options.refuse("Kaldi's files have fixed columns", "path", "names", "segment")
     source, is_whole = scp, options.segment is False
     utterances = recordings = _kaldi_table(scp, options.encoding)
-    _check_are_files(scp, recordings)
+    for line, path in recordings.values():
+        if re.search(r"^-?$|\|$|\.ark:\d+(\[.*\])?$", path):
+            raise AudioError(
+                f"{printable(scp)}, line {line}: {path!r:.120} is no path of a file. padcollate "
+                "never runs a command, and reads no archive. Write the audio file's own path "
+                "there: FLAC, MP3 and uncompressed SPHERE need no converting."
+            )
     rows: Rows = ((line, {"path": path, "id": key}) for key, (line, path) in recordings.items())
     if not is_whole and (segments := _beside(scp, "segments")):
         source, utterances = segments, _kaldi_table(segments, options.encoding)
@@ -258,9 +268,7 @@ def _add_kaldi(listing: Listing, scp: str, options: ManifestOptions) -> None:
             rows = _labelled(rows, column, labels)
     # Kaldi's paths start where its scripts run, which is not the data folder.
     folders = ["", os.path.dirname(scp)] if options.root is None else [options.root]
-    RowReader(
-        listing, options, Origin(printable(source), "line", folders, options.replacements)
-    ).add_all(rows)
+    add_rows(listing, Origin(printable(source), "line", folders, options), rows)
 
 
 def _beside(scp: str, name: str) -> str | None:
@@ -282,33 +290,13 @@ def _kaldi_table(path: str, encoding: str | None) -> KaldiTable:
     return table
 
 
-def _check_are_files(scp: str, recordings: KaldiTable) -> None:
-    for line, path in recordings.values():
-        if cause := _why_not_a_file(path):
-            raise BadRow(line, cause).at(f"{printable(scp)}, line")
-
-
-def _why_not_a_file(source: str) -> str | None:
-    if source.endswith("|") or source == "-":
-        return (
-            f"{source!r:.120} is a command or a pipe, and padcollate never runs one. Write the "
-            "audio file's own path there: FLAC, MP3 and uncompressed SPHERE need no converting"
-        )
-    if re.search(r"\.ark:\d+(\[.*\])?$", source):
-        return f"{source!r:.120} is a place in a Kaldi archive. List audio files instead"
-    if source:
-        return None
-    return "it has an id and no path. Add the path, or delete the line"
-
-
 def _kaldi_segments(segments: KaldiTable, recordings: KaldiTable) -> Rows:
     has_channels = any(len(rest.split()) == 4 for _, rest in segments.values())
     for key, (line, rest) in segments.items():
-        words = rest.split()
-        if len(words) not in (3, 4):
-            wanted = "utterance, recording, start, end, and a channel if you need one"
-            raise BadRow(line, f"it has {len(words) + 1} fields. Write {wanted}")
-        recording, start, end, *channel = words
+        if not (fields := _KALDI_SEGMENT.fullmatch(rest)):
+            wanted = "utterance, recording, start, end, and if you need one a channel from 0"
+            raise BadRow(line, f"it ends with {rest!r:.80}. Write {wanted}")
+        recording, start, end, channel = fields.groups()
         if recording not in recordings:
             cause = f"the recording {recording!r:.60} is not in the .scp file. Add it there"
             raise BadRow(line, f"{cause}, or delete this line")
@@ -316,15 +304,8 @@ def _kaldi_segments(segments: KaldiTable, recordings: KaldiTable) -> Rows:
         row: dict[str, Any] = {"path": path, "id": key, "recording": recording}
         row |= {"start": start, "end": end}
         if has_channels:
-            row["channel"] = _kaldi_channel(line, *channel)
+            row["channel"] = channel and int(channel)
         yield line, row
-
-
-def _kaldi_channel(line: int, word: str = "-1") -> int | None:
-    """None is every channel, which Kaldi writes as -1."""
-    if word != "-1" and not (word.isdecimal() and len(word) < 9):
-        raise BadRow(line, f"its channel is {word!r:.20}. Write a number, with 0 for the first")
-    return None if word == "-1" else int(word)
 
 
 def _labelled(rows: Rows, column: str, labels: KaldiTable) -> Rows:

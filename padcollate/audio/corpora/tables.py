@@ -16,7 +16,7 @@ from padcollate.audio.corpora import columns
 from padcollate.audio.corpora.listing import File, Listing
 from padcollate.audio.corpora.manifests import Rows
 from padcollate.audio.corpora.options import ManifestOptions, offer
-from padcollate.audio.corpora.rows import Origin, RowReader
+from padcollate.audio.corpora.rows import Origin, add_rows
 from padcollate.audio.reading.damage import Unreadable
 from padcollate.errors import AudioError, Explanation
 
@@ -59,8 +59,8 @@ class TableListing(Listing):
         self._table = table
         self._stored_rows = stored_rows(table)
         packed = _packed_columns(table, options)
-        origin = Origin("The table", "row", [options.root or ""], options.replacements)
-        RowReader(self, options, origin).add_all(self._rows(packed))
+        origin = Origin("The table", "row", [options.root or ""], options)
+        add_rows(self, origin, self._rows(packed))
         self._keep_in_table([key for key in table.column_names if key not in packed])
 
     def _keep_in_table(self, unpacked: list[str]) -> None:

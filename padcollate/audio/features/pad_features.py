@@ -62,7 +62,8 @@ class PadFeatures(Rule):
     >>> batch.data.shape, batch.lengths
     (torch.Size([2, 40, 101]), tensor([101,  51]))
 
-    It can also be called on a `PaddedBatch` or `RaggedBatch` of waveforms, on any device.
+    It can also be called on a `PaddedBatch` or `RaggedBatch` of waveforms, on any device. A batch
+    does not know its rate, so give `AudioFiles` the transform's `sample_rate`.
 
     With `top_db`, `MFCC` and `WhisperLogMel`, silence is each clip's own floor. The transform's
     rate is checked against the one at which `AudioFiles` or `load` read the clip, or else against
@@ -166,7 +167,7 @@ class PadFeatures(Rule):
     def apply(self, field: Field) -> PaddedBatch:
         """The padded features of a field's waveforms."""
         self._check_rates(field)
-        clips = _waveforms(field)
+        clips = _waveforms(field, self.transform)
         if is_batchable(self.transform):
             return self._all_at_once(field, clips, self.transform)
         return self._one_by_one(field, clips)
@@ -225,7 +226,6 @@ class PadFeatures(Rule):
                 detail=lambda position: f"has {sizes[position]:,} samples",
                 advice=SPLIT_ADVICE,
             )
-        _check_scales(field, clips, transform)
         counts = [framing.lengths(size) for size in sizes]
         self._check_limit(field, counts)
         layout = self._layout(transform, max(counts))
@@ -349,7 +349,10 @@ class PadFeatures(Rule):
     def _check_rates(self, field: Field) -> None:
         if (wanted := expected_rate(self.transform)) is None:
             return
-        rates = _rates(field, wanted)
+        # The rate at which each clip was read counts before the one that its sample states.
+        waveforms = field.values
+        stated = field.nearest(*RATE_KEYS) or [None] * len(waveforms)
+        rates = [rate_of(waveform, wanted) or rate for waveform, rate in zip(waveforms, stated)]
         odd = [i for i, rate in enumerate(rates) if rate is not None and rate != wanted]
         if odd:
             raise field.error(
@@ -387,22 +390,6 @@ def _from_config(description: Mapping[str, Any]) -> FrameTransform:
     return _KINDS[name](**options)
 
 
-def _rates(field: Field, wanted: int) -> list[Any]:
-    """The rate at which each clip was read, or else the one that its sample states."""
-    waveforms = field.values
-    stated = field.nearest(*RATE_KEYS) or [None] * len(waveforms)
-    return [rate_of(waveform, wanted) or rate for waveform, rate in zip(waveforms, stated)]
-
-
-def _check_scales(field: Field, clips: list[Tensor], transform: FrameTransform) -> None:
-    for position, clip in enumerate(clips):
-        try:
-            transform._check_scale(clip)
-        except AudioError as error:
-            reason = "a waveform is too loud"
-            raise field.error(position, reason, kind=AudioError, advice=str(error)) from None
-
-
 def _normalized(field: Field, arrays: Field, dim: int) -> Field:
     dtype = arrays.dtype
     if not dtype.is_floating_point:
@@ -414,11 +401,13 @@ def _normalized(field: Field, arrays: Field, dim: int) -> Field:
     return field.with_values(clips).as_arrays(Pad(dim=dim))
 
 
-def _waveforms(field: Field) -> list[Tensor]:
+def _waveforms(field: Field, transform: Any) -> list[Tensor]:
     clips = []
     for position, value in enumerate(field.values):
         try:
             clips.append(as_waveform(value))
+            if isinstance(transform, FrameTransform):
+                transform._check_scale(clips[-1])
         except CollateError as error:
             raise field.error(
                 position,

@@ -43,7 +43,8 @@ class Spectrogram(FrameTransform):
     at least one: it is reflected repeatedly, or filled with zeros under `center=False`.
 
     A `PaddedBatch` or `RaggedBatch` of waveforms, on any device, gives the `PaddedBatch` that
-    `PadFeatures` would. A padded batch's own width sets the output's.
+    `PadFeatures` would. A padded batch's own width sets the output's. A batch does not know its
+    rate, so give `AudioFiles` the transform's `sample_rate`.
     """
 
     def __init__(

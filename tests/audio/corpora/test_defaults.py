@@ -210,7 +210,7 @@ def test_a_rounded_duration_is_no_error(listed):
 
 
 def test_crops_come_from_all_of_an_m4a_that_is_listed_too_short():
-    Path("a.m4a").write_bytes(by_ffmpeg(babble(10), 16_000, "mp4", "aac"))
+    Path("a.m4a").write_bytes(by_ffmpeg(babble(10), 16_000, "mp4", "aac", aac_coder="fast"))
     clips = AudioFiles([{"path": "a.m4a", "duration": 2}], sample_rate=16_000).crop(1)
     torch.manual_seed(0)
     with pytest.warns(UserWarning, match="is listed as 2 s"):

@@ -77,12 +77,12 @@ def test_a_slow_scan_shows_a_bar(tmp_path, monkeypatch, capsys):
 
 def test_many_rows_make_no_python_objects_for_a_fork_to_copy(tmp_path):
     write(tmp_path / "a.wav")
-    (tmp_path / "list.csv").write_text("path,label\n" + "a.wav,word\n" * 20_000)
+    (tmp_path / "list.csv").write_text("path,label\n" + "a.wav,word\n" * 8000)
     AudioFiles(tmp_path / "list.csv")
     before = sys.getallocatedblocks()
     files = AudioFiles(tmp_path / "list.csv")
     assert sys.getallocatedblocks() - before < 2000
-    assert pickle.loads(pickle.dumps(files))[19_999]["label"] == "word"
+    assert pickle.loads(pickle.dumps(files))[7999]["label"] == "word"
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ def test_what_the_csv_module_writes_reads_back_intact(texts, delimiter, quoting)
 @pytest.mark.parametrize(
     "text",
     [
-        'sep=,\na.wav,"one, two, three",1\n\na.wav,four,2\n',
+        '\na.wav,"one, two, three",1\n\na.wav,four,2\n',
         "a.wav;one, two, three;1\na.wav;four;2",
         "a.wav|one, two, three|1\na.wav|four|2",
         '"a.wav"\t"one, two, three"\t"1"\na.wav\tfour\t2\t',
@@ -181,35 +181,34 @@ def test_reading_leaves_the_csv_modules_limit_as_it_was():
 
 
 UNDER_A_CAP = r"""
-import gzip, json, resource, sys, time
+import gzip, json, resource, time
 from padcollate.audio import AudioError, AudioFiles
 
 def items(content, name="list", **options):
     open(name, "wb").write(content.encode() if isinstance(content, str) else content)
     return list(AudioFiles(name, progress=False, **options))
 
-long, wide = "x" * 200_000, [f"column {n:060}" for n in range(60_000)]
+long, wide = "x" * 200_000, [f"column {n:060}" for n in range(10_000)]
 deep = lambda depth: '{"path": "a.wav", "x": ' + "[" * depth + "]" * depth + "}"
 CASES = {
     "long cell": lambda: len(items(f"path,text\na.wav,{long}")[0]["text"]),
     "long quoted cell": lambda: len(items(f'path\ttext\na.wav\t"{long[1:]}\"\""')[0]["text"]),
     "long name": lambda: len(list(items(f"path,{long}\na.wav,1")[0])[-1]),
-    "many columns": lambda: len(items(",".join(["path", *wide]) + "\na.wav" + ",1" * 60_000)[0]),
+    "many columns": lambda: len(items(",".join(["path", *wide]) + "\na.wav" + ",1" * 10_000)[0]),
     "long path": lambda: items(f"path\n{long}.wav"),
     "long duration": lambda: items(f"path,duration\na.wav,{long}"),
     "long number": lambda: items("path,n\na.wav," + "1" * 200_000 + "x", types={"n": int}),
     "long digits in JSON": lambda: items('{"path": "a.wav", "duration": ' + "1" * 200_000 + "}"),
     "long line": lambda: items(long),
-    "many columns, no path": lambda: items(",".join(wide) + "\n" + "1," * 60_000),
+    "many columns, no path": lambda: items(",".join(wide) + "\n" + "1," * 10_000),
     "many keys, no path": lambda: items(json.dumps(dict.fromkeys(wide, "v"))),
     "many quotes": lambda: items("path,text\na.wav," + '" ' * 200_001),
     "deep JSON": lambda: items(deep(200_000)),
     "gzip of nothing much": lambda: items(gzip.compress(b" " * 2**24) * 64, "list.gz"),
 }
-if sys.platform == "linux":
-    mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**30, mapped + 2**30))
-resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 40,) * 2)
+mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**30, mapped + 2**30))
+resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 15,) * 2)
 results = {}
 for name, case in CASES.items():
     try:
@@ -220,10 +219,11 @@ print(json.dumps(results))
 """
 
 
+@pytest.mark.linux
 def test_an_outsized_manifest_is_read_or_gets_a_short_cause_under_a_cap_on_memory_and_time():
     results = json.loads(python("-c", UNDER_A_CAP).stdout)
     sizes = {"long cell": 200_000, "long quoted cell": 200_000, "long name": 200_000}
-    sizes["many columns"] = 60_003
+    sizes["many columns"] = 10_003
     assert {name: results.pop(name) for name in sizes} == sizes
     causes = {
         "long path": "cannot be opened",

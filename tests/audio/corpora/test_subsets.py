@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import soundfile
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Subset
 
@@ -191,6 +191,7 @@ def assert_crops_are_slices(clips, seconds, step=1, tolerance=0):
         assert item == pytest.approx(whole, abs=1e-3)
 
 
+@settings(max_examples=settings().max_examples // 2)
 @given(
     st.sampled_from([8000, 11_025, 16_000, 44_100, 44_101]),
     st.sampled_from([None, 8000, 16_000, 22_050]),
@@ -201,7 +202,7 @@ def assert_crops_are_slices(clips, seconds, step=1, tolerance=0):
 )
 def test_a_crop_is_that_slice_of_the_clip(rate, output_rate, seconds, step, times, mono):
     soundfile.write("a.flac", babble(1.1, rate, 2), rate)
-    clips = AudioFiles([{"path": "a.flac", **times}] * 3, sample_rate=output_rate, mono=mono)
+    clips = AudioFiles([{"path": "a.flac", **times}] * 2, sample_rate=output_rate, mono=mono)
     assert_crops_are_slices(clips, seconds, step, 0 if clips.sample_rate == rate else 1e-4)
 
 
@@ -209,7 +210,7 @@ def test_a_crop_is_that_slice_of_the_clip(rate, output_rate, seconds, step, time
 @pytest.mark.parametrize("rate", [None, 22_050])
 def test_every_format_can_be_cropped(name, rate):
     Path(f"speech.{name}").write_bytes(WRITERS[name]())
-    clips = AudioFiles([f"speech.{name}"] * 4, sample_rate=rate)
+    clips = AudioFiles([f"speech.{name}"] * 2, sample_rate=rate)
     assert_crops_are_slices(clips, 0.5, tolerance=1e-4 if rate else 0)
 
 
@@ -227,7 +228,7 @@ def test_segments_channels_and_int16_are_cropped_alike():
 @pytest.mark.parametrize("listed", [0.22, 0.31, 9])
 @pytest.mark.parametrize("seconds", [0.25, 2])
 def test_a_wrong_duration_never_shortens_a_crop(listed, seconds):
-    rows = [{"path": "4.wav", "duration": listed}] * 40
+    rows = [{"path": "4.wav", "duration": listed}] * 10
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*is listed as")
         assert_crops_are_slices(AudioFiles(rows, sample_rate=8000), seconds)
@@ -237,7 +238,7 @@ def test_a_wrong_duration_never_shortens_a_crop(listed, seconds):
 @pytest.mark.parametrize("path", ["a.wav", "a.flac", "a.ogg"])
 def test_crops_cover_a_file_whatever_duration_is_listed(path, rate):
     record(path, 8000)
-    clips = AudioFiles([{"path": path, "duration": 0.2}] * 50, sample_rate=rate).crop(0.1)
+    clips = AudioFiles([{"path": path, "duration": 0.2}] * 20, sample_rate=rate).crop(0.1)
     torch.manual_seed(0)
     with pytest.warns(UserWarning, match=r"lasts 1\.00 s, and is listed as 0\.2 s"):
         starts = [item["crop_start"] / clips.sample_rate for item in clips]

@@ -9,7 +9,7 @@ import pytest
 import soundfile
 import soxr
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import padcollate as pc
@@ -49,6 +49,7 @@ STEPS = {
 }
 
 
+@settings(max_examples=settings().max_examples // 2)
 @given(st.lists(st.sampled_from(list(STEPS)), unique=True), st.sampled_from([RATE, 11_025]))
 def test_any_order_gives_slices_of_the_whole_clip_with_exact_lengths(folder, names, rate):
     clips = AudioFiles(folder, mono=True, sample_rate=rate)

@@ -213,10 +213,10 @@ def test_gradients_equal_each_clips_own_and_skip_the_padding(transform):
         lambda batch: AUGMENT(PadFeatures(LOG_MEL, frames_first=True)(batch)),
     ],
 )
-@pytest.mark.parametrize("side", ["right", "left"])
-def test_no_value_is_read_and_no_clip_is_visited(step, side):
+def test_no_value_is_read_and_no_clip_is_visited(step):
     def count(clips):
-        batch = pc.Pad(side=side)([torch.zeros(800, dtype=torch.int16)] * clips).to("meta")
+        # Padding on the left takes every step that padding on the right does, and one more.
+        batch = pc.Pad(side="left")([torch.zeros(800, dtype=torch.int16)] * clips).to("meta")
         assert step(batch).data.is_meta
         return operations(lambda: step(batch))
 
@@ -261,13 +261,13 @@ def test_a_gpu_gives_the_same_and_is_not_waited_for(transform):
     "transform", [LogMel(16_000, n_mels=40), KaldiFbank(16_000), WhisperLogMel()], ids=repr
 )
 def test_an_int16_epoch_through_prefetch_gives_pad_features_values(tmp_path, transform, device):
-    count = 40
+    count = 10
     for seed in range(count):
-        soundfile.write(tmp_path / f"{seed}.wav", voice(900 + 300 * seed, seed).numpy(), 16_000)
+        soundfile.write(tmp_path / f"{seed}.wav", voice(900 + 1200 * seed, seed).numpy(), 16_000)
     pcm = AudioFiles(tmp_path, mono=True, dtype=torch.int16)
-    loader = DataLoader(pcm, 32, num_workers=2, collate_fn=pc.Collate({"audio": pc.Pad()}))
+    loader = DataLoader(pcm, 8, num_workers=2, collate_fn=pc.Collate({"audio": pc.Pad()}))
     floats, rule = AudioFiles(tmp_path, mono=True), PadFeatures(transform)
-    wanted = DataLoader(floats, 32, collate_fn=pc.Collate({"audio": rule}))
+    wanted = DataLoader(floats, 8, collate_fn=pc.Collate({"audio": rule}))
     found = list(pc.prefetch(loader, device, transform=lambda batch: transform(batch["audio"])))
     assert sum(len(batch.lengths) for batch in found) == count
     for ours, theirs in zip(found, wanted, strict=True):

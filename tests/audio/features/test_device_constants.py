@@ -25,6 +25,12 @@ def transform(request):
     return copy.deepcopy(request.param)
 
 
+# Between them they have every kind of constant.
+with_each_constant = pytest.mark.parametrize(
+    "transform", [TRANSFORMS[5], *TRANSFORMS[7:9]], ids=repr, indirect=True
+)
+
+
 def cpu_inputs(work):
     """The operations of `work` that read a CPU tensor."""
     return [name for name, tensors in recorded(work) if any(t.is_cpu for t in tensors)]
@@ -37,6 +43,7 @@ def test_only_the_first_call_copies_to_the_device(transform, device):
     assert cpu_inputs(lambda: transform(batch)) == []
 
 
+@with_each_constant
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_compiled_transform_copies_nothing_and_compiles_once(transform, device):
     graphs = []
@@ -74,6 +81,7 @@ FIRST_CALLS = {
 }
 
 
+@with_each_constant
 @pytest.mark.parametrize("first", FIRST_CALLS)
 def test_an_unusual_first_call_leaves_nothing_that_a_later_one_cannot_use(transform, first):
     FIRST_CALLS[first](transform, torch.zeros(900, device="meta"))
@@ -144,6 +152,7 @@ def test_products_are_widened_only_where_torch_may_round_them(device, setting, d
     assert [tensors[0].dtype for name, tensors in found if name == "aten.mm.default"] == [dtype]
 
 
+@pytest.mark.integration
 def test_tf32_is_noticed_when_it_is_set_as_trainer_sets_it():
     # In another process, since torch's older getters raise from then on.
     code = """

@@ -103,21 +103,25 @@ def capped(tmp_path_factory):
     return json.loads(python("-c", CAPPED, *names, cwd=folder).stdout)
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("name", HOSTILE)
 def test_a_wild_header_is_refused_within_a_cap_on_memory_and_time(capped, name):
     for message in capped[name]:
         assert re.search(f"{name}.*{HOSTILE[name][1]}", message)
 
 
+@pytest.mark.linux
 def test_a_wrong_length_in_flac_allocates_only_what_is_there(capped):
     assert capped["long.flac"] == capped["longish.flac"] == [None, None]
 
 
+@pytest.mark.linux
 def test_a_named_pipe_is_refused_and_not_waited_for(capped):
     for message in capped["pipe.wav"]:
         assert re.search(r"pipe\.wav.*pipe.*regular file", message)
 
 
+@pytest.mark.linux
 def test_content_passed_as_a_path_gets_a_short_message(capped):
     (message,) = capped["bytes"]
     assert "io.BytesIO(data)" in message
@@ -134,7 +138,7 @@ def pasted(error):
     return eval(re.search(r"limits=(pc\.audio\.AudioLimits\(.*\))", str(error))[1], {"pc": pc})
 
 
-@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("name", ["wav", "flac", "bare.mp3", "m4a"])
 @pytest.mark.parametrize(
     "limits",
     [

@@ -172,6 +172,7 @@ def test_resampling_keeps_the_tone_and_mono_averages(tmp_path):
     )
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("name", ["a.flac", "a.m4a"])
 def test_any_file_name_opens_and_leaves_nothing_open(tmp_path, name):
     WRITERS[name](tmp_path / name, tone())

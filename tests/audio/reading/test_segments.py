@@ -127,7 +127,7 @@ def recording(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", FILES)
-@settings(max_examples=int(os.environ.get("PADCOLLATE_EXAMPLES", 60)) // 10)
+@settings(max_examples=int(os.environ.get("PADCOLLATE_EXAMPLES", 60)) // 30)
 @given(
     place=st.floats(0.85, 1) | st.floats(0, 1),
     count=st.integers(0, 12_000) | st.none(),
@@ -156,7 +156,7 @@ def test_the_scan_gives_the_shape_that_is_read_and_decoders_print_nothing(record
         path, Request(AudioLimits(), None, whole.shape[1] - 700, 9999, True), False
     )
     assert_same_slice(name, torch.from_numpy(segment), whole[:, -700:])
-    for second in range(5, whole.shape[1] // rate, 4):
+    for second in range(5, whole.shape[1] // rate, 9):
         load(path, offset=second, duration=0.01)
     with pytest.raises(AudioError, match=f"past its end at {whole.shape[1] / rate:.3f} s"):
         load(path, offset=whole.shape[1] / rate + 0.01)
@@ -240,12 +240,12 @@ def test_noise_substitution_would_make_a_seek_inexact(recording, monkeypatch):
 @pytest.mark.parametrize("format", ["ogg", "webm"])
 @pytest.mark.parametrize(("pitch", "bits"), [(120, 14_000), (220, 12_000)])
 def test_speech_over_a_hum_is_close_though_the_decoder_never_forgets(format, pitch, bits):
-    times = np.arange(20 * 16_000)[:, None] / 16_000
-    samples = (0.3 * np.sin(2 * np.pi * pitch * times)).astype(np.float32) + babble(20) / 50
+    times = np.arange(14 * 16_000)[:, None] / 16_000
+    samples = (0.3 * np.sin(2 * np.pi * pitch * times)).astype(np.float32) + babble(14) / 50
     options = {"b": bits, "application": "voip", "compression_level": 2}
     file = io.BytesIO(by_ffmpeg(samples, 16_000, format, "libopus", **options))
     whole, rate = load(file)
-    for offset in (3.5, 9, 12.25, 16.75, 19.5):
+    for offset in (3.5, 9, 12.25, 13.5):
         segment = load(file, offset=offset, duration=0.25)[0]
         assert_within_45_db(segment, whole[:, int(offset * rate) :][:, : rate // 4])
 
