@@ -60,8 +60,7 @@ class ClipReader:
         listing = self._listing
         rates = np.zeros(len(listing), np.int64)
         unreadable = {}
-        # Segments are always measured, since that is what shows a wrong unit.
-        trusts = self.rate and not skips and listing.trusts_durations and not listing.has_segments
+        trusts = self.rate and not skips and listing.trusts_durations
         check_exists: Any = functools.lru_cache(maxsize=1)(byte_source.check_exists)
         for row in track(range(len(listing)), "Reading audio headers", len(listing), show=progress):
             try:
@@ -73,8 +72,7 @@ class ClipReader:
             except Unreadable as cause:
                 unreadable[row] = str(cause)
         self._probed.clear()
-        if unreadable:
-            _report_unreadable(listing, unreadable, skips)
+        _report_unreadable(listing, unreadable, skips)
         if listing.is_mono and not self.mono and self._shapes[:, 0].max() > 1:
             fact = "The table's column asks for one channel, and some clips have more."
             raise AudioError(f"{fact}\n{offer('To mix them down', mono=True)}")
@@ -264,6 +262,8 @@ def _check_segment(request: Request, info: Info) -> None:
 
 
 def _report_unreadable(listing: Listing, causes: dict[int, str], skips: bool) -> None:
+    if not causes:
+        return
     lines = [f"{len(causes):,} of {len(listing):,} files cannot be read:"]
     lines += [f"  {listing.where(row)}: {causes[row]}." for row in list(causes)[:NAMED]]
     if len(causes) > NAMED:

@@ -81,9 +81,7 @@ class Roles:
         durations = [key for key in keys if _plain(key) in _DURATIONS]
         self.duration = next((Time(key, stated_unit(key) or "s") for key in durations), None)
         self.offset: Time | None = None
-        # Beside an onset, "offset" is where a sound ends.
-        has_onset = any("onset" in _plain(key) for key in _named_like("start", keys))
-        if options.segment == "nemo" or (options.segment is None and not has_onset):
+        if _reads_offset(keys, options):
             self.offset = next((Time(key, "s") for key in keys if _plain(key) == "offset"), None)
         self.start: Time | None = None
         self.end: Time | None = None
@@ -113,6 +111,12 @@ class Roles:
             is_read = self.offset is not None and starts[0] == self.offset.key
             if end or not is_read:
                 self.suspected_segment = starts[0], end
+
+
+def _reads_offset(keys: list[str], options: ManifestOptions) -> bool:
+    # Beside an onset, "offset" is where a sound ends.
+    has_onset = any("onset" in _plain(key) for key in _named_like("start", keys))
+    return options.segment == "nemo" or (options.segment is None and not has_onset)
 
 
 def path_column(keys: Collection[Any]) -> str | None:

@@ -102,6 +102,8 @@ class _RowReader:
         self._roles = functools.lru_cache(maxsize=256)(self._assign_roles)
         self.keys: dict[Any, None] = {}
         listing.has_segments = isinstance(options.segment, tuple)
+        if listing.has_segments:
+            listing.trusts_durations = False  # measuring is what shows a wrong unit
         listing.in_frames = options.unit == "samples"
         listing.always_cuts = options.segment == "nemo"
 

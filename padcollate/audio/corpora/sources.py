@@ -241,13 +241,7 @@ def _add_kaldi(listing: Listing, scp: str, options: ManifestOptions) -> None:
     options.refuse("Kaldi's files have fixed columns", "path", "names", "segment")
     source, is_whole = scp, options.segment is False
     utterances = recordings = _kaldi_table(scp, options.encoding)
-    for line, path in recordings.values():
-        if re.search(r"^-?$|\|$|\.ark:\d+(\[.*\])?$", path):
-            raise AudioError(
-                f"{printable(scp)}, line {line}: {path!r:.120} is no path of a file. padcollate "
-                "never runs a command, and reads no archive. Write the audio file's own path "
-                "there: FLAC, MP3 and uncompressed SPHERE need no converting."
-            )
+    _check_are_files(scp, recordings)
     rows: Rows = ((line, {"path": path, "id": key}) for key, (line, path) in recordings.items())
     if not is_whole and (segments := _beside(scp, "segments")):
         source, utterances = segments, _kaldi_table(segments, options.encoding)
@@ -288,6 +282,17 @@ def _kaldi_table(path: str, encoding: str | None) -> KaldiTable:
                 )
             table[key] = number, "".join(rest).strip()
     return table
+
+
+def _check_are_files(scp: str, recordings: KaldiTable) -> None:
+    for line, path in recordings.values():
+        is_in_archive = re.search(r"\.ark:\d+(\[.*\])?$", path)
+        if path in ("", "-") or path.endswith("|") or is_in_archive:
+            raise AudioError(
+                f"{printable(scp)}, line {line}: {path!r:.120} is no path of a file. padcollate "
+                "never runs a command, and reads no archive. Write the audio file's own path "
+                "there: FLAC, MP3 and uncompressed SPHERE need no converting."
+            )
 
 
 def _kaldi_segments(segments: KaldiTable, recordings: KaldiTable) -> Rows:

@@ -261,18 +261,11 @@ class _Track:
     def _packets(self) -> Iterator[Any]:
         """The track's packets, checked for what is missing between them and after the last."""
         own_index = self._stream.index
-        follows_bytes = self.format in ("flac", "matroska")
-        byte = formats.flac_start(self._source) if self.format == "flac" else 0
         last = None
         stray = 0  # the longest run of bytes since then that belong to no packet
         others_end = 0.0
-        for packet in self._demuxed():
-            if follows_bytes:
-                passed_over = max(0, (packet.pos or 0) - byte)  # a block's packets share a position
-                if passed_over and self.format == "flac":
-                    raise damaged(f"the FLAC frame at byte {byte:,} fails its checksum")
-                stray = max(stray, passed_over)
-                byte += passed_over + packet.size
+        for packet, passed_over in self._demuxed():
+            stray = max(stray, passed_over)
             if packet.stream_index != own_index:
                 others_end = max(others_end, _end_time(packet))
                 continue
@@ -287,20 +280,30 @@ class _Track:
             last = packet
             stray = 0
             yield packet
-        rest = self._source.read_at(byte, 16) if self.format == "flac" else b""
-        if rest and not rest.startswith(formats.TAGS):
-            raise damaged(f"the bytes from {byte:,} on are not a whole FLAC frame")
         self._check_length(last, others_end)
 
-    def _demuxed(self) -> Iterator[Any]:
+    def _demuxed(self) -> Iterator[tuple[Any, int]]:
+        """Every track's packets, each with the bytes before it that FFmpeg has passed over."""
         import av
 
+        is_flac = self.format == "flac"
+        byte = formats.flac_start(self._source) if is_flac else 0
         try:
-            yield from (packet for packet in self._container.demux() if packet.size)
+            for packet in self._container.demux():
+                if not (size := packet.size):
+                    continue
+                passed_over = max(0, (packet.pos or 0) - byte)  # a block's packets share a position
+                if passed_over and is_flac:
+                    raise damaged(f"the FLAC frame at byte {byte:,} fails its checksum")
+                byte += passed_over + size
+                yield packet, passed_over
         except IndexError:  # PyAV raises it after the last packet, if a new track has turned up
-            return
+            pass
         except av.FFmpegError:
             raise self._fails() from None
+        rest = is_flac and self._source.read_at(byte, 16)
+        if rest and not rest.startswith(formats.TAGS):
+            raise damaged(f"the bytes from {byte:,} on are not a whole FLAC frame")
 
     def _check_gap(self, packet: Any, last: Any, stray: int) -> None:
         """Raise once the timestamps have run ahead of the audio, other than in pauses."""

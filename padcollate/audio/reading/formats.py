@@ -111,7 +111,8 @@ def after_tags(source: ByteSource, at: int) -> int:
 # WAV
 
 
-def _wav_route(source: ByteSource, head: bytes, limits: AudioLimits) -> Route:
+def _wav_chunks(source: ByteSource, head: bytes) -> tuple[bytes, int, int]:
+    """The format chunk, and the data's start and size. No format if the chunks are in disorder."""
     at, form = 12, b""
     while True:
         chunk = head[at : at + 24] if at + 24 <= HEAD else source.read_at(at, 24)
@@ -120,12 +121,16 @@ def _wav_route(source: ByteSource, head: bytes, limits: AudioLimits) -> Route:
         name, declared = struct.unpack_from("<4sI", chunk)
         at += 8
         if name == b"data":
-            break
+            return form, at, declared
         if not _is_chunk_name(name):
-            return "libsndfile"
+            return b"", at, declared
         if name == b"fmt ":
             form = chunk[8:]
         at += declared + declared % 2
+
+
+def _wav_route(source: ByteSource, head: bytes, limits: AudioLimits) -> Route:
+    form, at, declared = _wav_chunks(source, head)
     if len(form) < 16:
         return "libsndfile"
     tag, channels, rate, _, block, bits = struct.unpack("<HHIIHH", form)
