@@ -49,6 +49,7 @@ class ClipReader:
         self._listing = listing
         self._is_int16 = dtype is torch.int16
         self._limits = limits
+        self._measuring = Request(limits, rate, in_frames=listing.in_frames, only_measures=True)
         # Each clip's channels and length by its header, or 0 channels if that was not read.
         self._shapes = np.zeros((len(listing), 2), np.int64)
         # Each file's header or fault, so that its segments open it only once.
@@ -106,24 +107,23 @@ class ClipReader:
     def measure(self, row: int) -> int:
         """Record a clip's shape, and give its file's own rate."""
         request = self._request(row)
-        infos = _each_file(self._listing.files(row), lambda file: self._probe(file, request))
-        info = _joined(infos, self._limits)
+        info = _joined(_each_file(self._listing.files(row), self._probe), self._limits)
         if self._listing.has_segments:
             _check_segment(request, info)
         request.span(info)  # which checks the offset and the limits
-        channels = range(info.channels)[self._channels(row, info.channels)]
-        self._shapes[row] = len(channels), request.length(info)
+        self._shapes[row, 0] = len(range(info.channels)[self._channels(row, info.channels)])
+        self._shapes[row, 1] = request.length(info)
         return info.rate
 
-    def _probe(self, file: File, request: Request) -> Info:
+    def _probe(self, file: File) -> Info:
         if not isinstance(file, str):
-            return decode.probe(file, request)
+            return decode.probe(file, self._measuring)
         if file not in self._probed:
             listing = self._listing
             if not (listing.has_segments or listing.always_cuts or listing.offset_column):
                 self._probed.clear()
             try:
-                self._probed[file] = decode.probe(file, request)
+                self._probed[file] = decode.probe(file, self._measuring)
             except Unreadable as cause:
                 # A copy, since the traceback would keep the file's buffers alive.
                 self._probed[file] = Unreadable(*cause.args)

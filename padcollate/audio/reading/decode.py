@@ -16,7 +16,7 @@ from padcollate.audio.reading.limits import DEFAULT_LIMITS, AudioLimits, check_l
 from padcollate.audio.reading.segments import Info, Request, Samples, resampled_length
 from padcollate.errors import AudioError
 
-_AS_IT_IS = Request(DEFAULT_LIMITS)
+_MEASURE = Request(DEFAULT_LIMITS, only_measures=True)
 
 
 def load(
@@ -89,7 +89,7 @@ def duration(path: FilePath | BinaryIO, *, limits: AudioLimits | None = None) ->
     It raises `AudioError` for a file that is cut short, or cannot be read.
     """
     try:
-        info = probe(path, Request(check_limits(limits)))
+        info = probe(path, Request(check_limits(limits), only_measures=True))
     except Unreadable as cause:
         raise _cannot_read(path, cause) from cause.__cause__
     return info.frames / info.rate
@@ -116,12 +116,12 @@ def read(path: FilePath | BinaryIO, request: Request, mono: bool) -> tuple[Sampl
     return np.ascontiguousarray(samples), request.sample_rate or info.rate
 
 
-def probe(path: FilePath | BinaryIO, request: Request = _AS_IT_IS) -> Info:
-    """The rate, channels and frames that `read` finds, before any resampling.
+def probe(path: FilePath | BinaryIO, request: Request = _MEASURE) -> Info:
+    """The rate, channels and frames that `read` finds, for a request that `only_measures`.
 
     A file whose rate changes midway is counted at the request's `sample_rate`.
     """
-    return _decode(path, request._replace(only_measures=True))[0]
+    return _decode(path, request)[0]
 
 
 def _decode(path: FilePath | BinaryIO, request: Request) -> tuple[Info, Samples]:
