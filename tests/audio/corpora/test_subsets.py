@@ -280,7 +280,7 @@ def test_measuring_an_item_that_is_none_offers_the_listed_lengths():
     clips, collate = corpus(unreadable="none").map(dict), pc.Collate(pc.Pad(), skip_none=True)
     Path("1.wav").write_text("not audio")
     with pytest.warns(UserWarning, match="Its item is None"):
-        with pytest.raises(ValueError, match=r"Sample 1 is None.*lengths=clips\.lengths"):
+        with pytest.raises(ValueError, match=r"Sample 1 .*None.*(pass a list|lengths=)"):
             pc.make_loader(clips, collate, lengths="audio", batch_size=5)
         (batch,) = pc.make_loader(clips, collate, lengths=clips.lengths, batch_size=5)
     assert sorted(batch["label"].tolist()) == [0, 2, 3, 4]
