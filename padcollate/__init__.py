@@ -46,7 +46,7 @@ _HOMES = {
     "Stats": "sampling",
     "StreamIterator": "streams.iterator",
     "StructureMismatchError": "errors",
-    "TrainerMixin": "huggingface.trainer.mixin",
+    "TrainerMixin": "huggingface.trainer_mixin",
     "TransformersCollate": "huggingface.transformers_collate",
     "accumulate": "loading.accumulation",
     "available": "collate.registry",
@@ -87,7 +87,7 @@ if TYPE_CHECKING:
     )
     from padcollate.fields.field import Field as Field
     from padcollate.huggingface.to_transformers import to_transformers as to_transformers
-    from padcollate.huggingface.trainer.mixin import TrainerMixin as TrainerMixin
+    from padcollate.huggingface.trainer_mixin import TrainerMixin as TrainerMixin
     from padcollate.huggingface.transformers_collate import (
         TransformersCollate as TransformersCollate,
     )

@@ -1,27 +1,21 @@
 """Join the image fields of vision-language samples, as their processor would for a whole batch."""
 
 import math
-from collections.abc import Collection, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from padcollate.collate import Pad, Ragged, Rule, Stack
+from padcollate.collate import Pad, Ragged, Rule
 from padcollate.collate.rules.base import run_rule
 from padcollate.errors import CollateError, ShapeMismatchError
 from padcollate.fields.column import Column, shape_of
 from padcollate.huggingface import sample_fields
-from padcollate.huggingface.audio_fields import without_batch_axis
 from padcollate.huggingface.collate_setup import Setup
 from padcollate.huggingface.sample_fields import IDS, Fields
-from padcollate.structure.kinds import inherits
 
 PIXELS = "pixel_values"
-
-# One sample's image fields, each a sequence with an entry for each image or patch.
-Images = Mapping[str, Any]
-
 # A sample that has no images may lack these.
 IMAGE_FIELDS = (PIXELS, "image_grid_thw", "image_sizes", "pixel_attention_mask")
 
@@ -32,142 +26,60 @@ _UNKNOWN_FAMILY = (
 )
 _MEDIA_WORDS = ("pixel", "image", "video", "audio", "embeds", "input_features", "input_values")
 _AS_GIVEN = "Keep every field as the processor gives it for one sample."
-_STACK, _JOIN, _PAD = Stack(), Ragged(), Pad(dim=0, none="empty")
+_JOIN, _PAD = Ragged(none="empty"), Pad(dim=0, none="empty")
 
 
-class ImageFamily:
-    """Unless a family says otherwise, a batch has all its samples' images on axis 0."""
-
-    # The number of axes of each field, for one sample.
-    fields: ClassVar[dict[str, int]] = {PIXELS: 4}
-    required: ClassVar[set[str]] = set()
-    has_flat_patches = False
-    pads_tiles = False
-    has_row_for_each_sample = False
-
-    def ranks(self, present: Collection[Any]) -> list[tuple[str, int]]:
-        return [(name, rank) for name, rank in self.fields.items() if name in present]
-
-    def placeholder(self, processor: Any) -> int | None:
-        """The token that the model replaces, or None if `token_count` cannot be known."""
-        token: int | None = getattr(processor, "image_token_id", None)
-        return token
-
-    def pixel_rows(self, description: Any) -> int:
-        """How many rows of pixel values go with this value of the family's other field."""
-        return len(description)
-
-    def token_count(self, processor: Any, images: Images) -> int:
-        raise NotImplementedError
+class _Family(NamedTuple):
+    # The number of axes of each field, for one sample. The first axis counts images or patches.
+    ranks: dict[str, int]
+    # The placeholders that a sample needs, from the processor and the values of those fields.
+    # None if that cannot be known.
+    count_tokens: Callable[..., int | None]
+    # The fields that the model cannot do without.
+    required: tuple[str, ...] = ()
 
 
-class _Qwen(ImageFamily):
-    """`[patches, values]`, and each image's count of patches in time, height and width."""
-
-    fields: ClassVar = {PIXELS: 2, "image_grid_thw": 2}
-    required: ClassVar = {"image_grid_thw"}
-    has_flat_patches = True
-
-    def placeholder(self, processor: Any) -> int | None:
-        return super().placeholder(processor) if _is_qwens(processor) else None
-
-    def pixel_rows(self, description: Any) -> int:
-        return sum(math.prod(map(int, grid)) for grid in description)
-
-    def token_count(self, processor: Any, images: Images) -> int:
-        return len(images[PIXELS]) // int(processor.image_processor.merge_size) ** 2
-
-
-class _Llava(ImageFamily):
-    def placeholder(self, processor: Any) -> int | None:
-        return super().placeholder(processor) if processor.patch_size else None
-
-    def token_count(self, processor: Any, images: Images) -> int:
-        drops_class_token = processor.vision_feature_select_strategy == "default"
-        return sum(count - drops_class_token for count in self._features(processor, images))
-
-    def _features(self, processor: Any, images: Images) -> list[int]:
-        count, _, height, width = shape_of(images[PIXELS])
-        patches = (height // processor.patch_size) * (width // processor.patch_size)
-        return [patches + processor.num_additional_image_tokens] * count
-
-
-class _LlavaNext(_Llava):
-    """`[images, tiles, channels, height, width]`, and each image's original size."""
-
-    fields: ClassVar = {PIXELS: 5, "image_sizes": 2}
-    required: ClassVar = {"image_sizes"}
-    pads_tiles = True
-
-    def _features(self, processor: Any, images: Images) -> list[int]:
-        tile = shape_of(images[PIXELS])[-2:]
-        sizes = [map(int, size) for size in images["image_sizes"]]
-        return [processor._get_number_of_features(*size, *tile) for size in sizes]
-
-
-class _Gemma(ImageFamily):
-    def placeholder(self, processor: Any) -> int | None:
-        # The processor's own image_token_id is the token that begins an image.
-        return int(processor.tokenizer.image_token_id)
-
-    def token_count(self, processor: Any, images: Images) -> int:
-        return len(images[PIXELS]) * int(processor.image_seq_length)
-
-
-class _Smol(ImageFamily):
-    """A batch is `[samples, tiles, channels, height, width]`, padded with tiles of zeros."""
-
-    fields: ClassVar = {PIXELS: 4, "pixel_attention_mask": 3}
-    has_row_for_each_sample = True
-
-    def token_count(self, processor: Any, images: Images) -> int:
-        # Nearly always the first row settles it, so a tile of lists need not be read whole.
-        tiles = [as_array(tile[0][0]).any() or as_array(tile).any() for tile in images[PIXELS]]
-        return sum(map(bool, tiles)) * int(processor.image_seq_len)
-
-
-_BY_PROCESSOR = {
-    "LlavaProcessor": _Llava(),
-    "LlavaNextProcessor": _LlavaNext(),
-    "Gemma3Processor": _Gemma(),
-    "SmolVLMProcessor": _Smol(),
-    "Idefics3Processor": _Smol(),  # the first SmolVLM's
-}
-_QWEN = _Qwen()
-
-
-def family_of(processor: Any, fields: Collection[Any]) -> ImageFamily | None:
-    if "image_grid_thw" in fields or _is_qwens(processor):
-        return _QWEN
-    if processor is None:
+def _qwen_tokens(processor: Any, patches: Any, grids: Any) -> int | None:
+    if not _is_qwens(processor):
         return None
-    kind = type(processor)
-    return next(
-        (f for name, f in _BY_PROCESSOR.items() if inherits(kind, "transformers", name)), None
-    )
+    return len(patches) // int(processor.image_processor.merge_size) ** 2
 
 
-def _is_qwens(processor: Any) -> bool:
-    merges_patches = hasattr(getattr(processor, "image_processor", None), "merge_size")
-    return merges_patches and any(
-        base.__name__.startswith("Qwen") for base in type(processor).__mro__
-    )
+def _llava_tokens(processor: Any, images: Any, sizes: Any = None) -> int | None:
+    """LLaVA-NeXT has tiles of each image, and the images' original `sizes`."""
+    if not processor.patch_size:
+        return None
+    height, width = shape_of(images)[-2:]
+    if sizes is None:
+        patches = (height // processor.patch_size) * (width // processor.patch_size)
+        counts = [patches + processor.num_additional_image_tokens] * len(images)
+    else:
+        counts = [processor._get_number_of_features(*map(int, s), height, width) for s in sizes]
+    drops_class_token = processor.vision_feature_select_strategy == "default"
+    return sum(int(count - drops_class_token) for count in counts)
 
 
-def as_array(values: Any) -> Any:
-    return values if isinstance(values, Tensor) else np.asarray(values)
+def _gemma_tokens(processor: Any, images: Any) -> int:
+    return len(images) * int(processor.image_seq_length)
 
 
-def placeholder_ids(setup: Setup) -> list[int]:
-    """The tokens that stand for an image, a video or a clip in the text."""
-    found: set[int | None] = set()
-    for kind in ("image", "video", "audio"):
-        found.update(getattr(setup.processor, f"{kind}_token_ids", ()))
-        if setup.model is not None:
-            found.add(getattr(setup.model.config, f"{kind}_token_id", None))
-    # A processor whose tokenizer lacks such a token reports the unknown one.
-    found.discard(getattr(setup.tokenizer, "unk_token_id", None))
-    return sorted(token for token in found if isinstance(token, int))
+def _smol_tokens(processor: Any, tiles: Any, masks: Any = None) -> int:
+    """A tile of zeros is padding. Its first row nearly always settles that quickly."""
+    are_real = [_as_array(tile[0][0]).any() or _as_array(tile).any() for tile in tiles]
+    return sum(map(bool, are_real)) * int(processor.image_seq_len)
+
+
+_QWEN = _Family({PIXELS: 2, "image_grid_thw": 2}, _qwen_tokens, ("image_grid_thw",))
+_LLAVA_NEXT = _Family({PIXELS: 5, "image_sizes": 2}, _llava_tokens, ("image_sizes",))
+_GEMMA = _Family({PIXELS: 4}, _gemma_tokens)
+_SMOL = _Family({PIXELS: 4, "pixel_attention_mask": 3}, _smol_tokens)
+_BY_PROCESSOR = {
+    "LlavaProcessor": _Family({PIXELS: 4}, _llava_tokens),
+    "LlavaNextProcessor": _LLAVA_NEXT,
+    "Gemma3Processor": _GEMMA,
+    "SmolVLMProcessor": _SMOL,
+    "Idefics3Processor": _SMOL,  # the first SmolVLM's
+}
 
 
 def take_images(fields: Fields, setup: Setup) -> dict[str, Tensor]:
@@ -175,18 +87,22 @@ def take_images(fields: Fields, setup: Setup) -> dict[str, Tensor]:
     if PIXELS not in fields:
         return {}
     if IDS not in fields:
-        fields[PIXELS] = without_batch_axis(fields[PIXELS], 3)
+        fields[PIXELS] = sample_fields.without_batch_axis(fields[PIXELS], 3)
         return {}
-    family = family_of(setup.processor, fields)
+    family = _family_of(setup.processor, fields)
     if family is None:
         _check_stackable(fields, setup)
         return {}
-    columns = {name: _per_sample(fields.pop(name), rank) for name, rank in family.ranks(fields)}
-    _check_complete(columns, family)
+    if missing := set(family.required) - fields.keys():
+        raise CollateError(f"The samples have {PIXELS!r} and no {min(missing)!r}. {_AS_GIVEN}")
+    names = [name for name in family.ranks if name in fields]
+    columns = [_per_sample(fields.pop(name), family.ranks[name]) for name in names]
+    for column in columns[1:]:
+        _check_describes(column, columns[0], family)
     _check_placeholders(columns, fields[IDS], family, setup.processor)
-    if all(images is None for images in columns[PIXELS].values):
+    if columns[0].types == {type(None)}:
         return {}
-    return {name: _joined(name, column, family) for name, column in columns.items()}
+    return {name: _joined(column, family) for name, column in zip(names, columns)}
 
 
 def check_images_arrived(batch: dict[str, Any], ids: Column, tokens: list[int]) -> None:
@@ -206,6 +122,22 @@ def check_images_arrived(batch: dict[str, Any], ids: Column, tokens: list[int]) 
     )
 
 
+def _family_of(processor: Any, fields: Fields) -> _Family | None:
+    if "image_grid_thw" in fields or _is_qwens(processor):
+        return _QWEN
+    names = [base.__name__ for base in type(processor).__mro__]
+    return next((_BY_PROCESSOR[name] for name in names if name in _BY_PROCESSOR), None)
+
+
+def _is_qwens(processor: Any) -> bool:
+    is_named = any(base.__name__.startswith("Qwen") for base in type(processor).__mro__)
+    return is_named and hasattr(getattr(processor, "image_processor", None), "merge_size")
+
+
+def _as_array(values: Any) -> Any:
+    return values if isinstance(values, Tensor) else np.asarray(values)
+
+
 def _check_stackable(fields: Fields, setup: Setup) -> None:
     for column in [fields[name] for name in IMAGE_FIELDS if name in fields]:
         if column.types == {type(None)}:
@@ -216,9 +148,7 @@ def _check_stackable(fields: Fields, setup: Setup) -> None:
                 reason, advice = "the images differ", _UNKNOWN_FAMILY
                 raise column.mismatch(ShapeMismatchError, reason, "shape", shapes, advice=advice)
         elif setup.processor is not None:
-            reason = (
-                f"it is a list, and the layout of {type(setup.processor).__name__} is not known"
-            )
+            reason = "it is a list, and this processor's layout is not known"
             raise column.make_error(CollateError, reason, advice=_UNKNOWN_FAMILY)
 
 
@@ -244,18 +174,13 @@ def _per_sample(column: Column, rank: int) -> Column:
     return Column(column.path, values, column.context)
 
 
-def _check_complete(columns: Fields, family: ImageFamily) -> None:
-    """A family's other field, if it has one, must describe the same images as the pixels."""
-    if missing := family.required - columns.keys():
-        raise CollateError(
-            f"The samples have {PIXELS!r} and no {min(missing)!r}, which the model needs to read "
-            f"them. {_AS_GIVEN}"
-        )
-    other = next((column for name, column in columns.items() if name != PIXELS), None)
-    if other is None:
-        return
-    wanted = [0 if value is None else family.pixel_rows(value) for value in other.values]
-    found = [0 if value is None else len(value) for value in columns[PIXELS].values]
+def _check_describes(other: Column, pixels: Column, family: _Family) -> None:
+    """A family's other field must describe the same images as the pixels."""
+    described = [() if value is None else value for value in other.values]
+    wanted = list(map(len, described))
+    if family is _QWEN:  # each image's count of patches in time, height and width
+        wanted = [sum(math.prod(map(int, grid)) for grid in grids) for grids in described]
+    found = [0 if value is None else len(value) for value in pixels.values]
     if odd := [i for i, count in enumerate(found) if count != wanted[i]]:
         raise other.make_error(
             ShapeMismatchError,
@@ -265,16 +190,17 @@ def _check_complete(columns: Fields, family: ImageFamily) -> None:
         )
 
 
-def _check_placeholders(columns: Fields, ids: Column, family: ImageFamily, processor: Any) -> None:
+def _check_placeholders(
+    columns: list[Column], ids: Column, family: _Family, processor: Any
+) -> None:
     """A model fills the placeholders of the whole batch in order, and checks only their total."""
-    token = family.placeholder(processor)
-    if token is None:
+    # Gemma's processor names the token that begins an image.
+    token = getattr(processor.tokenizer if family is _GEMMA else processor, "image_token_id", None)
+    samples = zip(*(column.values for column in columns))
+    wanted = [0 if own[0] is None else family.count_tokens(processor, *own) for own in samples]
+    if token is None or None in wanted:
         return
-    wanted = []
-    for position, pixels in enumerate(columns[PIXELS].values):
-        own = {name: column.values[position] for name, column in columns.items()}
-        wanted.append(0 if pixels is None else family.token_count(processor, own))
-    found = [int((as_array(row) == token).sum()) for row in ids.values]
+    found = [int((_as_array(row) == token).sum()) for row in ids.values]
     if odd := [i for i, count in enumerate(found) if count != wanted[i]]:
         raise ids.make_error(
             ShapeMismatchError,
@@ -285,16 +211,13 @@ def _check_placeholders(columns: Fields, ids: Column, family: ImageFamily, proce
         )
 
 
-def _joined(name: str, column: Column, family: ImageFamily) -> Any:
-    if family.has_row_for_each_sample:
-        return sample_fields.plain(run_rule(_PAD, sample_fields.without_tensor_lists(column)))
-    owners = [position for position, value in enumerate(column.values) if value is not None]
-    rule: Rule
-    if name == PIXELS and family.has_flat_patches:
-        rule, values = _JOIN, [column.values[position] for position in owners]
-    else:
-        values = [image for position in owners for image in column.values[position]]
-        owners = np.repeat(owners, [len(column.values[position]) for position in owners]).tolist()
-        rule = _PAD if name == PIXELS and family.pads_tiles else _STACK
-    joined = run_rule(rule, Column(column.path, values, column.context.at_positions(owners)))
-    return sample_fields.plain(joined)
+def _joined(column: Column, family: _Family) -> Any:
+    """All the samples' images on axis 0. Only SmolVLM has a row for each sample."""
+    rule: Rule = _PAD if family is _SMOL else _JOIN
+    if family is _LLAVA_NEXT and column.path == (PIXELS,):  # images differ in their count of tiles
+        present = {i: images for i, images in enumerate(column.values) if images is not None}
+        owners = [position for position, images in present.items() for _ in images]
+        tiles = [image for images in present.values() for image in images]
+        column = Column(column.path, tiles, column.context.at_positions(owners))
+        rule = _PAD
+    return sample_fields.plain(run_rule(rule, sample_fields.without_tensor_lists(column)))

@@ -1,180 +1,125 @@
-"""The `labels` option: make a language model's labels, or narrow those that the samples have."""
+"""A batch's labels: make them for `labels=`, collate those of their own shape, and count them."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, get_args
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from padcollate._util.checks import check_choice, check_positive
-from padcollate.errors import CollateError
-from padcollate.fields.column import Column
+from padcollate._util.checks import check_positive
+from padcollate.errors import CollateError, ShapeMismatchError
+from padcollate.fields.column import Column, shape_of
+from padcollate.huggingface import sample_fields
 from padcollate.huggingface.collate_setup import Setup
-from padcollate.huggingface.images import check_images_arrived, placeholder_ids
-from padcollate.huggingface.model_facts import IGNORED, ModelFacts, Task, require_transformers
-from padcollate.huggingface.model_inputs import UNSHIFTED, check_labels, refusal_for
-from padcollate.huggingface.sample_fields import IDS, MASKS, Fields, is_numeric
+from padcollate.huggingface.model_facts import IGNORED, TOKEN_TASKS, ModelFacts, Task
+from padcollate.huggingface.model_inputs import MASKS, UNSHIFTED, ModelInputs
+from padcollate.huggingface.sample_fields import IDS, Fields, label_dtype, without_batch_axis
+from padcollate.huggingface.token_fields import Tokens
 
-LabelChoice = Literal["causal", "assistant_masks", "completion_mask", "mlm"]
-
-DEFAULT_MLM_PROBABILITY = 0.15
 # BERT hides 80% of the chosen tokens, swaps 10% for random ones, and leaves the rest as they are.
 _HIDDEN, _HIDDEN_OR_SWAPPED = 0.8, 0.9
+_WHISPER_TARGETS = 448
 
 _CUT_OFF = "Leave out the samples whose answers truncation has cut off"
 NO_LABELS = (
     f"{_CUT_OFF}. If that is not the cause, check that the chat template marks the answers with "
     "{% generation %}."
 )
+_FIXED_SIZE = (
+    "A sample's label is a number, or a vector of a fixed size. To pad labels of their own length, "
+    'such as a spectrogram, pass fields={"labels": Pad(dim=0)}.'
+)
 
 
-class UnknownLossError(ValueError):
-    """The model's head is not known, and its labels do not show what its loss is a mean over."""
+def check_label_choice(setup: Setup) -> None:
+    """Refuse a `labels=` that does not suit the model."""
+    choice, model = setup.labels, setup.model
+    if choice is not None and setup.tokenizer is None:
+        raise TypeError(f"labels={choice!r} needs a tokenizer, or the whole processor.")
+    if choice is None or model.task is Task.UNKNOWN:
+        return
+    if choice == "mlm":
+        if model.task is not Task.PER_TOKEN or "ForTokenClassification" in model.name:
+            raise ValueError(f'labels="mlm" is for a masked model, and this is {model.name}.')
+    elif model.task is Task.UNSHIFTED:
+        raise ValueError(UNSHIFTED.format(model.name))
+    elif model.task is not Task.LANGUAGE_MODEL:
+        raise ValueError(
+            f"labels={choice!r} is for a model that predicts its input's next token, and this is "
+            f"{model.name}. Leave labels= out, and give the samples their labels."
+        )
 
 
-def token_labels(batch: Mapping[str, Any], task: Task, model: ModelFacts | None) -> int | None:
-    """The number of label tokens, or None if the loss is a mean over samples."""
-    if "shift_labels" in batch:
-        return _count(batch["shift_labels"])
+def start_labels(fields: Fields, setup: Setup) -> None:
+    """Check that the samples suit `labels=`. If they have no labels, start from their ids."""
+    if problem := _unsuited(fields, setup):
+        raise CollateError(f"labels={setup.labels!r} {problem}")
+    fields.setdefault("labels", fields[IDS])
+
+
+def _unsuited(fields: Fields, setup: Setup) -> str | None:
+    if IDS not in fields:
+        return f"needs 'input_ids', and the samples have: {', '.join(map(repr, fields))}."
+    if "shift_labels" in fields:
+        return "does not change 'shift_labels', on which the model trains. Leave one of them out."
+    if "labels" in fields and not any(fields["labels"].shapes()):
+        return "would replace the one label for each sample that is there. Leave one of them out."
+    if "pixel_values" in fields and not setup.placeholders and setup.processor is None:
+        return "must know which tokens stand for images. Pass the processor, not its tokenizer."
+    return _unsuited_mask(fields, setup.labels)
+
+
+def _unsuited_mask(fields: Fields, choice: str | None) -> str | None:
+    mask = fields.get(choice)
+    if choice in MASKS and not (mask and any(mask.shapes()) and sample_fields.is_numeric(mask)):
+        return (
+            "needs a field of that name, with a 0 or 1 for each token. Trainer removes it unless "
+            "you pass TrainingArguments(remove_unused_columns=False)."
+        )
+    if choice == "causal" and (masks := [name for name in MASKS if name in fields]):
+        return (
+            f"trains on every token, and the samples have {masks[0]!r}. To train only where that "
+            f"is 1, pass labels={masks[0]!r}. To train on the prompts too, leave the mask out."
+        )
+    return None
+
+
+def narrow_labels(batch: dict[str, Any], setup: Setup) -> None:
+    """Ignore the tokens that `labels=` does not train on."""
+    labels = batch["labels"]
+    if setup.labels in MASKS:
+        labels.masked_fill_(batch.pop(setup.labels) != 1, IGNORED)
+    for placeholder in setup.placeholders:
+        labels.masked_fill_(batch[IDS] == placeholder, IGNORED)
+
+
+def check_has_label(batch: Mapping[str, Any], ids: Column, setup: Setup) -> None:
+    """A language model's loss over no labels is NaN."""
     labels = batch.get("labels")
-    if not isinstance(labels, Tensor) or labels.ndim < 2:
-        return None
-    if task in (Task.PER_SAMPLE, Task.MULTIPLE_CHOICE):
-        return None
-    if task is Task.LANGUAGE_MODEL:
-        return _count(labels if model and model.has_soft_prompt else labels[..., 1:])
-    if task in (Task.PER_TOKEN, Task.UNSHIFTED, Task.SEQ2SEQ):
-        return _count(labels)
-    if labels.is_floating_point() or labels.ndim > 2 or (model and model.is_ctc):
-        return None
-    # A head on an encoder has no reason to shift its labels.
-    is_aligned = labels.shape == getattr(batch.get("input_ids"), "shape", None)
-    if model and is_aligned and not model.is_decoder:
-        return _count(labels)
-    name = f"the head on {model.name}" if model else "this model"
-    raise UnknownLossError(f"It is not known whether the loss of {name} shifts its labels.")
+    if not isinstance(labels, Tensor) or labels.shape != batch[IDS].shape:
+        return
+    if setup.task is Task.LANGUAGE_MODEL:
+        labels = labels[..., 1:]
+    elif setup.labels is None:
+        return
+    # The last column settles most batches, at a fraction of the cost.
+    if (labels[..., -1:] != IGNORED).any() or (labels != IGNORED).any() or not labels.numel():
+        return
+    fact = "no token of this batch has a label"
+    if setup.labels in MASKS:
+        lines = ids.describe_samples(range(len(ids.values)))
+        reason = f"{fact}, since {setup.labels!r} marks none"
+        raise ids.make_error(CollateError, reason, lines, advice=NO_LABELS)
+    # The samples' own labels may say so on purpose, and `accumulate` weighs such a batch zero.
+    ids.warn(f"{fact}, so the model learns nothing from it, and its loss is NaN. {_CUT_OFF}")
 
 
-def labelled_share(batch: Mapping[str, Any]) -> float:
-    """Of samples with one label each, the share that the loss counts."""
-    labels = batch.get("labels")
-    if not isinstance(labels, Tensor) or labels.ndim != 1 or labels.is_floating_point():
-        return 1.0
-    return _count(labels) / len(labels)
-
-
-def _count(labels: Tensor) -> int:
-    return int((labels != IGNORED).sum())
-
-
-class Labeller:
-    """`prepare` runs before the tokens are laid out, and `finish` changes the result in place."""
-
-    # True where a batch with no label is weighed zero.
-    allows_unlabelled = False
-
-    def __init__(self, choice: LabelChoice | None, mlm_probability: float, setup: Setup) -> None:
-        check_choice("labels", choice, (None, *get_args(LabelChoice)))
-        if choice != "mlm" and mlm_probability != DEFAULT_MLM_PROBABILITY:
-            raise ValueError('mlm_probability is an option of labels="mlm". Pass that too.')
-        if choice is not None:
-            _check_model(choice, setup)
-        self.choice = choice
-        self.mlm_probability = mlm_probability
-        self.predicts_next = setup.task is Task.LANGUAGE_MODEL or choice not in (None, "mlm")
-        self._model = setup.model
-        self._masker = _Masker(setup.tokenizer, mlm_probability) if choice == "mlm" else None
-        self._placeholders = placeholder_ids(setup)
-        self._knows_placeholders = bool(self._placeholders) or setup.processor is not None
-
-    def prepare(self, fields: Fields, *, has_images: bool) -> None:
-        """Check that the samples suit the option. If they have no labels, start from their ids."""
-        if self.choice is None:
-            return
-        self._check_fields(fields)
-        if has_images:
-            require_transformers(f"labels={self.choice!r} with images")
-        if has_images and not self._knows_placeholders:
-            raise CollateError(
-                f"labels={self.choice!r} must know which tokens stand for images. Give "
-                "TransformersCollate the processor, and not its tokenizer alone."
-            )
-        labels = fields.setdefault("labels", fields[IDS])
-        if not any(labels.shapes()):
-            raise labels.make_error(
-                CollateError,
-                f"it has one label for each sample, and labels={self.choice!r} makes one for each "
-                "token",
-                advice="To train on it, leave labels= out. Otherwise leave it out of the samples.",
-            )
-
-    def finish(self, batch: dict[str, Any], ids: Column) -> None:
-        """`ids` is the samples' field, for warnings and errors."""
-        check_images_arrived(batch, ids, self._placeholders)
-        if self.choice is not None:
-            self._ignore_what_is_not_trained_on(batch)
-        if self._masker is not None:
-            self._masker.mask(batch, ids)
-        labels = batch.get("labels")
-        if not isinstance(labels, Tensor) or labels.shape != batch[IDS].shape:
-            return
-        check_labels(batch, self._model, refusal_for(ids))
-        if (self.choice is not None or self.predicts_next) and not self.allows_unlabelled:
-            self._check_has_label(labels, ids)
-
-    def _check_fields(self, fields: Fields) -> None:
-        option = f"labels={self.choice!r}"
-        have = ", ".join(map(repr, fields))
-        if IDS not in fields:
-            raise CollateError(f"{option} needs 'input_ids', and the samples have: {have}.")
-        if "shift_labels" in fields:
-            raise CollateError(
-                f"The model would train on 'shift_labels', which {option} does not change. Leave "
-                "out one or the other."
-            )
-        if self.choice in MASKS and self.choice not in fields:
-            raise CollateError(
-                f"{option} needs that field, and the samples have: {have}. Trainer removes it "
-                "unless you pass TrainingArguments(remove_unused_columns=False)."
-            )
-        if self.choice in MASKS and not _holds_numbers(fields[self.choice]):
-            raise CollateError(
-                f"{option} needs a 0 or 1 for each token, and the field has other values."
-            )
-        if self.choice == "causal" and (masks := [name for name in MASKS if name in fields]):
-            raise CollateError(
-                f"{option} trains on every token, and the samples have {masks[0]!r}. To train only "
-                f"where that is 1, pass labels={masks[0]!r}. To train on the prompts too, leave "
-                "the mask out of the samples."
-            )
-
-    def _ignore_what_is_not_trained_on(self, batch: dict[str, Any]) -> None:
-        labels = batch["labels"]
-        if self.choice in MASKS:
-            labels.masked_fill_(batch.pop(self.choice) != 1, IGNORED)
-        for placeholder in self._placeholders:
-            labels.masked_fill_(batch[IDS] == placeholder, IGNORED)
-
-    def _check_has_label(self, labels: Tensor, ids: Column) -> None:
-        targets = labels[..., 1:] if self.predicts_next else labels
-        # The last column settles most batches, at a fraction of the cost.
-        if _has_label(targets[..., -1:]) or _has_label(targets) or not targets.numel():
-            return
-        fact = "no token of this batch has a label"
-        if self.choice in MASKS:
-            lines = ids.describe_samples(range(len(ids.values)))
-            reason = f"{fact}, since {self.choice!r} marks none"
-            raise ids.make_error(CollateError, reason, lines, advice=NO_LABELS)
-        # The samples' own labels may say so on purpose, and `accumulate` weighs such a batch zero.
-        ids.warn(f"{fact}, so the model learns nothing from it, and its loss is NaN. {_CUT_OFF}")
-
-
-class _Masker:
+class Masker:
     """Masks tokens at random, as BERT does."""
 
     def __init__(self, tokenizer: Any, probability: float) -> None:
-        self._probability = check_positive("mlm_probability", probability)
-        if self._probability > 1:
+        self.probability = check_positive("mlm_probability", probability)
+        if self.probability > 1:
             raise ValueError(f"mlm_probability must be at most 1, not {probability!r}.")
         if tokenizer.mask_token_id is None:
             raise ValueError(
@@ -188,6 +133,7 @@ class _Masker:
         self._ordinary = vocabulary[~torch.isin(vocabulary, self._special)]
 
     def mask(self, batch: dict[str, Any], source: Column) -> None:
+        """Change the batch in place. `source` is the samples' field of ids, for errors."""
         ids, labels = batch[IDS].view(-1), batch["labels"].view(-1)
         candidates = (labels != IGNORED).nonzero()[:, 0]
         marked = batch.pop("special_tokens_mask", None)
@@ -198,7 +144,7 @@ class _Masker:
                 is_special |= marked.view(-1)[places] != 0
             return ~is_special
 
-        draws = torch.rand(len(candidates), device=ids.device) / self._probability
+        draws = torch.rand(len(candidates), device=ids.device) / self.probability
         drawn = (draws < 1).nonzero()[:, 0]
         drawn = drawn[ordinary(candidates[drawn])]
         if not len(drawn):
@@ -221,27 +167,124 @@ class _Masker:
         labels[places] = originals
 
 
-def _holds_numbers(column: Column) -> bool:
-    return any(column.shapes()) and is_numeric(column)
+def take_targets(fields: Fields, setup: Setup) -> dict[str, Any]:
+    """Take labels that are not one for each token: classes, scores, or a decoder's sequence."""
+    ids = fields.get(sample_fields.owner_of_labels(fields))
+    if "labels" not in fields or _are_per_token(fields["labels"], ids, setup):
+        return {}
+    labels = fields.pop("labels")
+    if setup.padding_free:
+        raise sample_fields.not_flattened(labels)
+    dtype = label_dtype(labels)
+    is_sequence = any(labels.shapes()) and not dtype.is_floating_point
+    if setup.task is Task.PER_SAMPLE or not is_sequence or (ids and not setup.has_decoder):
+        found = sample_fields.stacked(labels, _FIXED_SIZE)
+        return {"labels": found.to(torch.float32 if found.is_floating_point() else dtype)}
+
+    # Pad on the right whatever the tokenizer says, because no mask hides a decoder's padding.
+    options: dict[str, Any] = {"boundaries": setup.boundaries, "multiple_of": setup.multiple_of}
+    options["dtype"] = dtype
+    data = sample_fields.padded(_for_decoder(labels, setup), value=IGNORED, **options).data
+    batch = {"labels": ModelInputs(setup.model, labels).targets(data, setup.tokenizer)}
+    if setup.model.shift is not None:
+        batch["decoder_input_ids"] = setup.model.shift(batch["labels"])
+        if "decoder_attention_mask" in fields:
+            rows = without_batch_axis(fields.pop("decoder_attention_mask"), 1)
+            batch["decoder_attention_mask"] = sample_fields.padded(rows, value=0, **options).data
+    return batch
 
 
-def _has_label(labels: Tensor) -> bool:
-    return bool((labels != IGNORED).any())
+def _are_per_token(labels: Column, ids: Column | None, setup: Setup) -> bool:
+    if ids is None or not any(labels.shapes()):
+        return False
+    if ids.path != (IDS,) or setup.task in TOKEN_TASKS:
+        return True
+    if setup.task is not Task.UNKNOWN or setup.has_decoder:
+        return False
+    return _look_per_token(labels, Tokens(ids), setup)
 
 
-def _check_model(choice: LabelChoice, setup: Setup) -> None:
-    if setup.tokenizer is None:
-        raise TypeError(f"labels={choice!r} needs a tokenizer, or the whole processor.")
-    model = setup.model
-    if model is None or model.task in (Task.UNKNOWN, Task.BASE):
-        return
-    if choice != "mlm" and model.task is Task.UNSHIFTED:
-        raise ValueError(UNSHIFTED.format(model.name))
-    is_masked_lm = model.task is Task.PER_TOKEN and "ForTokenClassification" not in model.name
-    if choice == "mlm" and not is_masked_lm:
-        raise ValueError(f'labels="mlm" is for a masked language model, and this is {model.name}.')
-    if choice != "mlm" and model.task is not Task.LANGUAGE_MODEL:
-        raise ValueError(
-            f"labels={choice!r} is for a model that predicts its input's next token, and this is "
-            f"{model.name}. Leave labels= out, and give the samples their labels."
+def _look_per_token(labels: Column, tokens: Tokens, setup: Setup) -> bool:
+    """For a head that is not known, the labels' shapes and dtype must tell."""
+    misfits = len(tokens.misfits(tokens.rows(labels)))
+    is_float = label_dtype(labels).is_floating_point
+    if not sample_fields.have_one_shape(labels):
+        return not (is_float and misfits == len(tokens.lengths))
+    # Vectors of one size, as for multi-label classification, are floats or are named "label".
+    if misfits:
+        return not is_float and not (labels.path == ("label",) and misfits == len(tokens.lengths))
+    if is_float and (setup.multiple_of or setup.boundaries) and not setup.padding_free:
+        raise labels.make_error(
+            CollateError,
+            "it may be one vector for each sample, or one number for each token, to be padded",
+            advice="Pass a model with its head as model=. Or give it a rule: "
+            'fields={"labels": Stack()} for a vector, or a Pad that rounds as the tokens are.',
         )
+    return True
+
+
+def _for_decoder(labels: Column, setup: Setup) -> Column:
+    """The targets, if they fit the decoder. Whisper's lose the start token, which it adds again."""
+    labels = without_batch_axis(labels, 1)
+    config = setup.model.config
+    start = None
+    if type(setup.tokenizer).__name__.startswith("Whisper"):
+        start = setup.tokenizer.convert_tokens_to_ids("<|startoftranscript|>")
+    elif getattr(config, "model_type", None) == "whisper":
+        start = config.decoder_start_token_id
+    limit = getattr(config, "max_target_positions", None)
+    if start is not None:
+        rows = [v[1:] if shape_of(v) and len(v) and v[0] == start else v for v in labels.values]
+        labels = Column(labels.path, rows, labels.context)
+        limit = limit or _WHISPER_TARGETS
+    if limit:
+        _check_length(labels, limit)
+    return labels
+
+
+def _check_length(labels: Column, limit: int) -> None:
+    lengths = [shape[0] if shape else 0 for shape in labels.shapes()]
+    if long := [position for position, n in enumerate(lengths) if n > limit]:
+        raise labels.make_error(
+            ShapeMismatchError,
+            f"the model's decoder takes at most {limit} tokens",
+            labels.describe_samples(long, lambda position: f"has {lengths[position]}"),
+            advice="Leave that sample out, or cut it into shorter ones.",
+        )
+
+
+def token_labels(
+    batch: Mapping[str, Any], task: Task, model: ModelFacts, advice: str
+) -> int | None:
+    """The number of label tokens, or None if the loss is a mean over samples.
+
+    It raises `ValueError`, with `advice`, if neither the task nor the labels show which.
+    """
+    if "shift_labels" in batch:
+        return _count(batch["shift_labels"])
+    labels = batch.get("labels")
+    if not isinstance(labels, Tensor) or labels.ndim < 2 or task is Task.PER_SAMPLE:
+        return None
+    if task is Task.LANGUAGE_MODEL and not model.has_soft_prompt:
+        return _count(labels[..., 1:])
+    if task is not Task.UNKNOWN:
+        return _count(labels)
+    if labels.is_floating_point() or labels.ndim > 2 or "ForCTC" in model.name:
+        return None
+    # A head on an encoder has no reason to shift its labels.
+    is_aligned = labels.shape == getattr(batch.get("input_ids"), "shape", None)
+    if model.is_known and is_aligned and not model.is_decoder:
+        return _count(labels)
+    raise ValueError(f"It is not known whether this model's loss shifts its labels. {advice}")
+
+
+def labelled_share(batch: Mapping[str, Any]) -> float:
+    """Of samples with one label each, the share that the loss counts."""
+    labels = batch.get("labels")
+    if not isinstance(labels, Tensor) or labels.ndim != 1 or labels.is_floating_point():
+        return 1.0
+    return _count(labels) / len(labels)
+
+
+def _count(labels: Tensor) -> int:
+    return int((labels != IGNORED).sum())

@@ -1,7 +1,9 @@
 """What a collator must know of a transformers model, read once and without its weights."""
 
+import functools
 import inspect
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -13,9 +15,9 @@ from padcollate.structure.kinds import inherits, type_name
 
 # The label that transformers' losses leave out.
 IGNORED = -100
-# The oldest transformers that is tested. Before it, some models let documents see each other,
-# `generate` misreads left padding, and processors do not name their placeholders.
-OLDEST_TRANSFORMERS = (5, 6)
+# Before this, some models let documents see each other, `generate` misreads left padding, and
+# processors do not name their placeholders.
+_OLDEST_TRANSFORMERS = (5, 6)
 
 # In these families tokens interact only through attention, which respects `position_ids` or
 # `cu_seq_lens`. A test runs each of them.
@@ -29,17 +31,20 @@ _PADDING_FREE_FAMILIES = """
 PADDING_FREE_FAMILIES = tuple(_PADDING_FREE_FAMILIES.split())
 # These encoders look for documents in `position_ids` too. Others, such as ModernBERT, do not.
 PADDING_FREE_ENCODERS = ("bert", "camembert", "electra", "roberta", "xlm-roberta")
-# These need a later transformers than the oldest, in which one document attends to another.
-_SAFE_FROM = dict.fromkeys(["afmoe", "biogpt", "gpt_bigcode", "gpt_oss", "opt"], (5, 27))
-_SAFE_FROM |= dict.fromkeys(PADDING_FREE_ENCODERS, (5, 27))
-_BASE = "PreTrainedModel"
+# In an earlier transformers, these let one document attend to another.
+_SAFE_FROM_5_27 = ("afmoe", "biogpt", "gpt_bigcode", "gpt_oss", "opt", *PADDING_FREE_ENCODERS)
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 _MASKING_KERNELS = ("eager", "sdpa", "flex_attention")
 # Left padding is exact for these with no `position_ids`.
 _RELATIVE_FAMILIES = ("bloom", "mpt", "mamba", "mamba2", "falcon_mamba", "xlnet")
 # Their loss compares each label with the logits at its own place, as a decoder half's does.
 _UNSHIFTED_FAMILIES = ("cpmant", "xlm", "xlnet")
-_PER_SAMPLE_HEADS = ("ForSequenceClassification", "ForAudioClassification", "ForQuestionAnswering")
+_PER_SAMPLE_HEADS = (
+    "ForSequenceClassification",
+    "ForAudioClassification",
+    "ForQuestionAnswering",
+    "ForMultipleChoice",
+)
 
 
 class Task(Enum):
@@ -51,53 +56,40 @@ class Task(Enum):
     SEQ2SEQ = auto()
     PER_TOKEN = auto()
     PER_SAMPLE = auto()
-    MULTIPLE_CHOICE = auto()
-    # No head at all.
-    BASE = auto()
+    # It has no head, or one that is not known.
     UNKNOWN = auto()
 
 
-_PER_TOKEN_OUTPUT = (Task.PER_TOKEN, Task.BASE)
-
-
-@dataclass(frozen=True)
-class Shift:
-    """How an encoder-decoder model makes its decoder's input from the labels."""
-
-    pad: int
-    # None starts with the last label, as mBART does with its language code.
-    start: int | None
-
-    def __call__(self, labels: Tensor) -> Tensor:
-        ids = labels.masked_fill(labels == IGNORED, self.pad)
-        shifted = ids.roll(1, 1)
-        if ids.shape[1] and self.start is None:
-            ends = ((ids != self.pad).sum(1, keepdim=True) - 1).clamp(min=0)
-            shifted[:, :1] = ids.gather(1, ends)
-        elif self.start is not None:
-            shifted[:, :1] = self.start
-        return shifted
+# The tasks that have a label for each input token.
+TOKEN_TASKS = (Task.LANGUAGE_MODEL, Task.UNSHIFTED, Task.PER_TOKEN)
 
 
 @dataclass(frozen=True)
 class ModelFacts:
-    name: str
-    config: Any
-    task: Task
-    is_decoder: bool
+    """The defaults stand for no model, and for one that is not from transformers."""
+
+    name: str = ""
+    config: Any = None
+    task: Task = Task.UNKNOWN
+    is_decoder: bool = False
     # Whether left padding needs `position_ids`, and whether it is exact with them or without.
-    needs_positions: bool
-    takes_left_padding: bool
-    takes_mask: bool
+    needs_positions: bool = False
+    takes_left_padding: bool = False
+    takes_mask: bool = False
     # Whether `Trainer`'s loss denominator counts each row's first label, which is never a target.
-    counts_first_label: bool
-    shift: Shift | None
+    counts_first_label: bool = False
+    # Makes an encoder-decoder's `decoder_input_ids` from its labels.
+    shift: Callable[[Tensor], Tensor] | None = None
     # Why its documents might not stay apart in one row, if there is any such reason.
-    leak: str | None
+    leak: str | None = None
     # Whether an adapter puts embeddings before each row, whose outputs the head then sees.
-    has_soft_prompt: bool
+    has_soft_prompt: bool = False
     # The position of a document's first token.
     first_position: int = 0
+
+    @property
+    def is_known(self) -> bool:
+        return self.config is not None
 
     @property
     def pools_by_pad_id(self) -> bool:
@@ -108,14 +100,6 @@ class ModelFacts:
     def generates(self) -> bool:
         """Whether it continues its input, which then must end at the row's end."""
         return self.task in (Task.LANGUAGE_MODEL, Task.UNSHIFTED)
-
-    @property
-    def is_ctc(self) -> bool:
-        return "ForCTC" in self.name
-
-    @property
-    def sums_its_loss(self) -> bool:
-        return self.is_ctc and getattr(self.config, "ctc_loss_reduction", None) == "sum"
 
     def pad_id(self) -> int:
         """For a model that `pools_by_pad_id`."""
@@ -129,38 +113,34 @@ class ModelFacts:
         return pad
 
 
-def require_transformers(feature: str) -> None:
-    if reason := _too_old(OLDEST_TRANSFORMERS):
-        raise ValueError(f"{feature} {reason}. Upgrade it: pip install --upgrade transformers")
+def check_transformers_version() -> None:
+    if reason := _too_old(_OLDEST_TRANSFORMERS):
+        raise ValueError(f"padcollate cannot be used: {reason}. Run: pip install -U transformers")
 
 
 def _too_old(oldest: tuple[int, int]) -> str | None:
     version = sys.modules["transformers"].__version__
     if tuple(map(int, version.split(".")[:2])) >= oldest:
         return None
-    return f"needs transformers {oldest[0]}.{oldest[1]} or later, and this is {version}"
+    return f"it needs transformers {oldest[0]}.{oldest[1]} or later, and this is {version}"
 
 
-def read_model(given: Any) -> ModelFacts | None:
-    """`given` may be wrapped, as by PEFT, DDP or `torch.compile`. None for a user's own model."""
+def read_model(given: Any) -> ModelFacts:
+    """`given` may be None, or wrapped, as by PEFT, DDP or `torch.compile`."""
+    if given is None:
+        return ModelFacts()
     if not isinstance(given, torch.nn.Module):
         raise TypeError(f"model must be a transformers model, not a {type_name(given)}.")
     model: Any = next(filter(_is_pretrained, given.modules()), None)
     if model is None:
-        return None
+        return ModelFacts()
+    check_transformers_version()
     name = _stock_name(model)
     task = _task(model, name)
-    if task is Task.BASE and not _passes_keywords(given):
-        task = Task.UNKNOWN  # the user's own head is around it
     is_decoder = _is_decoder(model, task)
-    needs_positions, takes_left_padding = _positions(given, model) if is_decoder else (False, False)
-    if _adds_virtual_tokens(given):  # padding would come between them and the sample
-        needs_positions = takes_left_padding = False
-    has_soft_prompt = any(
-        config.is_prompt_learning and config.peft_type not in ("PREFIX_TUNING", "CARTRIDGE")
-        for config in _adapter_configs(given)
-    )
+    has_soft_prompt = bool(_prompt_kinds(given) - {"PREFIX_TUNING", "CARTRIDGE"})
     skips_first_label = task is Task.LANGUAGE_MODEL and not has_soft_prompt
+    needs_positions, takes_left_padding = _positions(given, model) if is_decoder else (False, False)
     return ModelFacts(
         name=name,
         config=model.config,
@@ -172,26 +152,58 @@ def read_model(given: Any) -> ModelFacts | None:
         takes_mask=_takes(model, "attention_mask") and _passes_keywords(given, "attention_mask"),
         counts_first_label=skips_first_label and getattr(model, "loss_type", None) != "ForCausalLM",
         shift=_shift(model) if task is Task.SEQ2SEQ else None,
-        leak=_adapter_leak(given) or _leak(given, model, task),
+        leak=_wrapper_leak(given, model, task) or _attention_leak(model.config, task),
         has_soft_prompt=has_soft_prompt,
         first_position=_first_position(model),
     )
 
 
 def _is_pretrained(module: torch.nn.Module) -> bool:
-    return inherits(type(module), "transformers", _BASE)
+    return inherits(type(module), "transformers", "PreTrainedModel")
 
 
 def _stock_name(model: Any) -> str:
     """A subclass of a stock model has its task."""
     stock = next(cls for cls in type(model).__mro__ if cls.__module__.startswith("transformers."))
-    if stock.__name__.endswith(_BASE):
+    if stock.__name__.endswith("PreTrainedModel"):
         return type(model).__name__
     return stock.__name__
 
 
+def _task(model: Any, name: str) -> Task:
+    config = model.config
+    if any(head in name for head in _PER_SAMPLE_HEADS):
+        return Task.PER_SAMPLE
+    if "ForTokenClassification" in name or "ForMaskedLM" in name:
+        return Task.PER_TOKEN
+    if not model.can_generate() and not name.endswith("ForCausalLM"):
+        return Task.UNKNOWN
+    if config.is_encoder_decoder:
+        return Task.SEQ2SEQ
+    is_decoder_half = hasattr(config, "decoder_layers") or hasattr(config, "num_decoder_layers")
+    if is_decoder_half or config.model_type in _UNSHIFTED_FAMILIES:
+        return Task.UNSHIFTED
+    return Task.LANGUAGE_MODEL
+
+
+def _is_decoder(model: Any, task: Task) -> bool:
+    from transformers.models.auto import modeling_auto
+
+    if model.config.is_encoder_decoder:
+        return False
+    if task in (Task.LANGUAGE_MODEL, Task.UNSHIFTED):
+        return True
+    family = model.config.model_type
+    if family in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        return bool(getattr(model.config, "is_decoder", False))
+    is_causal = any(getattr(module, "is_causal", False) is True for module in model.modules())
+    return is_causal or family in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+
 def _positions(given: Any, model: Any) -> tuple[bool, bool]:
     """Whether a decoder needs `position_ids` after left padding, and whether it is then exact."""
+    if _prompt_kinds(given):  # padding would come between the virtual tokens and the sample
+        return False, False
     text = model.config.get_text_config()
     # Chunks of attention count from the row's start, and a recurrent block reads the padding.
     is_chunked = "chunked_attention" in (getattr(text, "layer_types", None) or ())
@@ -217,63 +229,19 @@ def _first_position(model: Any) -> int:
     return int(model.config.pad_token_id) + 1 if is_offset else 0
 
 
-def _adapter_configs(given: Any) -> list[Any]:
-    """Those of PEFT, whether it wraps the model or was added to it."""
+def _prompt_kinds(given: Any) -> set[str]:
+    """The kinds of its adapters that put virtual tokens before each row."""
+    return {config.peft_type for config in _adapters(given) if config.is_prompt_learning}
+
+
+def _adapters(given: Any) -> list[Any]:
+    """The configs of PEFT, whether it wraps the model or was added to it."""
     found = (getattr(module, "peft_config", None) for module in given.modules())
     return [config for configs in found if isinstance(configs, dict) for config in configs.values()]
 
 
-def _adds_virtual_tokens(given: Any) -> bool:
-    return any(config.is_prompt_learning for config in _adapter_configs(given))
-
-
-def _adapter_leak(given: Any) -> str | None:
-    if _adds_virtual_tokens(given):
-        return "its PEFT adapter puts virtual tokens before each row, and not before each document"
-    if any(getattr(config, "alora_invocation_tokens", None) for config in _adapter_configs(given)):
-        return (
-            "its activated LoRA adapter is switched on once in each row, and not in each document"
-        )
-    return None
-
-
 def _takes(model: Any, name: str) -> bool:
     return name in inspect.signature(model.forward).parameters
-
-
-def _task(model: Any, name: str) -> Task:
-    if "ForMultipleChoice" in name:
-        return Task.MULTIPLE_CHOICE
-    if any(head in name for head in _PER_SAMPLE_HEADS):
-        return Task.PER_SAMPLE
-    if "ForTokenClassification" in name or "ForMaskedLM" in name:
-        return Task.PER_TOKEN
-    if not model.can_generate() and not name.endswith("ForCausalLM"):
-        return Task.BASE if model.base_model is model else Task.UNKNOWN
-    return _generating_task(model.config)
-
-
-def _generating_task(config: Any) -> Task:
-    if config.is_encoder_decoder:
-        return Task.SEQ2SEQ
-    is_decoder_half = hasattr(config, "decoder_layers") or hasattr(config, "num_decoder_layers")
-    if is_decoder_half or config.model_type in _UNSHIFTED_FAMILIES:
-        return Task.UNSHIFTED
-    return Task.LANGUAGE_MODEL
-
-
-def _is_decoder(model: Any, task: Task) -> bool:
-    from transformers.models.auto import modeling_auto
-
-    if model.config.is_encoder_decoder:
-        return False
-    if task in (Task.LANGUAGE_MODEL, Task.UNSHIFTED):
-        return True
-    family = model.config.model_type
-    if family in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
-        return bool(getattr(model.config, "is_decoder", False))
-    is_causal = any(getattr(module, "is_causal", False) is True for module in model.modules())
-    return is_causal or family in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 
 def _passes_keywords(given: Any, name: str | None = None) -> bool:
@@ -281,43 +249,62 @@ def _passes_keywords(given: Any, name: str | None = None) -> bool:
     return any(p.kind is p.VAR_KEYWORD or p.name == name for p in parameters)
 
 
-def _shift(model: Any) -> Shift | None:
+def _shift(model: Any) -> Callable[[Tensor], Tensor] | None:
     """None if the shift is not recognised. The model then makes the decoder's input itself."""
-    config = model.config
-    pad = getattr(config, "pad_token_id", None)
-    start = getattr(config, "decoder_start_token_id", None)
-    prepare = getattr(model, "prepare_decoder_input_ids_from_labels", None)
-    if prepare is None or pad is None:
-        return None if pad is None or start is None else Shift(pad, start)
+    pad = getattr(model.config, "pad_token_id", None)
+    start = getattr(model.config, "decoder_start_token_id", None)
+    if pad is None:
+        return None
+    if not hasattr(model, "prepare_decoder_input_ids_from_labels"):
+        return None if start is None else functools.partial(_shifted, pad, start)
     probe = torch.tensor([[pad + 1, pad + 2, pad + 3], [pad + 4, pad + 5, IGNORED]])
     try:
-        wanted = prepare(labels=probe.clone())
+        wanted = model.prepare_decoder_input_ids_from_labels(labels=probe.clone())
     except (ValueError, AttributeError):  # it has no start token, and will report that itself
         return None
-    shifts = (Shift(pad, int(wanted[0, 0])), Shift(pad, None))
+    shifts = [functools.partial(_shifted, pad, first) for first in (int(wanted[0, 0]), None)]
     return next((shift for shift in shifts if torch.equal(shift(probe), wanted)), None)
 
 
-def _leak(given: Any, model: Any, task: Task) -> str | None:
-    config = model.config
-    others = sorted(set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS)
-    kernel = str(getattr(config, "_attn_implementation", None))
-    inner = model.base_model
-    if task in (Task.PER_SAMPLE, Task.MULTIPLE_CHOICE):
+def _shifted(pad: int, start: int | None, labels: Tensor) -> Tensor:
+    """With no `start`, a row starts with its last label, as mBART's do with the language code."""
+    ids = labels.masked_fill(labels == IGNORED, pad)
+    shifted = ids.roll(1, 1)
+    if start is not None:
+        shifted[:, :1] = start
+    elif ids.shape[1]:
+        ends = ((ids != pad).sum(1, keepdim=True) - 1).clamp(min=0)
+        shifted[:, :1] = ids.gather(1, ends)
+    return shifted
+
+
+def _wrapper_leak(given: Any, model: Any, task: Task) -> str | None:
+    """Why an adapter, a head or the user's code might mix the documents of a row."""
+    for config in _adapters(given):
+        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+            return "its PEFT adapter acts once in each row, and not in each document"
+    if task is Task.PER_SAMPLE:
         return "it gives one result for each row"
-    if others:
-        return f"its {' and '.join(others)} layers may carry one document into the next"
-    is_known_encoder = config.model_type in PADDING_FREE_ENCODERS and task in _PER_TOKEN_OUTPUT
-    if config.model_type not in PADDING_FREE_FAMILIES and not is_known_encoder:
-        return f"{config.model_type!r} is not among the families that are known to be safe"
-    if not type(inner).__module__.startswith("transformers.") or task is Task.UNKNOWN:
-        return "it has custom code, which cannot be checked from its config"
+    has_unknown_head = task is Task.UNKNOWN and model.base_model is not model
+    if has_unknown_head or not type(model.base_model).__module__.startswith("transformers."):
+        return "it has a head or code of its own, which cannot be checked from its config"
     if not _passes_keywords(given) or not _passes_keywords(model):
         return "its forward() takes no **kwargs, so the document boundaries would not reach it"
+    return None
+
+
+def _attention_leak(config: Any, task: Task) -> str | None:
+    """Why the model's own layers might mix them."""
+    if others := sorted(set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS):
+        return f"its {' and '.join(others)} layers may carry one document into the next"
+    family = config.model_type
+    is_known_encoder = family in PADDING_FREE_ENCODERS and task in (Task.PER_TOKEN, Task.UNKNOWN)
+    if family not in PADDING_FREE_FAMILIES and not is_known_encoder:
+        return f"{family!r} is not among the families that are known to be safe"
     is_bidirectional = getattr(config, "use_bidirectional_attention", False)
     if not is_known_encoder and (is_bidirectional or not getattr(config, "is_causal", True)):
         return "its attention is not causal"
+    kernel = str(getattr(config, "_attn_implementation", None))
     if kernel not in _MASKING_KERNELS and "flash" not in kernel:
         return f"its attention, {kernel!r}, is not one of transformers' own"
-    reason = _too_old(_SAFE_FROM.get(config.model_type, OLDEST_TRANSFORMERS))
-    return reason and f"it {reason}"
+    return _too_old((5, 27)) if family in _SAFE_FROM_5_27 else None

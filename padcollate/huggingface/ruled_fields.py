@@ -9,25 +9,21 @@ import numpy as np
 from padcollate.collate import ArrayRule, Pad, Rule
 from padcollate.collate.field_tree import apply_rule, leaf
 from padcollate.collate.ruleset import RuleSpec, is_optional, resolve
-from padcollate.errors import AudioError, CollateError
+from padcollate.errors import CollateError
 from padcollate.fields.column import Column
 from padcollate.huggingface import sample_fields
-from padcollate.huggingface.audio_fields import AUDIO_FIELDS, without_batch_axis
+from padcollate.huggingface.audio_fields import AUDIO_FIELDS, check_rate, mask_for_rule
 from padcollate.huggingface.collate_setup import Setup
-from padcollate.huggingface.model_facts import IGNORED
-from padcollate.huggingface.model_inputs import signed
+from padcollate.huggingface.model_inputs import ignoring
 from padcollate.huggingface.sample_fields import IDS, Fields
-from padcollate.huggingface.tokens import Tokens
+from padcollate.huggingface.token_fields import Tokens
 from padcollate.results import PaddedBatch
 from padcollate.results.padded import real_entries
-from padcollate.structure.kinds import RATE_KEYS
 
 _LABELS = ("labels", "shift_labels")
 
 
-def checked_rules(
-    given: Mapping[str, RuleSpec] | None, setup: Setup, labels: Any
-) -> dict[str, Rule]:
+def checked_rules(given: Mapping[str, RuleSpec] | None, setup: Setup) -> dict[str, Rule]:
     if given is None:
         return {}
     if not isinstance(given, Mapping):
@@ -36,8 +32,8 @@ def checked_rules(
     names = ["labels" if name in sample_fields.LABEL_NAMES else name for name in given]
     # These must line up with each other, token for token.
     taken = {IDS}
-    if setup.padding_free or labels is not None:
-        taken |= {*_LABELS, "attention_mask", "position_ids", labels}
+    if setup.padding_free or setup.labels is not None:
+        taken |= {*_LABELS, "attention_mask", "position_ids", setup.labels or IDS}
     if clashes := taken.intersection(names):
         raise ValueError(
             f"fields cannot give {min(clashes)!r} a rule, since TransformersCollate lays it out "
@@ -66,16 +62,19 @@ def take_ruled(fields: Fields, rules: Mapping[str, Rule], setup: Setup) -> dict[
             continue
         column = fields.pop(name)
         if name in AUDIO_FIELDS:
-            _check_rate(column, fields, setup)
-            column = without_batch_axis(column, 1)
+            check_rate(column, fields, setup)
+            column = sample_fields.without_batch_axis(column, 1)
         if isinstance(rule, ArrayRule):
             column = sample_fields.without_tensor_lists(column)
         result = apply_rule(leaf(column, rule))
         batch[name] = sample_fields.plain(result)
-        if isinstance(result, PaddedBatch):
-            _check_audio_shape(column, result, setup)
-            _check_follows_tokens(column, result, fields, setup)
-            batch |= _for_padding(name, result, fields, setup)
+        if not isinstance(result, PaddedBatch):
+            continue
+        _check_follows_tokens(column, result, fields, setup)
+        if name in AUDIO_FIELDS:
+            batch |= mask_for_rule(column, result, fields, setup)
+        elif name in _LABELS:
+            batch[name] = ignoring(result.data, ~real_entries(result))
     return batch
 
 
@@ -106,43 +105,3 @@ def _check_follows_tokens(
             "it has an entry for each token, and its rule lays it out otherwise than the tokens",
             advice="Leave it out of fields, and it is laid out with them.",
         )
-
-
-def _check_rate(column: Column, fields: Fields, setup: Setup) -> None:
-    wanted = getattr(setup.extractor, "sampling_rate", None)
-    rates = next((fields[key].values for key in RATE_KEYS if key in fields), ())
-    if wanted and (odd := [i for i, rate in enumerate(rates) if rate not in (None, wanted)]):
-        raise column.make_error(
-            AudioError,
-            f"the feature extractor is for {wanted} Hz",
-            column.describe_samples(odd, lambda i: f"is at {rates[i]} Hz"),
-            advice=f"Resample with AudioFiles(..., sample_rate={wanted}).",
-        )
-
-
-def _check_audio_shape(column: Column, result: PaddedBatch, setup: Setup) -> None:
-    rank, shape = AUDIO_FIELDS.get(str(column.path[0])), list(result.data.shape[1:])
-    if rank is None or setup.extractor is None:
-        return
-    bins = setup.extractor.feature_size if hasattr(setup.extractor, "nb_max_frames") else None
-    if len(shape) != rank:
-        advice = "Give each sample a mono waveform, as AudioFiles(..., mono=True) does."
-    elif bins not in (None, shape[0]):
-        advice = f"This Whisper needs WhisperLogMel(n_mels={bins})."
-    else:
-        return
-    reason = f"its rule gives each sample the shape {shape}, which the model does not take"
-    raise column.make_error(AudioError, reason, advice=advice)
-
-
-def _for_padding(name: str, result: PaddedBatch, fields: Fields, setup: Setup) -> dict[str, Any]:
-    """What tells the model where this field's padding is."""
-    if name in _LABELS:
-        return {name: signed(result.data).masked_fill(~real_entries(result), IGNORED)}
-    # Beside token ids, the attention mask is theirs.
-    if name not in AUDIO_FIELDS or IDS in fields or "attention_mask" in fields:
-        return {}
-    # A model that was trained with no mask, as wav2vec2-base was, does worse with one.
-    if name == "input_values" and not getattr(setup.extractor, "return_attention_mask", True):
-        return {}
-    return {"attention_mask": result.mask().int()}

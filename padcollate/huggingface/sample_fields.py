@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Collection, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,26 +12,17 @@ from torch import Tensor
 from padcollate.collate import Bucket, Pad, field_tree
 from padcollate.collate.rules.base import run_rule
 from padcollate.errors import CollateError, ShapeMismatchError, StructureMismatchError
-from padcollate.fields.column import Column, Context, shape_of
+from padcollate.fields.column import Column, Context
 from padcollate.fields.convert import has_none
 from padcollate.fields.field import field_of
 from padcollate.results import ListBatch, MaybeBatch, PackedRows, PaddedBatch, RaggedBatch
 from padcollate.structure.containers import Keys, container_of
-from padcollate.structure.kinds import (
-    Kind,
-    is_number_tuple,
-    kind_of,
-    kind_of_type,
-    type_name,
-)
+from padcollate.structure.kinds import Kind, is_number_tuple, kind_of, kind_of_type
 
-Side = Literal["right", "left"]
 # The samples' fields that no step has yet taken, by name.
 Fields = dict[Any, Column]
 
 IDS = "input_ids"
-# These are 1 for the tokens of an answer, and 0 for those of its prompt.
-MASKS = ("assistant_masks", "completion_mask")
 LABEL_NAMES = ("labels", "label", "label_ids")
 # These have None for special tokens, and so may look like numbers in one batch and not the next.
 _LISTS = ("word_ids", "sequence_ids")
@@ -45,17 +36,12 @@ def split_fields(
     A sample that lacks an `optional` field, which another has, gets None for it. With `only`, any
     other fields are left out.
     """
-    samples = context.samples
-    whole = Column((), samples, context)
-    named = (Kind.MAPPING, Kind.DATACLASS)
-    if any(kind_of_type(cls) not in named for cls in whole.types):
-        odd = [i for i, sample in enumerate(samples) if kind_of_type(type(sample)) not in named]
-        raise whole.make_error(
-            StructureMismatchError,
-            "a model takes its inputs by name, so a sample must be a dict",
-            whole.describe_samples(odd, lambda i: f"has type {type_name(samples[i])}"),
-            advice="Return what the tokenizer gives, or {'input_ids': ids}.",
-        )
+    whole = Column((), context.samples, context)
+    for cls in whole.types:
+        if kind_of_type(cls) not in (Kind.MAPPING, Kind.DATACLASS):
+            reason = f"a model takes named inputs, so a sample must be a dict, not a {cls.__name__}"
+            advice = "Return what the tokenizer gives, or {'input_ids': ids}."
+            raise whole.make_error(StructureMismatchError, reason, advice=advice)
     fields = {
         key: Column((key,), column, context)
         for key, column in zip(*_split(whole, optional, only))
@@ -113,15 +99,8 @@ def stacked(column: Column, advice: str) -> Tensor:
     return found
 
 
-def padded(
-    column: Column,
-    value: float,
-    side: Side,
-    multiple_of: int | None,
-    dtype: torch.dtype | None,
-    boundaries: tuple[int, ...] | None = None,
-) -> PaddedBatch:
-    options = {"value": value, "side": side, "multiple_of": multiple_of, "dtype": dtype}
+def padded(column: Column, boundaries: tuple[int, ...] | None, **options: Any) -> PaddedBatch:
+    """`options` are those of `Pad`."""
     batch: PaddedBatch = run_rule(_pad(boundaries, **options), column)
     return batch
 
@@ -131,6 +110,20 @@ def _pad(boundaries: tuple[int, ...] | None, **options: Any) -> Pad:
     if boundaries is None:
         return Pad(dim=0, **options)
     return Bucket(boundaries, dim=0, **options)
+
+
+def without_batch_axis(column: Column, rank: int) -> Column:
+    """A processor gives a single sample, which has `rank` axes, as a batch of one."""
+    wrapped = [len(shape) == rank + 1 and shape[0] == 1 for shape in column.shapes()]
+    return without_first_axis(column, wrapped)
+
+
+def without_first_axis(column: Column, wrapped: list[bool]) -> Column:
+    """The column with the only row of each value that is `wrapped` in place of that value."""
+    if not any(wrapped):
+        return column
+    values = [v[0] if is_wrapped else v for v, is_wrapped in zip(column.values, wrapped)]
+    return Column(column.path, values, column.context)
 
 
 def without_tensor_lists(column: Column) -> Column:
@@ -155,18 +148,17 @@ def plain(result: Any) -> Any:
     return result
 
 
-def rule_advice(name: Any) -> str:
-    return f"give it a rule, as in fields={{{name!r}: Pad(dim=0)}}, or Ragged() to join it."
-
-
-def not_flattened(column: Column, other_fix: str = "") -> CollateError:
+def not_flattened(column: Column) -> CollateError:
     return column.make_error(
         CollateError,
         "padding_free=True joins all samples in one row, and this field does not have one entry "
         "for each token of 'input_ids'",
-        column.describe_samples([0], lambda _: f"has shape {shape_of(column.values[0])}"),
-        advice=f"Use padding_free=False.{other_fix}",
+        advice=f"Use padding_free=False. For a field of your own, {rule_advice(column.path[0])}",
     )
+
+
+def rule_advice(name: Any) -> str:
+    return f"give it a rule, as in fields={{{name!r}: Pad(dim=0)}}, or Ragged() to join it."
 
 
 def label_dtype(column: Column) -> torch.dtype:

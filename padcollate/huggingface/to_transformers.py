@@ -1,6 +1,5 @@
 """`to_transformers`: hand a batch from `Collate` to the code that lays out a model's inputs."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -10,20 +9,16 @@ from torch import Tensor
 from padcollate._util.checks import check_choice
 from padcollate.errors import CollateError
 from padcollate.fields.column import Column, Context
-from padcollate.huggingface.model_facts import ModelFacts, Task, read_model
+from padcollate.huggingface.model_facts import IGNORED, TOKEN_TASKS, ModelFacts, Task, read_model
 from padcollate.huggingface.model_inputs import (
+    MASKS,
     PACKED_LENGTHS,
-    POSITIONS_RECIPE,
     ModelInputs,
     check_keeps_documents_apart,
-    check_labels,
     ignoring,
-    refusal_for,
-    signed,
-    without_target_padding,
 )
 from padcollate.results import PackedRows, PaddedBatch, RaggedBatch
-from padcollate.results.padded import as_signed, real_entries
+from padcollate.results.padded import real_entries
 
 _TOKENS = ("input_ids", "inputs_embeds")
 _INPUTS = (*_TOKENS, "input_values", "input_features")
@@ -58,107 +53,98 @@ def to_transformers(
     Args:
         batch: A dict of fields, as `Collate` returns it.
         model: The model to be run. Left padding, packed rows and "varlen" need it. So does a
-            decoder with a classification head, whose padding must be its config's pad id.
+            decoder with a classification head, whose padding must be its config's pad id, and an
+            encoder-decoder whose targets came padded.
         attention: "mask" keeps the batch's rows. "varlen" joins them in one padding-free row.
         causal: With no `model`, False says that the labels may be a decoder's, with their own rule.
         language_model: For a decoder with no head, whether you predict each label from the tokens
             before it. Pass False for token classification.
     """
     check_choice("attention", attention, ("mask", "varlen"))
+    _check_batch(batch, attention)
+    facts = read_model(model)
+    batch = {key: _for_model(key, field) for key, field in _without_single_choice(batch).items()}
+    lead = _lead(batch)
+    # Packed rows are not samples, so an error about them names none.
+    has_samples = isinstance(batch[lead], PaddedBatch | RaggedBatch)
+    samples = [None] * len(batch[lead].lengths) if has_samples else []
+    source = Column((lead,), samples, Context(samples))
+    inputs = ModelInputs(facts, source, facts.is_decoder and language_model)
+    if attention == "varlen":
+        check_keeps_documents_apart(facts, 'attention="varlen"')
+        out = _from_joined({key: _joined(key, field) for key, field in batch.items()}, lead, inputs)
+    elif any(isinstance(field, PackedRows) for field in batch.values()):
+        out = _from_joined(batch, lead, inputs)
+    else:
+        out = _from_padded(batch, lead, inputs, causal)
+    if model is None:
+        _check_targets_are_unpadded(batch, out.get("labels"), inputs)
+    inputs.check_labels(out)
+    return out
+
+
+def _check_batch(batch: Any, attention: str) -> None:
     if not isinstance(batch, Mapping):
         raise CollateError(
             f"to_transformers takes a dict of fields, not a {type(batch).__name__}. "
             'Name the field: to_transformers({"input_ids": batch}).'
         )
-    facts = None if model is None else read_model(model)
-    predicts_next = facts is not None and facts.task is Task.LANGUAGE_MODEL
-    if facts is not None and facts.task in (Task.BASE, Task.UNKNOWN):
-        predicts_next = facts.is_decoder and language_model
-    batch = _without_single_choice(batch)
-    lead = _lead(batch)
-    samples = [None] * len(getattr(batch[lead], "lengths", batch[lead]))
-    refuse = refusal_for(Column((lead,), samples, Context(samples)))
     lengths = batch.get("seq_lengths")
     if isinstance(lengths, _WITH_LENGTHS) or getattr(lengths, "ndim", 0) > 1:
-        raise refuse("seq_lengths", [], PACKED_LENGTHS, POSITIONS_RECIPE)
-
-    inputs = ModelInputs(facts, predicts_next, refuse)
-    if attention == "varlen":
-        check_keeps_documents_apart(facts, 'attention="varlen"')
-        out = _from_joined(batch, lead, inputs)
-    elif ragged := [key for key, value in batch.items() if isinstance(value, RaggedBatch)]:
+        raise CollateError(PACKED_LENGTHS)
+    ragged = [key for key, field in batch.items() if isinstance(field, RaggedBatch)]
+    if ragged and attention == "mask":
         raise CollateError(
             f'Field {ragged[0]!r} is ragged. Pass attention="varlen", or collate it with Pad().'
         )
-    elif _is_packed(batch, lead):
-        check_keeps_documents_apart(facts, "Packing with PackRows")
-        out = _from_packed(batch, lead, inputs)
-    else:
-        out = _from_padded(batch, lead, inputs, causal)
-    check_labels(out, facts, refuse)
-    return out
 
 
 def _from_padded(
     batch: Mapping[str, Any], lead: str, inputs: ModelInputs, causal: bool
 ) -> dict[str, Any]:
-    main, model = batch[lead], inputs.model
-    out = {key: _plain(key, value) for key, value in batch.items()}
-    labels = [key for key in _LABELS if getattr(out.get(key), "ndim", 0) > 1]
-    _ignore_padding(out, batch, labels, inputs)
+    main = batch[lead]
+    out = {key: _tensor(field) for key, field in batch.items()}
+    per_token = [key for key in _PER_TOKEN if key in batch]
+    for key in [key for key in _LABELS if getattr(out.get(key), "ndim", 0) > 1]:
+        if isinstance(batch[key], PaddedBatch):
+            out[key] = ignoring(out[key], ~_real_tokens(batch[key]))
+        if lead in _TOKENS and _follows_tokens(batch[key], main, inputs.model, causal):
+            per_token.append(key)
+        elif key == "labels" and inputs.model.task is Task.SEQ2SEQ:
+            if getattr(batch[key], "side", None) == "left":
+                reason = "it is padded on the left, and no mask hides that from a decoder"
+                raise inputs.error(key, reason, "Pad it on the right.")
+            out[key] = inputs.targets(out[key], inputs.model.config)
     if isinstance(decoder := batch.get("decoder_input_ids"), PaddedBatch):
         out["decoder_attention_mask"] = out.get("decoder_attention_mask", 1) * decoder.mask().long()
     if not isinstance(main, PaddedBatch):
         return out
 
+    _check_line_up(batch, lead, per_token)
     real = _real_tokens(main) if lead == "input_ids" else main.mask()
-    per_token = [key for key in _PER_TOKEN if key in batch]
-    if lead in _TOKENS:
-        per_token += [key for key in labels if _follows_tokens(batch[key], main, model, causal)]
-    for key in per_token:
-        _check_lines_up(batch, lead, key, out[key].shape[: real.ndim] == real.shape)
     out["attention_mask"] = out.get("attention_mask", 1) * real.long()
     if lead not in _TOKENS:
         return out
     tokens = {key: out[key] for key in (lead, "attention_mask", *per_token)}
-    has_own_mask = "attention_mask" in batch or model is not None
+    has_own_mask = "attention_mask" in batch or inputs.model.is_known
     inputs.padded(tokens, is_left=main.side == "left", has_own_mask=has_own_mask)
     return out | tokens
 
 
-def _follows_tokens(labels: Any, main: PaddedBatch, model: ModelFacts | None, causal: bool) -> bool:
-    """Whether there is a label for each token, and not a decoder's target or a vector."""
-    if model is not None and model.task not in (Task.BASE, Task.UNKNOWN):
-        return model.task in (Task.LANGUAGE_MODEL, Task.UNSHIFTED, Task.PER_TOKEN)
-    data = _plain("labels", labels)
-    is_aligned = data.shape[:2] == main.data.shape[:2] and _is_alike(labels, main)
-    if data.is_floating_point():
-        return is_aligned and isinstance(labels, PaddedBatch) and len(main.lengths.unique()) > 1
-    has_lengths = isinstance(labels, PaddedBatch) and torch.equal(labels.lengths, main.lengths)
-    return is_aligned or (has_lengths and causal)
+def _from_joined(batch: Mapping[str, Any], lead: str, inputs: ModelInputs) -> dict[str, Any]:
+    """For ragged fields, or packed ones, whose cells of padding each become a document."""
+    main = batch[lead]
+    named = (*_PER_TOKEN, *_LABELS, *MASKS)
+    keys = [key for key, field in batch.items() if key in named or isinstance(field, _WITH_LENGTHS)]
+    others = {key: field for key, field in batch.items() if key not in keys}
+    _check_line_up(batch, lead, keys)
+    if lead not in _TOKENS:
+        raise CollateError(f"Only tokens can be packed or joined, and this batch has {lead!r}.")
+    if isinstance(main, RaggedBatch):
+        return inputs.joined({key: batch[key].values for key in keys}, main.lengths) | others
 
-
-def _is_alike(field: Any, main: PaddedBatch) -> bool:
-    if not isinstance(field, PaddedBatch):
-        return True
-    return field.side == main.side and torch.equal(field.lengths, main.lengths)
-
-
-def _plain(key: str, field: Any) -> Any:
-    """The tensor. No model takes ids or masks of torch's wider unsigned types."""
-    data = field.data if isinstance(field, PaddedBatch | PackedRows) else field
-    is_unsigned = getattr(data, "dtype", None) in (torch.uint16, torch.uint32)
-    if is_unsigned and key in ("input_ids", *_PER_TOKEN, *_LABELS):
-        return data.long()
-    return data
-
-
-def _from_packed(batch: Mapping[str, Any], lead: str, inputs: ModelInputs) -> dict[str, Any]:
-    """Each cell of padding becomes a document of its own, with no label."""
-    main: PackedRows = batch[lead]
-    packed = [key for key, value in batch.items() if isinstance(value, PackedRows)]
-    fields = {key: _plain(key, batch[key]).flatten(0, 1) for key in packed}
-    others = {key: value for key, value in batch.items() if key not in fields}
+    check_keeps_documents_apart(inputs.model, "Packing with PackRows")
+    fields = {key: batch[key].data.flatten(0, 1) for key in keys}
     is_padding = main.segment_ids.flatten() == 0
     positions = fields.get("position_ids", main.position_ids.flatten())
     fields["position_ids"] = positions.masked_fill(is_padding, positions[0])
@@ -167,69 +153,90 @@ def _from_packed(batch: Mapping[str, Any], lead: str, inputs: ModelInputs) -> di
     for key in fields.keys() & _LABELS:
         fields[key] = ignoring(fields[key], is_padding)
     rows, capacity = main.segment_ids.shape
-    # An error would take these rows for samples, so it names none.
-    by_rows = dataclasses.replace(inputs, refuse=lambda key, _, *why: inputs.refuse(key, [], *why))
-    return by_rows.joined(fields, main.lengths.new_full((rows,), capacity), rows) | others
+    return inputs.joined(fields, main.lengths.new_full((rows,), capacity), rows) | others
 
 
-def _ignore_padding(
-    out: dict[str, Any], batch: Mapping[str, Any], labels: list[str], inputs: ModelInputs
-) -> None:
-    """Give `out` copies of these fields of labels, whose padding a loss ignores."""
-    model = inputs.model
-    for key in labels:
-        is_padded = isinstance(batch[key], PaddedBatch)
-        out[key] = ignoring(out[key], ~_real_tokens(batch[key])) if is_padded else out[key].clone()
-    if model is not None and model.task is Task.SEQ2SEQ and "labels" in labels:
-        if getattr(batch["labels"], "side", None) == "left":
-            reason = "it is padded on the left, and no mask hides that from a decoder"
-            raise inputs.refuse("labels", [], reason, "Pad it on the right.")
-        out["labels"] = without_target_padding(signed(out["labels"]), model.config, inputs.refuse)
+def _follows_tokens(labels: Any, main: PaddedBatch, model: ModelFacts, causal: bool) -> bool:
+    """Whether there is a label for each token, and not a decoder's target or a vector."""
+    if model.task is not Task.UNKNOWN:
+        return model.task in TOKEN_TASKS
+    has_lengths = isinstance(labels, PaddedBatch) and torch.equal(labels.lengths, main.lengths)
+    if _tensor(labels).is_floating_point():
+        return has_lengths and _lines_up(labels, main) and len(main.lengths.unique()) > 1
+    return _lines_up(labels, main) or (has_lengths and causal)
 
 
-def _check_lines_up(batch: Mapping[str, Any], lead: str, key: str, has_its_shape: bool) -> None:
-    if not has_its_shape or not _is_alike(batch[key], batch[lead]):
-        raise CollateError(
-            f"The fields {lead!r} and {key!r} are padded differently or have other lengths, so "
-            "their tokens do not line up. Give both one entry for each token, and the same "
-            "rule. For an encoder-decoder, pass model=."
-        )
+def _check_targets_are_unpadded(batch: Mapping[str, Any], labels: Any, inputs: ModelInputs) -> None:
+    """The pad id is not known, but inputs that came padded show it, and so does a run of it."""
+    if getattr(labels, "ndim", 0) != 2 or labels.is_floating_point():
+        return
+    ids = batch.get("input_ids")
+    pads = set()
+    if isinstance(ids, PaddedBatch) and _lines_up(batch["labels"], ids):
+        return  # `ModelInputs` has checked them against the mask
+    if isinstance(ids, PaddedBatch) and "attention_mask" in batch:
+        is_hidden = _real_tokens(ids) & (_tensor(batch["attention_mask"]) == 0)
+        pads = set(ids.data[is_hidden].tolist())
+    for position, row in enumerate(labels):
+        end = row[row != IGNORED][-3:].tolist()
+        if end and (end[-1] in pads or end.count(end[-1]) == 3):
+            reason = f"a sample ends with {end}, which may be padding or a decoder's targets"
+            advice = "Pass model=, or tokenize with padding=False."
+            raise inputs.error("labels", reason, advice, [position])
 
 
-def _from_joined(batch: Mapping[str, Any], lead: str, inputs: ModelInputs) -> dict[str, Any]:
-    joined = {key: _joined(key, v) for key, v in batch.items() if isinstance(v, _WITH_LENGTHS)}
-    if lead not in _TOKENS:
-        raise CollateError(f'attention="varlen" is for tokens, and this batch has {lead!r}.')
-    lengths = joined[lead].lengths
-    reason = f"in a padding-free row it needs an entry for each token of {lead!r}"
-    others = {key: value for key, value in batch.items() if key not in joined}
-    for key, value in others.items():
-        if _may_be_per_token(key, value):
-            raise inputs.refuse(key, [], reason, "Collate it with Ragged(), or pad every field.")
-    for key, field in joined.items():
-        if not torch.equal(field.lengths, lengths):
-            odd = (field.lengths != lengths).nonzero()[:, 0].tolist()
-            advice = "Truncate both to one length, or pad every field."
-            raise inputs.refuse(key, odd, reason, advice)
-    fields = {key: _plain(key, field.values) for key, field in joined.items()}
-    if "labels" in fields:
-        fields["labels"] = signed(fields["labels"]).clone()
-    return inputs.joined(fields, lengths) | others
+def _lines_up(field: Any, main: Any) -> bool:
+    """Whether each entry of a field stands where its token or frame does in `main`."""
+    if isinstance(main, PackedRows):
+        return isinstance(field, PackedRows) and torch.equal(field.segment_ids, main.segment_ids)
+    if isinstance(main, RaggedBatch):
+        return isinstance(field, RaggedBatch) and torch.equal(field.lengths, main.lengths)
+    if not isinstance(main, PaddedBatch) or not isinstance(field, PaddedBatch | Tensor):
+        return False
+    if isinstance(field, PaddedBatch) and field.side != main.side:
+        return False
+    if isinstance(field, PaddedBatch) and not torch.equal(field.lengths, main.lengths):
+        return False
+    shape = main.mask().shape if main.data.is_floating_point() else main.data.shape
+    return bool(_tensor(field).shape[: len(shape)] == shape)
 
 
-def _joined(key: str, field: RaggedBatch | PackedRows | PaddedBatch) -> RaggedBatch:
+def _check_line_up(batch: Mapping[str, Any], lead: str, keys: list[str]) -> None:
+    for key in keys:
+        if not _lines_up(batch[key], batch[lead]):
+            raise CollateError(
+                f"The fields {lead!r} and {key!r} are padded differently, packed differently or "
+                "have other lengths, so their tokens do not line up. Give both one entry for each "
+                "token, and the same rule. For an encoder-decoder, pass model=."
+            )
+
+
+def _tensor(field: Any) -> Any:
+    return field.data if isinstance(field, PaddedBatch) else field
+
+
+def _for_model(key: str, field: Any) -> Any:
+    """No model takes torch's wider unsigned types. Labels are copied, since they will change."""
+    if isinstance(field, _WITH_LENGTHS):
+        return type(field)(_for_model(key, field[0]), *field[1:])
+    if not isinstance(field, Tensor) or key not in ("input_ids", *_PER_TOKEN, *_LABELS):
+        return field
+    if key in _LABELS:
+        return field.to(field.dtype if field.is_floating_point() else torch.int64, copy=True)
+    return field.long() if field.dtype in (torch.uint16, torch.uint32) else field
+
+
+def _joined(key: str, field: Any) -> Any:
+    """The samples end to end, if the field has their lengths."""
     if isinstance(field, PackedRows):
-        values = as_signed(field.data)[field.segment_ids > 0]
-        is_same = values.dtype is field.data.dtype
-        return RaggedBatch(values if is_same else values.view(field.data.dtype), field.lengths)
-    ragged = field.to_ragged() if isinstance(field, PaddedBatch) else field
-    if ragged.axes == (0,):
-        return ragged
-    if ragged.values.shape[:-1] == (1,):
-        return RaggedBatch(ragged.values[0], ragged.lengths)
-    raise CollateError(
-        f"Field {key!r} has several rows of tokens per sample, so it must be padded."
-    )
+        return RaggedBatch(torch.cat(field.unbind()), field.lengths)
+    if isinstance(field, PaddedBatch):
+        field = field.to_ragged()
+    if not isinstance(field, RaggedBatch) or field.axes == (0,):
+        return field
+    if field.values.shape[:-1] != (1,):
+        raise CollateError(f"Field {key!r} has several rows of tokens per sample, so pad it.")
+    return RaggedBatch(field.values[0], field.lengths)
 
 
 def _lead(batch: Mapping[str, Any]) -> str:
@@ -242,24 +249,6 @@ def _lead(batch: Mapping[str, Any]) -> str:
             f"with its lengths. The fields are: {', '.join(map(repr, batch))}."
         )
     return found[0]
-
-
-def _is_packed(batch: Mapping[str, Any], lead: str) -> bool:
-    """It raises unless all the per-token fields are packed alike, or none is."""
-    main = batch[lead]
-    is_packed = isinstance(main, PackedRows)
-    for key, value in batch.items():
-        if isinstance(value, PackedRows):
-            fits = is_packed and torch.equal(value.segment_ids, main.segment_ids)
-        else:
-            is_per_token = key in ("labels", "attention_mask") or isinstance(value, PaddedBatch)
-            fits = not (is_packed and is_per_token)
-        if not fits:
-            raise CollateError(
-                f"The fields {lead!r} and {key!r} are packed differently, so their rows do not "
-                "line up. Give both one value per token and the same PackRows, or pad both."
-            )
-    return is_packed
 
 
 def _real_tokens(field: PaddedBatch) -> Tensor:
@@ -282,7 +271,3 @@ def _without_single_choice(batch: Mapping[str, Any]) -> Mapping[str, Any]:
         key: PaddedBatch(v.data[:, 0], v.lengths, side=v.side) if is_wrapped(v) else v
         for key, v in batch.items()
     }
-
-
-def _may_be_per_token(key: str, value: Any) -> bool:
-    return key in (*_LABELS, *_PER_TOKEN) or getattr(value, "ndim", 0) > 1

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 from padcollate._util.checks import check_choice, check_int
 from padcollate.collate import Bucket
@@ -13,27 +13,21 @@ from padcollate.collate.rules.dense import boundaries_of
 from padcollate.collate.ruleset import RuleSpec
 from padcollate.errors import CollateError
 from padcollate.fields.column import Column, Context
+from padcollate.huggingface import labels as labelling
 from padcollate.huggingface import sample_fields
 from padcollate.huggingface.audio_fields import AUDIO_FIELDS, take_audio
-from padcollate.huggingface.collate_setup import Setup
-from padcollate.huggingface.images import IMAGE_FIELDS, PIXELS, take_images
-from padcollate.huggingface.labels import (
-    DEFAULT_MLM_PROBABILITY,
-    LabelChoice,
-    Labeller,
-    UnknownLossError,
-    labelled_share,
-    token_labels,
-)
-from padcollate.huggingface.model_facts import Task
+from padcollate.huggingface.collate_setup import LabelChoice, Setup
+from padcollate.huggingface.images import IMAGE_FIELDS, PIXELS, check_images_arrived, take_images
+from padcollate.huggingface.model_facts import check_transformers_version, read_model
+from padcollate.huggingface.model_inputs import MASKS, PACKED_LENGTHS, ModelInputs
 from padcollate.huggingface.ruled_fields import checked_rules, take_ruled
-from padcollate.huggingface.sample_fields import IDS, LABEL_NAMES, MASKS, Fields, not_flattened
-from padcollate.huggingface.targets import take_targets
+from padcollate.huggingface.sample_fields import IDS, LABEL_NAMES, Fields, not_flattened
 from padcollate.huggingface.token_fields import id_fields, take_tokens
 from padcollate.memory.allocate import in_worker
 from padcollate.memory.transport import sendable
-from padcollate.structure.kinds import RATE_KEYS, Sample
+from padcollate.structure.kinds import RATE_KEYS, Sample, inherits, type_name
 
+_MLM_PROBABILITY = 0.15
 # What the collator reads, or gives a model, although a trainer may not know of it.
 _READ = (*LABEL_NAMES, *IMAGE_FIELDS, "attention_mask", "position_ids", "seq_lengths")
 
@@ -44,7 +38,7 @@ class TransformersCollate(OwnCollate):
     It returns a dict of plain tensors. A sample is a dict or `BatchEncoding` of lists, arrays or
     tensors. A field of shape `[1, T]` is treated as `[T]`, and multiple-choice samples become
     `[B, N, T]`. Under a `Trainer` without `TrainerMixin`, an iterable dataset needs
-    `accelerator_config={"dispatch_batches": False}`.
+    `accelerator_config={"dispatch_batches": False}`. It needs transformers 5.6 or later.
 
     Args:
         tokenizer: A tokenizer, a processor or a feature extractor. It supplies the pad token id and
@@ -78,7 +72,8 @@ class TransformersCollate(OwnCollate):
       They also become -100 on any padding that the samples came with.
       `label` and `label_ids` are renamed to `labels`. For a language model, a sample's first label
       becomes -100 if it follows padding or another document. For models such as GPT-2, where
-      `Trainer` would count that label when it averages the loss, it always does.
+      `Trainer` would count that label when it averages the loss, it always does. A decoder with no
+      head, or one of your own, counts as a language model if its labels are its ids.
     - An encoder-decoder's `labels` are padded on the right, independently of the inputs, and
       `decoder_input_ids` is added. For Whisper, the start token is removed from the labels, because
       the model adds it.
@@ -140,6 +135,8 @@ class TransformersCollate(OwnCollate):
     # Under `TrainerMixin`: the only fields to read, and those of them that the model does not take.
     _columns: Collection[str] | None = None
     _withheld: Collection[str] = ()
+    # The mixin weighs a batch with no label zero.
+    _needs_label = True
 
     def __init__(
         self,
@@ -150,18 +147,37 @@ class TransformersCollate(OwnCollate):
         multiple_of: int | None = None,
         boundaries: Sequence[int] | None = None,
         labels: LabelChoice | None = None,
-        mlm_probability: float = DEFAULT_MLM_PROBABILITY,
+        mlm_probability: float = _MLM_PROBABILITY,
         fields: Mapping[str, RuleSpec] | None = None,
     ) -> None:
         check_choice("padding_free", padding_free, (False, True))
-        if multiple_of is not None:
-            multiple_of = check_int("multiple_of", multiple_of)
-        steps = None if boundaries is None else boundaries_of(Bucket(boundaries))
+        check_choice("labels", labels, (None, *get_args(LabelChoice)))
+        if labels != "mlm" and mlm_probability != _MLM_PROBABILITY:
+            raise ValueError('mlm_probability is an option of labels="mlm". Pass that too.')
+        text = _part(tokenizer, "PreTrainedTokenizerBase", "tokenizer")
+        audio = _part(tokenizer, "SequenceFeatureExtractor", "feature_extractor")
+        if text is None and audio is None:
+            raise TypeError(
+                f"The first argument must be a tokenizer or a processor, not a "
+                f"{type_name(tokenizer)}. Load one with AutoTokenizer.from_pretrained(name)."
+            )
+        check_transformers_version()
         # `Trainer` saves this beside the model.
         self.tokenizer = tokenizer
-        self._setup = Setup.of(tokenizer, model, bool(padding_free), multiple_of, steps)
-        self._labeller = Labeller(labels, mlm_probability, self._setup)
-        self._rules = checked_rules(fields, self._setup, labels)
+        self._setup = Setup(
+            processor=None if tokenizer is text or tokenizer is audio else tokenizer,
+            tokenizer=text,
+            extractor=audio,
+            model=read_model(model),
+            has_model=model is not None,
+            padding_free=bool(padding_free),
+            multiple_of=None if multiple_of is None else check_int("multiple_of", multiple_of),
+            boundaries=None if boundaries is None else boundaries_of(Bucket(boundaries)),
+            labels=labels,
+        )
+        labelling.check_label_choice(self._setup)
+        self._masker = labelling.Masker(text, mlm_probability) if labels == "mlm" else None
+        self._rules = checked_rules(fields, self._setup)
         self._setup.check()
 
     def __call__(self, samples: Iterable[Sample]) -> dict[str, Any]:
@@ -191,60 +207,41 @@ class TransformersCollate(OwnCollate):
                 f"count_labels needs 'labels', and the batch has: {', '.join(map(repr, batch))}. "
                 "Give the samples labels, or accumulate a count function of your own."
             )
-        try:
-            tokens = token_labels(batch, self._task(), self._setup.model)
-        except UnknownLossError as error:
-            raise ValueError(
-                f"{error} Give TransformersCollate a model with its head, as model=model. Or give "
-                "accumulate a count function of your own."
-            ) from None
+        advice = "Pass a model with its head, as model=model, or count with a function of your own."
+        tokens = labelling.token_labels(batch, self._setup.task, self._setup.model, advice)
         if tokens is None:
-            return round(len(labels) * labelled_share(batch))
+            return round(len(labels) * labelling.labelled_share(batch))
         return tokens
 
     def __repr__(self) -> str:
-        setup, labeller = self._setup, self._labeller
-        options = {
-            "padding_free": setup.padding_free,
-            "multiple_of": setup.multiple_of,
-            "boundaries": setup.boundaries,
-            "labels": labeller.choice,
-            "mlm_probability": labeller.choice == "mlm" and labeller.mlm_probability,
-            "fields": self._rules,
-        }
+        setup = self._setup
+        names = ("padding_free", "multiple_of", "boundaries", "labels")
+        options = {name: getattr(setup, name) for name in names}
+        options["mlm_probability"] = self._masker and self._masker.probability
+        options["fields"] = self._rules
         parts = [f"<{type(self.tokenizer).__name__}>"]
-        parts += [f"model=<{setup.model.name}>"] if setup.model else []
+        if setup.model.is_known:
+            parts.append(f"model=<{setup.model.name}>")
         parts += [f"{key}={value!r}" for key, value in options.items() if value]
         return f"TransformersCollate({', '.join(parts)})"
-
-    def _task(self) -> Task:
-        """The model's, or else what the options and the tokenizer imply."""
-        if self._setup.task not in (Task.UNKNOWN, Task.BASE):
-            return self._setup.task
-        if self._labeller.choice is not None:
-            if self._labeller.predicts_next:
-                return Task.LANGUAGE_MODEL
-            return Task.PER_TOKEN
-        is_seq2seq = self._setup.has_decoder and not self._setup.has_model
-        return Task.SEQ2SEQ if is_seq2seq else Task.UNKNOWN
 
     def _for_trainer(
         self, model: Any, inputs: Collection[str] | None, checks_masks: bool
     ) -> "TransformersCollate":
         """A copy for the trainer's model, which may have been wrapped since. It takes `inputs`."""
-        twin, old, labeller = copy.copy(self), self._setup, self._labeller
-        setup = Setup.of(self.tokenizer, model, old.padding_free, old.multiple_of, old.boundaries)
-        if old.has_model and not hasattr(model, "config"):
-            setup = old  # the user has chosen among the parts of a model of their own
-        elif setup.padding_free:
-            setup.check()
-        twin._setup = setup
-        twin._labeller = Labeller(labeller.choice, labeller.mlm_probability, setup)
-        twin._labeller.allows_unlabelled = True
+        twin, setup = copy.copy(self), self._setup
+        twin._needs_label = False
+        # Among the parts of a model of their own, the user has chosen the one to go by.
+        if not setup.has_model or hasattr(model, "config"):
+            twin._setup = dataclasses.replace(setup, model=read_model(model), has_model=True)
+            labelling.check_label_choice(twin._setup)
+        if setup.padding_free:
+            twin._setup.check()
         if inputs is not None:
             read = {*_READ, *self._rules, *(RATE_KEYS if self._rules else ())}
-            read.update(name for name in MASKS if checks_masks or name == labeller.choice)
-            read |= {"special_tokens_mask"} if labeller.choice == "mlm" else set()
+            read.update(name for name in MASKS if checks_masks or name == setup.labels)
+            if setup.labels == "mlm":
+                read.add("special_tokens_mask")
             twin._columns = {*inputs, *read}
             twin._withheld = {*MASKS, *RATE_KEYS, "seq_lengths"} - {*inputs}
         return twin
@@ -262,12 +259,10 @@ class TransformersCollate(OwnCollate):
         return {key: v for key, v in options.items() if v}
 
     def _may_draw(self) -> bool:
-        return self._labeller.choice == "mlm" or bool(self._rules)
+        return self._masker is not None or bool(self._rules)
 
     def _rounds(self) -> bool:
-        return bool(self._row_rounding()) or any(
-            rounds_sizes(rule) for rule in self._rules.values()
-        )
+        return bool(self._row_rounding()) or any(map(rounds_sizes, self._rules.values()))
 
     def _sample_roundings(self, sample: Sample) -> list[Rounding]:
         fields = sample_fields.split_fields(Context([sample]), (), self._columns)
@@ -284,21 +279,32 @@ class TransformersCollate(OwnCollate):
 
     def _collate(self, fields: Fields) -> dict[str, Any]:
         """Each step takes the fields that it has used out of `fields`."""
-        setup, labeller, ids = self._setup, self._labeller, fields.get(IDS)
+        setup, ids = self._setup, fields.get(IDS)
         self._check_inputs(fields)
-        labeller.prepare(fields, has_images=PIXELS in fields)
+        if setup.labels is not None:
+            labelling.start_labels(fields, setup)
         batch = take_ruled(fields, self._rules, setup)
         batch |= take_audio(fields, setup)
         batch |= take_images(fields, setup)
-        if labeller.choice is None:
-            batch |= take_targets(fields, setup)
-        batch |= take_tokens(fields, setup, predicts_next=labeller.predicts_next)
+        batch |= labelling.take_targets(fields, setup)
+        batch |= take_tokens(fields, setup)
         if ids is not None:
-            labeller.finish(batch, ids)
+            self._finish_labels(batch, ids)
         return batch | {key: self._per_sample(column) for key, column in fields.items()}
 
+    def _finish_labels(self, batch: dict[str, Any], ids: Column) -> None:
+        setup = self._setup
+        check_images_arrived(batch, ids, setup.placeholders)
+        if setup.labels is not None:
+            labelling.narrow_labels(batch, setup)
+        if self._masker is not None:
+            self._masker.mask(batch, ids)
+        ModelInputs(setup.model, ids).check_labels(batch)
+        if self._needs_label:
+            labelling.check_has_label(batch, ids, setup)
+
     def _check_inputs(self, fields: Fields) -> None:
-        inputs = id_fields(fields) + [key for key in (*AUDIO_FIELDS, PIXELS) if key in fields]
+        inputs = [*id_fields(fields), *sorted(fields.keys() & {*AUDIO_FIELDS, PIXELS})]
         if not inputs and not self._rules:
             raise CollateError(
                 "TransformersCollate needs input_ids, input_values, input_features or "
@@ -307,14 +313,23 @@ class TransformersCollate(OwnCollate):
                 "rule with fields=. Trainer removes any field that the model does not name, unless "
                 "you pass remove_unused_columns=False."
             )
+        has_lengths = {IDS, "seq_lengths"} <= fields.keys() - self._rules
+        if has_lengths and any(fields["seq_lengths"].shapes()):
+            raise CollateError(PACKED_LENGTHS)
         if self._setup.padding_free and (extra := [key for key in inputs if key != IDS]):
             raise not_flattened(fields[extra[0]])
 
     def _per_sample(self, column: Column) -> Any:
         if not sample_fields.is_numeric(column):
             return list(column.values)
-        rule_advice = sample_fields.rule_advice(column.path[0])
         if self._setup.padding_free and any(column.shapes()):
-            raise not_flattened(column, f" Or {rule_advice}")
+            raise not_flattened(column)
+        rule_advice = sample_fields.rule_advice(column.path[0])
         advice = f"If it holds tokens, name it like 'chosen_input_ids'. Otherwise {rule_advice}"
         return sample_fields.stacked(column, advice)
+
+
+def _part(given: Any, base: str, attribute: str) -> Any:
+    """`given`, or that part of a processor."""
+    parts = (given, getattr(given, attribute, None))
+    return next((part for part in parts if inherits(type(part), "transformers", base)), None)

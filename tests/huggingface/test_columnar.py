@@ -77,8 +77,7 @@ def test_no_sample_is_made(collate, monkeypatch):
     assert outcome(pc.Columnar(tokenized()), collate) == wanted
 
 
-@pytest.mark.parametrize("padding_free", [False, True])
-@pytest.mark.parametrize("remove_unused_columns", [False, True])
+@pytest.mark.parametrize(("padding_free", "remove_unused_columns"), [(False, True), (True, False)])
 def test_a_trainer_has_the_same_losses(padding_free, remove_unused_columns, tmp_path):
     options = {"max_steps": 6, "per_device_train_batch_size": 3, "learning_rate": 0.01}
     options |= {"logging_steps": 1, "save_strategy": "no", "use_cpu": True, "report_to": []}

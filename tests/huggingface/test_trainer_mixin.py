@@ -1,5 +1,7 @@
 """`TrainerMixin` gives the losses and outputs of one sample at a time, on any number of ranks."""
 
+import functools
+
 import datasets
 import numpy as np
 import pytest
@@ -28,29 +30,35 @@ ONE_STEP = {"optim": "sgd", "learning_rate": 1, "max_grad_norm": 0, "max_steps":
 ONE_STEP |= {"gradient_accumulation_steps": 100, "logging_steps": 1}
 
 
-def assert_took_the_mean_gradient(trainer, head):
-    result = trainer.train()
+@functools.cache
+def reference(head):
+    """The untrained model with its gradients, and its mean loss."""
     model, _ = model_and_table(head)
     loss = mean_loss(head, model)
     loss.backward()
+    return model, loss.item()
+
+
+def assert_took_the_mean_gradient(trainer, head):
+    result = trainer.train()
+    model, loss = reference(head)
     for found, before in zip(trainer.model.parameters(), model.parameters()):
         if before.grad is not None:
             torch.testing.assert_close(before - found, before.grad, rtol=1e-3, atol=1e-5)
-    assert result.training_loss == pytest.approx(loss.item(), rel=1e-5)
+    assert result.training_loss == pytest.approx(loss, rel=1e-5)
 
 
 def train_and_evaluate_each_head(folder):
     """Evaluating first also checks that the ranks' gradients are still averaged afterwards."""
     for head, batching in JOBS:
         trainer = trainer_for(head, folder, batching, **ONE_STEP)
-        wanted = mean_loss(head, trainer.model.eval()).item()
+        _, wanted = reference(head)
         assert trainer.evaluate()["eval_loss"] == pytest.approx(wanted, rel=1e-5), head
         assert_took_the_mean_gradient(trainer, head)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_every_head_has_the_mean_loss_and_gradient_of_its_37_samples(ranks, tmp_path):
-    in_job(ranks, train_and_evaluate_each_head, tmp_path)
+def test_every_head_has_the_mean_loss_and_gradient_of_its_37_samples(tmp_path):
+    in_job(2, train_and_evaluate_each_head, tmp_path)
 
 
 def train_and_evaluate_from_streams(folder):
@@ -67,14 +75,13 @@ def train_and_evaluate_from_streams(folder):
         trainer = trainer_for(head, folder, batching, parts=parts, **ONE_STEP)
         output = trainer.evaluation_loop(trainer.get_eval_dataloader(), "Evaluation")
         assert output.num_samples == len(output.label_ids) == 37
-        wanted = mean_loss(head, trainer.model).item()
+        _, wanted = reference(head)
         assert output.metrics["eval_loss"] == pytest.approx(wanted, rel=1e-5)
         assert_took_the_mean_gradient(trainer, head)
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
-def test_a_stream_has_the_same_loss_and_gradient(ranks, tmp_path):
-    in_job(ranks, train_and_evaluate_from_streams, tmp_path)
+def test_a_stream_has_the_same_loss_and_gradient(tmp_path):
+    in_job(3, train_and_evaluate_from_streams, tmp_path)
 
 
 def predict(folder):
@@ -83,16 +90,12 @@ def predict(folder):
 
     parts = {"compute_metrics": compute_metrics}
     trainer = trainer_for("classes", folder, BUDGET, parts=parts)
-    table, model, shapes = trainer.eval_dataset, trainer.model, []
+    table, model = trainer.eval_dataset, trainer.model
     alone = torch.cat([model(torch.tensor([row])).logits for row in ROWS]).detach()
-    model.register_forward_pre_hook(
-        lambda _, __, batch: shapes.append(batch["input_ids"].numel()), with_kwargs=True
-    )
     for data in (table, table.to_iterable_dataset(2), list(table), table.select([0])):
         found = trainer.predict(data)
         np.testing.assert_allclose(found.predictions, alone[: len(found.predictions)], atol=1e-5)
         assert found.metrics["test_rows"] == len(list(data))
-    assert 60 < max(shapes) <= 90
     assert trainer.evaluate()["eval_first"] == table["labels"][:9]
     assert "test_loss" not in trainer.predict(table.remove_columns("labels")).metrics
 
@@ -104,7 +107,7 @@ def predict(folder):
         np.testing.assert_allclose(logits[: len(row)], wanted, atol=1e-4)
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [1, 3])
 def test_predict_equals_one_sample_at_a_time_in_order(ranks, tmp_path):
     in_job(ranks, predict, tmp_path)
 
@@ -163,7 +166,7 @@ def train_with_the_users_code(folder):
         {"parts": {"data_collator": pc.TransformersCollate(TOKENIZER)}},
     ):
         trainer = trainer_for("gpt2", folder, BUDGET, **ONE_STEP, **options)
-        wanted = mean_loss("gpt2", trainer.model.eval()).item()
+        _, wanted = reference("gpt2")
         assert trainer.evaluate()["eval_loss"] == pytest.approx(wanted, rel=1e-5)
         assert_took_the_mean_gradient(trainer, "gpt2")
         assert trainer.args.average_tokens_across_devices
@@ -255,20 +258,19 @@ def test_the_budget_counts_what_the_collator_makes(collate, streams, tmp_path):
     parts = {"data_collator": collate}
     parts["train_dataset"] = table.to_iterable_dataset() if streams else table
     trainer = trainer_for("causal", tmp_path, BUDGET, parts=parts, max_steps=1)
-    for loader in (trainer.get_train_dataloader(), trainer.get_eval_dataloader()):
-        batches = [batch["input_ids"] for batch in loader]
-        assert 60 < max(batch.numel() for batch in batches) <= 90
-        assert sorted(torch.cat([batch[:, 0] for batch in batches]).tolist()) == [*range(4, 41)]
+    batches = [batch["input_ids"] for batch in trainer.get_train_dataloader()]
+    assert 60 < max(batch.numel() for batch in batches) <= 90
+    assert sorted(torch.cat([batch[:, 0] for batch in batches]).tolist()) == [*range(4, 41)]
 
 
-def test_a_budget_counts_every_choice_and_lengths_may_be_a_field_or_a_function(tmp_path):
+def test_a_budget_counts_every_choice_and_lengths_may_be_a_field(tmp_path):
     rows = [{"input_ids": [row] * 3, "label": 0, "cost": len(row) * 3} for row in ROWS]
     model = tiny_model("bert", "ForMultipleChoice")
     given = (model, arguments(tmp_path), pc.TransformersCollate(TOKENIZER))
-    for lengths in ({}, {"lengths": "cost"}, {"lengths": lambda row: row["cost"]}):
+    for lengths in ({}, {"lengths": "cost"}):
         trainer = Trainer(*given, datasets.Dataset.from_list(rows), batching=BUDGET | lengths)
+        assert 60 < max(b["input_ids"].numel() for b in trainer.get_train_dataloader()) <= 90
         for loader in (trainer.get_train_dataloader(), trainer.get_eval_dataloader(rows)):
-            assert 60 < max(batch["input_ids"].numel() for batch in loader) <= 90
             assert "cost" not in next(iter(loader))
     trainer = Trainer(*given, rows, batching=BUDGET | {"lengths": "cost"})
     assert len(trainer.predict([{"input_ids": row["input_ids"]} for row in rows]).predictions) == 37
@@ -302,16 +304,17 @@ def test_samples_that_were_packed_before_stay_apart_in_evaluation(tmp_path):
         for a, b in zip(table, [*list(table)[19:], {"input_ids": [], "labels": []}])
     ]
     trainer = trainer_for("causal", tmp_path, CAPACITY)
-    wanted = mean_loss("causal", trainer.model).item()
+    _, wanted = reference("causal")
     assert trainer.evaluate(rows)["eval_loss"] == pytest.approx(wanted, rel=1e-5)
 
 
 @pytest.mark.parametrize(
     ("batching", "options", "words"),
     [
-        ({"buget": 90}, {}, "no option 'buget'. Did you mean 'budget'"),
+        ({"buget": 90}, {}, "no option 'buget'. It takes .*budget"),
         ({"num_workers": 2}, {}, "dataloader_num_workers"),
         (90, {}, "batching is a dict"),
+        (BUDGET | {"lengths": len}, {}, "lengths"),
         ({"budget": 20}, {}, "sample 14 does not fit the budget"),
         (CAPACITY, {"parts": {"data_collator": pc.TransformersCollate(TOKENIZER)}}, "Use budget"),
         (

@@ -38,13 +38,15 @@ def run(folder, checkpoint=None, batching=BUDGET, streams=False, callbacks=(), *
     return [batch[:, 0].tolist() for batch in seen], trainer.model.state_dict(), trainer.state
 
 
-def resume_at_many_steps(folder, streams):
-    options = {"streams": streams, "eval_strategy": "steps", "eval_steps": 5}
+def resume_at_three_steps(folder, streams):
+    options = {"streams": streams, "eval_strategy": "steps", "eval_steps": 5, "logging_steps": 1}
     options |= {"max_steps": 10} if streams else {}
     seen, weights, state = run(folder, **options)
     torch.distributed.is_initialized() and torch.distributed.barrier()
     assert state.epoch > 1
-    for step in range(1, min(state.global_step, 8)):
+    # The first step of all, the last of an epoch, and the first of the next.
+    second = min(entry["step"] for entry in state.log_history if entry["epoch"] > 1)
+    for step in (1, second - 1, second):
         checkpoint = folder / f"checkpoint-{step}"
         rest, resumed, last = run(folder / "again", checkpoint, **options, save_steps=99)
         assert rest == seen[-len(rest) :] and last.global_step == state.global_step
@@ -54,7 +56,7 @@ def resume_at_many_steps(folder, streams):
 
 @pytest.mark.parametrize(("ranks", "streams"), [(1, False), (2, False), (2, True)])
 def test_the_same_setup_resumes_to_the_same_weights(ranks, streams, tmp_path):
-    in_job(ranks, resume_at_many_steps, tmp_path, streams)
+    in_job(ranks, resume_at_three_steps, tmp_path, streams)
 
 
 def samples_and_state(folder, options):

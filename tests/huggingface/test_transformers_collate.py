@@ -166,7 +166,9 @@ def test_wav2vec2_as_its_processor_pads(has_mask):
 
 def test_whisper_gets_its_start_token_once():
     processor = hf.AutoProcessor.from_pretrained("openai/whisper-tiny")
-    config = hf.AutoConfig.from_pretrained("openai/whisper-tiny", encoder_layers=1)
+    config = hf.AutoConfig.from_pretrained(
+        "openai/whisper-tiny", encoder_layers=1, decoder_layers=1
+    )
     model = hf.WhisperForConditionalGeneration(config).eval()
     ids = [processor.tokenizer(text).input_ids for text in TEXTS[:2]]
     features = [processor(clip, sampling_rate=16_000).input_features for clip in CLIPS]
@@ -264,7 +266,7 @@ def test_a_real_model_has_one_loss_padded_packed_and_padding_free(tmp_path):
     name, losses = "distilbert/distilgpt2", []
     tokenizer = hf.AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")
     dropout = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0)
-    model = hf.AutoModelForCausalLM.from_pretrained(name, **dropout)
+    model = hf.AutoModelForCausalLM.from_pretrained(name, n_layer=1, **dropout)
     rows = [dict(found, labels=found["input_ids"]) for found in map(tokenizer, TEXTS * 2)]
     options = {"max_steps": 1, "learning_rate": 0, "save_strategy": "no", "use_cpu": True}
     for collate in (

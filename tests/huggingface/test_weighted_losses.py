@@ -13,7 +13,11 @@ ROWS = [[4 + (start + i) % 50 for i in range(n)] for start, n in enumerate(LENGT
 JOBS = {
     "causal": (("llama",), {"labels": "causal"}, None),
     "own labels": (("llama",), {}, lambda row: row),
-    "padding-free": (("llama",), {"padding_free": True, "boundaries": [32, 512]}, lambda row: row),
+    "padding-free": (
+        ("llama",),
+        {"padding_free": True, "boundaries": [32, 64, 512]},
+        lambda row: row,
+    ),
     "some with no label": (("gpt2",), {}, lambda row: row if len(row) > 8 else [-100] * len(row)),
     "targets": (("t5", "ForSeq2SeqLM"), {"boundaries": [8, 20]}, lambda row: row[::2]),
     "tags": (("bert", "ForTokenClassification"), {}, lambda row: [n % 2 for n in row]),

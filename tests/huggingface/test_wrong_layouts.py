@@ -85,6 +85,36 @@ def test_with_no_model_targets_are_not_masked_by_their_sources_padding():
         assert "Pass model=" in refusal(collate, [sample])
 
 
+@pytest.mark.parametrize(
+    ("source", "labels"),
+    [
+        ({"input_ids": [5, 6, 7, 1], "attention_mask": [1, 1, 1, 0]}, [8, 3, 1]),
+        ({"input_ids": [5, 6]}, [8, 3, 1, 1, 1]),
+    ],
+)
+def test_with_no_model_targets_that_came_padded_to_another_width_ask_for_it(source, labels):
+    samples = [source | {"labels": labels}]
+    for rule in (pc.Collate(), pc.Collate({"input_ids": pc.Pad()})):
+        assert "Pass model=" in refusal(pc.to_transformers, rule(samples))
+    found = doors(tiny_model("t5", "ForSeq2SeqLM"))[1](samples)["labels"]
+    assert found.tolist() == [[8, 3] + [-100] * (len(labels) - 2)]
+    assert doors()[1]([source | {"labels": [8, 9, 3]}])["labels"].tolist() == [[8, 9, 3]]
+
+
+@pytest.mark.parametrize("padding_free", [False, True])
+def test_a_decoder_with_no_head_predicts_no_label_from_padding_or_another_sample(padding_free):
+    model, samples = tiny_model("llama", ""), [LABELLED[0], LABELLED[2]]
+    collate = pc.TransformersCollate(LEFT, model=model, padding_free=padding_free)
+    rule = pc.PackRows(4) if padding_free else pc.Pad(side="left")
+    wanted = [[-100, 6, 7, -100]] if padding_free else [[5, 6, 7], [-100] * 3]
+    assert collate(samples)["labels"].tolist() == wanted
+    assert pc.to_transformers(rule(samples), model=model)["labels"].tolist() == wanted
+    tagged = [sample | {"labels": [0] * len(sample["labels"])} for sample in samples]
+    converted = pc.to_transformers(rule(tagged), model=model, language_model=False)
+    for batch in (collate(tagged), converted):
+        assert (batch["labels"] == 0).sum() == 4
+
+
 def test_to_transformers_knows_which_labels_follow_the_tokens():
     vectors = [PADDED | {"labels": [1.0, 0.0, 1.0, 1.0]}]
     for model in (None, tiny_model("bert", "ForSequenceClassification", num_labels=4)):
