@@ -100,6 +100,7 @@ class Loan(Lease):
             if buffer.header.retired or self._is_sent:
                 return None
             self._is_sent = True
+            pool.has_sent = pool.has_ever_sent = True
             buffer.header.sent = number = buffer.header.sent + 1
         return self._address, buffer.key, number, buffer.used
 
@@ -116,7 +117,7 @@ class Pool:
 
     def __init__(self, workers: int) -> None:
         self.lock = threading.RLock()
-        # Whether anything has gone through a queue since the buffers last aged.
+        # Whether a buffer has gone through a queue since the buffers last aged.
         self.has_sent = self.has_ever_sent = False
         self._workers = workers
         self._fields: dict[Hashable, list[_Buffer]] = {}
@@ -255,18 +256,10 @@ _pool: Pool | None = None
 _starting = threading.Lock()
 
 
-def count_send() -> None:
-    if _pool is not None:
-        _pool.has_sent = _pool.has_ever_sent = True
-
-
-reducer.listeners.append(count_send)
-
-
 def count_batch(*, is_complete: bool) -> None:
     """Age the buffers once for each batch that is sent, however often this is called.
 
-    Where the user's function sends no tensor at all, each complete batch counts.
+    Where the user's function sends no buffer at all, each complete batch counts.
     """
     if _pool is not None and (_pool.has_sent or (is_complete and not _pool.has_ever_sent)):
         _pool.age()

@@ -6,7 +6,6 @@ whatever was being written to it meanwhile.
 
 import functools
 import io
-from collections.abc import Callable
 from multiprocessing import reduction
 from typing import Any
 
@@ -15,9 +14,6 @@ import torch
 from padcollate._compat.torch_private import never_compiled
 from padcollate.memory.segment import Lease, Segment, has_spare_descriptors, lease_of
 
-# Each is called when any storage is sent.
-listeners: list[Callable[[], None]] = []
-
 
 @functools.cache
 def install() -> None:
@@ -25,8 +21,6 @@ def install() -> None:
     usual = reduction.ForkingPickler(io.BytesIO()).dispatch_table[torch.UntypedStorage]
 
     def reduce_storage(storage: torch.UntypedStorage) -> Any:
-        for listener in listeners:
-            listener()
         lease = lease_of(storage)
         if lease is None:
             return usual(storage)

@@ -82,7 +82,6 @@ def _use_blocks_in_queues() -> None:
 
 
 def _reduce_for_queue(tensor: Tensor) -> Any:
-    pool.count_send()
     reduced = reduce_copy(tensor) if tensor.layout is torch.strided else None
     return reduced or tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
 
