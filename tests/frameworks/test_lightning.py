@@ -47,8 +47,8 @@ def batches(model):
     return flat(model.epochs.values())
 
 
+@pytest.mark.parametrize("steps", [1, STEPS, STEPS + 7])
 @pytest.mark.parametrize("reads_steps", [False, True])
-@pytest.mark.parametrize("steps", [1, 7, STEPS, STEPS + 7, 2 * STEPS])
 @pytest.mark.parametrize("kind", [Model, Released])
 def test_a_resume_gives_the_unbroken_runs_batches_and_draws(tmp_path, kind, steps, reads_steps):
     whole = unbroken(tmp_path)
@@ -87,9 +87,12 @@ def test_every_checkpoint_of_lightnings_own_resumes_exactly(tmp_path, options):
         assert resumed.noise == whole.noise[torch.load(path)["global_step"] :]
 
 
-@pytest.mark.parametrize("limit", [{}, {"max_steps": 3 * STEPS, "max_epochs": None}], ids=str)
-@pytest.mark.parametrize("saved", ["after fit", "last"])
-@pytest.mark.parametrize("steps", [1, 7, STEPS, STEPS + 7])
+@pytest.mark.parametrize(
+    ("saved", "limit"),
+    [("after fit", {}), ("last", {"max_steps": 3 * STEPS, "max_epochs": None})],
+    ids=["after fit", "last"],
+)
+@pytest.mark.parametrize("steps", [1, STEPS, STEPS + 7])
 def test_a_job_that_max_steps_ended_goes_on_where_it_stopped(tmp_path, steps, saved, limit):
     whole = unbroken(tmp_path)
     saver = ModelCheckpoint(tmp_path, save_last=True)

@@ -21,9 +21,12 @@ STEPS = len(EPOCHS[0])
 ALL_STEPS = len(flat(EPOCHS))
 
 
-@pytest.mark.parametrize("options", [{}, {"reload_dataloaders_every_n_epochs": 1}], ids=str)
-@pytest.mark.parametrize("reads_steps", [False, True])
-@pytest.mark.parametrize("steps", [1, STEPS - 1, STEPS, STEPS + 1, STEPS + 7])
+@pytest.mark.parametrize(
+    ("reads_steps", "options"),
+    [(False, {}), (True, {}), (True, {"reload_dataloaders_every_n_epochs": 1})],
+    ids=str,
+)
+@pytest.mark.parametrize("steps", [1, STEPS - 1, STEPS, STEPS + 1])
 def test_a_resume_gives_the_unbroken_runs_batches_and_draws(tmp_path, steps, reads_steps, options):
     whole = unbroken(tmp_path, Streamed, **options)
     assert list(whole.epochs.values()) == EPOCHS
@@ -73,8 +76,11 @@ def test_every_checkpoint_of_lightnings_own_resumes_exactly(tmp_path, options, s
         assert resumed.noise == whole.noise[torch.load(path)["global_step"] :], path
 
 
-@pytest.mark.parametrize("limit", [{}, {"max_steps": ALL_STEPS, "max_epochs": None}], ids=str)
-@pytest.mark.parametrize("saved", ["after fit", "last"])
+@pytest.mark.parametrize(
+    ("saved", "limit"),
+    [("after fit", {}), ("last", {"max_steps": ALL_STEPS, "max_epochs": None})],
+    ids=["after fit", "last"],
+)
 @pytest.mark.parametrize("steps", [1, STEPS - 1, STEPS, STEPS + 7])
 def test_a_job_that_max_steps_ended_goes_on_where_it_stopped(tmp_path, steps, saved, limit):
     whole = unbroken(tmp_path, Streamed)

@@ -182,7 +182,7 @@ def test_sparse_rows_give_the_same(code, targets):
 def long_table():
     """Its rows are long enough to be padded straight from the column."""
     random = np.random.default_rng(0)
-    sizes = [300, 0, 700, 20, 450, 1]
+    sizes = [200, 0, 300, 20, 280, 1]
     columns = {
         "ids": [random.integers(0, 999, n, np.int32) for n in sizes],
         "mask": [random.random(n) < 0.5 for n in sizes],

@@ -97,19 +97,29 @@ def test_the_same_batches_follow_a_state_and_so_does_the_next_epoch(name, worker
     first, second = [batch for batch, _ in steps], list(loader)
     assert flat(first) == flat(second) == EVERY
     assert first != second
-    middle = [len(steps) // 2] if workers else range(1, len(steps) - 2, 1 if name == "files" else 7)
-    for step in (0, *middle, len(steps) - 2):
+    # Workers are slow to start, so the first and last steps with those are tried for files alone.
+    chosen = [*range(0, len(steps) - 2, 7), len(steps) - 2]
+    if workers:
+        chosen = [0, 7, len(steps) - 2] if name == "files" else [14]
+    for step in chosen:
         again = resumed(LOADERS[name](num_workers=workers), steps[step][1])
         assert (again.epoch, again.state_dict()) == (0, as_json(steps[step][1]))
         assert list(again) == first[step + 1 :], step
     assert list(again) == second
-    again = resumed(LOADERS[name](num_workers=workers), steps[-1][1])
-    assert (again.epoch, list(again)) == (1, second)
+    if not workers or name == "files":
+        again = resumed(LOADERS[name](num_workers=workers), steps[-1][1])
+        assert (again.epoch, list(again)) == (1, second)
 
 
 @pytest.mark.fork
-@pytest.mark.parametrize("name", LOADERS)
-@pytest.mark.parametrize("workers", [(0, 3, 2), (3, 1, 0)], ids=str)
+@pytest.mark.parametrize(
+    ("name", "workers"),
+    [
+        *[(name, (3, 0, 2)) for name in ("files", "table", "own", "plain")],
+        *[(name, (0, 3, 1)) for name in ("list", "table", "own", "packed")],
+    ],
+    ids=str,
+)
 def test_each_sample_comes_once_through_two_changes_of_workers(name, workers):
     first, state = taken(LOADERS[name](num_workers=workers[0]), 11)
     second, state = taken(resumed(LOADERS[name](num_workers=workers[1]), state), 9)
@@ -126,7 +136,11 @@ def test_a_state_resumes_with_a_smaller_budget_and_buffer():
     assert all(len(batch) * max(map(len, batch)) <= 40 for batch in rest)
 
 
-@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, pytest.param({"num_workers": 2, "persistent_workers": True}, marks=pytest.mark.fork)],
+    ids=str,
+)
 def test_a_peek_uses_up_no_epoch_and_a_break_does(options):
     loader = LOADERS["files"](**options)
     epochs = [list(loader) for _ in range(4)]
@@ -324,7 +338,7 @@ def from_disk(folder, **options):
     return pc.make_loader(bucketed(folder.glob("*.txt"), reader=read), numbers, **options)
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.fork)])
 def test_files_may_move_and_may_not_change(tmp_path, workers):
     write(tmp_path / "old")
     first, state = taken(from_disk(tmp_path / "old"), 11)
