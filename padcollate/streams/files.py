@@ -60,14 +60,15 @@ class OpenFile:
         if not layout.is_old:
             start_generators(first_seeds)
         with self._reading():
-            items = source.open(layout, file, bookmark and json.loads(bookmark.state))
+            items = source.samples(layout, file, bookmark and json.loads(bookmark.state))
             self._samples = iter(items)
             self.chunk += islice(self._samples, 1)
             if starts_alike:
                 reseed_untouched(first_seeds, own_seeds)
             if self.chunk:
                 self.chunk += islice(self._samples, layout.chunk - 1)
-        self._stateful = items if can_restore_itself(items) and not layout.is_old else None
+        # The object whose `state_dict()` follows the samples, or None.
+        self._stateful: Any = items if can_restore_itself(items) and not layout.is_old else None
 
         # A piece of a source that splits itself may well be empty in one epoch alone.
         is_whole = not layout.workers and layout.nodes < 2

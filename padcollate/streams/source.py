@@ -89,7 +89,7 @@ class Source:
             return len(self.data)
         return max(1, layout.workers) * max(1, layout.nodes)
 
-    def open(self, layout: SourceLayout, file: int, state: Any) -> Any:
+    def samples(self, layout: SourceLayout, file: int, state: Any) -> Any:
         """One file's samples, from a state of the source's own if that is not None."""
         if self._reader is not None:
             self._give_epoch(self._reader, layout.epoch)

@@ -56,7 +56,7 @@ class StreamLoader(Loader):
         progress = self._progress
         running = self._pass_to_save()
         latest = running or (None if progress.is_chosen else progress.latest)
-        position = latest and latest.trained()
+        position = None if latest is None else latest.trained()
         if position is None and running is not None:
             position = running.position
         if position is None:
