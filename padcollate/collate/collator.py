@@ -17,9 +17,10 @@ from padcollate.collate.rules.dense import Bucket, Pad, Stack
 from padcollate.collate.rules.function import Keep
 from padcollate.collate.rules.joined import PackRows, Ragged
 from padcollate.collate.rules.nesting import NestingRule, knows_structure
-from padcollate.collate.ruleset import Rules, RuleSet, RuleSpec
+from padcollate.collate.ruleset import Rules, RuleSet, RuleSpec, is_optional
 from padcollate.errors import CollateError
 from padcollate.fields.column import DEFAULT_MAX_BYTES, Column, Context, Fault
+from padcollate.fields.convert import has_none
 from padcollate.memory.allocate import in_worker
 from padcollate.memory.transport import check_picklable, sendable
 from padcollate.structure.gathered import Gathered
@@ -220,6 +221,10 @@ class Collate(OwnCollate):
                 return None
             kept = [column.values[position] for position in positions]
             column = Column((), kept, context.at_positions(positions))
+        elif type(None) in column.types:
+            rule = self._rules.own_rule() or self._rules.default
+            if not is_optional(rule) and getattr(rule, "none", None) != "empty":
+                raise has_none(column)
         return walk(column, *self._rules)
 
     def _options(self) -> dict[str, Any]:

@@ -61,8 +61,10 @@ def exact(arrays: Collection[Tensor | NDArray[Any]], value: complex = 0) -> torc
     # An empty array has no values to preserve, and its dtype is often just the default.
     tensors = [as_tensor(a) for a in arrays if 0 not in a.shape] or list(map(as_tensor, arrays))
     found = {tensor.dtype for tensor in tensors}
-    widest = max(found, key=lambda dtype: (dtype.itemsize, is_integer(dtype), name(dtype)))
-    for dtype in dict.fromkeys([widest, *_WIDE]):
+    widest = max(found, key=lambda dtype: (dtype.itemsize, name(dtype)))
+    # One of several narrow dtypes may hold this batch only by chance.
+    own = [widest] if len(found) == 1 or widest.itemsize >= 4 else []
+    for dtype in dict.fromkeys([*own, *_WIDE]):
         takes_all = all(torch.can_cast(own, dtype) for own in found)
         if takes_all and holds(dtype, value) and all(_survives(t, dtype) for t in tensors):
             return dtype

@@ -146,3 +146,9 @@ def test_none_samples_are_an_error_unless_skipped():
     assert "batch position 2 has [2]" in refusal(
         pc.Collate("stack", skip_none=True), [None, [1], [1, 2], [3]]
     )
+
+
+@pytest.mark.parametrize("rule", [pc.Keep(), pc.Sparse(), list])
+def test_a_none_sample_never_reaches_a_rule_that_does_not_ask_for_it(rule):
+    samples = [torch.ones(2).to_sparse(), None]
+    assert fixes(refusal(pc.Collate(rule), samples)) == [pc.Collate(rule, skip_none=True)]

@@ -30,7 +30,7 @@ class Keep(Rule):
         for value in values:
             kind = kind_of(value, root=root)
             has_fields = kind in CONTAINERS and not container_of(value).kept_whole
-            if has_fields or kind is Kind.NUMERIC or (root and value is None):
+            if has_fields or kind is Kind.NUMERIC:
                 return False
         return True
 

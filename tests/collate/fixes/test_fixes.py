@@ -116,6 +116,7 @@ def test_every_offered_fix_runs_and_keeps_the_values(rule, values):
             [torch.tensor([]), torch.tensor([]), torch.tensor([1])],
             [pc.Pad(dtype="int64")],
         ),
+        (pc.Pad(), [torch.ones(1).half(), torch.ones(1).bfloat16()], [pc.Pad(dtype="float32")]),
         (pc.Stack(), [torch.ones(1).double(), torch.ones(2)], [pc.Pad(dim=-1, dtype="float64")]),
     ],
 )
