@@ -19,7 +19,7 @@ from benchmarks import data, report
 from benchmarks.measure import race
 from benchmarks.revision import RELEASE, package_at
 from benchmarks.steps import CONTEXT, cost
-from padcollate.loading.streaming.positions import Position
+from padcollate.loading.streaming.positions import Position, saved, settings_of
 from padcollate.streams.reading import Seat, ShareReader
 from padcollate.streams.shares import work_left
 
@@ -128,14 +128,14 @@ def _state() -> None:
             marks = []
             for seat in seats:
                 start = recipe.first_mark(layout, seat, 0, work)
-                reader, given = ShareReader(recipe, start), 0
+                reader, given = ShareReader(recipe, start, seat, 0), 0
                 while given < 15_000:
                     given += len(reader.next_batch() or ())
                 marks.append(reader.mark)
             by_rank = [marks[first : first + 8] for first in range(0, 512, 8)]
-            position = Position(0, 1, recipe.settings(seats[0]), by_rank)
+            position = Position(0, 1, by_rank, [0] * 64, [([], recipe.source.sizes())])
             started = time.perf_counter()
-            text = json.dumps(position.saved(""))
+            text = json.dumps(saved(position, settings_of(recipe, seats[0]), ""))
             seconds, megabytes = time.perf_counter() - started, len(text) / 1e6
             verdict = report.verdict("under 5", megabytes < 5)
             report.row(name, f"{megabytes:.2f}", verdict, report.seconds(seconds))

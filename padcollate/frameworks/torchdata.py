@@ -42,6 +42,27 @@ def sampler_state(checkpoint: Mapping[str, Any]) -> tuple[Any, int]:
     return None, 0
 
 
+def stream_states(checkpoint: Any) -> tuple[list[Any], int, int]:
+    """Each worker's stream state in a checkpoint, the worker that is next, and the steps."""
+    try:
+        workers, turn, later = [checkpoint], 0, 0
+        if snapshot := checkpoint.get("_snapshot"):
+            saved = snapshot["_worker_snapshots"]
+            workers = [saved[f"worker_{worker}"] for worker in range(len(saved))]
+            turn = (snapshot["_last_yielded_worker_id"] + 1) % len(workers)
+            later = checkpoint["_steps_since_snapshot"]
+        states = [worker["fetcher_state"]["dataset_iter_state"] for worker in workers]
+        steps = snapshot["_snapshot_step"] if snapshot else checkpoint["_num_yielded"]
+    except (AttributeError, KeyError, TypeError):
+        states = []
+    if not states or not all(states) or later:
+        raise ValueError(
+            "This checkpoint does not hold a stream's place at its last batch. Finish the epoch "
+            "with the StatefulDataLoader that saved it, or start one with set_epoch."
+        )
+    return states, turn, steps
+
+
 def is_restoring_by_replay() -> bool:
     """Whether torchdata is restoring a state that holds only a count of batches.
 

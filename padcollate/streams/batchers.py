@@ -27,6 +27,8 @@ class Buffer(NamedTuple):
     share: Share
     # None without shuffling.
     random: Random | None
+    # On several ranks: a fraction that they all have, from which the order of costs is made.
+    phase: float | None
 
     def name(self, index: int) -> str:
         return sample_name(self.samples, index)
@@ -37,11 +39,11 @@ class Buffer(NamedTuple):
         A reader's n-th batch is to have the same rank among its costs as any other reader's, even
         if their buffers begin at other steps. `first` counts the buffer's batches before these.
         """
-        if (phase := self.share.phase) is None:
+        if self.phase is None:
             return positions(len(costs))
         numbers = self.share.batches + first + positions(len(costs))
         order = np.empty(len(costs), np.int64)
-        order[np.argsort((phase + numbers * _GOLDEN_RATIO) % 1)] = costs.argsort(kind="stable")
+        order[np.argsort((self.phase + numbers * _GOLDEN_RATIO) % 1)] = costs.argsort(kind="stable")
         return order
 
 
@@ -67,6 +69,25 @@ class Batches:
         offsets = self.plan.offsets
         places = self._places[offsets.item(number) : offsets.item(number + 1)]
         return StreamBatch(map(self._samples.__getitem__, places.tolist())), places.tobytes(), cuts
+
+    def finishing(self) -> dict[int, list[Any]]:
+        """For each batch, the files that it finishes, with the lengths of their samples here."""
+        share = self.buffer.share
+        ended = {p.file for p in (*share.parts, *share.closed) if p.is_at_end and not p.earlier}
+        ended -= {share.files[place] for place in self.waiting}
+        finishing: dict[int, list[Any]] = {}
+        if not ended:
+            return finishing
+        last_batches = np.zeros(len(self._samples), np.int64)
+        np.maximum.at(last_batches, self.plan.indices, self.plan.batch_numbers())
+        files = np.array(share.files, np.int64)
+        order = files.argsort(kind="stable")
+        names, starts = np.unique(files[order], return_index=True)
+        for file, places in zip(names.tolist(), np.split(order, starts[1:])):
+            if file in ended:
+                entry = [file, self.buffer.lengths[places].tolist()]
+                finishing.setdefault(int(last_batches[places].max()), []).append(entry)
+        return finishing
 
 
 def bucketed(limits: BucketLimits, buffer: Buffer) -> Batches:

@@ -14,9 +14,10 @@ from padcollate.sampling.lengths import Oversized
 from padcollate.sampling.packing import PackingLimits
 from padcollate.sampling.ranks import LoaderRanks, refuse_second_sharding
 from padcollate.sampling.sizes import BucketLimits
-from padcollate.streams.batchers import bucketed, packed
+from padcollate.streams.batchers import Batches, Buffer, bucketed, packed
 from padcollate.streams.iterator import StreamIterator
 from padcollate.streams.old_states import ReplayedIterator
+from padcollate.streams.passes import Passes
 from padcollate.streams.reading import Recipe
 from padcollate.streams.source import Source
 from padcollate.streams.splitting import split_into_rows
@@ -28,7 +29,42 @@ Samples = Iterable[Any] | Callable[[], Iterable[Any]]
 class Stream(IterableDataset[list[Any]]):
     """What `BucketStream` and `PackingStream` share: all but how a buffer becomes batches."""
 
-    recipe: Recipe
+    def __init__(
+        self,
+        source: Source,
+        length_fn: Callable[[Sample], float],
+        batcher: Callable[[Buffer], Batches],
+        limits: dict[str, Any],
+        ranks: LoaderRanks,
+        *,
+        buffer_size: int,
+        shuffle: bool,
+        seed: int,
+        interleave: int | None,
+    ) -> None:
+        if not callable(length_fn):
+            raise TypeError(f"length_fn must be a function of one sample, not {length_fn!r}.")
+        check_choice("shuffle", shuffle, (False, True))
+        if interleave is not None:
+            interleave = check_int("interleave", interleave)
+        if interleave not in (None, 1) and not source.has_files:
+            raise ValueError(
+                f"interleave={interleave} takes samples from several files in turn, so it needs a "
+                "list of files and reader=. To mix streaming tables, use "
+                "datasets.interleave_datasets."
+            )
+        self.recipe = Recipe(
+            source=source,
+            length_fn=length_fn,
+            batcher=batcher,
+            limits=limits,
+            buffer_size=check_int("buffer_size", buffer_size),
+            shuffle=bool(shuffle),
+            seed=check_int("seed", seed, least=0),
+            interleave=interleave,
+            ranks=ranks,
+            passes=Passes(),
+        )
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch, from which counting goes on."""
@@ -115,7 +151,7 @@ class BucketStream(Stream):
     A state holds no samples, so those that are still to come are read again. The samples that are
     passed on the way are neither measured nor collated.
 
-    - A file that is open, or that has samples in the buffer, is read from its start.
+    - A file that has been begun is read from its start, and one that is finished is not opened.
     - A source with `state_dict` and `load_state_dict`, such as a streaming table, is read from
       shortly before the first sample that is needed. Its state must be JSON of at most 100 kB, and
       is loaded into a copy. If that fails, or gives other samples, it is read from its start.
@@ -123,8 +159,8 @@ class BucketStream(Stream):
       leaves out its shuffle buffer, and a source that draws from the global generators.
 
     The source must give the same samples in the same order for the same epoch, which it should
-    take from `set_epoch`. Other first samples are an error, and so are other file names or another
-    size of a file that is read again, though the folder that holds all the files may move.
+    take from `set_epoch`. Other first samples are an error, and so are other file names or sizes,
+    though the folder that holds all the files may move.
 
     Under torchdata's `StatefulDataLoader` a stream resumes at the exact batch, given the same
     workers, ranks and limits. Each rank has its own state there. Another rank's works until one of
@@ -154,8 +190,9 @@ class BucketStream(Stream):
         limits = BucketLimits(
             budget, batch_size, multiple_of=multiple_of, boundaries=boundaries, oversized=oversized
         )
-        self.recipe = Recipe(
-            Source(source, length_fn, reader, is_own=shard is False, forward_epoch=forward_epoch),
+        super().__init__(
+            Source(source, reader, is_own=shard is False, forward_epoch=forward_epoch),
+            length_fn,
             partial(bucketed, limits),
             {"stream": "bucket", **dataclasses.asdict(limits)},
             _ranks(shard, rank, world_size),
@@ -204,8 +241,9 @@ class PackingStream(Stream):
             check_int("With split=True, capacity", self._limits.capacity)
             if oversized != "error":
                 raise ValueError("With split=True no sample is too long. Leave oversized out.")
-        self.recipe = Recipe(
-            Source(source, length_fn, reader, is_own=shard is False, forward_epoch=forward_epoch),
+        super().__init__(
+            Source(source, reader, is_own=shard is False, forward_epoch=forward_epoch),
+            length_fn,
             partial(split_into_rows if split else packed, self._limits),
             {"stream": "packing", **dataclasses.asdict(self._limits), "split": bool(split)},
             _ranks(shard, rank, world_size),

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass
 from typing import Any, cast
 
 import torch.distributed as dist
@@ -14,15 +16,25 @@ from padcollate.frameworks import accelerate
 from padcollate.sampling.ranks import Place
 from padcollate.sampling.samplers import EpochSampler
 from padcollate.sampling.saved import check_format, check_settings, plain
-from padcollate.streams import fingerprints
 from padcollate.streams.datasets import Stream
 from padcollate.streams.exchange import NO_BATCH, BalancedStep, Ending, Exchange, place_in
+from padcollate.streams.sightings import Sighting, Sightings
 from padcollate.streams.source import is_iterable
 from padcollate.structure.kinds import Batch, type_name
 
 FORMAT_VERSION = 1
 
 _KEYS = {"version", "loader", "steps", "ran_out", "settings"}
+# The step before the first.
+_START = 0
+
+
+class EvenLoader(ABC):
+    """A loader whose ranks take equal steps already."""
+
+    @abstractmethod
+    def _with_even_steps(self, drop_last: bool, group: Any) -> Any:
+        """What `even_steps` gives for it."""
 
 
 def even_steps(loader: Iterable[Batch], *, drop_last: bool = False, group: Any = None) -> EvenSteps:
@@ -81,26 +93,34 @@ def even_steps(loader: Iterable[Batch], *, drop_last: bool = False, group: Any =
     check_choice("drop_last", drop_last, (False, True))
     if group is not None:
         _check_group(group)
-    if hasattr(type(loader), "with_even_steps"):  # a stream's `Loader`
-        return cast(EvenSteps, cast(Any, loader).with_even_steps(bool(drop_last), group))
+    if isinstance(loader, EvenLoader):
+        return cast(EvenSteps, loader._with_even_steps(bool(drop_last), group))
     ending: Ending = "drop" if drop_last else "fill"
     if hasattr(loader, "state_dict"):
         return _StatefulEvenSteps(loader, ending, group)
     return EvenSteps(loader, ending, group)
 
 
+@dataclass
+class PassProgress:
+    """How far this rank is in one pass."""
+
+    steps: int = 0
+    # Such a rank does not touch its loader again, which would start its next epoch.
+    ran_out: bool = False
+
+
 class EvenSteps(LoaderWrapper):
     """The iterable that `even_steps` returns."""
 
-    __slots__ = ("_ending", "_group", "_may_be_at_end", "_position", "_resumes")
+    __slots__ = ("_ending", "_group", "_may_be_at_end", "_progress", "_resumes")
 
     def __init__(self, loader: Any, ending: Ending, group: Any) -> None:
         self._loader = loader
         self._ending = ending
         self._group = group
-        # The steps of this pass, and whether this rank's loader has run out.
-        self._position = (0, False)
-        # Whether the next pass goes on from there.
+        self._progress = PassProgress()
+        # Whether the next pass goes on from `_progress`.
         self._resumes = False
         # Whether the loader has a state from the end of an epoch, which it has not yet acted on.
         self._may_be_at_end = False
@@ -108,35 +128,35 @@ class EvenSteps(LoaderWrapper):
     def __iter__(self) -> Iterator[Batch]:
         # Nothing happens before the first batch: a trainer may make an iterator that it never uses.
         if not self._resumes:
-            self._position = (0, False)
+            self._progress = PassProgress()
         self._resumes = False
         if place_in(self._group)[1] > 1:
-            yield from self._balanced(*self._position)
+            yield from self._balanced(self._progress)
         else:
             yield from self._loader
-        self._position = (0, False)
+        self._progress = PassProgress()
 
     def __repr__(self) -> str:
         return f"even_steps(<{type(self._loader).__name__}>)"
 
-    def _balanced(self, steps: int, ran_out: bool) -> Iterator[Batch]:
+    def _balanced(self, progress: PassProgress) -> Iterator[Batch]:
         exchange, batches = Exchange(self._group), self._own_batches()
         _check_sharding(self._loader, exchange)
 
         def read() -> tuple[Batch, None]:
-            nonlocal ran_out
-            # A loader that has run out is not touched again, which would start its next epoch.
-            batch = NO_BATCH if ran_out else next(batches, NO_BATCH)
-            ran_out = batch is NO_BATCH
+            batch = NO_BATCH if progress.ran_out else next(batches, NO_BATCH)
+            progress.ran_out = batch is NO_BATCH
             return batch, None
 
-        while (batch := BalancedStep(read, exchange, steps, self._ending).batch) is not NO_BATCH:
-            if not steps:
+        while True:
+            step = BalancedStep(read, exchange, progress.steps, self._ending)
+            if step.batch is NO_BATCH:
+                return
+            if not progress.steps:
                 _check_stream(self._loader, exchange)
-            steps += 1
-            self._position = (steps, ran_out)
-            yield batch
-            del batch  # before the next is read
+            progress.steps += 1
+            yield step.batch
+            del step  # before the next is read
 
     def _own_batches(self) -> Iterator[Batch]:
         """A generator, so that an error in `iter(loader)` also reaches every rank."""
@@ -159,12 +179,11 @@ class _StatefulEvenSteps(EvenSteps):
 
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's position, with its loader's state."""
-        steps, ran_out = self._position
         return {
             "version": FORMAT_VERSION,
             "loader": self._loader.state_dict(),
-            "steps": steps,
-            "ran_out": ran_out,
+            "steps": self._progress.steps,
+            "ran_out": self._progress.ran_out,
             "settings": self._settings(),
         }
 
@@ -182,7 +201,7 @@ class _StatefulEvenSteps(EvenSteps):
         ran_out = plain(state["ran_out"])
         check_choice("The state's ran_out", ran_out, (False, True))
         self._loader.load_state_dict(state["loader"])
-        self._position = (steps, bool(ran_out))
+        self._progress = PassProgress(steps, bool(ran_out))
         self._resumes = True
         self._may_be_at_end = bool(ran_out)
 
@@ -206,7 +225,7 @@ def _check_group(group: Any) -> None:
 
 def _check_sharding(loader: Any, exchange: Exchange) -> None:
     """Raise `ValueError` on every rank if they would train on the same samples."""
-    found = exchange.gather(0, lambda: _facts(loader, exchange.size))
+    found = exchange.gather(_START, lambda: _facts(loader, exchange.size))
     numbers = [share[0] for share, _ in found if share is not None]
     identities = {identity for _, identity in found}
     if len(set(numbers)) < len(numbers):
@@ -226,19 +245,19 @@ def _check_sharding(loader: Any, exchange: Exchange) -> None:
 def _check_stream(loader: Any, exchange: Exchange) -> None:
     """After the first batch: compare what the ranks' streams have found in their sources."""
     stream = getattr(loader, "dataset", loader)
+    recipe = stream.recipe if isinstance(stream, Stream) else None
 
-    def found() -> tuple[Any, list[fingerprints.Fingerprint]]:
-        if not isinstance(stream, Stream):
+    def found() -> tuple[Any, list[Sighting]]:
+        if recipe is None:
             return None, []
-        source = stream.recipe.source
-        identity = source.identity() if source.is_shared(exchange.size) else None
-        return identity, stream.recipe.passes.posted()
+        is_shared = recipe.source.is_shared(exchange.size)
+        return recipe.source.identity() if is_shared else None, recipe.passes.posted()
 
-    sources, posted = zip(*exchange.gather(0, found))
+    sources, sightings = zip(*exchange.gather(_START, found))
     advice = "Give every rank the same files in the same order, and seed a table's shuffle()."
     for source in filter(None, sources):
         check_settings(sources[0] or source, source, "The ranks' sources differ", advice)
-    fingerprints.compare((fingerprint for own in posted for fingerprint in own), {})
+    Sightings().add(seen for own in sightings for seen in own)
 
 
 def _facts(loader: Any, ranks: int) -> tuple[tuple[int, int] | None, Any]:

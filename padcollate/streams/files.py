@@ -6,13 +6,19 @@ takes from its parts in turn.
 
 import bisect
 import contextlib
+import copy
 import json
 import zlib
 from collections import deque
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Callable, Container, Iterator, Sequence, Sized
 from itertools import islice
+from types import SimpleNamespace
 from typing import Any
 
+from torch.utils.data import get_worker_info
+
+from padcollate._compat import datasets_private
+from padcollate._compat.torch_private import replaced_worker
 from padcollate._util.generators import (
     KeptGenerators,
     hashed,
@@ -20,17 +26,24 @@ from padcollate._util.generators import (
     seeds_for,
     start_generators,
 )
-from padcollate.streams import fingerprints
-from padcollate.streams.fingerprints import SAMPLES_COMPARED, Fingerprint, content_digest
 from padcollate.streams.shares import Bookmark, Part, Share, SourceLayout
-from padcollate.streams.source import Source, can_restore_itself, changed_error
+from padcollate.streams.sightings import SAMPLES_COMPARED, Sighting, are_all_alike, content_digest
+from padcollate.streams.source import START_ANEW, Source, in_one_order, is_iterable, is_table
 from padcollate.structure.kinds import Sample
 
 # A bookmark is left after so many of a reader's chunks.
 _BOOKMARK_SPACING = 8
-_LONGEST_STATE = 100_000
-# Of the files that a reader has to itself, the first so many are compared with other readers'.
 _FILES_COMPARED = 8
+_LONGEST_STATE = 100_000
+
+
+def changed_error(what: str) -> ValueError:
+    return ValueError(
+        f"{what} gives other samples than when the state was saved. To resume, a source must give "
+        "the same samples in the same order for the same epoch. Put it back as it was, seed any "
+        f"generator of its own, and let it keep nothing from one pass to the next, such as a list "
+        f"that it shuffles in place. Or {START_ANEW}"
+    )
 
 
 class OpenFile:
@@ -48,71 +61,108 @@ class OpenFile:
         self._file = file
         # As the last chunk left them. An epoch of an earlier release seeds nothing.
         self._generators: KeptGenerators | None = None
-        # The latest chunk, which is short at the file's end, and the index of its first sample.
-        self.chunk: list[Sample] = []
-        self.start = bookmark.offset if bookmark else 0
+        # The object whose `state_dict()` follows the samples, and the generators before any draw.
+        self._stateful: Any = None
+        self._undrawn = b""
+        self.first_chunk = self._open(bookmark)
+        # How many samples come before the next chunk.
+        self.offset = len(self.first_chunk) + (bookmark.offset if bookmark else 0)
 
+    def read(self, *, with_bookmark: bool = False) -> tuple[list[Sample], Bookmark | None]:
+        """The next chunk, which is short at the end, and a bookmark before it if one can be had."""
+        with self._reading():
+            state = self._state() if with_bookmark and self._stateful is not None else None
+            chunk = list(islice(self._samples, self._layout.chunk))
+        start = self.offset
+        self.offset += len(chunk)
+        if state is None or len(chunk) < SAMPLES_COMPARED:
+            return chunk, None
+        return chunk, Bookmark(start, state, content_digest(chunk[:SAMPLES_COMPARED]))
+
+    def _open(self, bookmark: Bookmark | None) -> list[Sample]:
+        source, layout = self._source, self._layout
         # A source that splits itself may first shuffle its files, and all its pieces must do that
         # alike. From its first sample on, each piece draws its own numbers.
         starts_alike = source.splits_itself(layout) and not layout.is_old
-        own_seeds = seeds_for(hashed(layout.seed, layout.owner), file)
+        own_seeds = seeds_for(hashed(layout.seed, layout.owner), self._file)
         first_seeds = seeds_for(hashed(layout.seed), 0) if starts_alike else own_seeds
         if not layout.is_old:
             start_generators(first_seeds)
         with self._reading():
-            items = source.samples(layout, file, bookmark and json.loads(bookmark.state))
+            items = self._iterable(bookmark)
+            if _can_restore_itself(items) and not layout.is_old:
+                self._stateful, self._undrawn = items, KeptGenerators().digest()
             self._samples = iter(items)
-            self.chunk += islice(self._samples, 1)
+            chunk = list(islice(self._samples, 1))
             if starts_alike:
+                had_drawn = self._stateful is None or self._has_drawn()
                 reseed_untouched(first_seeds, own_seeds)
-            if self.chunk:
-                self.chunk += islice(self._samples, layout.chunk - 1)
-        # The object whose `state_dict()` follows the samples, or None.
-        self._stateful: Any = items if can_restore_itself(items) and not layout.is_old else None
-
+                self._undrawn = b"" if had_drawn else KeptGenerators().digest()
+            if chunk:
+                chunk += islice(self._samples, layout.chunk - 1)
         # A piece of a source that splits itself may well be empty in one epoch alone.
         is_whole = not layout.workers and layout.nodes < 2
         if is_whole and not bookmark and not isinstance(items, Sized):
-            source.check_not_spent(file, is_empty=not self.chunk)
+            source.check_not_spent(self._file, is_empty=not chunk)
+        return chunk
 
-    @property
-    def end(self) -> int:
-        return self.start + len(self.chunk)
+    def _iterable(self, bookmark: Bookmark | None) -> Any:
+        source = self._source
+        if source.reader is not None:
+            source.give_epoch(source.reader, self._layout.epoch)
+            items: Any = source.reader(source.data[self._file])
+        else:
+            items = self._own_piece()
+            source.give_epoch(items, self._layout.epoch)
+        if bookmark is not None:
+            # On a copy, since it may be wrong, or the source may start every later pass from it.
+            items = datasets_private.copied(items) if is_table(items) else copy.deepcopy(items)
+            items.load_state_dict(json.loads(bookmark.state))
+        return in_one_order(items)
 
-    @property
-    def is_at_end(self) -> bool:
-        return len(self.chunk) < self._layout.chunk
+    def _own_piece(self) -> Any:
+        """What stands for this file in a source that is no list of files."""
+        data, layout = self._source.data, self._layout
+        items = data if is_iterable(data) else data()
+        if is_table(items) and layout.nodes:
+            return datasets_private.as_node(items, self._file % layout.nodes, layout.nodes)
+        if is_table(items):
+            _check_is_split_once(items, layout)
+            return datasets_private.copied(items)
+        if layout.workers > 1 and items is data:
+            return copy.copy(items)  # one reader may have several of its pieces open
+        return items
 
-    def advance(self, *, with_bookmark: bool = False) -> Bookmark | None:
-        """Read the next chunk. Return a bookmark before it, if one is wanted and can be had."""
-        self.start = self.end
-        with self._reading():
-            state = self._state() if with_bookmark and self._stateful is not None else None
-            self.chunk = list(islice(self._samples, self._layout.chunk))
-        if state is None or len(self.chunk) < SAMPLES_COMPARED:
-            return None
-        return Bookmark(self.start, state, self.digest())
-
-    def digest(self) -> str:
-        """Of the chunk's first samples, and of the generators, which a source's state lacks."""
-        assert self._generators is not None
-        return content_digest(self.chunk[:SAMPLES_COMPARED]) + self._generators.digest().hex()
+    def _shown_worker(self) -> contextlib.AbstractContextManager[None]:
+        """The context to read the file in. A source that we split must not split itself as well."""
+        layout = self._layout
+        if not layout.workers:
+            return replaced_worker(None)
+        if layout.seed is None:
+            return contextlib.nullcontext()
+        worker = self._file // max(1, layout.nodes)
+        dataset = getattr(get_worker_info(), "dataset", self._source.data)
+        facts = {"id": worker, "num_workers": layout.workers, "seed": layout.seed + worker}
+        return replaced_worker(SimpleNamespace(dataset=dataset, **facts))
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
         if self._generators is not None:
             self._generators.restore()
-        with self._source.shown_worker(self._layout, self._file):
+        with self._shown_worker():
             yield
         if not self._layout.is_old:
             self._generators = KeptGenerators()
 
+    def _has_drawn(self) -> bool:
+        return KeptGenerators().digest() != self._undrawn
+
     def _state(self) -> str | None:
-        """The source's state as JSON, if that is small."""
+        """The source's state as JSON, if that is small. It would leave out any random draws."""
         # Some sources' state_dict takes arguments, and some only raise.
         with contextlib.suppress(Exception):
             state = json.dumps(self._stateful.state_dict(), default=lambda array: array.tolist())
-            if len(state) <= _LONGEST_STATE:
+            if len(state) <= _LONGEST_STATE and not self._has_drawn():
                 return state
         self._stateful = None
         return None
@@ -122,16 +172,23 @@ class PartReader:
     """Keeps those of a file's samples that are this part's, and checks that it has not changed."""
 
     def __init__(
-        self, source: Source, layout: SourceLayout, part: Part, found: list[Fingerprint]
+        self,
+        source: Source,
+        layout: SourceLayout,
+        part: Part,
+        length_fn: Callable[[Sample], float],
+        sightings: list[Sighting] | None,
     ) -> None:
-        """What other readers must compare is added to `found`."""
+        """What it finds is added to `sightings`, if the readers are to compare this file."""
         self._source = source
         self._layout = layout
-        self._found = found
-        self.part = part
+        self._length_fn = length_fn
+        self._sightings = sightings
+        self._part = part
+        self.file = part.file
+        self.is_shared = part.step > 1
         self.bookmarks = [part.bookmark] if part.bookmark else []
-        # The indices before `part.start` that are still to be read.
-        self.earlier = list(part.earlier)
+        self._earlier = list(part.earlier)
         self._opened: OpenFile | None = None
         # Of a shared file that is read from its start. Two orders may begin alike by chance.
         self._checksum: int | None = None
@@ -139,117 +196,132 @@ class PartReader:
         self._samples: list[Sample] = []
         self._indices: list[int] = []
 
+    @property
+    def is_begun(self) -> bool:
+        return self._part.head is not None
+
     def take(self, count: int) -> tuple[list[Sample], list[int]]:
-        while len(self._samples) < count and not self._is_all_read():
-            self._read_chunk()
+        while len(self._samples) < count and (self._earlier or not self._part.is_at_end):
+            self._read_on()
         taken = self._samples[:count], self._indices[:count]
         del self._samples[:count], self._indices[:count]
         return taken
 
     def has_more(self) -> bool:
-        while not (self._samples or self.earlier or self.part.is_at_end):
-            self._read_chunk()
-        return bool(self._samples or self.earlier)
+        while not (self._samples or self._earlier or self._part.is_at_end):
+            self._read_on()
+        return bool(self._samples or self._earlier)
+
+    def put_back(self, indices: list[int]) -> None:
+        self._earlier[:0] = indices
 
     def left(self, oldest: int | None) -> Part:
         """`oldest` is the first of its samples that a resume would have to find again."""
-        earlier = self._indices + self.earlier
-        needed = next(iter(earlier), self.part.start) if oldest is None else oldest
+        earlier = self._indices + self._earlier
+        needed = next(iter(earlier), self._part.start) if oldest is None else oldest
         usable = sum(bookmark.offset <= needed for bookmark in self.bookmarks)
         del self.bookmarks[: max(0, usable - 1)]
-        return self.part._replace(earlier=earlier, bookmark=self.bookmarks[0] if usable else None)
+        return self._part._replace(earlier=earlier, bookmark=self.bookmarks[0] if usable else None)
 
-    def _is_all_read(self) -> bool:
-        return self.part.is_at_end and not self.earlier
-
-    def _read_chunk(self) -> None:
-        if (opened := self._opened) is None:
-            opened = self._opened = self._open_at_bookmark() or self._open_at_start()
+    def _read_on(self) -> None:
+        if self._opened is None:
+            self._opened = self._open()
+            chunk, self._opened.first_chunk = self._opened.first_chunk, []
         else:
-            spacing = _BOOKMARK_SPACING * self._layout.chunk * self.part.step
-            if bookmark := opened.advance(with_bookmark=opened.end % spacing == 0):
+            spacing = _BOOKMARK_SPACING * self._layout.chunk * self._part.step
+            chunk, bookmark = self._opened.read(with_bookmark=self._opened.offset % spacing == 0)
+            if bookmark:
                 self.bookmarks.append(bookmark)
-        self._check_order(opened)
-        self._keep_own(opened)
-        if opened.is_at_end and (self.earlier or opened.end < self.part.start):
-            raise changed_error(self._source.name(self.part.file))
-        if self._is_all_read():
+        start, end = self._opened.offset - len(chunk), self._opened.offset
+        is_short = len(chunk) < self._layout.chunk
+
+        self._check_order(chunk, start, is_short)
+        self._keep_own(chunk, start)
+        if is_short and (self._earlier or end < self._part.start):
+            raise changed_error(self._source.name(self.file))
+        if not self._part.is_at_end:
+            self._part = self._part._replace(start=max(self._part.start, end), is_at_end=is_short)
+        if self._part.is_at_end and not self._earlier:
             # A source that keeps its own place would start the next pass from where it was left.
-            while not opened.is_at_end and not self._source.has_files:
-                opened.advance()
+            while len(chunk) == self._layout.chunk and not self._source.has_files:
+                chunk, _ = self._opened.read()
             self._opened = None
 
-    def _keep_own(self, opened: OpenFile) -> None:
-        count = bisect.bisect_left(self.earlier, opened.end)
-        self._samples += [opened.chunk[index - opened.start] for index in self.earlier[:count]]
-        self._indices += self.earlier[:count]
-        del self.earlier[:count]
-        if not self.part.is_at_end:
-            later = self.part.indices(opened.start, opened.end)
-            self._samples += opened.chunk[later.start - opened.start :: later.step]
+    def _keep_own(self, chunk: list[Sample], start: int) -> None:
+        end = start + len(chunk)
+        count = bisect.bisect_left(self._earlier, end)
+        self._samples += [chunk[index - start] for index in self._earlier[:count]]
+        self._indices += self._earlier[:count]
+        del self._earlier[:count]
+        if not self._part.is_at_end:
+            later = self._part.indices(start, end)
+            self._samples += chunk[later.start - start :: self._part.step]
             self._indices += later
-            start = max(self.part.start, opened.end)
-            self.part = self.part._replace(start=start, is_at_end=opened.is_at_end)
 
-    def _open_at_bookmark(self) -> OpenFile | None:
-        needed = next(iter(self.earlier), self.part.start)
+    def _open(self) -> OpenFile:
+        needed = next(iter(self._earlier), self._part.start)
         if self.bookmarks and self.bookmarks[0].offset <= needed:
             # A source's own state is only a shortcut, and may fail in any way.
             with contextlib.suppress(Exception):
-                opened = OpenFile(self._source, self._layout, self.part.file, self.bookmarks[0])
-                if opened.digest() == self.bookmarks[0].digest:
+                opened = OpenFile(self._source, self._layout, self.file, self.bookmarks[0])
+                found = content_digest(opened.first_chunk[:SAMPLES_COMPARED])
+                if found == self.bookmarks[0].digest:
                     return opened
         self.bookmarks = []
-        return None
-
-    def _open_at_start(self) -> OpenFile:
-        opened = OpenFile(self._source, self._layout, self.part.file, None)
-        first = opened.chunk[:SAMPLES_COMPARED]
-        head = self._source.head(self.part.file, first)
-        if self.part.head not in (None, head):
-            raise changed_error(self._source.name(self.part.file))
-        self.part = self.part._replace(head=head)
-        if self.part.step > 1 and not self._layout.is_old:
-            self._checksum = 0
-        if self.part.step > 1 or self._layout.owner is not None:
-            self._report_start(first)
+        self._checksum = 0 if self.is_shared and not self._layout.is_old else None
+        opened = OpenFile(self._source, self._layout, self.file, None)
+        first = opened.first_chunk[:SAMPLES_COMPARED]
+        head = self._head(first)
+        if self._part.head not in (None, head):
+            raise changed_error(self._source.name(self.file))
+        self._part = self._part._replace(head=head)
+        self._report(first, whole=-1)
         return opened
 
-    def _report_start(self, first: list[Sample]) -> None:
-        layout, file = self._layout, self._layout.file_id(self.part.file)
-        digest = int(content_digest(first)[:15], 16)
-        self._found.append((fingerprints.SAME_START, file, digest))
-        if layout.owner is None or layout.is_old or fingerprints.are_all_alike(first):
-            return
-        self._found.append((fingerprints.ONE_RANK, digest, layout.owner))
-        if layout.workers > 1 and not self._source.is_table:
-            self._found.append((fingerprints.ONE_WORKER, digest, file))
-
-    def _check_order(self, opened: OpenFile) -> None:
+    def _check_order(self, chunk: list[Sample], start: int, is_last: bool) -> None:
         """Against that of the other readers, and against that before a resume."""
-        source, part, chunk = self._source, self.part, opened.chunk
+        part, end = self._part, start + len(chunk)
         if self._checksum is not None:
-            some = "" if source.is_container else content_digest(chunk[::SAMPLES_COMPARED])
-            self._checksum = zlib.crc32(f"{opened.end}{some}".encode(), self._checksum)
-            if opened.is_at_end:
-                file = self._layout.file_id(part.file)
-                self._found.append((fingerprints.SAME_ORDER, file, self._checksum))
-        if chunk and opened.end >= part.start and not source.has_files and not self._layout.is_old:
+            some = "" if self._source.is_container else content_digest(chunk[::SAMPLES_COMPARED])
+            self._checksum = zlib.crc32(f"{end}{some}".encode(), self._checksum)
+            if is_last:
+                self._report([], whole=self._checksum)
+        if chunk and end >= part.start and not self._source.has_files and not self._layout.is_old:
             tail = content_digest(chunk[-1:])
-            if opened.end == part.start and part.tail not in (None, tail):
-                raise changed_error(source.name(part.file))
-            self.part = part._replace(tail=tail)
+            if end == part.start and part.tail not in (None, tail):
+                raise changed_error(self._source.name(self.file))
+            self._part = part._replace(tail=tail)
+
+    def _head(self, first: list[Sample]) -> str:
+        """For a file on disk, lengths that vary show the order. Its samples may hold its path."""
+        checksum = self._source.first_bytes(self.file)
+        lengths = [] if checksum is None else [float(self._length_fn(s)) for s in first]
+        if len(set(lengths)) > 2:
+            return hashed(checksum, lengths).hex()
+        return content_digest(first)
+
+    def _report(self, first: list[Sample], whole: int) -> None:
+        owner = self._layout.owner
+        if self._sightings is None or (owner is None and not self.is_shared):
+            return
+        head = int(content_digest(first)[:15], 16) if whole < 0 else -1
+        is_unique = owner is not None and not self._layout.is_old and not are_all_alike(first)
+        splits_itself = self._layout.workers > 1 and not self._source.is_table
+        owner = -1 if owner is None else owner
+        self._sightings.append(Sighting(owner, self.file, head, whole, is_unique, splits_itself))
 
 
 class Cursor:
     """Keeps `interleave` parts open. When one ends, the next takes its turn."""
 
-    def __init__(self, source: Source, share: Share) -> None:
+    def __init__(self, source: Source, share: Share, length_fn: Callable[[Sample], float]) -> None:
         self._source = source
         self._layout = share.layout
+        self._length_fn = length_fn
         # What the readers must compare, for the caller to take away.
-        self.fingerprints: list[Fingerprint] = []
-        self._files_to_compare = 0 if share.buffers else _FILES_COMPARED
+        self.sightings: list[Sighting] = []
+        # How many more heads of files that it reads alone are to be compared.
+        self._heads_wanted = 0 if share.buffers else _FILES_COMPARED
         self._waiting = deque(map(self._reader_of, share.parts))
         self._closed = list(map(self._reader_of, share.closed))
         self._queue = deque(share.queue)
@@ -263,12 +335,12 @@ class Cursor:
         files: list[int] = []
         indices: list[int] = []
         while len(samples) < count and self._open:
-            reader = self._open[0]
+            part = self._open[0]
             wanted = count - len(samples)
-            found, numbers = reader.take(min(wanted, turn) if len(self._open) > 1 else wanted)
+            found, numbers = part.take(min(wanted, turn) if len(self._open) > 1 else wanted)
             samples += found
             indices += numbers
-            files += [reader.part.file] * len(found)
+            files += [part.file] * len(found)
             if found:
                 self._open.rotate(-1)
                 continue
@@ -277,36 +349,36 @@ class Cursor:
                 self._open.appendleft(self._next_part())
         return samples, files, indices
 
-    def take_again(self, files: Sequence[int], indices: Sequence[int]) -> list[Sample]:
-        """The samples of a saved buffer, before any others."""
+    def take_again(
+        self, files: Sequence[int], indices: Sequence[int], finished: Container[int]
+    ) -> list[Sample]:
+        """The samples of a saved buffer, before any others. Those of `finished` files are None."""
         wanted: dict[int, list[int]] = {}
         for file, index in sorted(zip(files, indices)):
             wanted.setdefault(file, []).append(index)
         found = {}
-        for reader in (*self._closed, *self._open):
-            numbers = wanted.get(reader.part.file, [])
-            reader.earlier[:0] = numbers
-            samples, _ = reader.take(len(numbers))
-            found[reader.part.file] = dict(zip(numbers, samples))
-        return [found[file][index] for file, index in zip(files, indices)]
+        for part in (*self._closed, *self._open):
+            numbers = [] if part.file in finished else wanted.get(part.file, [])
+            part.put_back(numbers)
+            samples, _ = part.take(len(numbers))
+            found[part.file] = dict(zip(numbers, samples))
+        return [found[file].get(index) for file, index in zip(files, indices)]
 
     def has_ended(self) -> bool:
-        """Whether that is known without opening one of several files."""
-        is_alone = len(self._open) == 1
-        has_more = [r.has_more() for r in self._open if is_alone or r.part.head is not None]
+        has_more = [part.has_more() for part in self._open if part.is_begun or len(self._open) == 1]
         is_known = len(has_more) == len(self._open) and not (self._waiting or self._queue)
         return is_known and not any(has_more)
 
     def left(self, files: Sequence[int], indices: Sequence[int]) -> dict[str, Any]:
         """A share's `parts`, `closed` and `queue`, given the samples that the buffer holds."""
         oldest: dict[int, int] = {}
-        if any(reader.bookmarks for reader in (*self._closed, *self._open)):
+        if any(part.bookmarks for part in (*self._closed, *self._open)):
             oldest = dict(sorted(zip(files, indices), reverse=True))
         in_buffer = set(files)
-        self._closed = [r for r in self._closed if r.part.file in in_buffer or r.part.step > 1]
+        self._closed = [part for part in self._closed if part.file in in_buffer or part.is_shared]
         return {
-            "parts": [r.left(oldest.get(r.part.file)) for r in (*self._open, *self._waiting)],
-            "closed": [r.left(oldest.get(r.part.file)) for r in self._closed],
+            "parts": [part.left(oldest.get(part.file)) for part in (*self._open, *self._waiting)],
+            "closed": [part.left(oldest.get(part.file)) for part in self._closed],
             "queue": self._queue,
         }
 
@@ -316,7 +388,23 @@ class Cursor:
         return self._reader_of(Part(self._queue.popleft()))
 
     def _reader_of(self, part: Part) -> PartReader:
-        self._files_to_compare -= 1
-        is_compared = part.step > 1 or self._files_to_compare >= 0
-        found = self.fingerprints if is_compared else []
-        return PartReader(self._source, self._layout, part, found)
+        self._heads_wanted -= 1
+        is_compared = part.step > 1 or self._heads_wanted >= 0
+        sightings = self.sightings if is_compared else None
+        return PartReader(self._source, self._layout, part, self._length_fn, sightings)
+
+
+def _can_restore_itself(items: Any) -> bool:
+    """The state of a table leaves its shuffle buffer out, and an iterator could not start again."""
+    is_stateful = hasattr(items, "state_dict") and hasattr(items, "load_state_dict")
+    if not is_stateful or isinstance(items, Iterator):
+        return False
+    return not (is_table(items) and datasets_private.shuffle_seeds(items))
+
+
+def _check_is_split_once(table: Any, layout: SourceLayout) -> None:
+    if layout.owner is None and not layout.is_old and datasets_private.node_count(table) > 1:
+        raise ValueError(
+            "The function gave a table that split_dataset_by_node has split, and the stream would "
+            "split it again. Pass the table itself, or shard=False."
+        )

@@ -14,16 +14,17 @@ from padcollate._compat import callers
 from padcollate._util.checks import check_int
 from padcollate.errors import CollateError
 from padcollate.sampling.saved import check_format, check_settings, plain
-from padcollate.streams import fingerprints, old_states
+from padcollate.streams import old_states
 from padcollate.streams.reading import Recipe, Seat, ShareReader
 from padcollate.streams.shares import ShareMark
+from padcollate.streams.sightings import Sightings
 from padcollate.streams.source import START_ANEW
 from padcollate.structure.kinds import StreamBatch
 
 FORMAT_VERSION = 3
 
 # The keys that every version has.
-_KEYS = {"version", "rank", "epoch", "batches", "ended", "settings"}
+KEYS = {"version", "rank", "epoch", "batches", "ended", "settings"}
 
 
 class StreamIterator:
@@ -33,9 +34,6 @@ class StreamIterator:
         self._recipe = recipe
         self._is_old = is_old
         self._token = recipe.passes.new_token()
-        info = get_worker_info()
-        rank, ranks = recipe.ranks.place()
-        self._seat = Seat(rank or 0, ranks, *((info.id, info.num_workers) if info else (0, 0)))
         # Set at the first batch: a loader may make an iterator that it never uses.
         self._reader: ShareReader | None = None
         self._epoch = 0
@@ -55,15 +53,13 @@ class StreamIterator:
                 raise CollateError(StreamBatch.BATCHED_AGAIN)
             self._epoch = self._recipe.passes.epoch(self._token)
             self._recipe.passes.set_next(self._epoch + 1, self._token)
-            self._reader = ShareReader(self._recipe, self._start(self._epoch, warns=True))
+            mark = self._start(self._epoch, warns=True)
+            self._reader = ShareReader(self._recipe, mark, self._seat, self._epoch)
         try:
-            if self._loaded is None:
-                batch = self._reader.next_batch()
-            else:
-                batch = self._batch_after(self._loaded, self._reader)
-            if found := self._reader.take_fingerprints():
-                others = self._recipe.passes.post(found, self._token, self._epoch)
-                fingerprints.compare(found + others, {})
+            batch = self._reader.next_batch()
+            self._compare_with_other_workers(self._reader)
+            if self._loaded is not None:
+                self._check_in_step(self._loaded, self._reader, batch)
         except StopIteration as error:  # it would silently end the epoch
             raise RuntimeError("The source or length_fn raised StopIteration.") from error
         except BaseException:
@@ -94,42 +90,35 @@ class StreamIterator:
             "batches": reader.batches_given if reader else 0,
             "ended": self._has_ended,
             "mark": (reader.mark if reader else self._start(epoch)).text(),
+            "sizes": self._sizes,
             "settings": dict(self._settings),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a position that the same worker of the same stream saved."""
-        check_format(state, "stream", FORMAT_VERSION, _KEYS)
-        saved, recipe, seat = plain(state), self._recipe, self._seat
-        settings, is_old = saved["settings"], saved["version"] < FORMAT_VERSION
-        if is_old:
-            settings = old_states.comparable(settings, self._settings)
-        problem = "The saved position belongs to another stream"
-        advice = f"Build the stream and its loader as before, or {START_ANEW}"
-        check_settings(settings, self._settings, problem, advice)
-        for key in ("rank", "epoch", "batches"):
-            check_int(f"The state's {key}", saved[key], least=0)
-
-        if is_old:
-            mark = old_states.first_mark(recipe, seat, saved["epoch"], saved)
-        else:
-            mark = ShareMark.of_text(saved.get("mark"))
-        if not is_old and not self._is_own(saved):
-            mark = recipe.first_mark(mark.layout(), seat, saved["epoch"])
-        if saved["ended"] and (self._is_own(saved) or seat.workers < 2):
-            mark = mark._replace(is_last=True)
-        self._reader = ShareReader(recipe, mark)
-        self._epoch = saved["epoch"]
-        self._loaded = saved
-        self._is_closed = False
+        check_format(state, "stream", FORMAT_VERSION, KEYS)
+        saved = plain(state)
+        mark = saved_mark(self._recipe, self._seat, saved)
+        if saved["rank"] != self._seat.rank and not self._recipe.source.is_own:
+            mark = self._counted_mark(saved)
+        self._epoch, self._loaded, self._is_closed = saved["epoch"], saved, False
+        self._reader = ShareReader(self._recipe, mark, self._seat, self._epoch)
         # Counting goes on from the state's epoch, unless a later one has been chosen.
-        recipe.passes.set_next(max(self._epoch + 1, recipe.passes.chosen() or 0))
+        self._recipe.passes.set_next(max(self._epoch + 1, self._recipe.passes.chosen() or 0))
+
+    @functools.cached_property
+    def _seat(self) -> Seat:
+        info = get_worker_info()
+        rank, ranks = self._recipe.ranks.place()
+        return Seat(rank or 0, ranks, *((info.id, info.num_workers) if info else (0, 0)))
 
     @functools.cached_property
     def _settings(self) -> dict[str, Any]:
-        source = self._recipe.source
-        own = {"splits_itself": source.is_own, "worker": self._seat.worker}
-        return self._recipe.settings(self._seat) | source.identity() | own
+        return _settings(self._recipe, self._seat)
+
+    @functools.cached_property
+    def _sizes(self) -> str:
+        return self._recipe.source.sizes()
 
     @functools.cached_property
     def _base_seed(self) -> int:
@@ -157,23 +146,51 @@ class StreamIterator:
                 )
         return recipe.first_mark(layout, seat, epoch)
 
-    def _is_own(self, saved: dict[str, Any]) -> bool:
-        """Whether the state is this rank's. A trainer may save one rank's for all."""
-        return bool(saved["rank"] == self._seat.rank or self._recipe.source.is_own)
+    def _counted_mark(self, saved: dict[str, Any]) -> ShareMark:
+        """A trainer may save one rank's state for all. The others have given as many batches."""
+        epoch, replay = saved["epoch"], [saved["batches"], None, None]
+        if saved["version"] < FORMAT_VERSION:
+            mark = old_states.first_mark(self._recipe, self._seat, epoch, saved, replay)
+        else:
+            layout = ShareMark.of_text(saved["mark"]).layout()
+            mark = self._recipe.first_mark(layout, self._seat, epoch, replay=replay)
+        if saved["ended"] and self._seat.workers < 2:
+            return mark._replace(is_last=True)
+        return mark
 
-    def _batch_after(self, saved: dict[str, Any], reader: ShareReader) -> list[Any] | None:
-        """Another rank's state, or an earlier release's, only counts the batches to pass over."""
-        for _ in range(saved["batches"] - reader.batches_given):
-            reader.next_batch()
-        if self._is_own(saved):
-            if saved["version"] < FORMAT_VERSION:
-                old_states.check_buffer(self._recipe, reader, saved)
-            return reader.next_batch()
-        batch = reader.next_batch()
+    def _check_in_step(self, saved: dict[str, Any], reader: ShareReader, batch: Any) -> None:
         has_extra = saved["ended"] and batch is not None
         if self._seat.workers > 1 and (has_extra or reader.batches_given < saved["batches"]):
             raise ValueError(
                 "The state was saved by another rank, whose workers ran out of samples at other "
                 f"steps. Use make_loader, or load each rank's own state, or {START_ANEW}"
             )
-        return batch
+
+    def _compare_with_other_workers(self, reader: ShareReader) -> None:
+        for sighting in reader.take_sightings():
+            key = 1 + self._token + (self._epoch << 23)
+            self._recipe.passes.post(key, self._seat.worker, sighting)
+            if self._seat.workers > 1:
+                Sightings().add(self._recipe.passes.posted(key))
+
+
+def saved_mark(recipe: Recipe, seat: Seat, state: dict[str, Any]) -> ShareMark:
+    """Where the worker was that saved this state, of any version."""
+    settings, saved = _settings(recipe, seat), dict(state["settings"])
+    is_old = state["version"] < FORMAT_VERSION
+    if is_old:
+        saved = old_states.comparable(saved, settings)
+    advice = f"Build the stream and its loader as before, or {START_ANEW}"
+    check_settings(saved, settings, "The saved position belongs to another stream", advice)
+    for key in ("rank", "epoch", "batches"):
+        check_int(f"The state's {key}", state[key], least=0)
+    if is_old:
+        return old_states.saved_mark(recipe, seat, state)
+    recipe.source.check_sizes(state.get("sizes"))
+    return ShareMark.of_text(state.get("mark"))
+
+
+def _settings(recipe: Recipe, seat: Seat) -> dict[str, Any]:
+    reader = {"world_size": seat.ranks, "worker": seat.worker, "workers": max(1, seat.workers)}
+    source = recipe.source.identity() | {"splits_itself": recipe.source.is_own}
+    return recipe.settings() | source | reader

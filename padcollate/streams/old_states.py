@@ -5,19 +5,17 @@ start, as that release read it, and that many batches are passed over. Where it 
 the readers ask `SourceLayout.is_old`.
 """
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from padcollate.sampling.lengths import digest
 from padcollate.sampling.saved import DAMAGED
-from padcollate.streams.fingerprints import content_digest
-from padcollate.streams.reading import Recipe, Seat, ShareReader
+from padcollate.streams.reading import Recipe, Seat
 from padcollate.streams.shares import ShareMark, SourceLayout, Work
-from padcollate.streams.source import changed_error
 
 
-def first_mark(recipe: Recipe, seat: Seat, epoch: int, state: Mapping[str, Any]) -> ShareMark:
+def first_mark(
+    recipe: Recipe, seat: Seat, epoch: int, state: Mapping[str, Any], replay: Any = None
+) -> ShareMark:
     """The mark at the epoch's start. Release 0.1.0 saved nothing, so `state` may be empty."""
     source, settings = recipe.source, state.get("settings", {})
     splits_itself = source.is_own and not source.is_container
@@ -32,26 +30,25 @@ def first_mark(recipe: Recipe, seat: Seat, epoch: int, state: Mapping[str, Any])
     if splits_itself and source.has_files:  # every worker read every file
         files = [file for file in range(len(source.data)) for _ in range(max(1, seat.workers))]
         work = Work([], files, {})
-    recipe = dataclasses.replace(recipe, interleave=settings.get("interleave", 1))
-    return recipe.first_mark(layout, seat, epoch, work)
+    recipe = recipe._replace(interleave=settings.get("interleave", 1))
+    return recipe.first_mark(layout, seat, epoch, work, replay=replay)
 
 
-def check_buffer(recipe: Recipe, reader: ShareReader, state: Mapping[str, Any]) -> None:
-    """Compare the reader's buffer with the one that the state's last batch came from."""
-    saved = state["buffer"]
-    if saved is None or state["ended"]:
-        return
-    if not isinstance(saved, dict) or "lengths" not in saved:
+def saved_mark(recipe: Recipe, seat: Seat, state: Mapping[str, Any]) -> ShareMark:
+    """Where the worker was that saved this state."""
+    mark = first_mark(recipe, seat, state["epoch"], state, [state["batches"], *_digests(state)])
+    return mark._replace(is_last=bool(mark.is_last or state["ended"]))
+
+
+def _digests(state: Mapping[str, Any]) -> list[str | None]:
+    """Those of the lengths and the contents of the buffer that its last batch came from."""
+    if state["buffer"] is None or state["ended"]:
+        return [None, None]
+    if not isinstance(state["buffer"], dict) or "lengths" not in state["buffer"]:
         raise ValueError(DAMAGED)
-    if reader.batches is None:
-        raise changed_error("The source")
-    samples, lengths, share, _ = reader.batches.buffer
-    first = share.held if recipe.splits else 0
     # With bookmarks, the contents were only there to test those, and may differ.
-    contents = None if saved.get("bookmarks") else saved.get("contents")
-    has_contents = contents in (None, content_digest(samples[first:]))
-    if digest(lengths[first:]) != saved["lengths"] or not has_contents:
-        raise changed_error("The source")
+    contents = None if state["buffer"].get("bookmarks") else state["buffer"].get("contents")
+    return [state["buffer"]["lengths"], contents]
 
 
 def comparable(saved: dict[str, Any], current: dict[str, Any]) -> dict[str, Any]:

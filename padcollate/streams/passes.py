@@ -11,12 +11,13 @@ import torch
 from torch.utils.data import get_worker_info
 
 from padcollate._util.checks import check_int
-from padcollate.streams.fingerprints import CHECKS, Fingerprint
+from padcollate.streams.sightings import Sighting
 
 # One cell holds a pass's token above the next epoch, so that one write changes both.
 _EPOCH_BITS = 40
 _TOKENS = 2**23 - 1
 _NEXT, _CHOSEN = range(2)
+# Each worker has a row for a file's head, and one for the whole of it.
 _WORKERS = 256
 
 
@@ -32,8 +33,7 @@ class Passes:
     def __init__(self) -> None:
         self._cells = shared(torch.tensor([0, -1], device="cpu"))
         self._process = os.getpid()
-        # For each worker and check, the key of a pass and the latest fingerprint.
-        shape = (_WORKERS * len(CHECKS), 4)
+        shape = (2 * _WORKERS, 1 + len(Sighting._fields))
         self._board = shared(torch.zeros(shape, dtype=torch.int64, device="cpu"))
         self._opened = 0
         # Whether `set_epoch` has been called since a `Loader` last began a pass.
@@ -62,22 +62,18 @@ class Passes:
     def set_next(self, epoch: int, token: int = 0) -> None:
         self._epochs[_NEXT] = token << _EPOCH_BITS | epoch
 
-    def post(self, fingerprints: list[Fingerprint], token: int, epoch: int) -> list[Fingerprint]:
-        """Show this worker's fingerprints to the others of its pass, and return theirs."""
-        key = 1 + token + epoch * (_TOKENS + 1)
-        worker = getattr(get_worker_info(), "id", 0) % _WORKERS
-        for fingerprint in fingerprints:
-            row = self._board[worker * len(CHECKS) + fingerprint[0]]
-            row[0] = 0
-            row[1:] = torch.tensor(fingerprint, device="cpu")
-            row[0] = key
-        return self.posted(key)
+    def post(self, key: int, worker: int, sighting: Sighting) -> None:
+        """`key` tells this pass from others."""
+        row = self._board[2 * (worker % _WORKERS) + (sighting.whole >= 0)]
+        row[0] = 0
+        row[1:] = torch.tensor(sighting, device="cpu")
+        row[0] = key
 
-    def posted(self, key: int | None = None) -> list[Fingerprint]:
+    def posted(self, key: int | None = None) -> list[Sighting]:
         """Those of a pass, which by default is worker 0's latest."""
         rows = self._board.tolist()
         key = key or rows[0][0]
-        return [tuple(row[1:]) for row in rows if key and row[0] == key]
+        return [Sighting(*row[1:]) for row in rows if key and row[0] == key]
 
     @property
     def _epochs(self) -> torch.Tensor:

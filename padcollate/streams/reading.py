@@ -6,21 +6,18 @@ same random numbers.
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from padcollate._util.checks import check_choice, check_int
 from padcollate._util.generators import KeptGenerators, hashed
 from padcollate.sampling.lengths import Lengths, as_lengths, digest
 from padcollate.sampling.plan import Random, random_for
 from padcollate.sampling.ranks import LoaderRanks
-from padcollate.sampling.saved import plain
 from padcollate.streams.batchers import Batches, Buffer, sample_name
-from padcollate.streams.files import Cursor
-from padcollate.streams.fingerprints import SAMPLES_COMPARED, Fingerprint
+from padcollate.streams.files import Cursor, changed_error
 from padcollate.streams.passes import Passes
-from padcollate.streams.shares import Share, ShareMark, SourceLayout, Work
-from padcollate.streams.source import Source, changed_error
+from padcollate.streams.shares import Share, ShareMark, SourceLayout, Work, listed_cuts
+from padcollate.streams.sightings import SAMPLES_COMPARED, Sighting, content_digest
+from padcollate.streams.source import Source
 from padcollate.structure.kinds import Sample
 
 _INTERLEAVE = 4
@@ -41,46 +38,31 @@ class Seat(NamedTuple):
         return [self._replace(worker=worker) for worker in range(max(1, self.workers))]
 
 
-@dataclass
-class Recipe:
-    """A stream's options, and how they deal an epoch to its readers."""
+class Recipe(NamedTuple):
+    """A stream's options."""
 
     source: Source
+    length_fn: Callable[[Sample], float]
     # None for a plain iterable dataset, whose every buffer is one batch.
     batcher: Callable[[Buffer], Batches] | None
     # The batcher's options, as a state names them.
     limits: dict[str, Any]
-    ranks: LoaderRanks
     buffer_size: int
+    shuffle: bool
     seed: int
-    shuffle: bool = True
-    interleave: int | None = None
-    passes: Passes = field(default_factory=Passes)
-
-    def __post_init__(self) -> None:
-        self.buffer_size = check_int("buffer_size", self.buffer_size)
-        self.seed = check_int("seed", self.seed, least=0)
-        check_choice("shuffle", self.shuffle, (False, True))
-        self.shuffle = bool(self.shuffle)
-        if self.interleave is not None:
-            self.interleave = check_int("interleave", self.interleave)
-        if self.interleave not in (None, 1) and not self.source.has_files:
-            raise ValueError(
-                f"interleave={self.interleave} takes samples from several files in turn, so it "
-                "needs a list of files and reader=. To mix streaming tables, use "
-                "datasets.interleave_datasets."
-            )
+    interleave: int | None
+    ranks: LoaderRanks
+    passes: Passes
 
     @property
-    def splits(self) -> bool:
-        """Whether samples are cut across rows."""
-        return bool(self.limits.get("split"))
+    def counts_waiting(self) -> bool:
+        """Whether the samples that wait from the last buffer count towards `buffer_size`."""
+        return not self.limits.get("split")
 
-    def settings(self, seat: Seat) -> dict[str, Any]:
-        """With these and the source unchanged, the same batches follow a state."""
+    def settings(self) -> dict[str, Any]:
+        """What the batches depend on, besides the source and the readers."""
         names = ("buffer_size", "shuffle", "seed", "interleave")
-        readers = {"world_size": seat.ranks, "workers": max(1, seat.workers)}
-        return dict(plain(self.limits)) | {name: getattr(self, name) for name in names} | readers
+        return self.limits | {name: getattr(self, name) for name in names}
 
     def layout(self, seat: Seat, epoch: int, base_seed: Any) -> SourceLayout:
         """Readers that share a file must give the same epoch and base seed."""
@@ -91,7 +73,6 @@ class Recipe:
             epoch=self.source.epoch_for(epoch) if self.shuffle else None,
             seed=int.from_bytes(key[:4], "little") >> 2,
             chunk=min(max(chunk, SAMPLES_COMPARED), _LONGEST_TURN),
-            identity=self.source.identity(),
         )
 
     def first_mark(
@@ -101,10 +82,11 @@ class Recipe:
         epoch: int,
         work: Work | None = None,
         batches: int = 0,
+        replay: Any = None,
     ) -> ShareMark:
         """Where this reader starts on its share of the work, which by default is a whole epoch's.
 
-        `batches` have been given before it is dealt.
+        `batches` have been given before it is dealt. For `replay`, see `Share`.
         """
         if work is None:
             work = Work([], range(self.source.file_count(layout)), {})
@@ -115,30 +97,32 @@ class Recipe:
         parts, files, cuts = work.dealt_to(seat.worker * ranks + rank, readers)
 
         random = random_for(self.seed, epoch, rank, seat.worker, *[batches] * bool(batches))
+        queue = list(files)
         if self.shuffle:
-            files = [files[number] for number in random.permutation(len(files))]
+            queue = [files[number] for number in random.permutation(len(files))]
         interleave = self.interleave or (_INTERLEAVE if self.shuffle else 1)
         if not self.source.has_files:  # its pieces may never end
             interleave = len(parts) + len(files)
-        phase = None
-        if seat.ranks > 1 and not layout.is_old:
-            phase = random_for(self.seed, epoch * self.shuffle, seat.worker).rand()
-        share = Share(layout, interleave, parts, files, _saved(random), phase, batches, cuts)
-        return ShareMark(share.text(), 0, (), cuts, is_last=not (parts or files))
+        share = Share(layout, interleave, parts, queue, _saved(random), batches)
+        return ShareMark.before(share._replace(cuts=listed_cuts(cuts), replay=replay))
 
 
 class ShareReader:
     """Gives a share's batches from a mark on, and keeps `mark` at the last one given."""
 
-    def __init__(self, recipe: Recipe, mark: ShareMark) -> None:
+    def __init__(self, recipe: Recipe, mark: ShareMark, seat: Seat, epoch: int) -> None:
         self._recipe = recipe
         self.mark = mark
         self._share = Share.of_text(mark.share)
-        self._cursor = Cursor(recipe.source, self._share)
+        self._cursor = Cursor(recipe.source, self._share, recipe.length_fn)
         self._random = _restored(self._share.random)
-        self.batches: Batches | None = None
+        self._phase = None
+        if seat.ranks > 1 and not self._share.layout.is_old:
+            self._phase = random_for(recipe.seed, epoch * recipe.shuffle, seat.worker).rand()
+        self._batches: Batches | None = None
         # The number of samples in this buffer's batches, and the number of those.
         self.planned = (0, 0)
+        self._finishing: dict[int, list[Any]] = {}
         # Whether nothing will follow this buffer.
         self._is_source_done = False
 
@@ -146,27 +130,25 @@ class ShareReader:
     def batches_given(self) -> int:
         return self._share.batches + self.mark.batches
 
-    def take_fingerprints(self) -> list[Fingerprint]:
-        fingerprints = self._cursor.fingerprints.copy()
-        self._cursor.fingerprints.clear()
-        return fingerprints
+    def take_sightings(self) -> list[Sighting]:
+        sightings = self._cursor.sightings.copy()
+        self._cursor.sightings.clear()
+        return sightings
 
     def next_batch(self) -> list[Sample] | None:
         """None at the end."""
         if self._recipe.batcher is None:
             return self._next_fixed()
+        if self._share.replay:
+            self._replay(*self._share.replay)
         while not self.mark.is_last:
-            if self.batches is None and self._share.lengths is not None:
+            if self._batches is None and self._share.lengths is not None:
                 self._read_again()
-            elif self.batches is None or self.mark.batches == self.planned[1]:
+            elif self._batches is None or self.mark.batches == self.planned[1]:
                 self._read_on()
             else:
-                share, number, done, cuts, _ = self.mark
-                batch, places, cuts = self.batches.take(number, cuts)
-                is_last = self._is_source_done and number + 1 == self.planned[1]
-                self.mark = ShareMark(share, number + 1, (*done, places), cuts, is_last)
-                return batch
-        self.batches = None
+                return self._take(self._batches)
+        self._batches = None
         return None
 
     def _next_fixed(self) -> list[Sample] | None:
@@ -174,37 +156,65 @@ class ShareReader:
         size = self._recipe.buffer_size
         with self._reading():
             samples, _, _ = self._cursor.take(size, size)
+            is_last = self._cursor.has_ended()
         left = self._cursor.left([], [])
         self._share = self._share._replace(batches=self._share.batches + 1, **left)
-        self.mark = ShareMark(self._share.text(), 0, (), {}, self._is_source_done)
+        self.mark = ShareMark(self._share.text(), 0, (), (), {}, is_last)
         is_dropped = len(samples) < size and self._recipe.limits["drop_last"]
         if is_dropped or not samples:
             return None
         self.planned = len(samples), 1
         return samples
 
+    def _take(self, batches: Batches) -> list[Sample]:
+        share, number, done, finished, cuts, _ = self.mark
+        batch, places, cuts = batches.take(number, cuts)
+        finished += tuple(self._finishing.get(number, ()))
+        is_last = self._is_source_done and number + 1 == self.planned[1]
+        self.mark = ShareMark(share, number + 1, (*done, places), finished, cuts, is_last)
+        return batch
+
+    def _plan(self, samples: list[Sample], lengths: Lengths) -> Batches:
+        random = self._random if self._recipe.shuffle else None
+        assert self._recipe.batcher is not None
+        batches = self._recipe.batcher(Buffer(samples, lengths, self._share, random, self._phase))
+        self._batches = batches
+        self.planned = len(batches.plan.indices), batches.plan.batches
+        self._is_source_done &= not batches.waiting
+        self._finishing = batches.finishing() if self._recipe.source.has_files else {}
+        return batches
+
     def _read_again(self) -> None:
+        share, length_fn = self._share, self._recipe.length_fn
+        finished = {file: iter(lengths) for file, lengths in self.mark.finished}
         with self._reading():
-            samples = self._cursor.take_again(self._share.files, self._share.indices)
-            lengths = self._lengths(samples)
-        if digest(lengths) != self._share.lengths:
+            samples = self._cursor.take_again(share.files, share.indices, finished.keys())
+            lengths = [
+                next(finished[file]) if file in finished else length_fn(sample)
+                for file, sample in zip(share.files, samples)
+            ]
+            self._is_source_done = self._cursor.has_ended()
+        checked = _checked(lengths, samples)
+        if digest(checked) != share.lengths:
             raise changed_error("The source")
-        self._plan(samples, lengths)
+        self._plan(samples, checked)
 
     def _read_on(self) -> None:
-        last, size = self._share, self._recipe.buffer_size
+        last, recipe = self._share, self._recipe
         waiting, samples = [], []
-        if self.batches is not None:
-            waiting = self.batches.waiting
-            samples = [self.batches.buffer.samples[place] for place in waiting]
-            self.batches = None  # free the others before the next are read
+        if self._batches is not None:
+            waiting = self._batches.waiting
+            samples = [self._batches.buffer.samples[place] for place in waiting]
+            self._batches = None  # free the others before the next are read
 
-        wanted = size if self._recipe.splits else size - len(waiting)
-        turn = 1 if last.layout.is_old else min(1 + size // _TURNS, _LONGEST_TURN)
+        wanted = recipe.buffer_size - len(waiting) * recipe.counts_waiting
+        turn = 1 if last.layout.is_old else min(1 + recipe.buffer_size // _TURNS, _LONGEST_TURN)
         with self._reading():
             new, files, indices = self._cursor.take(wanted, turn)
             samples += new
-            lengths = self._lengths(samples)
+            length_fn = recipe.length_fn
+            lengths = _checked([length_fn(sample) for sample in samples], samples)
+            self._is_source_done = self._cursor.has_ended()
         files[:0] = [last.files[place] for place in waiting]
         indices[:0] = [last.indices[place] for place in waiting]
         self._share = last._replace(
@@ -216,34 +226,19 @@ class ShareReader:
             held=len(waiting),
             lengths=digest(lengths),
             is_last_buffer=len(new) < wanted,
-            cuts=self.mark.cuts,
+            cuts=listed_cuts(self.mark.cuts),
             **self._cursor.left(files, indices),
         )
         batches = self._plan(samples, lengths)
         self._share = self._share._replace(fields=batches.fields)
         is_last = self._is_source_done and not batches.plan.batches
-        self.mark = ShareMark(self._share.text(), 0, (), self.mark.cuts, is_last)
-
-    def _lengths(self, samples: list[Sample]) -> Lengths:
-        length_fn = self._recipe.source.length_fn
-        lengths = [length_fn(sample) for sample in samples]
-        return as_lengths(lengths, lambda index: sample_name(samples, index))
-
-    def _plan(self, samples: list[Sample], lengths: Lengths) -> Batches:
-        random = self._random if self._recipe.shuffle else None
-        assert self._recipe.batcher is not None
-        self.batches = self._recipe.batcher(Buffer(samples, lengths, self._share, random))
-        self.planned = len(self.batches.plan.indices), self.batches.plan.batches
-        self._is_source_done &= not self.batches.waiting
-        return self.batches
+        self.mark = ShareMark(self._share.text(), 0, (), (), self.mark.cuts, is_last)
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
-        """The context to take samples in. At its end it looks whether any are left."""
         try:
             with contextlib.nullcontext() if self._share.layout.is_old else KeptGenerators():
                 yield
-                self._is_source_done = self._cursor.has_ended()
         except AttributeError as error:
             if error.obj is None and error.name in ("id", "num_workers", "seed"):
                 raise AttributeError(
@@ -252,6 +247,24 @@ class ShareReader:
                     "splits itself between workers and ranks."
                 ) from error
             raise
+
+    def _replay(self, batches: int, lengths: str | None, contents: str | None) -> None:
+        """Pass over so many batches. The digests are those of the buffer that the last is from."""
+        self._share = self._share._replace(replay=None)
+        given = sum(self.next_batch() is not None for _ in range(batches))
+        if lengths is None:
+            return
+        if given < batches or self._batches is None:
+            raise changed_error("The source")
+        buffer = self._batches.buffer
+        first = 0 if self._recipe.counts_waiting else self._share.held
+        has_contents = contents in (None, content_digest(buffer.samples[first:]))
+        if digest(buffer.lengths[first:]) != lengths or not has_contents:
+            raise changed_error("The source")
+
+
+def _checked(lengths: list[float], samples: list[Sample]) -> Lengths:
+    return as_lengths(lengths, lambda index: sample_name(samples, index))
 
 
 def _saved(random: Random) -> list[Any]:

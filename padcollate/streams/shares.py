@@ -17,8 +17,8 @@ import numpy as np
 
 from padcollate.sampling.saved import DAMAGED
 
-# For each sample that has been given only in part, by `cut_key`: the spans of tokens that are left.
-Cuts = dict[str, list[tuple[int, int]]]
+# For each sample that has been given only in part, by file and index: its tokens that are left.
+Cuts = dict[tuple[int, int], list[tuple[int, int]]]
 
 _NUMBERS = ("queue", "files", "indices")
 _PARTS = ("parts", "closed")
@@ -38,16 +38,10 @@ class SourceLayout(NamedTuple):
     seed: int | None = None
     # How many samples are read at a time.
     chunk: int = 1
-    # `Source.identity()`, which a resume must find unchanged.
-    identity: Any = None
 
     @property
     def is_old(self) -> bool:
         return self.seed is None
-
-    def file_id(self, file: int) -> int:
-        """A number for the file that no other rank's own source has."""
-        return file if self.owner is None else file + ((1 + self.owner) << 32)
 
 
 class Bookmark(NamedTuple):
@@ -88,13 +82,9 @@ class Share(NamedTuple):
     interleave: int
     parts: Sequence[Part]
     queue: Sequence[int]
-    # The generator's state before this buffer was planned.
+    # The generator's state before this buffer was planned, and what came before it.
     random: list[Any]
-    # On several ranks: a fraction that they all have, from which the order of costs is made.
-    phase: float | None
-    # What came before this buffer.
-    batches: int
-    cuts: Cuts
+    batches: int = 0
     buffers: int = 0
     # Parts that have ended, and that have samples in the buffer or share their file with others.
     closed: Sequence[Part] = ()
@@ -105,8 +95,11 @@ class Share(NamedTuple):
     # Their lengths' digest, which is None before the first buffer.
     lengths: str | None = None
     is_last_buffer: bool = False
-    # For `split=True`: what is known of the samples' fields.
+    # For `split=True`: the cuts before this buffer, and what is known of the samples' fields.
+    cuts: Sequence[Any] = ()
     fields: Any = None
+    # For a place that is known only by its count of batches: see `old_states`.
+    replay: Any = None
 
     def text(self) -> str:
         listed: dict[str, Any] = {name: _runs(getattr(self, name)) for name in _NUMBERS}
@@ -114,11 +107,11 @@ class Share(NamedTuple):
             listed[name] = [p._replace(earlier=_runs(p.earlier)) for p in getattr(self, name)]
         data = json.dumps(self._replace(**listed)).encode()
         # A plain dataset has a short share for each batch, and compressing would only cost time.
-        return _packed(data, level=6 if self.files or self.queue else 0)
+        return packed(data, level=6 if self.files or self.queue else 0)
 
     @classmethod
     def of_text(cls, text: str) -> "Share":
-        share = cls(*json.loads(_unpacked(text)))
+        share = cls(*json.loads(unpacked(text)))
         listed: dict[str, Any] = {name: _numbers(getattr(share, name)) for name in _NUMBERS}
         for name in _PARTS:
             listed[name] = [_part(*fields) for fields in getattr(share, name)]
@@ -132,25 +125,31 @@ class ShareMark(NamedTuple):
     batches: int
     # The done samples' places in the buffer, as the bytes of int32 arrays.
     done: tuple[bytes, ...]
+    # Files with nothing left, each with its samples' lengths, so that a resume need not open it.
+    finished: tuple[Any, ...]
     cuts: Cuts
     is_last: bool
 
+    @classmethod
+    def before(cls, share: Share) -> "ShareMark":
+        is_empty = not (share.parts or share.queue or share.files)
+        return cls(share.text(), 0, (), (), cuts_of(share.cuts), is_empty)
+
     def layout(self) -> SourceLayout:
         return Share.of_text(self.share).layout
-
-    def batches_given(self) -> int:
-        return Share.of_text(self.share).batches + self.batches
 
     def since(self, earlier: "ShareMark") -> "ShareMark":
         """Only what is new, which is all that need travel with a batch."""
         if self.share != earlier.share:
             return self
-        return ShareMark("", self.batches, self.done[len(earlier.done) :], self.cuts, self.is_last)
+        done, finished = self.done[len(earlier.done) :], self.finished[len(earlier.finished) :]
+        return ShareMark("", self.batches, done, finished, self.cuts, self.is_last)
 
     def followed_by(self, new: "ShareMark") -> "ShareMark":
         if new.share:
             return new
-        return ShareMark(self.share, new.batches, (*self.done, *new.done), new.cuts, new.is_last)
+        done, finished = (*self.done, *new.done), (*self.finished, *new.finished)
+        return ShareMark(self.share, new.batches, done, finished, new.cuts, new.is_last)
 
     def done_places(self) -> Any:
         return np.frombuffer(b"".join(self.done), np.int32)
@@ -159,21 +158,22 @@ class ShareMark(NamedTuple):
         places = self.done_places()
         flags = np.zeros(places.max(initial=-1) + 1, bool)
         flags[places] = True
-        facts = json.dumps([self.batches, self.cuts, self.is_last])
+        facts = json.dumps([self.batches, self.finished, listed_cuts(self.cuts), self.is_last])
         data = facts.encode() + b";" + np.packbits(flags).tobytes()
-        return f"{self.share} {_packed(data, level=1)}"
+        return f"{self.share} {packed(data, level=1)}"
 
     @classmethod
     def of_text(cls, text: Any) -> "ShareMark":
         try:
             share, rest = text.split(" ")
-            _unpacked(share)
-            facts, _, flags = _unpacked(rest).partition(b";")
-            batches, cuts, is_last = json.loads(facts)
-        except (AttributeError, TypeError, ValueError, zlib.error):
+            unpacked(share)
+            facts, _, flags = unpacked(rest).partition(b";")
+            batches, finished, cuts, is_last = json.loads(facts)
+        except (AttributeError, TypeError, ValueError):
             raise ValueError(DAMAGED) from None
         places = np.flatnonzero(np.unpackbits(np.frombuffer(flags, np.uint8)))
-        return cls(share, batches, (places.astype(np.int32).tobytes(),), cuts, is_last)
+        done = (places.astype(np.int32).tobytes(),)
+        return cls(share, batches, done, tuple(finished), cuts_of(cuts), is_last)
 
 
 class Work(NamedTuple):
@@ -197,7 +197,7 @@ class Work(NamedTuple):
             part = [*self.parts, *map(Part, self.files)][number]
             earlier = [index for index in part.earlier if index % step == first]
             parts, files = [part._replace(first=first, step=step, earlier=earlier)], []
-        own = {cut_key(part.file, index) for part in parts if self.cuts for index in part.earlier}
+        own = {(part.file, index) for part in parts if self.cuts for index in part.earlier}
         return Work(parts, files, {key: self.cuts[key] for key in self.cuts if key in own})
 
 
@@ -209,6 +209,11 @@ def work_left(marks: Iterable[ShareMark]) -> Work:
     cuts: Cuts = {}
     for mark in marks:
         share = Share.of_text(mark.share)
+        if share.replay or (share.layout.is_old and share.layout.workers):
+            raise ValueError(
+                "This epoch was begun by an earlier release, whose state does not say which "
+                "samples are done. Finish it with the same workers, ranks and limits."
+            )
         is_left = np.full(len(share.files), not mark.is_last)
         is_left[mark.done_places()] = False
         for file, index in itertools.compress(zip(share.files, share.indices), is_left.tolist()):
@@ -238,17 +243,24 @@ def _joined(parts: list[Part], waiting: list[int]) -> Part:
     )
 
 
-def cut_key(file: int, index: int) -> str:
-    return f"{file}:{index}"
+def listed_cuts(cuts: Cuts) -> list[Any]:
+    return [[*sample, spans] for sample, spans in cuts.items()]
 
 
-def _packed(data: bytes, level: int) -> str:
+def cuts_of(listed: Sequence[Any]) -> Cuts:
+    return {(file, index): list(map(tuple, spans)) for file, index, spans in listed}
+
+
+def packed(data: bytes, level: int = 6) -> str:
     """As text, with zlib's checksum."""
     return base64.b64encode(zlib.compress(data, level)).decode()
 
 
-def _unpacked(text: str) -> bytes:
-    return zlib.decompress(base64.b64decode(text, validate=True))
+def unpacked(text: Any) -> bytes:
+    try:
+        return zlib.decompress(base64.b64decode(text, validate=True))
+    except (TypeError, ValueError, zlib.error):
+        raise ValueError(DAMAGED) from None
 
 
 def _runs(numbers: Sequence[int]) -> list[Any]:

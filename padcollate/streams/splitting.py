@@ -10,7 +10,7 @@ from padcollate.errors import CollateError
 from padcollate.sampling.packing import PackingLimits
 from padcollate.sampling.plan import Plan, shuffled
 from padcollate.streams.batchers import Batches, Buffer
-from padcollate.streams.shares import Cuts, cut_key
+from padcollate.streams.shares import Cuts, cuts_of
 from padcollate.structure.kinds import NUMBERS, Sample, StreamBatch, has_axes
 from padcollate.structure.walk import FieldPath, in_sample, leaves, map_leaves, path_label
 
@@ -31,7 +31,7 @@ def split_into_rows(limits: PackingLimits, buffer: Buffer) -> Batches:
     *batches, unfilled = _laid_out(limits, buffer)
     if buffer.share.is_last_buffer and unfilled:
         batches, unfilled = [*batches, unfilled], []
-    if buffer.share.phase is not None:
+    if buffer.phase is not None:
         costs = np.array([sum((end - start) ** 2 for _, start, end in batch) for batch in batches])
         firsts = range(0, len(batches), _WINDOW)
         orders = [n + buffer.cost_order(costs[n : n + _WINDOW], n) for n in firsts]
@@ -42,17 +42,18 @@ def split_into_rows(limits: PackingLimits, buffer: Buffer) -> Batches:
 def _laid_out(limits: PackingLimits, buffer: Buffer) -> list[list[Piece]]:
     """The full batches, and then one that is not."""
     share, sizes, capacity = buffer.share, buffer.lengths.tolist(), int(limits.capacity)
+    cuts, room = cuts_of(share.cuts), capacity * limits.rows
     new = share.held + shuffled(buffer.random, len(sizes) - share.held)
     batches: list[list[Piece]] = [[]]
     used = 0
     for place in (*range(share.held), *new.tolist()):
         whole = [(0, sizes[place])]
-        for start, stop in share.cuts.get(cut_key(share.files[place], share.indices[place]), whole):
+        for start, stop in cuts.get((share.files[place], share.indices[place]), whole):
             while True:
                 end = min(stop, start + capacity - used % capacity)
                 batches[-1].append((place, start, end))
                 used += end - start
-                if used == capacity * limits.rows:
+                if used == room:
                     batches.append([])
                     used = 0
                 if (start := end) == stop:
@@ -88,7 +89,7 @@ class SplitBatches(Batches):
                     f"its length, {size}. Make length_fn the len() of the tokens."
                 )
             batch.append(_piece(self._samples[place], cut, start, end))
-            sample = cut_key(share.files[place], share.indices[place])
+            sample = share.files[place], share.indices[place]
             if left := _without(cuts.pop(sample, [(0, size)]), start, end):
                 cuts[sample] = left
             else:

@@ -23,7 +23,7 @@ def readers(stream, layout, work, ranks, workers):
     """Every worker of every rank, all in this process."""
     seats = [each for rank in range(ranks) for each in Seat(rank, ranks, 0, workers).of_workers()]
     marks = [stream.recipe.first_mark(layout, seat, 0, work) for seat in seats]
-    return [ShareReader(stream.recipe, mark) for mark in marks]
+    return [ShareReader(stream.recipe, mark, seat, 0) for mark, seat in zip(marks, seats)]
 
 
 def tokens(reader, most):
@@ -99,3 +99,25 @@ def test_a_readers_mark_is_small_even_half_way_through_a_full_buffer():
     while sum(map(len, reader.mark.done)) < 4 * 5000 or reader.batches_given < 400:
         reader.next_batch()
     assert len(json.dumps(reader.mark.text())) < 5e6 / (64 * 8)
+
+
+@pytest.mark.parametrize("kind", ["bucket", "packing", "split"])
+@settings(max_examples=settings().max_examples // 2)
+@given(st.lists(st.integers(0, 9), max_size=12), st.integers(1, 50))
+def test_with_the_same_batches_too_no_finished_file_is_opened(kind, sizes, buffer_size):
+    opened = set()
+
+    def read(file):
+        opened.add(file)
+        return ([file] * (1 + (file + row * 7) % 12) for row in range(sizes[file]))
+
+    options = {"reader": read, "buffer_size": buffer_size, "rank": 0, "world_size": 2}
+    stream = new_stream(kind, range(len(sizes)), 12, **options)
+    batches = iter(stream)
+    steps = [(batch, batches.state_dict()) for batch in batches]
+    for step, (_, state) in enumerate(steps):
+        opened.clear()
+        (batches := iter(stream)).load_state_dict(state)
+        rest = list(batches)
+        assert rest == [batch for batch, _ in steps[step + 1 :]]
+        assert {file for file in opened if sizes[file]} == {r[0] for batch in rest for r in batch}

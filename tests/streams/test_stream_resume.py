@@ -132,7 +132,7 @@ def test_a_stream_rebuilt_before_every_batch_gives_the_same_batches(
 
 @pytest.mark.parametrize("interleave", [1, 2])
 @pytest.mark.parametrize("kind", STREAMS)
-def test_files_before_the_buffer_are_not_read_again_and_the_state_is_small(kind, interleave):
+def test_finished_files_are_not_read_again_and_the_state_is_small(kind, interleave):
     opened = []
 
     def read(name):
@@ -151,7 +151,7 @@ def test_files_before_the_buffer_are_not_read_again_and_the_state_is_small(kind,
     wanted, resumed = list(batches), start()
     resumed.load_state_dict(json.loads(text))
     assert list(resumed) == wanted
-    assert len(set(opened) - {row["ids"][0] for batch in wanted for row in batch}) <= 2 * interleave
+    assert set(opened) == {row["ids"][0] for batch in wanted for row in batch}
     assert len(opened) < 12
     assert len(text) < 1500
 

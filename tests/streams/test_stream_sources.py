@@ -358,7 +358,7 @@ def test_the_sources_epoch_can_be_left_alone(options):
 
 def test_forward_epoch_insists_on_a_set_epoch():
     with pytest.raises(TypeError, match="a list has no such method"):
-        list(in_order([1], forward_epoch=True))
+        in_order([1], forward_epoch=True)
 
 
 def test_ranks_that_cannot_compare_lose_nothing_after_an_extra_pass():

@@ -1,7 +1,6 @@
 """The `Loader` of a stream, or of any other iterable dataset."""
 
 import copy
-import dataclasses
 import math
 from collections.abc import Mapping, Sized
 from typing import Any, NamedTuple, NoReturn
@@ -14,10 +13,12 @@ from padcollate.frameworks import accelerate, lightning
 from padcollate.loading.iterator import Reader
 from padcollate.loading.loader import Loader
 from padcollate.loading.progress import BaseSeed
+from padcollate.loading.streaming import positions
 from padcollate.loading.streaming.iterator import StreamLoaderIterator
-from padcollate.loading.streaming.positions import Position, StreamProgress, saved_position
+from padcollate.loading.streaming.positions import Position, SavedPosition, StreamProgress
 from padcollate.sampling.ranks import LoaderRanks
 from padcollate.streams.datasets import Stream
+from padcollate.streams.even import EvenLoader
 from padcollate.streams.exchange import place_in
 from padcollate.streams.passes import Passes
 from padcollate.streams.reading import Recipe, Seat
@@ -31,7 +32,7 @@ class StreamStats(NamedTuple):
     mean_batch_size: float
 
 
-class StreamLoader(Loader):
+class StreamLoader(Loader, EvenLoader):
     """The `Loader` of an iterable dataset. `Loader`'s docstring says how it differs."""
 
     _progress: StreamProgress = None  # type: ignore[assignment]
@@ -55,22 +56,20 @@ class StreamLoader(Loader):
     def state_dict(self) -> dict[str, Any]:
         progress = self._progress
         running = self._pass_to_save()
+        base_seed = progress.base_seed.value
         latest = running or (None if progress.is_chosen else progress.latest)
-        position = None if latest is None else latest.trained()
-        if position is None and running is not None:
-            position = running.position
-        if position is None:
-            position = progress.upcoming() or Position(progress.epoch, 0, self._settings())
-        return position.saved(progress.base_seed.value)
+        if latest is not None and (trained := latest.trained()):
+            return positions.saved(trained, latest.settings, base_seed)
+        if running is not None:
+            return positions.saved(running.position, running.settings, base_seed)
+        if (loaded := progress.upcoming()) is not None:
+            return loaded.state(base_seed)
+        settings = positions.settings_of(self.recipe, self._seat())
+        return positions.saved(Position(progress.epoch, 0), settings, base_seed)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._progress.go_on_from(saved_position(state, self._settings()), str(state["base_seed"]))
-
-    def with_even_steps(self, drop_last: bool, group: Any) -> "StreamLoader":
-        """What `even_steps` gives for this loader."""
-        even = copy.copy(self)
-        vars(even).update(trains=True, _group=group, drop_last=drop_last or self.drop_last)
-        return even
+        loaded = SavedPosition(state, self.recipe, self._seat())
+        self._progress.go_on_from(loaded, loaded.base_seed)
 
     def restore_order(self, outputs: Any) -> NoReturn:
         raise TypeError(
@@ -118,8 +117,10 @@ class StreamLoader(Loader):
             rank, ranks = place_in(self._group)
         return Seat(rank or 0, ranks, 0, self.num_workers)
 
-    def _settings(self) -> dict[str, Any]:
-        return self.recipe.settings(self._seat())
+    def _with_even_steps(self, drop_last: bool, group: Any) -> "StreamLoader":
+        even = copy.copy(self)
+        vars(even).update(trains=True, _group=group, drop_last=drop_last or self.drop_last)
+        return even
 
 
 def stream_loader(
@@ -129,19 +130,19 @@ def stream_loader(
     if isinstance(dataset, Stream):
         recipe = dataset.recipe
         if shuffle not in (None, recipe.shuffle):  # its passes are not the stream's epochs
-            recipe = dataclasses.replace(recipe, shuffle=shuffle, passes=Passes())
+            recipe = recipe._replace(shuffle=bool(shuffle), passes=Passes())
         ranks = copy.copy(recipe.ranks) if ranks.is_default else ranks
-        recipe = dataclasses.replace(recipe, seed=seed or recipe.seed, ranks=ranks)
+        recipe = recipe._replace(seed=seed or recipe.seed, ranks=ranks)
         shuffle = recipe.shuffle
     else:
         batch_size = check_int("batch_size", options["batch_size"])
         # In any epoch but the first, a table would reorder its shards.
         keeps_order = shuffle is False or (is_table(dataset) and not shuffle_seeds(dataset))
         forward_epoch = False if keeps_order else None
-        source = Source(dataset, _one, is_own=ranks.is_whole, forward_epoch=forward_epoch)
+        source = Source(dataset, is_own=ranks.is_whole, forward_epoch=forward_epoch)
         limits = {"stream": "plain", "batch_size": batch_size, "drop_last": options["drop_last"]}
         ranks = LoaderRanks(None) if ranks.is_whole else ranks
-        recipe = Recipe(source, None, limits, ranks, batch_size, seed)
+        recipe = Recipe(source, _one, None, limits, batch_size, True, seed, None, ranks, Passes())
     return StreamLoader(dataset, recipe=recipe, trains=shuffle, **options)
 
 

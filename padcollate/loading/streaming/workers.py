@@ -17,10 +17,20 @@ from padcollate._util.generators import KeptGenerators, hashed, seed_generators,
 from padcollate.collate.collator import may_draw
 from padcollate.loading.iterator import Reader, start_worker
 from padcollate.streams.exchange import NO_BATCH
-from padcollate.streams.fingerprints import Fingerprint
-from padcollate.streams.reading import Recipe, ShareReader
+from padcollate.streams.reading import Recipe, Seat, ShareReader
 from padcollate.streams.shares import ShareMark
+from padcollate.streams.sightings import Sighting
 from padcollate.structure.kinds import Batch
+
+
+class Start(NamedTuple):
+    """A worker's first request in a pass."""
+
+    mark: ShareMark
+    seat: Seat
+    epoch: int
+    # For the random draws of the collate function.
+    key: bytes
 
 
 class Ticket(NamedTuple):
@@ -30,7 +40,7 @@ class Ticket(NamedTuple):
     # What is new in the worker's mark.
     mark: ShareMark
     samples: int
-    fingerprints: list[Fingerprint]
+    sightings: list[Sighting]
     # The samples and the batches of the worker's buffer.
     planned: tuple[int, int]
 
@@ -45,14 +55,11 @@ class BatchServer:
     worker_init_fn: Callable[[int], None] | None
     _reader: ShareReader | None = field(default=None, compare=False)
 
-    def __getitems__(self, request: list[Any]) -> tuple[Any, ...] | None:
-        """A batch and its `Ticket`'s fields, in plain tuples, which are quicker to pickle.
-
-        A pass's first request holds a mark, and a key for the collate function's random draws.
-        """
+    def __getitems__(self, request: list[Start]) -> tuple[Any, ...] | None:
+        """A batch and its `Ticket`'s fields, in plain tuples, which are quicker to pickle."""
         if request:
-            mark, self._key = request
-            self._reader = ShareReader(self.recipe, mark)
+            (self._start,) = request
+            self._reader = ShareReader(self.recipe, *self._start[:3])
             self._may_draw = may_draw(self.collate)
         reader, self._reader = self._reader, None  # after an error it gives no more
         if reader is None or reader.mark.is_last:
@@ -61,28 +68,29 @@ class BatchServer:
         batch = self._collated(samples, reader.batches_given) if samples else None
         self._reader = None if reader.mark.is_last else reader
         new = tuple(reader.mark.since(before))
-        return batch, new, len(samples), reader.take_fingerprints(), reader.planned
+        return batch, new, len(samples), reader.take_sightings(), reader.planned
 
     def _collated(self, samples: list[Any], number: int) -> Batch:
         if not self._may_draw:
             return self.collate(samples)
         with KeptGenerators():
-            seed_generators(seeds_for(self._key, number))
+            seed_generators(seeds_for(self._start.key, number))
             return self.collate(samples)
 
 
 class Workers:
     """This rank's readers in one pass."""
 
-    def __init__(self, loader: Any, reader: Reader, marks: list[ShareMark], key: bytes) -> None:
+    def __init__(self, loader: Any, reader: Reader, starts: list[Start], turn: int) -> None:
+        """The worker `turn` gives the first batch."""
         server = BatchServer(
             loader.dataset, loader.recipe, loader.collate_fn, loader.worker_init_fn
         )
-        starts = [[mark, hashed(key, worker)] for worker, mark in enumerate(marks)]
+        requests = itertools.chain(([start] for start in starts), itertools.repeat([]))
         self._replies: Iterator[Any] = reader.start(
             loader,
-            itertools.chain(starts, itertools.repeat([])),
-            seeds_for(key, -1)[0],
+            requests,
+            seeds_for(hashed(starts[0].key), -1)[0],
             dataset=server,
             collate_fn=_unchanged,
             worker_init_fn=_start_worker,
@@ -91,9 +99,8 @@ class Workers:
         self._reader = reader
         self._senders = itertools.cycle(range(len(starts)))
         self._received: list[deque[tuple[Batch, Ticket]]] = [deque() for _ in starts]
-        # They take turns, so after a resume the next is the first that has given the fewest.
-        order = sorted(range(len(marks)), key=lambda worker: marks[worker].batches_given())
-        self._turns = deque(worker for worker in order if not marks[worker].is_last)
+        order = [*starts[turn:], *starts[:turn]]
+        self._turns = deque(start.seat.worker for start in order if not start.mark.is_last)
 
     def first_tickets(self) -> list[Ticket]:
         """Wait for each worker's first batch, which stays to be read."""

@@ -15,8 +15,8 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 import padcollate as pc
 from padcollate.loading.streaming.workers import BatchServer
-from tests.oracles import loading_error
-from tests.release import objects
+from tests.oracles import loading_error, paste
+from tests.release import objects, test_stored
 
 ROWS = [[index] * (1 + index * 7 % 23) for index in range(300)]
 FILES = [ROWS[:90], ROWS[90:91], [], ROWS[91:200], ROWS[200:]]
@@ -338,7 +338,7 @@ def from_disk(folder, **options):
     return pc.make_loader(bucketed(folder.glob("*.txt"), reader=read), numbers, **options)
 
 
-@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.fork)])
+@pytest.mark.parametrize("workers", [0, 2])
 def test_files_may_move_and_may_not_change(tmp_path, workers):
     write(tmp_path / "old")
     first, state = taken(from_disk(tmp_path / "old"), 11)
@@ -348,10 +348,12 @@ def test_files_may_move_and_may_not_change(tmp_path, workers):
     write(folder, [rows[::-1] for rows in FILES])
     loader = resumed(from_disk(folder, num_workers=workers), state)
     assert "other samples than when the state was saved" in loading_error(loader, ValueError)
-    write(folder, [*FILES[:4], ROWS[200:-1]])
-    assert "4.txt" in loading_error(resumed(from_disk(folder), state), ValueError)
+    write(folder, [*FILES[:4], ROWS[199:]])
+    with pytest.raises(ValueError, match=r"4\.txt.* has changed"):
+        resumed(from_disk(folder), state)
     write(folder, [*FILES, []])
-    assert "files was '5:" in loading_error(resumed(from_disk(folder), state), ValueError)
+    with pytest.raises(ValueError, match="files was '5:"):
+        resumed(from_disk(folder), state)
 
 
 @pytest.mark.parametrize("order", [EVERY[::-1], EVERY[:50] + EVERY[:49:-1]], ids=["all", "later"])
@@ -369,7 +371,8 @@ def test_a_source_in_another_order_is_an_error_also_with_other_workers(order, wo
         (lambda s: s.pop("readers"), "not a stream loader's state"),
         (lambda s: s.update(readers=[[s["readers"][0][0][:-9]]]), "damaged"),
         (lambda s: s.update(readers=[]), "damaged"),
-        (lambda s: s.update(readers=[None]), "damaged"),
+        (lambda s: s.update(turns=[7]), "damaged"),
+        (lambda s: s.update(sources=[None]), "damaged"),
         (lambda s: s.update(epoch=-1), "epoch must be"),
         (lambda s: s["settings"].update(seed=3), "seed was 3 and is now 0"),
         (lambda s: s.clear() or s.update(pc.make_loader([1], batch_size=1).state_dict()), "not a"),
@@ -435,9 +438,30 @@ def test_a_state_is_the_same_if_replies_have_passed_through_torchs_pinning(monke
     assert states() == wanted
 
 
-def test_a_state_from_a_loader_of_the_users_own_is_sent_back_to_that():
-    loader = pc.make_loader(stream := objects.STREAMS["bucket"]())
-    own = objects.stream_loader("bucket", 0)
-    for other in iter(stream), own, pc.even_steps(own):
-        with pytest.raises(ValueError, match="Finish its epoch with that loader"):
-            loader.load_state_dict(other.state_dict())
+@pytest.mark.fork
+@pytest.mark.parametrize(
+    "saved",
+    test_stored.unpickled("0.3.0/stream-checkpoints.pkl"),
+    ids=lambda saved: f"{saved['stream']}-{saved['workers']}",
+)
+def test_a_stateful_data_loaders_checkpoint_from_an_earlier_release_finishes_its_epoch(saved):
+    def new(state, workers=saved["workers"]):
+        loader = pc.make_loader(objects.STREAMS[saved["stream"]](), list, num_workers=workers)
+        loader.load_state_dict(state)
+        return loader
+
+    assert list(new(pickle.loads(saved["state"]))) == saved["rest"]
+    first, state = taken(new(pickle.loads(saved["state"])), 2)
+    if saved["stream"] != "packing" and state["readers"]:  # that is one of two ranks
+        rest = [*first, *new(state, 1)]
+        tokens = [sorted(flat(b) if isinstance(b[0], list) else b) for b in rest]
+        wanted = [sorted(flat(b) if isinstance(b[0], list) else b) for b in saved["rest"]]
+        assert flat(tokens) == flat(wanted)
+    with pytest.raises(ValueError, match="workers was"):
+        list(new(pickle.loads(saved["state"]), 3))
+
+
+@pytest.mark.parametrize("case", test_stored.cases("*/stream-states-*.json"))
+def test_a_streams_own_state_from_any_release_finishes_its_epoch(case):
+    loader = pc.make_loader(paste(case["stream"], Resumable=objects.Resumable), list)
+    assert list(resumed(loader, case["state"])) == case["rest"]

@@ -1,6 +1,7 @@
 """A stream's loader on real gloo ranks."""
 
 import collections
+import json
 import random
 import time
 from itertools import chain
@@ -28,6 +29,7 @@ from tests.loading.streaming.test_one_process import (
     taken,
 )
 from tests.processes import on_ranks
+from tests.release import objects, test_stored
 from tests.streams.test_stream_sources import write_tars
 
 
@@ -258,3 +260,16 @@ def test_a_rank_with_no_process_group_resumes_only_its_own_place():
     assert flat([*new(0), *first, *resumed(new(1), as_json(state))]) == EVERY
     for other in new(0), new(1, 3):
         assert "only its own rank's place" in first_error(resumed(other, state))
+
+
+def after_even_steps(rank, saved):
+    found = []
+    for case in saved[rank]:
+        loader = pc.make_loader(objects.even_steps_on_ranks().dataset, list)
+        found.append(list(resumed(loader, case["state"])))
+    return found
+
+
+def test_a_state_of_even_steps_from_an_earlier_release_finishes_its_epoch():
+    saved = json.loads((test_stored.STORED / "0.3.0/even-steps-states.json").read_text())
+    assert on_ranks(2, after_even_steps, saved) == [[c["rest"] for c in own] for own in saved]
