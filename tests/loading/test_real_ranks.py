@@ -91,7 +91,7 @@ def reading_alone(rank, reader):
         return None
     store = dist.distributed_c10d._get_default_store()
     timeout = store.timeout
-    store.set_timeout(timeout / 200)
+    store.set_timeout(timeout / 600)
     message = error_of(lambda: list(new(range(2), lengths=[1, 1])))
     store.set_timeout(timeout)
     return message
@@ -110,6 +110,7 @@ def drawing(rank, state):
     return [(batch, loader.state_dict()) for batch in loader]
 
 
+@pytest.mark.fork
 def test_ranks_with_their_own_torch_seeds_resume_from_one_state():
     unbroken = on_ranks(2, drawing, None)
     for rank, step in [(0, 0), (1, 2)]:

@@ -127,7 +127,7 @@ def test_the_promises_hold(kind, draws, rows, ranks, epoch, shuffle, saved_at):
     assert seen.total() == (draws or len(rows))
     assert all(abs(seen[index] - count) < 1 - 1e-9 for index, count in enumerate(expected))
 
-    twin = on_ranks(make, rows, ranks[0], epoch, **options)[-1]
+    twin = make(rows, rank=ranks[0] - 1, world_size=ranks[0], **options)
     others = on_ranks(make, rows, ranks[1], 0, **options)
     for step in {0, int(saved_at * length), length - 1, length}:
         twin.set_epoch(epoch)
