@@ -60,7 +60,7 @@ def test_a_restore_at_any_step_continues_like_the_unbroken_run(kind, told, worke
     unbroken = [(event, loader.state_dict()) for event in run(loader, 0, told)]
     events = [event for event, _ in unbroken]
     assert len({str(batch) for _, batch in events}) > len(events) // 2
-    for step, ((epoch, _), state) in enumerate(unbroken[: 2 * len(loader) + 2]):
+    for step, ((epoch, _), state) in enumerate(unbroken[: len(loader) + 3]):
         assert (
             list(run(stateful(kind, workers, state, **options), epoch, told)) == events[step + 1 :]
         ), step

@@ -100,3 +100,4 @@ def test_a_checkpoint_between_two_snapshots_cannot_move():
     with pytest.raises(ValueError, match="snapshot_every_n_steps") as caught:
         iter(after)
     traceback.clear_frames(caught.tb)  # left to the collector, the worker takes 5 s to stop
+    del caught  # it refers to this frame, which holds the loaders
