@@ -45,6 +45,8 @@ class _Copied(Tensor):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """For a plain pickle, which holds the values since it may be saved."""
+        if _is_parameter(self):
+            return torch.nn.Parameter, (Tensor.detach(self), self.requires_grad)
         if int(protocol) == _TORCH_SAVE_PROTOCOL:
             return Tensor.detach(self).__reduce_ex__(protocol)
         if self.layout in _SPARSE:
@@ -61,11 +63,18 @@ class _Copied(Tensor):
         return repr(Tensor.detach(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return Tensor.detach(self).clone().requires_grad_(self.requires_grad)
+        copied = Tensor.detach(self).clone().requires_grad_(self.requires_grad)
+        if _is_parameter(self):
+            return torch.nn.Parameter(copied, self.requires_grad)
+        return copied
 
 
 def _copied(tensor: Tensor) -> Tensor:
     return as_subclass(_Copied, tensor)
+
+
+def _is_parameter(tensor: Tensor) -> bool:
+    return bool(vars(tensor)) and isinstance(tensor, torch.nn.Parameter)
 
 
 def _from_bytes(
@@ -82,7 +91,8 @@ def _use_blocks_in_queues() -> None:
 
 
 def _reduce_for_queue(tensor: Tensor) -> Any:
-    reduced = reduce_copy(tensor) if tensor.layout is torch.strided else None
+    is_plain = tensor.layout is torch.strided and not _is_parameter(tensor)
+    reduced = reduce_copy(tensor) if is_plain else None
     return reduced or tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
 
 

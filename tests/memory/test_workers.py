@@ -113,7 +113,7 @@ def as_parameter(samples):
 
 def test_an_output_can_become_a_parameter_inside_the_worker():
     parameter, tracked = next(iter(loader([[1.0], [2.0, 3.0]], as_parameter)))
-    assert (type(parameter), parameter.requires_grad) == (torch.Tensor, True)
+    assert (type(parameter), parameter.requires_grad) == (torch.nn.Parameter, True)
     assert (parameter.tolist(), tracked) == ([[1, 0], [2, 3]], True)
 
 
