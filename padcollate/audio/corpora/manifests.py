@@ -184,6 +184,7 @@ def _names_a_file(cell: str) -> bool:
 
 def read_headless(text: str, names: list[str], is_path: IsPath) -> tuple[Rows, str]:
     """The rows of a file that has no header, and the delimiter that gives a cell for each name."""
+    text = re.sub(r"\Asep=.(?=\n)", "", text)  # a note to Excel
     top = _first_lines(text)
 
     def fit(delimiter: str) -> tuple[int, int, int]:

@@ -116,6 +116,10 @@ def _resampled(frames: Iterator[Any], rate: int) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def _opened(source: ByteSource) -> Iterator["_Track"]:
+    is_tagged = source.read_at(max(0, source.size - 128), 3) == b"TAG"
+    if is_tagged and source.read_at(0, 4).startswith((b"\x0b\x77", b"wvpk")):
+        # FFmpeg takes an ID3v1 tag after AC-3 or WavPack for a damaged packet.
+        source = Spliced(source, [range(source.size - 128)])
     with _container(source) as container:
         track = _Track(source, container)
         if track.format not in ("mp3", "wav") or not track.is_mpeg:

@@ -108,7 +108,7 @@ def test_what_the_csv_module_writes_reads_back_intact(texts, delimiter, quoting)
 @pytest.mark.parametrize(
     "text",
     [
-        '\na.wav,"one, two, three",1\n\na.wav,four,2\n',
+        'sep=,\na.wav,"one, two, three",1\n\na.wav,four,2\n',
         "a.wav;one, two, three;1\na.wav;four;2",
         "a.wav|one, two, three|1\na.wav|four|2",
         '"a.wav"\t"one, two, three"\t"1"\na.wav\tfour\t2\t',

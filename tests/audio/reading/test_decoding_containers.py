@@ -82,7 +82,7 @@ def test_half_of_a_file_is_cut_short(kind):
         samples(encoded(kind)[: len(encoded(kind)) // 2])
 
 
-@pytest.mark.parametrize("kind", ["tta", "mp2", "avi"])
+@pytest.mark.parametrize("kind", ["wv", "tta", "ac3", "mp2", "avi"])
 def test_a_tag_at_the_end_does_not_matter(kind):
     assert torch.equal(samples(encoded(kind) + TAG), samples(encoded(kind)))
 
