@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from padcollate.huggingface.model_facts import ModelFacts, Task
+from padcollate.huggingface.model_facts import ModelFacts, Task, require_transformers
 from padcollate.huggingface.model_inputs import check_keeps_documents_apart
 
 LabelChoice = Literal["causal", "assistant_masks", "completion_mask", "mlm"]
@@ -79,6 +79,8 @@ class Setup:
                 "The tokenizer has no pad token. Set tokenizer.pad_token = tokenizer.eos_token: "
                 "padding is identified by length, so real end tokens keep their labels."
             )
+        if self.side == "left":
+            require_transformers("Left padding")
         if self.side == "left" and not self.model.is_known:
             raise ValueError(
                 "The tokenizer pads on the left, which changes the results of many models. "

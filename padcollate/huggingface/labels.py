@@ -11,7 +11,13 @@ from padcollate.errors import CollateError, ShapeMismatchError
 from padcollate.fields.column import Column, shape_of
 from padcollate.huggingface import sample_fields
 from padcollate.huggingface.collate_setup import Setup
-from padcollate.huggingface.model_facts import IGNORED, TOKEN_TASKS, ModelFacts, Task
+from padcollate.huggingface.model_facts import (
+    IGNORED,
+    TOKEN_TASKS,
+    ModelFacts,
+    Task,
+    require_transformers,
+)
 from padcollate.huggingface.model_inputs import MASKS, UNSHIFTED, ModelInputs
 from padcollate.huggingface.sample_fields import IDS, Fields, label_dtype, without_batch_axis
 from padcollate.huggingface.token_fields import Tokens
@@ -64,6 +70,8 @@ def _unsuited(fields: Fields, setup: Setup) -> str | None:
         return "does not change 'shift_labels', on which the model trains. Leave one of them out."
     if "labels" in fields and not any(fields["labels"].shapes()):
         return "would replace the one label for each sample that is there. Leave one of them out."
+    if "pixel_values" in fields:
+        require_transformers(f"labels={setup.labels!r} with images")
     if "pixel_values" in fields and not setup.placeholders and setup.processor is None:
         return "must know which tokens stand for images. Pass the processor, not its tokenizer."
     return _unsuited_mask(fields, setup.labels)

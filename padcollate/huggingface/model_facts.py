@@ -113,9 +113,9 @@ class ModelFacts:
         return pad
 
 
-def check_transformers_version() -> None:
+def require_transformers(feature: str) -> None:
     if reason := _too_old(_OLDEST_TRANSFORMERS):
-        raise ValueError(f"padcollate cannot be used: {reason}. Run: pip install -U transformers")
+        raise ValueError(f"{feature} cannot be used: {reason}. Run: pip install -U transformers")
 
 
 def _too_old(oldest: tuple[int, int]) -> str | None:
@@ -134,7 +134,6 @@ def read_model(given: Any) -> ModelFacts:
     model: Any = next(filter(_is_pretrained, given.modules()), None)
     if model is None:
         return ModelFacts()
-    check_transformers_version()
     name = _stock_name(model)
     task = _task(model, name)
     is_decoder = _is_decoder(model, task)

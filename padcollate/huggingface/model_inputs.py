@@ -14,7 +14,7 @@ from torch import Tensor
 
 from padcollate.errors import CollateError
 from padcollate.fields.column import Column
-from padcollate.huggingface.model_facts import IGNORED, ModelFacts, Task
+from padcollate.huggingface.model_facts import IGNORED, ModelFacts, Task, require_transformers
 from padcollate.memory.allocate import allocate
 from padcollate.memory.views import numpy_view
 from padcollate.results.base import running_total
@@ -40,6 +40,7 @@ def check_keeps_documents_apart(model: ModelFacts, layout: str) -> None:
         raise CollateError(
             f"{layout} needs model=, a transformers model, to check that it keeps documents apart."
         )
+    require_transformers(layout)
     if not model.leak:
         return
     advice = "Pad the samples instead."
@@ -193,6 +194,7 @@ class ModelInputs:
                 advice += " Or pass model=, a transformers model."
             reason = f"it is padded on the left, which may change the results of {name}"
             raise self.error("input_ids", reason, advice)
+        require_transformers("Left padding")
         real = fields["attention_mask"] != 0
         counts = real.cumsum(-1)
         if self.model.needs_positions and "position_ids" not in fields:

@@ -112,6 +112,19 @@ class Feed:
         rows = [len(batch.get("input_ids", ())) for batch in (one, two)]
         return 0 < rows[0] == rows[1]
 
+    def evaluation_limit(self) -> tuple[NDArray[Any] | None, float]:
+        """The lengths, unless they can only be the training samples', and the budget for them."""
+        budget = self.batching.get("budget") or self.batching.get("capacity")
+        name = self.batching.get("lengths", "input_ids")
+        if not isinstance(budget, int | float) or not isinstance(name, str) or not self.first:
+            return None, 0
+        budget *= self.batching.get("rows", 1)
+        if name == "input_ids":
+            return self._collated_lengths(), budget
+        if name.partition(".")[0] not in self.first:
+            return None, 0
+        return measure_fields(self.dataset, [name], self._workers)[name], budget
+
     @functools.cached_property
     def first(self) -> Mapping[str, Any]:
         """The first sample, if it is a dict."""
@@ -210,7 +223,7 @@ def _cells(collate: Any, samples: list[Sample]) -> int:
     if not keys:
         raise ValueError(
             f"The collator gives {list(batch)!r:.200}, and none is input_ids to count for the "
-            'budget. Add "lengths" to batching: a field\'s name, or a function of a sample.'
+            'budget. Add "lengths" to batching: the name of a field, or a list.'
         )
     return len(keys) * max(int(batch[key].numel()) for key in keys)
 
@@ -295,6 +308,9 @@ def _apart(feed: Feed, place: Place, most: int) -> Steps:
         return []
     if not all(isinstance(column, str) for column in keys.values()):
         raise ValueError(f"Evaluation needs {min(keys)!r} too, so give it as a column's name.")
+    lengths, budget = feed.evaluation_limit()
+    if lengths is not None:
+        keys |= {"lengths": lengths, "budget": budget, "oversized": "alone"}
     loader = make_loader(feed.dataset, feed.collate, batch_size=most, **keys)
     ranks_of(loader).assign(*place, fills=True)
     planned = progress_of(loader).schedule.steps(0)
@@ -304,10 +320,15 @@ def _apart(feed: Feed, place: Place, most: int) -> Steps:
 def _in_order(feed: Feed, place: Place, most: int) -> Steps:
     """Runs of samples. Ranks have equal rows, as losses that gather need."""
     samples, ranks = len(feed.dataset), place.world_size
+    lengths, budget = feed.evaluation_limit()
     steps: Steps = []
     start = 0
     while start < samples:
         rows = max(1, min(most, (samples - start) // ranks))
+        while lengths is not None and rows > 1:
+            if rows * np.prod(lengths[start : start + rows * ranks].max(0)) <= budget:
+                break
+            rows -= 1
         starts = range(start, start + rows * ranks, rows)
         steps.append([range(first, min(first + rows, samples)) for first in starts])
         start += rows * ranks

@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset
 from padcollate._compat.datasets_private import node_count
 from padcollate.frameworks.private import private
 from padcollate.huggingface.labels import token_labels
-from padcollate.huggingface.model_facts import Task, check_transformers_version, read_model
+from padcollate.huggingface.model_facts import Task, read_model, require_transformers
 from padcollate.huggingface.trainer_batches import LIMITS, EvaluationLoader, Feed, is_from
 from padcollate.huggingface.trainer_losses import TrainingEpoch, evaluated
 from padcollate.huggingface.transformers_collate import TransformersCollate
@@ -79,8 +79,8 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
 
     **Evaluation**
 
-    Its batches are padded, keep the dataset's order, and have `per_device_eval_batch_size` samples
-    whatever the budget. Every sample counts once, and the loss is the mean over all samples or
+    Its batches are padded, keep the dataset's order, fit the budget, and have at most
+    `per_device_eval_batch_size` samples. Each counts once. The loss is the mean over all samples or
     label tokens. A preference pair gives two rows of outputs, the chosen first. On several ranks or
     workers, only `predict` keeps an iterable dataset's order, by reading it into memory. Under
     sentence-transformers, `distinct` and `groups` take the place of the order.
@@ -120,7 +120,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         self, *arguments: Any, batching: Mapping[str, Any] | None = None, **options: Any
     ) -> None:
         self._batching = _checked_batching(batching)
-        check_transformers_version()
+        require_transformers("TrainerMixin")
         super().__init__(*arguments, **options)
         for name in _OVERRIDDEN:
             private(sys.modules["transformers"].Trainer, name)

@@ -18,7 +18,7 @@ from padcollate.huggingface import sample_fields
 from padcollate.huggingface.audio_fields import AUDIO_FIELDS, take_audio
 from padcollate.huggingface.collate_setup import LabelChoice, Setup
 from padcollate.huggingface.images import IMAGE_FIELDS, PIXELS, check_images_arrived, take_images
-from padcollate.huggingface.model_facts import check_transformers_version, read_model
+from padcollate.huggingface.model_facts import read_model
 from padcollate.huggingface.model_inputs import MASKS, PACKED_LENGTHS, ModelInputs
 from padcollate.huggingface.ruled_fields import checked_rules, take_ruled
 from padcollate.huggingface.sample_fields import IDS, LABEL_NAMES, Fields, not_flattened
@@ -38,7 +38,8 @@ class TransformersCollate(OwnCollate):
     It returns a dict of plain tensors. A sample is a dict or `BatchEncoding` of lists, arrays or
     tensors. A field of shape `[1, T]` is treated as `[T]`, and multiple-choice samples become
     `[B, N, T]`. Under a `Trainer` without `TrainerMixin`, an iterable dataset needs
-    `accelerator_config={"dispatch_batches": False}`. It needs transformers 5.6 or later.
+    `accelerator_config={"dispatch_batches": False}`. Before transformers 5.6, it only pads
+    on the right, and makes no labels beside images.
 
     Args:
         tokenizer: A tokenizer, a processor or a feature extractor. It supplies the pad token id and
@@ -161,7 +162,6 @@ class TransformersCollate(OwnCollate):
                 f"The first argument must be a tokenizer or a processor, not a "
                 f"{type_name(tokenizer)}. Load one with AutoTokenizer.from_pretrained(name)."
             )
-        check_transformers_version()
         # `Trainer` saves this beside the model.
         self.tokenizer = tokenizer
         self._setup = Setup(

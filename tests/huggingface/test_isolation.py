@@ -151,7 +151,6 @@ def test_the_collators_own_mask_is_not_trusted(form):
         ("opt", "5.6.0", {"padding_free": True}),
         ("ministral3", "5.3.0", {"padding_free": True}),
         ("gpt2", "4.57.1", {"tokenizer": tiny_tokenizer("left")}),
-        ("gpt2", "5.5.0", {"model": None, "labels": "causal"}),
     ],
 )
 def test_a_transformers_that_may_be_wrong_is_refused(family, version, options, monkeypatch):
@@ -159,5 +158,4 @@ def test_a_transformers_that_may_be_wrong_is_refused(family, version, options, m
     monkeypatch.setattr(sys.modules["transformers"], "__version__", version)
     with pytest.raises(ValueError, match=rf"transformers 5\.\d+ or later, and this is {version}"):
         pc.TransformersCollate(**{"tokenizer": TOKENIZER, "model": model} | options)
-    if version == "5.6.0":
-        assert_isolated(model, pc.TransformersCollate(TOKENIZER, model=model), SAMPLES)
+    assert_isolated(model, pc.TransformersCollate(TOKENIZER, model=model), SAMPLES)

@@ -90,12 +90,16 @@ def predict(folder):
 
     parts = {"compute_metrics": compute_metrics}
     trainer = trainer_for("classes", folder, BUDGET, parts=parts)
-    table, model = trainer.eval_dataset, trainer.model
+    table, model, shapes = trainer.eval_dataset, trainer.model, []
     alone = torch.cat([model(torch.tensor([row])).logits for row in ROWS]).detach()
+    model.register_forward_pre_hook(
+        lambda _, __, batch: shapes.append(batch["input_ids"].numel()), with_kwargs=True
+    )
     for data in (table, table.to_iterable_dataset(2), list(table), table.select([0])):
         found = trainer.predict(data)
         np.testing.assert_allclose(found.predictions, alone[: len(found.predictions)], atol=1e-5)
         assert found.metrics["test_rows"] == len(list(data))
+    assert 60 < max(shapes) <= 90
     assert trainer.evaluate()["eval_first"] == table["labels"][:9]
     assert "test_loss" not in trainer.predict(table.remove_columns("labels")).metrics
 
@@ -258,9 +262,10 @@ def test_the_budget_counts_what_the_collator_makes(collate, streams, tmp_path):
     parts = {"data_collator": collate}
     parts["train_dataset"] = table.to_iterable_dataset() if streams else table
     trainer = trainer_for("causal", tmp_path, BUDGET, parts=parts, max_steps=1)
-    batches = [batch["input_ids"] for batch in trainer.get_train_dataloader()]
-    assert 60 < max(batch.numel() for batch in batches) <= 90
-    assert sorted(torch.cat([batch[:, 0] for batch in batches]).tolist()) == [*range(4, 41)]
+    for loader in (trainer.get_train_dataloader(), trainer.get_eval_dataloader()):
+        batches = [batch["input_ids"] for batch in loader]
+        assert 60 < max(batch.numel() for batch in batches) <= 90
+        assert sorted(torch.cat([batch[:, 0] for batch in batches]).tolist()) == [*range(4, 41)]
 
 
 def test_a_budget_counts_every_choice_and_lengths_may_be_a_field(tmp_path):
@@ -269,8 +274,8 @@ def test_a_budget_counts_every_choice_and_lengths_may_be_a_field(tmp_path):
     given = (model, arguments(tmp_path), pc.TransformersCollate(TOKENIZER))
     for lengths in ({}, {"lengths": "cost"}):
         trainer = Trainer(*given, datasets.Dataset.from_list(rows), batching=BUDGET | lengths)
-        assert 60 < max(b["input_ids"].numel() for b in trainer.get_train_dataloader()) <= 90
         for loader in (trainer.get_train_dataloader(), trainer.get_eval_dataloader(rows)):
+            assert 60 < max(batch["input_ids"].numel() for batch in loader) <= 90
             assert "cost" not in next(iter(loader))
     trainer = Trainer(*given, rows, batching=BUDGET | {"lengths": "cost"})
     assert len(trainer.predict([{"input_ids": row["input_ids"]} for row in rows]).predictions) == 37
