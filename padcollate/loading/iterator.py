@@ -279,6 +279,8 @@ class LoaderIterator(PassIterator):
 
     def _read(self) -> Batch:
         loader = self._loader
+        if self._meeting is not None:
+            self._meeting.forget_failure()
         # A peek in the middle of this pass takes persistent workers away from it.
         has_lost_workers = loader.persistent_workers and self._start != loader._reader.starts
         if self._batches is None or has_lost_workers:
@@ -294,6 +296,8 @@ class LoaderIterator(PassIterator):
             self._next += 1  # the batch is left behind
             if loader.timeout:
                 self._batches = None  # or it might still come, in the place of the next
+            if self._meeting is not None:
+                self._meeting.report_failure(error)
             if isinstance(error, StopIteration):  # it would silently end the epoch
                 raise RuntimeError("A dataset or collate function raised StopIteration.") from error
             raise

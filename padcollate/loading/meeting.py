@@ -5,6 +5,7 @@ would pair up with the model's if only some ranks came.
 """
 
 import json
+import os
 import time
 import uuid
 import warnings
@@ -44,6 +45,8 @@ def meeting_for(place: Place) -> "Meeting | None":
 class Meeting:
     """Joins one reader of each share. Where several processes read each, they meet in sets."""
 
+    _has_reported = False
+
     def __init__(self, place: Place, copies: int) -> None:
         self._store = torch_private.default_store()
         self._rank, self._size = place
@@ -51,9 +54,12 @@ class Meeting:
         if copies > 1 and place not in known:
             known[place] = self._store.add(f"padcollate/{self._size}/readers/{self._rank}", 1)
         self._prefix = f"padcollate/{self._size}/{known.get(place, 0) % copies}"
+        # A job that is restarted may have the same store.
+        self._failure = f"padcollate/failure/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
 
     def agree(self, facts: dict[str, Any], offer: Any = None, advice: str = _SAME_DATA) -> Any:
         """Wait for all ranks, and return rank 0's `offer`. All raise if their `facts` differ."""
+        self.forget_failure()
         own = {"facts": json.loads(json.dumps(facts)), "offer": offer, "reply": uuid.uuid4().hex}
         verdict = self._follow(own) if self._rank else self._lead(own)
         if verdict["difference"]:
@@ -61,6 +67,23 @@ class Meeting:
                 f"The ranks do not read the same batches: {verdict['difference']}. {advice}"
             )
         return verdict["offer"]
+
+    def report_failure(self, error: BaseException) -> None:
+        """Tell any rank that waits for this one, which may never come."""
+        text = f"Rank {dist.get_rank()} could not read a batch: {type(error).__name__}: {error}"
+        self._store.set(self._failure, text[:4000].encode(errors="replace").decode())
+        Meeting._has_reported = True
+
+    def forget_failure(self) -> None:
+        """Take the report back, if this process has caught its error and goes on."""
+        if Meeting._has_reported:
+            Meeting._has_reported = False
+            self._store.delete_key(self._failure)
+
+    def _reported_failure(self) -> str | None:
+        # Unlike `get`, this does not wait for a key that is missing.
+        text: bytes = self._store.compare_set(self._failure, "null", "null")
+        return None if text == b"null" else text.decode()
 
     def _lead(self, own: dict[str, Any]) -> dict[str, Any]:
         keys = [f"{self._prefix}/{rank}" for rank in range(1, self._size)]
@@ -96,6 +119,8 @@ class Meeting:
         start, has_warned = time.monotonic(), False
         while not is_done():
             waited = time.monotonic() - start
+            if failure := self._reported_failure():
+                raise RuntimeError(failure)
             if waited > self._store.timeout.total_seconds():
                 raise RuntimeError(f"The process group's timeout has passed. {reason}")
             if waited > PATIENCE and not has_warned:

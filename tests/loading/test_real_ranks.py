@@ -12,6 +12,7 @@ from torch.utils.data import Subset
 import padcollate as pc
 from padcollate.loading import meeting
 from tests.loading.test_draws import Noise, with_noise
+from tests.loading.test_loader import Faulty
 from tests.processes import on_ranks
 
 LENGTHS = [1 + index * 37 % 23 for index in range(100)]
@@ -169,3 +170,18 @@ def test_restore_order_gives_every_rank_all_outputs_or_the_same_error():
         assert "On rank 1: There are 3 outputs for 2 samples" in count
         assert "On rank 1: restore_order takes a list" in kind
         assert "[(1,), (2,)]" in shape
+
+
+def failing(rank):
+    loader = pc.make_loader(Faulty(ValueError("no such file")), list, batch_size=2)
+    message = error_of(lambda: list(loader))
+    dist.barrier()
+    next(iter(new()))
+    dist.barrier()
+    return message, list(new())
+
+
+def test_an_error_on_one_rank_reaches_those_that_wait_for_it():
+    (waited, first), (own, second) = on_ranks(2, failing)
+    assert waited == f"Rank 1 could not read a batch: ValueError: {own}"
+    assert samples(first, second) == list(range(100))
