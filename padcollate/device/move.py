@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from padcollate.structure.containers import PerSample, container_of, is_tensordict
 from padcollate.structure.kinds import CONTAINERS, Kind, inherits, kind_of_type
+from padcollate.structure.rates import carry_rate
 
 _ATOMS = frozenset([str, bytes, int, float, complex, bool, type(None)])
 _ABSENT = object()
@@ -40,7 +41,11 @@ class Mover:
             return value
         if id(value) not in self._moved:
             self._moved[id(value)] = value, value  # in case it holds itself
-            found = self._move_tensor(value) if isinstance(value, Tensor) else self._contents(value)
+            if isinstance(value, Tensor):
+                found = self._move_tensor(value)
+                carry_rate(value, found)
+            else:
+                found = self._contents(value)
             self._moved[id(value)] = value, found
         return self._moved[id(value)][1]
 

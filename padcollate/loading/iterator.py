@@ -22,6 +22,7 @@ from padcollate.loading.meeting import meeting_for
 from padcollate.loading.progress import Progress
 from padcollate.sampling.ranks import process_group
 from padcollate.structure.kinds import Batch
+from padcollate.structure.rates import note_batch_rate
 
 # The options of `DataLoader` that say how batches are read, and not which.
 _CHOOSING = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last")
@@ -155,8 +156,10 @@ class PassIterator(Rewindable):
             self._begin()
             self._is_begun = True
         self._progress.reading = self._pass
-        batch = self._next_batch()
-        return accelerate.on_device(self._loader, batch)
+        batch = accelerate.on_device(self._loader, self._next_batch())
+        if self._loader._rate is not None:
+            note_batch_rate(batch, self._loader._rate)
+        return batch
 
     def __del__(self) -> None:
         if self._is_open:

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 from padcollate._util.loader_wrapper import Rewindable
 from padcollate.frameworks.accelerate import Preparable
 from padcollate.frameworks.lightning import LoaderSampler
+from padcollate.loading.corpus_rates import batch_rate
 from padcollate.loading.gathering import restored_on_ranks
 from padcollate.loading.iterator import LoaderIterator, Reader
 from padcollate.loading.progress import BaseSeed, Progress
@@ -77,10 +78,12 @@ class Loader(Preparable, Rewindable, DataLoader[Batch]):
     """
 
     batch_sampler: EpochSampler
+    _rate: int | None = None
 
     def __init__(self, dataset: Any, *, batch_sampler: EpochSampler, **options: Any) -> None:
         super().__init__(dataset, batch_sampler=batch_sampler, **options)
         self._reader = Reader()
+        self._rate = batch_rate(self)
         schedule = batch_sampler.epochs.schedule
         # To predict, Lightning builds a second loader around the same sampler.
         if not isinstance(batch_sampler.epochs, Progress):

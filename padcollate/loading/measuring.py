@@ -137,7 +137,7 @@ def _unwrapped(dataset: Any, rows: Indices, places: Indices) -> Iterator[_Part]:
     yield _Part(dataset, rows, places)
 
 
-def _is_corpus(source: Any) -> bool:
+def is_corpus(source: Any) -> bool:
     # By its class, since a wrapper that forwards attributes to a corpus may change the items.
     return issubclass(type(source), Corpus)
 
@@ -148,7 +148,7 @@ def check_corpora(dataset: Any) -> None:
     while isinstance(inner, Subset):
         inner = inner.dataset
     if isinstance(inner, ConcatDataset):
-        corpora = [part for part in _parts(dataset) if _is_corpus(part.source)]
+        corpora = [part for part in _parts(dataset) if is_corpus(part.source)]
         check_one_rate([part.source.listed_item(part.rows[0])["sample_rate"] for part in corpora])
 
 
@@ -210,7 +210,7 @@ def _may_round(source: Any, shapes: Shapes) -> bool:
 def _part_shapes(part: _Part, name: Hashable) -> Shapes | None:
     source = part.source
     shapes = None
-    if _is_corpus(source) and source.is_as_listed():
+    if is_corpus(source) and source.is_as_listed():
         return _corpus_shapes(part, name)
     if has_stock_rows(source, Columnar):
         shapes = source._array_shapes(name)
@@ -223,7 +223,7 @@ def _part_shapes(part: _Part, name: Hashable) -> Shapes | None:
 
 def _known_keys(part: _Part, name: Hashable) -> list[Any] | None:
     source, rows = part.source, part.rows.tolist()
-    if _is_corpus(source) and source.is_as_listed():
+    if is_corpus(source) and source.is_as_listed():
         return [key_in(source.listed_item(row), name) for row in rows]
     if not _is_table(source) or name not in source.column_names:
         return None

@@ -10,6 +10,7 @@ import torch
 from padcollate._compat.torch_private import register_named_tuple, run_while_compiling
 from padcollate._util.checks import check_choice
 from padcollate.errors import DtypeMismatchError
+from padcollate.structure.rates import carry_rate
 
 FORMAT_VERSION = 1
 # CUDA may wait before a larger copy from memory that is not pinned.
@@ -89,8 +90,9 @@ class Result:
 
         Every tensor is moved, but only the data is cast: lengths and ids keep their dtype.
         """
-        data, *others = tuple(self)
-        data = data.to(*args, **kwargs)
+        original, *others = tuple(self)
+        data = original.to(*args, **kwargs)
+        carry_rate(original, data)
         how = move_options(args, kwargs)
         return type(self)(data, *[part.to(data.device, **how) for part in others])  # type: ignore[call-arg]
 

@@ -20,7 +20,6 @@ from padcollate.audio.corpora.options import ManifestOptions, Root, Segment, Typ
 from padcollate.audio.corpora.sources import list_clips
 from padcollate.audio.corpora.views import Crop, Views, chosen_indices
 from padcollate.audio.features.waveform import expected_rate
-from padcollate.audio.rates import clip_being_read, note_rate, note_rates
 from padcollate.audio.reading.byte_source import FilePath
 from padcollate.audio.reading.damage import Unreadable
 from padcollate.audio.reading.limits import AudioLimits, check_limits
@@ -28,6 +27,7 @@ from padcollate.audio.reading.segments import Samples, Window
 from padcollate.errors import AudioError, Explanation
 from padcollate.fields import dtypes
 from padcollate.loading.measuring import check_one_rate
+from padcollate.structure.rates import clip_being_read, note_rate, note_rates
 
 # A crop of more seconds than this that crops nothing was given in another unit.
 _LONGEST_CROP = 600

@@ -33,8 +33,13 @@ from padcollate.audio.features.transform import (
     is_batchable,
     length_limit,
 )
-from padcollate.audio.features.waveform import as_waveform, as_waveforms, expected_rate, require
-from padcollate.audio.rates import LOST_RATE, pass_rate_on, rate_of
+from padcollate.audio.features.waveform import (
+    as_waveform,
+    as_waveforms,
+    check_rate,
+    expected_rate,
+    require,
+)
 from padcollate.collate import Bucket, Pad, Rule
 from padcollate.collate.registry import register
 from padcollate.collate.rules.base import Rounding, rounds_sizes
@@ -44,6 +49,7 @@ from padcollate.fields.field import Field
 from padcollate.results import PaddedBatch
 from padcollate.results.base import Result
 from padcollate.structure.kinds import RATE_KEYS, Sample
+from padcollate.structure.rates import LOST_RATE, pass_rate_on, rate_of
 
 _KINDS: dict[str, type[FrameTransform]] = {
     kind.__name__: kind
@@ -62,8 +68,8 @@ class PadFeatures(Rule):
     >>> batch.data.shape, batch.lengths
     (torch.Size([2, 40, 101]), tensor([101,  51]))
 
-    It can also be called on a `PaddedBatch` or `RaggedBatch` of waveforms, on any device. A batch
-    does not know its rate, so give `AudioFiles` the transform's `sample_rate`.
+    It can also be called on a `PaddedBatch` or `RaggedBatch` of waveforms, on any device. Its rate
+    is checked if `make_loader` made it from a corpus, with padcollate's rules.
 
     With `top_db`, `MFCC` and `WhisperLogMel`, silence is each clip's own floor. The transform's
     rate is checked against the one at which `AudioFiles` or `load` read the clip, or else against
@@ -138,6 +144,7 @@ class PadFeatures(Rule):
         if not isinstance(samples, Result):
             return super().__call__(samples)
         waveforms, lengths = as_waveforms(samples)
+        check_rate(self.transform, samples[0])
         transform, limit = self.transform, self._limit
         if is_batchable(transform) and self.dim in (-1, waveforms.ndim - 1):
             transform._check_scale(waveforms)

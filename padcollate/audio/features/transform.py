@@ -20,8 +20,13 @@ from padcollate._util.checks import check_int
 from padcollate._util.formatting import literal
 from padcollate.audio.features import kernels
 from padcollate.audio.features.framing import Framing
-from padcollate.audio.features.waveform import as_waveform, as_waveforms, expected_rate, require
-from padcollate.audio.rates import LOST_RATE, rate_of
+from padcollate.audio.features.waveform import (
+    as_waveform,
+    as_waveforms,
+    check_rate,
+    expected_rate,
+    require,
+)
 from padcollate.errors import AudioError
 from padcollate.memory.allocate import allocate
 from padcollate.memory.views import numpy_view
@@ -98,12 +103,13 @@ class FrameTransform(torch.nn.Module):
         """The `[..., bins, frames]` features of a clip, or a `PaddedBatch` of a batch's."""
         framing = self._framing
         if isinstance(waveform, Result):
+            check_rate(self, waveform[0])
             waveforms, lengths = as_waveforms(waveform)
             self._check_scale(waveforms)
             width = framing.fixed_width or framing.counts(waveforms.shape[-1])
             return batch_features(self, waveforms, lengths, FeatureLayout(width))
         clip = as_waveform(waveform)
-        self._check_rate(waveform)
+        check_rate(self, waveform)
         self._check_scale(clip)
         samples = clip.shape[-1]
         if framing.max_samples and samples > framing.max_samples:
@@ -115,16 +121,6 @@ class FrameTransform(torch.nn.Module):
     def extra_repr(self) -> str:
         """The options, as code."""
         return ", ".join(f"{key}={literal(value)}" for key, value in self._shown.items())
-
-    def _check_rate(self, waveform: Any) -> None:
-        if torch.compiler.is_compiling() or (wanted := expected_rate(self)) is None:
-            return
-        if (rate := rate_of(waveform, wanted)) not in (None, wanted):
-            raise AudioError(
-                f"The audio was read at {rate} Hz, and {type(self).__name__} is for {wanted} Hz. "
-                f"Read it with sample_rate={wanted}, or build the transform for its rate. "
-                + LOST_RATE
-            )
 
     def _check_scale(self, waveform: Tensor) -> None:
         """Raise if a model needs these features at one scale, and the floats are not at it."""

@@ -11,6 +11,7 @@ from padcollate.errors import AudioError
 from padcollate.fields import dtypes
 from padcollate.results import PaddedBatch, RaggedBatch
 from padcollate.results.base import Result, copied_to
+from padcollate.structure.rates import LOST_RATE, rate_of
 
 _MOST_CHANNELS = 8
 
@@ -49,6 +50,17 @@ def as_waveforms(batch: Result) -> tuple[Tensor, Tensor]:
         places = (torch.arange(width, device=data.device) - lengths[:, None]) % width
         data = data.gather(-1, places.view(-1, *[1] * (data.ndim - 2), width).expand_as(data))
     return data, lengths
+
+
+def check_rate(transform: Any, waveform: Any) -> None:
+    """Raise if the clip, or batch of clips, is known to be at another rate than the transform's."""
+    if torch.compiler.is_compiling() or (wanted := expected_rate(transform)) is None:
+        return
+    if (rate := rate_of(waveform, wanted)) not in (None, wanted):
+        raise AudioError(
+            f"The audio was read at {rate} Hz, and {type(transform).__name__} is for {wanted} Hz. "
+            f"Read it with sample_rate={wanted}, or build the transform for its rate. {LOST_RATE}"
+        )
 
 
 def checked_lengths(lengths: Tensor, data: Tensor, unit: str) -> Tensor:

@@ -8,13 +8,13 @@ import soxr
 import torch
 
 from padcollate._util.checks import check_int, check_positive, checking_dataset
-from padcollate.audio.rates import note_rate
 from padcollate.audio.reading import ffmpeg, formats, libsndfile
 from padcollate.audio.reading.byte_source import ByteSource, FilePath, describe, opened
 from padcollate.audio.reading.damage import Unreadable
 from padcollate.audio.reading.limits import DEFAULT_LIMITS, AudioLimits, check_limits
 from padcollate.audio.reading.segments import Info, Request, Samples, resampled_length
 from padcollate.errors import AudioError
+from padcollate.structure.rates import note_rate
 
 _MEASURE = Request(DEFAULT_LIMITS, only_measures=True)
 

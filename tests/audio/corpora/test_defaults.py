@@ -11,7 +11,8 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 
 import padcollate as pc
-from padcollate.audio import AudioError, AudioFiles, LogMel, PadFeatures, WhisperLogMel, load, rates
+from padcollate.audio import AudioError, AudioFiles, LogMel, PadFeatures, WhisperLogMel, load
+from padcollate.structure import rates
 from tests.audio.encoders import babble, by_ffmpeg, by_libsndfile
 from tests.audio.recordings import assert_audio, offers, record
 
@@ -45,6 +46,45 @@ def test_features_never_run_at_another_rate_whatever_a_map_returns(function):
     loader = pc.make_loader(AudioFiles(["a.wav"], mono=True).map(function), WHISPER, batch_size=1)
     with pytest.raises(AudioError, match=r"(?s)16000 Hz.*44100 Hz|44100 Hz.*16000 Hz"):
         list(loader)
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.fork)])
+@pytest.mark.parametrize("rule", [pc.Pad(multiple_of=64), pc.Ragged(), pc.Stack()], ids=repr)
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_a_batch_of_waveforms_keeps_its_rate_for_features_that_come_later(rule, workers, is_mapped):
+    for name in "ab":
+        record(f"{name}.wav", 8000)
+    clips = AudioFiles(["a.wav", "b.wav"], mono=True, dtype=torch.int16).crop(0.5)
+    if is_mapped:
+        clips = Subset(
+            clips.map(lambda clip: {"audio": clip["audio"] // 2}) + clips.select([]), [1]
+        )
+    loader = pc.make_loader(clips, {"audio": rule}, batch_size=2, num_workers=workers)
+    (batch,), (moved,) = loader, pc.prefetch(loader, "meta")
+    found = [batch["audio"], moved["audio"]]
+    if not isinstance(rule, pc.Stack):
+        found.append(batch["audio"].to("meta"))
+        with pytest.raises(AudioError, match="read at 8000 Hz"):
+            WHISPER(batch["audio"])
+    for waveforms in found:
+        with pytest.raises(AudioError, match="read at 8000 Hz, and LogMel is for 16000"):
+            LogMel(16_000, n_mels=9)(waveforms)
+    assert LogMel(8000, n_mels=9)(batch["audio"]).data.shape[1] == 9
+
+
+def test_a_batch_that_was_resampled_on_its_way_is_not_refused():
+    def doubled(audio):
+        return audio.repeat_interleave(2)
+
+    record("a.wav", 8000)
+    clips = AudioFiles(["a.wav"], mono=True)
+    for dataset, collate in [
+        (AudioFiles(["a.wav"], mono=True, transform=doubled), pc.Pad(multiple_of=999)),
+        (clips.map(lambda clip: {"audio": doubled(clip["audio"])}), pc.Pad(multiple_of=999)),
+        (clips, {"audio": PadFeatures(doubled)}),
+    ]:
+        (batch,) = pc.make_loader(dataset, collate, batch_size=1)
+        assert LogMel(16_000, n_mels=9)(batch["audio"]).lengths.tolist() == [81]
 
 
 def test_a_function_around_a_transform_is_checked_too():

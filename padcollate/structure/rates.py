@@ -49,6 +49,26 @@ def pass_rate_on(waveform: Any, copy: torch.Tensor, stated: Any) -> None:
         note_rate(copy, stated, copy.shape[-1])
 
 
+def carry_rate(waveforms: torch.Tensor, moved: torch.Tensor) -> None:
+    """Give a moved or cast tensor the rate of the original."""
+    if not torch.compiler.is_compiling() and (entry := _read_at.get(id(waveforms))):
+        note_rate(moved, *entry[0])
+
+
+def rates_as_read(samples: list[Any]) -> set[int]:
+    """The rates of the arrays that have the length they were read with, and so no other rate."""
+    arrays = [value for _, value in leaves(samples[0]) if isinstance(value, _ARRAYS) and value.ndim]
+    notes = [(array, _note_on(array)) for array in arrays]
+    return {note[0] for array, note in notes if note and note[1] == array.shape[-1]}
+
+
+def note_batch_rate(batch: Any, rate: int) -> None:
+    """Note it for every tensor that may hold a batch of waveforms."""
+    for _, value in leaves(batch):
+        if isinstance(value, torch.Tensor) and value.ndim:
+            note_rate(value, rate, value.shape[-1])
+
+
 def rate_of(waveform: Any, wanted: int) -> int | None:
     """The rate at which it was read, if that is known. `wanted` if it was resampled to that."""
     if not isinstance(waveform, _ARRAYS) or not waveform.ndim:
