@@ -83,8 +83,8 @@ def make_loader(
         batch_size, budget: The most samples in a batch, and the most that count x longest may be.
         lengths: As in `BucketBatchSampler`. A field's name, alone or as a value in a dict, stands
             for what `measure_lengths` gives, with the loader's workers. A dataset that must be read
-            is read once for all the fields. A tuple of numbers is taken as the lengths themselves,
-            and not as a field's path.
+            is read once for all the fields. Under a budget or capacity, lengths that change when a
+            sample is read again are an error. A tuple of numbers is the lengths, and not a path.
         capacity, rows: Pack each batch into `rows` rows, one by default, of this many tokens.
         shuffle, seed: Whether the order is random, and which order that is. By default only a
             stream's is. For any iterable dataset, `shuffle=False` says that it is for evaluation.
@@ -187,7 +187,8 @@ def _batch_sampler(
     if "lengths" not in options:
         return BucketBatchSampler(np.ones(len(dataset), np.int64), **options)
     # As arrays, since an iterator can be read only once.
-    fields = as_fields(_measured(dataset, options.pop("lengths"), workers))
+    is_limit = "budget" in options or "capacity" in options
+    fields = as_fields(_measured(dataset, options.pop("lengths"), workers, is_limit))
     arrays = {name: np.stack(axes, 1) if axes[1:] else axes[0] for name, axes in fields.items()}
     check_count("lengths", next(iter(arrays.values())), len(dataset))
     lengths: Any = arrays.get(None, arrays)
@@ -203,13 +204,13 @@ def as_collate(collate: CollateSpec) -> Callable[[list[Sample]], Batch]:
     return Collate(collate)
 
 
-def _measured(dataset: Any, lengths: Any, workers: Mapping[str, Any]) -> Any:
+def _measured(dataset: Any, lengths: Any, workers: Mapping[str, Any], is_limit: bool) -> Any:
     given = dict(lengths) if isinstance(lengths, Mapping) else {None: lengths}
     names = {key: name for key, name in given.items() if _is_field_name(name, len(dataset))}
     # A dict by index, whose values are numbers, is no list of fields.
     if not names or not all(key is None or isinstance(key, str) for key in given):
         return lengths
-    found = measure_fields(dataset, list(names.values()), workers)
+    found = measure_fields(dataset, list(names.values()), workers, is_limit=is_limit)
     given |= {key: found[name] for key, name in names.items()}
     return given if isinstance(lengths, Mapping) else given[None]
 

@@ -1,5 +1,6 @@
 """`measure_lengths`: one field's length in every sample, with no sample read if that can be."""
 
+import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -25,6 +26,9 @@ from padcollate.loading.sample_shapes import (
 )
 from padcollate.sampling.lengths import Indices
 from padcollate.structure.kinds import inherits, type_name
+
+# How many samples show whether a dataset changes their lengths at random.
+_READ_AGAIN = 32
 
 
 @runtime_checkable
@@ -74,9 +78,12 @@ def measure_lengths(dataset: Any, field: Hashable, *, num_workers: int = 0) -> N
 
 
 def measure_fields(
-    dataset: Any, names: Sequence[Hashable], workers: Mapping[str, Any]
+    dataset: Any, names: Sequence[Hashable], workers: Mapping[str, Any], *, is_limit: bool = False
 ) -> dict[Hashable, NDArray[Any]]:
-    """As `measure_lengths`, in at most one pass for all the fields."""
+    """As `measure_lengths`, in at most one pass for all the fields.
+
+    With `is_limit`, a budget depends on the lengths, so some samples are read again to check them.
+    """
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         raise TypeError(
             f"Lengths are measured on a dataset with __getitem__ and __len__, not on a "
@@ -87,9 +94,24 @@ def measure_fields(
     parts = _parts(dataset)
     shapes: dict[Hashable, Any] = {name: _known_shapes(dataset, parts, name) for name in names}
     if unknown := [name for name in shapes if shapes[name] is None]:
-        for name, found in _read(dataset, parts, unknown, workers, shape_in).items():
-            shapes[name] = as_shapes(found, range(len(dataset)), name)
+        every = range(len(dataset))
+        read = _read(dataset, parts, every, unknown, workers, shape_in)
+        shapes |= {name: as_shapes(found, every, name) for name, found in read.items()}
+        if is_limit:
+            some = every[:: math.ceil(len(every) / _READ_AGAIN)]
+            _check_repeats(read, some, _read(dataset, parts, some, unknown, workers, shape_in))
     return {name: _lengths(found) for name, found in shapes.items()}
+
+
+def _check_repeats(first: Mapping[Any, Any], indices: range, again: Mapping[Any, Any]) -> None:
+    for name in first:
+        for index, shape in zip(indices, again[name]):
+            if shape != first[name][index]:
+                raise ValueError(
+                    f"{name!r} of sample {index} had shape {first[name][index]}, and {shape} when "
+                    "it was read again, so batches would exceed their limit. Pass "
+                    "lengths=[the most that each sample can be]."
+                )
 
 
 def read_keys(dataset: Any, name: Hashable, workers: Mapping[str, Any]) -> Sequence[Any]:
@@ -98,7 +120,7 @@ def read_keys(dataset: Any, name: Hashable, workers: Mapping[str, Any]) -> Seque
     keys: Any = [None] * len(dataset)
     for part in parts:
         if (known := _known_keys(part, name)) is None:
-            keys = _read(dataset, parts, [name], workers, key_in)[name]
+            keys = _read(dataset, parts, range(len(dataset)), [name], workers, key_in)[name]
             break
         for place, key in zip(part.places.tolist(), known):
             keys[place] = key
@@ -162,7 +184,12 @@ def check_one_rate(rates: Iterable[int]) -> None:
 
 
 def _read(
-    dataset: Any, parts: list[_Part], names: list[Hashable], workers: Mapping[str, Any], read: Any
+    dataset: Any,
+    parts: list[_Part],
+    indices: range,
+    names: list[Hashable],
+    workers: Mapping[str, Any],
+    read: Any,
 ) -> dict[Hashable, Sequence[Any]]:
     """From the outermost dataset, which a `worker_init_fn` expects, unless it is one table."""
     source, rows, _ = parts[0]
@@ -173,7 +200,7 @@ def _read(
         columns = dict.fromkeys(column_for(source, name)[0] for name in names)
         dataset = Subset(source.select_columns(list(columns)), rows.tolist())
         workers = {**workers, "worker_init_fn": None}
-    return read_fields(dataset, names, workers, read)
+    return read_fields(dataset, indices, names, workers, read)
 
 
 def _is_table(source: Any) -> bool:

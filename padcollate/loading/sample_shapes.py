@@ -36,23 +36,24 @@ class _Fault(str):
 
 def read_fields(
     dataset: Any,
+    indices: Sequence[int],
     names: Sequence[Hashable],
     workers: Mapping[str, Any],
     read: Callable[[Sample, Hashable], Any],
 ) -> dict[Hashable, Sequence[Any]]:
-    """For each field, what `read` gives for every sample. `workers` are DataLoader's options."""
+    """For each field, what `read` gives for these samples. `workers` are DataLoader's options."""
     measure = functools.partial(_read_each, names, read)
     found: Iterable[list[Any]]
     if workers.get("num_workers"):
-        size = max(1, min(_CHUNK, len(dataset) // (4 * workers["num_workers"])))
+        size = max(1, min(_CHUNK, len(indices) // (4 * workers["num_workers"])))
         if not reads_in_order(dataset):
             size = 1
         # With a generator of its own, the loader draws nothing from torch's.
-        options = {"generator": torch.Generator(), **workers}
+        options = {"sampler": indices, "generator": torch.Generator(), **workers}
         found = chain.from_iterable(DataLoader(dataset, size, collate_fn=measure, **options))
     else:
-        found = (measure([dataset[index]])[0] for index in range(len(dataset)))
-    return dict(zip(names, zip(*track(found, f"Measuring {listed(names)}", len(dataset)))))
+        found = (measure([dataset[index]])[0] for index in indices)
+    return dict(zip(names, zip(*track(found, f"Measuring {listed(names)}", len(indices)))))
 
 
 def _read_each(

@@ -285,3 +285,21 @@ def test_audio_is_read_after_a_transform_and_its_columns_are_not(corpus, monkeyp
 def test_real_files_of_every_format_have_the_lengths_that_are_decoded(data):
     clips = AudioFiles(data / "odd-audio", sample_rate=16_000, mono=True, unreadable="skip")
     assert measured(clips, "audio") == [len(clip["audio"]) for clip in clips]
+
+
+class RandomCrops:
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, index):
+        return {"ids": [1] * (10 if index < 100 else int(torch.randint(5, 50, ())))}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("limit", ["budget", "capacity"])
+def test_lengths_that_change_at_random_cannot_keep_a_limit(limit, workers):
+    with pytest.raises(ValueError, match=r"(?s)sample 1\d\d had shape.*the most that each"):
+        pc.make_loader(RandomCrops(), lengths="ids", num_workers=workers, **{limit: 100})
+    assert len(pc.make_loader(RandomCrops(), lengths="ids", batch_size=8)) == 25
+    loader = pc.make_loader(RandomCrops(), lengths=[49] * 200, **{limit: 100})
+    assert max(batch["ids"].data.numel() for batch in loader) <= 100
