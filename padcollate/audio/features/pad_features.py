@@ -144,7 +144,7 @@ class PadFeatures(Rule):
         if not isinstance(samples, Result):
             return super().__call__(samples)
         waveforms, lengths = as_waveforms(samples)
-        check_rate(self.transform, samples[0])
+        check_rate(self.transform, samples)
         transform, limit = self.transform, self._limit
         if is_batchable(transform) and self.dim in (-1, waveforms.ndim - 1):
             transform._check_scale(waveforms)

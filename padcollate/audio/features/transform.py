@@ -103,7 +103,7 @@ class FrameTransform(torch.nn.Module):
         """The `[..., bins, frames]` features of a clip, or a `PaddedBatch` of a batch's."""
         framing = self._framing
         if isinstance(waveform, Result):
-            check_rate(self, waveform[0])
+            check_rate(self, waveform)
             waveforms, lengths = as_waveforms(waveform)
             self._check_scale(waveforms)
             width = framing.fixed_width or framing.counts(waveforms.shape[-1])

@@ -56,6 +56,8 @@ def check_rate(transform: Any, waveform: Any) -> None:
     """Raise if the clip, or batch of clips, is known to be at another rate than the transform's."""
     if torch.compiler.is_compiling() or (wanted := expected_rate(transform)) is None:
         return
+    if isinstance(waveform, PaddedBatch | RaggedBatch):
+        waveform, _ = waveform
     if (rate := rate_of(waveform, wanted)) not in (None, wanted):
         raise AudioError(
             f"The audio was read at {rate} Hz, and {type(transform).__name__} is for {wanted} Hz. "
