@@ -112,7 +112,7 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
     collate = pc.TransformersCollate(tokenizer, model=model, padding_free=True)
     loader = pc.make_loader(stream, collate, num_workers=options.workers)
     # With these weights every label counts the same, whichever rank has it.
-    steps = pc.accumulate(pc.prefetch(loader, device), count=collate.count_labels)
+    steps = pc.accumulate(pc.prefetch(loader, device))
 
     def save() -> None:
         folder = options.out / f"step-{step:09}"

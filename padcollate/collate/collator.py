@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from padcollate._util.checks import check_choice, check_int
@@ -53,6 +53,10 @@ class OwnCollate(ABC):
     def _sample_roundings(self, sample: Sample) -> list[Rounding]:
         """How each padded axis of this sample is rounded."""
 
+    def _token_counter(self) -> Callable[[Any], int] | None:
+        """What counts a batch's tokens, if the model's loss is known to be a mean over those."""
+        return None
+
 
 def is_own(collate: Any) -> bool:
     """Whether it is one of those classes itself. A user's subclass may do anything."""
@@ -62,6 +66,10 @@ def is_own(collate: Any) -> bool:
 def may_draw(collate: Any) -> bool:
     """False if a loader need not seed it, which takes as long as padding a small batch."""
     return not is_own(collate) or collate._may_draw()
+
+
+def token_counter(collate: Any) -> Callable[[Any], int] | None:
+    return collate._token_counter() if isinstance(collate, OwnCollate) else None
 
 
 def is_rounding(collate: Any) -> bool:

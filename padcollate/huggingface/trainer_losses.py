@@ -18,7 +18,7 @@ from padcollate.frameworks.private import private
 from padcollate.huggingface.labels import NO_LABELS, labelled_share
 from padcollate.huggingface.model_facts import IGNORED
 from padcollate.huggingface.trainer_batches import EvaluationLoader, is_from
-from padcollate.loading.accumulation import Step, accumulate
+from padcollate.loading.accumulation import OptimizerSteps, Step
 from padcollate.loading.loader import Loader
 from padcollate.structure.kinds import inherits
 
@@ -39,7 +39,7 @@ class TrainingEpoch:
         self._trainer = trainer
         self._loader = loader
         self._training_step = trainer.training_step
-        self._steps = iter(accumulate(loader, trainer.args.gradient_accumulation_steps))
+        self._steps = iter(OptimizerSteps(loader, trainer.args.gradient_accumulation_steps, None))
         self._weights: list[_Weight | None] = []
         # The trainer's count of steps when it took its latest batches, and the loader's place then.
         self._step_begun: int | None = None

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, get_args
 
 from padcollate._util.checks import check_choice, check_int
@@ -18,7 +18,7 @@ from padcollate.huggingface import sample_fields
 from padcollate.huggingface.audio_fields import AUDIO_FIELDS, take_audio
 from padcollate.huggingface.collate_setup import LabelChoice, Setup
 from padcollate.huggingface.images import IMAGE_FIELDS, PIXELS, check_images_arrived, take_images
-from padcollate.huggingface.model_facts import read_model
+from padcollate.huggingface.model_facts import Task, read_model
 from padcollate.huggingface.model_inputs import MASKS, PACKED_LENGTHS, ModelInputs
 from padcollate.huggingface.ruled_fields import checked_rules, take_ruled
 from padcollate.huggingface.sample_fields import IDS, LABEL_NAMES, Fields, not_flattened
@@ -257,6 +257,11 @@ class TransformersCollate(OwnCollate):
         if setup.padding_free:
             return {}
         return {key: v for key, v in options.items() if v}
+
+    def _token_counter(self) -> Callable[[Any], int] | None:
+        if self._setup.task in (Task.PER_SAMPLE, Task.UNKNOWN):
+            return None
+        return self.count_labels
 
     def _may_draw(self) -> bool:
         return self._masker is not None or bool(self._rules)

@@ -7,6 +7,7 @@ from typing import Any
 
 from padcollate._util.checks import check_int
 from padcollate._util.loader_wrapper import Rewindable, bookmark_of
+from padcollate.collate.collator import token_counter
 from padcollate.device.prefetcher import wrapped_loader
 from padcollate.loading.loader import Loader
 from padcollate.loading.streaming.loader import StreamLoader
@@ -44,7 +45,8 @@ def accumulate(
         count: Gives the whole number of things that a batch's loss is a mean over, such as its
             labels. Each step's gradient is then that of the mean over all of them, on all ranks and
             in all its batches. A batch that counts 0 has the weight 0. Every rank must read the
-            steps, since they exchange their counts.
+            steps, since they exchange their counts. If the loader's `TransformersCollate` is for a
+            model with a label for each token, the default is its `count_labels`.
 
     Raises:
         ValueError: On every rank, if a step counts 0 on all of them, or if they have different
@@ -52,10 +54,13 @@ def accumulate(
     """
     if count is not None and not callable(count):
         raise TypeError(f"count must be a function of a batch, not {count!r:.60}.")
+    count = count or token_counter(getattr(wrapped_loader(loader), "collate_fn", None))
     return OptimizerSteps(loader, check_int("batches", batches), count)
 
 
 class OptimizerSteps(Rewindable):
+    """What `accumulate` returns. With no `count`, it weighs by samples."""
+
     def __init__(self, loader: Any, batches: int, count: Count | None) -> None:
         self._loader = loader
         self._batches = batches

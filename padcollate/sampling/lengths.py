@@ -168,7 +168,7 @@ def set_aside(
             f"With length {lengths[worst]}, {name(worst)} does not fit {limit} ({len(indices):,} "
             'in all do not). Raise the limit, or pass oversized="skip" to leave such samples out '
             'or oversized="alone" to give each a batch of its own. The limit is in the unit of the '
-            "lengths."
+            "lengths, which for a waveform is samples."
         )
     return indices
 

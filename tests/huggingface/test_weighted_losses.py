@@ -39,6 +39,9 @@ def test_counted_labels_give_the_gradient_of_one_large_batch(job):
     samples = [{"input_ids": row} | ({"labels": labels(row)} if labels else {}) for row in ROWS]
     loader = pc.make_loader(samples, collate, lengths="input_ids", budget=60)
     (step,) = pc.accumulate(loader, len(loader), count=collate.count_labels)
+    loader.set_epoch(0)
+    (by_default,) = pc.accumulate(loader, len(loader))
+    assert [weight for _, weight in by_default] == pytest.approx([weight for _, weight in step])
     assert len(step) > 4
     for batch, weight in step:
         (model(**batch).loss * weight).backward()
