@@ -12,7 +12,9 @@ _NAMES = ("_distributed", "_epoch", "_ex_iterable")
 def node_count(table: Any) -> int:
     """The `world_size` that `split_dataset_by_node` was given, or 0 if it was never called."""
     _check(table)
-    return int(table._distributed.world_size) if table._distributed else 0
+    if table._distributed:
+        return int(table._distributed.world_size)
+    return 0
 
 
 def copied(table: Any) -> Any:

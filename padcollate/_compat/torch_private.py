@@ -43,7 +43,9 @@ def collate_function(value: Any) -> Callable[..., Any] | None:
 def registered_collate(value: Any) -> Callable[..., Any] | None:
     """That entry, if a user or another library put it there."""
     function = collate_function(value)
-    return None if function is None or is_torchs_own(function) else function
+    if function is None or is_torchs_own(function):
+        return None
+    return function
 
 
 def is_torchs_own(function: Callable[..., Any]) -> bool:

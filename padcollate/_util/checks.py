@@ -38,7 +38,9 @@ def check_positive(name: str, value: Any, *, or_zero: bool = False) -> float:
     if not is_number or not 0 <= value < math.inf or not (value or or_zero):
         bound = "zero or more" if or_zero else "above zero"
         raise ValueError(f"{name} must be a finite number {bound}, not {value!r}.")
-    return int(value) if value == int(value) else float(value)
+    if value == int(value):
+        return int(value)
+    return float(value)
 
 
 def check_number(name: str, value: Any) -> complex:

@@ -27,7 +27,9 @@ def listed(values: Iterable[Any], most: int = _LISTED) -> str:
     rest = iter(values)
     shown = ", ".join(shortened(repr(value), 60) for value in islice(rest, most))
     more = sum(1 for _ in rest)
-    return f"{shown} and {more:,} more" if more else shown
+    if more:
+        return f"{shown} and {more:,} more"
+    return shown
 
 
 def literal(value: Any) -> str:

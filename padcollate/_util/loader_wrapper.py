@@ -37,4 +37,6 @@ class Rewindable(ABC):
 
 
 def bookmark_of(loader: Any) -> Callable[[], None] | None:
-    return loader._bookmark() if isinstance(loader, Rewindable) else None
+    if isinstance(loader, Rewindable):
+        return loader._bookmark()
+    return None

@@ -104,7 +104,9 @@ def describe(sample: Sample, start: FieldPath = ()) -> Fields:
 def _kind_of(value: Any, *, root: bool) -> Kind:
     # Read as separate fields, tuples of token ids would differ in their keys.
     if type(value) is tuple and not root and set(map(type, value)) <= {int, float}:
-        return Kind.NUMERIC if value else Kind.EMPTY_LIST
+        if value:
+            return Kind.NUMERIC
+        return Kind.EMPTY_LIST
     return kinds.kind_of(value, root=root)
 
 
@@ -211,5 +213,6 @@ def _array_signature(
     name: str, dtype: Any, rank: int, device: Any = "cpu", **traits: Any
 ) -> Signature:
     dtype_name = dtype.name if isinstance(dtype, np.dtype) else dtypes.name(dtype)
-    name = name if rank else "number"
+    if not rank:
+        name = "number"
     return Signature(Kind.NUMERIC, name, dtype_name, rank, str(device), **traits)

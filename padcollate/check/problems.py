@@ -108,7 +108,9 @@ class Findings:
             if failure.kind == "exception":
                 return " ".join(record.messages[index].split())
             profile = self._profiles.get(failure.path)
-            return profile.shape_text(index) if profile else ""
+            if profile:
+                return profile.shape_text(index)
+            return ""
 
         return self._problem(failure.kind, failure.path, indices, failure.cause, detail, advice)
 
@@ -228,11 +230,15 @@ class Findings:
 
 def _subject_of(path: FieldPath) -> str:
     if ITEM not in path:
-        return path_label(path) if path else "the sample"
+        if path:
+            return path_label(path)
+        return "the sample"
     last = len(path) - 1 - path[::-1].index(ITEM)
     item = f"an item of {_subject_of(path[:last])}"
     inside = path[last + 1 :]
-    return f"{path_label(inside)} in {item}" if inside else item
+    if inside:
+        return f"{path_label(inside)} in {item}"
+    return item
 
 
 def _stands_out(profile: Profile, count: int) -> bool:

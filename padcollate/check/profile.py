@@ -60,7 +60,9 @@ class Profile:
         """A sample's shape here. Of the items of a list, an unusual one is shown."""
         shapes = [g.shapes()[g.indices() == index].tolist() for g in self.groups.values()]
         own = [shape for found in shapes for shape in found if shape]
-        return f"shape {max(own, key=self.usual_shape().__ne__)}" if own else ""
+        if own:
+            return f"shape {max(own, key=self.usual_shape().__ne__)}"
+        return ""
 
     def varying(self) -> list[int]:
         return [axis for axis, sizes in enumerate(self.shapes.T) if sizes.min() < sizes.max()]
@@ -128,7 +130,9 @@ def _role(path: FieldPath, parent: Profile) -> Role:
         return parent.role
     if path[-1] is ITEM:
         return Role.INNER
-    return Role.USUAL if path[-1] in (parent.signature.keys or ()) else Role.RARE
+    if path[-1] in (parent.signature.keys or ()):
+        return Role.USUAL
+    return Role.RARE
 
 
 def _usual_signatures(groups: Mapping[Signature, Group]) -> tuple[Signature, list[Signature]]:

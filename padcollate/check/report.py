@@ -87,7 +87,9 @@ class Report:
             if signature.rank == profile.signature.rank:
                 sizes[group.indices()] = group.shapes()[:, axes]
         sizes[profile.indices] = profile.shapes[:, axes]
-        return sizes if per_axis or len(axes) > 1 else sizes[:, 0]
+        if per_axis or len(axes) > 1:
+            return sizes
+        return sizes[:, 0]
 
     def plot(self, field: Hashable = None) -> "Figure":
         """Return a matplotlib figure of a field's lengths, and its padding with and without
@@ -215,4 +217,6 @@ def _as_json(problem: Problem) -> dict[str, Any]:
 def _json_name(name: Hashable) -> Any:
     if isinstance(name, tuple):
         return [_json_name(key) for key in name]
-    return name if name is None or type(name) in (str, int) else repr(name)
+    if name is None or type(name) in (str, int):
+        return name
+    return repr(name)

@@ -75,7 +75,9 @@ def _fitted_rule(profile: Profile) -> Rule | None:
     if signature.kind in (*CONTAINERS, Kind.TEXT):
         return None
     if signature.kind is Kind.TEXT_LIST:
-        return None if len(profile.usual) == 1 else Keep()
+        if len(profile.usual) == 1:
+            return None
+        return Keep()
     if signature.kind is not Kind.NUMERIC:
         return Keep()
     if signature.type == SCIPY:
@@ -205,4 +207,6 @@ def made_up_value(signature: Signature, shape: Any, extent: Extent = (0, 0)) -> 
         value += signature.hard_number
     for size in reversed(sizes):
         value = [value] * size
-    return tuple(value) if signature.type == "tuple" else value
+    if signature.type == "tuple":
+        return tuple(value)
+    return value

@@ -103,7 +103,9 @@ def as_flags(options: Mapping[str, Any]) -> str:
 def _argument(value: Any) -> str:
     if isinstance(value, tuple | list):
         return ",".join(part or "" for part in value)
-    return "false" if value is False else str(value)
+    if value is False:
+        return "false"
+    return str(value)
 
 
 def check(options: argparse.Namespace) -> int:

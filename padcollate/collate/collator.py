@@ -69,7 +69,9 @@ def may_draw(collate: Any) -> bool:
 
 
 def token_counter(collate: Any) -> Callable[[Any], int] | None:
-    return collate._token_counter() if isinstance(collate, OwnCollate) else None
+    if isinstance(collate, OwnCollate):
+        return collate._token_counter()
+    return None
 
 
 def is_rounding(collate: Any) -> bool:
@@ -162,7 +164,9 @@ class Collate(OwnCollate):
         context = Context(as_batch(samples), self._max_bytes, self._warn, self._checks_made)
         try:
             tree = self._walk(context)
-            return None if tree is None else _assemble(tree)
+            if tree is None:
+                return None
+            return _assemble(tree)
         except CollateError as error:
             if error in context.faults:
                 add_fixes(error, context.faults.pop(error), self._rules, self._options())
@@ -342,7 +346,9 @@ def _failure(value: Any) -> Exception | None:
 def ruled_columns(collate: Collate, samples: Iterable[Sample]) -> list[Column]:
     """The fields of a batch that go to a rule. No rule is run, and nothing warns."""
     tree = collate._walk(Context(as_batch(samples), collate._max_bytes, lambda text, fault: None))
-    return [] if tree is None else list(tree.leaves())
+    if tree is None:
+        return []
+    return list(tree.leaves())
 
 
 class DryRun(NamedTuple):

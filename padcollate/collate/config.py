@@ -111,7 +111,9 @@ def _encode(value: Any) -> Any:
     if value is None or kind in (bool, int, str):
         return value
     if kind is float:
-        return value if math.isfinite(value) else {"float": str(value)}
+        if math.isfinite(value):
+            return value
+        return {"float": str(value)}
     if kind is list:
         return [_encode(item) for item in value]
     return _tagged(value)

@@ -164,7 +164,9 @@ def _collate(column: Column, outbound: bool) -> Any:
 
 def _texts(column: Column) -> Sequence[Any]:
     # Inside `Each` and `Maybe` a list means one entry for each value, and a tuple means fields.
-    return list(column.values) if column.context.outer else column.values
+    if column.context.outer:
+        return list(column.values)
+    return column.values
 
 
 def _takes_as_gathered(column: Column, function: Callable[..., Any] | None) -> bool:
@@ -309,7 +311,9 @@ def _reading(value: Any, first: Any) -> Any:
     is_array = isinstance(value, np.ndarray | Tensor) and value.ndim > 0
     if is_array or (isinstance(value, Sequence) and not isinstance(value, str | bytes)):
         names = getattr(first, "_fields", None)
-        return getattr(value, "_fields", names) if names else Sequence
+        if names:
+            return getattr(value, "_fields", names)
+        return Sequence
     return type(value)
 
 
@@ -328,7 +332,9 @@ def _mapping(column: Column, keys: Sequence[Any], parts: list[Any]) -> Any:
 def _sequence(column: Column, keys: Sequence[Any], parts: list[Any]) -> Any:
     model = column.values[0]
     if isinstance(model, tuple):
-        return type(model)(*parts) if hasattr(model, "_fields") else parts
+        if hasattr(model, "_fields"):
+            return type(model)(*parts)
+        return parts
     # As in torch, fall back to a list if the type cannot hold the batch.
     with contextlib.suppress(TypeError):
         if not isinstance(model, MutableSequence):

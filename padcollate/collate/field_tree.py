@@ -222,9 +222,13 @@ def _automatic(values: Sequence[Any]) -> Rule:
     for value in values:
         if isinstance(value, list | tuple):
             if value:
-                return _STACK if isinstance(value[0], list | tuple) else _PAD
+                if isinstance(value[0], list | tuple):
+                    return _STACK
+                return _PAD
         elif value is not None:
-            return _PAD if getattr(value, "ndim", 0) == 1 and not is_sparse(value) else _STACK
+            if getattr(value, "ndim", 0) == 1 and not is_sparse(value):
+                return _PAD
+            return _STACK
     return _PAD
 
 

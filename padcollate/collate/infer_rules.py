@@ -154,7 +154,9 @@ def _columns(values: Sequence[Any], root: bool) -> dict[Hashable, list[Any]] | N
     if Kind.SEQUENCE in kinds and len(set(map(len, values))) > 1:
         return None
     columns = loose_columns(values)
-    return columns if 0 < len(columns) <= _MOST_FIELDS else None
+    if 0 < len(columns) <= _MOST_FIELDS:
+        return columns
+    return None
 
 
 def _guess(values: Sequence[Any], rules: RuleSet, root: bool, trail: Trail) -> Rule:

@@ -177,4 +177,6 @@ def unmatched(route: Route, context: Context) -> CollateError:
 def _nearest(name: Hashable, names: Sequence[Hashable]) -> str:
     texts = [found[:200] for found in names if isinstance(found, str)]
     nearest = difflib.get_close_matches(str(name)[:200], texts, n=1)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+    if nearest:
+        return f" Did you mean {nearest[0]!r}?"
+    return ""

@@ -38,7 +38,8 @@ class RuleSet(NamedTuple):
         routes: tuple[Route, ...] = ()
         if isinstance(rules, Mapping):
             routes = tuple(Route.start(name, resolve(rule)) for name, rule in _flattened(rules))
-            default = Stack() if default is None else default
+            if default is None:
+                default = Stack()
         elif rules is not None:
             if default is not None:
                 raise TypeError("A single rule is already the default. Give one or the other.")
@@ -54,7 +55,9 @@ class RuleSet(NamedTuple):
 
     def given(self) -> list[Rule]:
         rules = [route.rule for route in self.routes]
-        return rules if self.default is None else [*rules, self.default]
+        if self.default is None:
+            return rules
+        return [*rules, self.default]
 
     def code(self, options: dict[str, Any], name: str = "Collate") -> str:
         """Code for a `Collate`, an `Each` or a `Maybe` with these rules."""

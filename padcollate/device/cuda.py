@@ -131,7 +131,9 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 def _pinned(tensor: Tensor) -> Tensor:
     # torch cannot pin an expanded tensor. Left unpinned, it is copied before `to` returns.
-    return tensor if 0 in tensor.stride() else tensor.pin_memory()
+    if 0 in tensor.stride():
+        return tensor
+    return tensor.pin_memory()
 
 
 def _unlock(device: torch.device, address: int) -> None:

@@ -157,7 +157,9 @@ class Prefetcher(LoaderWrapper):
 
 def wrapped_loader(loader: Any) -> Any:
     """The loader inside a `Prefetcher`. Any other is itself."""
-    return loader._loader if isinstance(loader, Prefetcher) else loader
+    if isinstance(loader, Prefetcher):
+        return loader._loader
+    return loader
 
 
 class _StatefulPrefetcher(Prefetcher):

@@ -71,7 +71,9 @@ def free_dims(options: ArrayOptions) -> tuple[int, ...]:
     dim = getattr(options, "dim", None)
     if dim is None:
         return marked_axes(options.shape) or (0,)
-    return dim if isinstance(dim, tuple) else (dim,)
+    if isinstance(dim, tuple):
+        return dim
+    return (dim,)
 
 
 def marked_axes(shape: Pattern | None) -> tuple[int, ...]:
@@ -241,7 +243,9 @@ def suggested_dim(axes: Sequence[int], rank: int) -> int | tuple[int, ...]:
     ordered = sorted(axes)
     if ordered == list(range(rank - len(axes), rank)):
         ordered = [axis - rank for axis in ordered]
-    return ordered[0] if len(ordered) == 1 else tuple(ordered)
+    if len(ordered) == 1:
+        return ordered[0]
+    return tuple(ordered)
 
 
 def read_plain(column: Column, options: ArrayOptions) -> Arrays | None:

@@ -267,11 +267,15 @@ class Context:
     @property
     def base(self) -> FieldPath:
         """The path of `samples` themselves."""
-        return () if self.outer is None else self.outer.column.path
+        if self.outer is None:
+            return ()
+        return self.outer.column.path
 
     @property
     def noun(self) -> str:
-        return "item" if self.outer is not None and self.outer.has_items else "sample"
+        if self.outer is not None and self.outer.has_items:
+            return "item"
+        return "sample"
 
     @property
     def first_sample(self) -> Sample:

@@ -101,7 +101,9 @@ def _read(column: Column, position: int, dtype: torch.dtype | None) -> Any:
 def _as_asked_for(value: Any, dtype: torch.dtype) -> Any:
     """Arrays of objects and of times count as numbers only for a rule that has a dtype."""
     if _holds_objects(value) and not np.ma.isMaskedArray(value):
-        return value.tolist() if value.size else torch.zeros(value.shape, dtype=dtype, device=CPU)
+        if value.size:
+            return value.tolist()
+        return torch.zeros(value.shape, dtype=dtype, device=CPU)
     if dtype is torch.int64 and _holds_times(value) and not np.isnat(value).any():
         return np.asarray(value).astype(np.int64)
     return value
@@ -110,10 +112,14 @@ def _as_asked_for(value: Any, dtype: torch.dtype) -> Any:
 def _as_plain_array(value: Any) -> Any:
     if not isinstance(value, Tensor):
         array = np.asarray(value)
-        return _NOT_AN_ARRAY if dtypes.of(array) is None else array
+        if dtypes.of(array) is None:
+            return _NOT_AN_ARRAY
+        return array
     if value.layout is not torch.strided or value.is_nested or value.is_quantized:
         return _NOT_AN_ARRAY
-    return value if type(value) is Tensor else value.as_subclass(Tensor)
+    if type(value) is Tensor:
+        return value
+    return value.as_subclass(Tensor)
 
 
 def _with_numbers_read(column: Column, pieces: list[Any], options: ArrayOptions) -> list[Any]:
@@ -145,7 +151,9 @@ def format_of(value: Any) -> tuple[tuple[str, Hashable], ...]:
     """Metadata that gives an array-like's numbers their meaning, and that a tensor would lose."""
     if isinstance(value, Tensor):
         is_box = inherits(type(value), "torchvision", "BoundingBoxes")
-        return (("format", vars(value)["format"]),) if is_box else ()
+        if is_box:
+            return (("format", vars(value)["format"]),)
+        return ()
     if _holds_times(value):
         return (("unit", str(value.dtype)),)
     if is_image(value):
@@ -154,7 +162,9 @@ def format_of(value: Any) -> tuple[tuple[str, Hashable], ...]:
         return (("columns", tuple(value.columns)),)
     # A table's row is a Series, whose labels say which number is which.
     is_row = inherits(type(value), "pandas", "Series") and value.index.inferred_type == "string"
-    return (("labels", tuple(value.index)),) if is_row else ()
+    if is_row:
+        return (("labels", tuple(value.index)),)
+    return ()
 
 
 def require_one_format(column: Column) -> None:
@@ -219,7 +229,8 @@ def _has_nulls(value: Any) -> bool:
     if hasattr(value, "isna") and hasattr(value, "dtype"):
         return not isinstance(value.dtype, np.dtype) and bool(value.isna().any())
     count = getattr(value, "null_count", 0)
-    count = count() if callable(count) else count
+    if callable(count):
+        count = count()
     return isinstance(count, int) and count > 0
 
 

@@ -18,7 +18,9 @@ _WIDE = (torch.int64, torch.uint64, torch.float32, torch.float64, torch.complex1
 def from_numpy(dtype: np.dtype[Any]) -> torch.dtype | None:
     """The matching torch dtype, ignoring byte order, or None if torch has none."""
     found = getattr(torch, dtype.name, None) if dtype.kind in "biufc" else None
-    return found if isinstance(found, torch.dtype) else None
+    if isinstance(found, torch.dtype):
+        return found
+    return None
 
 
 def parse(dtype: Any) -> torch.dtype:
@@ -97,8 +99,12 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor | None:
     if not tensor.numel() or tensor.dtype is torch.bool:
         return result
     if dtype.is_floating_point or dtype.is_complex:
-        return result if _stays_finite(tensor, result) else None
-    return result if _fits_integers(tensor, dtype) else None
+        if _stays_finite(tensor, result):
+            return result
+        return None
+    if _fits_integers(tensor, dtype):
+        return result
+    return None
 
 
 def _stays_finite(tensor: Tensor, result: Tensor) -> bool:

@@ -172,7 +172,9 @@ def _first_changed(
         for index in np.flatnonzero(np.abs(exact) >= 2**53).tolist():
             if isinstance(items[index], _INTEGERS):
                 changed[index] = int(items[index]) != values[index].item()
-    return int(changed.argmax()) if changed.any() else None
+    if changed.any():
+        return int(changed.argmax())
+    return None
 
 
 def dtype_for(types: Set[type], *, single: bool = False) -> str | None:

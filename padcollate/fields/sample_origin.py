@@ -22,7 +22,9 @@ def describe_sample(samples: Sequence[Sample], position: int) -> str:
     if file is not None:
         facts.append(printable(shortened(file, 300)))
     name = f"batch position {position}"
-    return f"{name} ({', '.join(facts)})" if facts else name
+    if facts:
+        return f"{name} ({', '.join(facts)})"
+    return name
 
 
 def file_of(sample: Sample) -> str | None:
@@ -50,7 +52,9 @@ def _dataset_index(samples: Sequence[Sample], position: int) -> Any:
     matches = [i for i, fetched in enumerate(fetch.samples) if fetched is sample]
     if len(matches) > 1 and len(samples) == len(fetch.samples) and position in matches:
         matches = [position]
-    return fetch.indices[matches[0]] if len(matches) == 1 else None
+    if len(matches) == 1:
+        return fetch.indices[matches[0]]
+    return None
 
 
 def are_rebuilt(samples: Sequence[Sample]) -> bool:

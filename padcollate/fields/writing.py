@@ -132,7 +132,9 @@ def join(arrays: Arrays, axis: int) -> Tensor:
 
 def check_pad_value(value: Any) -> PadValue:
     if not isinstance(value, str):
-        return value if type(value) is int else check_number("value", value)
+        if type(value) is int:
+            return value
+        return check_number("value", value)
     if value not in PAD_MODES:
         raise ValueError(f'value must be a number, "min", "edge" or "wrap", not {value!r}.')
     return value  # type: ignore[return-value]

@@ -151,7 +151,9 @@ def _steps_done(trainer: Any, progress: Any) -> int:
         loop.restarting = True
         loop.update_restart_stage()
     batches.is_last_batch &= batches.current.ready == batches.current.processed
-    return int(batches.current.processed) if loop.restarting else 0
+    if loop.restarting:
+        return int(batches.current.processed)
+    return 0
 
 
 def _start(trainer: Any, progress: Any, epoch: int, is_stream: bool) -> None:

@@ -80,7 +80,9 @@ def is_restoring_by_replay() -> bool:
 def steps_since_snapshot() -> int:
     """How many batches torchdata, with workers, will skip after the state that it is restoring."""
     state = _restored("_StatefulMultiProcessingDataLoaderIter", "__init__", "next_iter_state")
-    return int(state["_steps_since_snapshot"]) if state else 0
+    if state:
+        return int(state["_steps_since_snapshot"])
+    return 0
 
 
 def _restored(kind: str, method: str, argument: str) -> Any:

@@ -34,8 +34,12 @@ class Setup:
         if self.model.task is not Task.UNKNOWN:
             return self.model.task
         if self.labels is not None:
-            return Task.PER_TOKEN if self.labels == "mlm" else Task.LANGUAGE_MODEL
-        return Task.SEQ2SEQ if self.has_decoder and not self.has_model else Task.UNKNOWN
+            if self.labels == "mlm":
+                return Task.PER_TOKEN
+            return Task.LANGUAGE_MODEL
+        if self.has_decoder and not self.has_model:
+            return Task.SEQ2SEQ
+        return Task.UNKNOWN
 
     @property
     def has_decoder(self) -> bool:
@@ -59,7 +63,9 @@ class Setup:
     def side(self) -> Literal["left", "right"]:
         """The tokenizer's, unless left padding would change the model's results."""
         is_exact = self.model.takes_left_padding or not self.model.is_known
-        return "left" if self.tokenizer.padding_side == "left" and is_exact else "right"
+        if self.tokenizer.padding_side == "left" and is_exact:
+            return "left"
+        return "right"
 
     def pad_id(self) -> int:
         if self.model.pools_by_pad_id:

@@ -135,7 +135,9 @@ def _is_qwens(processor: Any) -> bool:
 
 
 def _as_array(values: Any) -> Any:
-    return values if isinstance(values, Tensor) else np.asarray(values)
+    if isinstance(values, Tensor):
+        return values
+    return np.asarray(values)
 
 
 def _check_stackable(fields: Fields, setup: Setup) -> None:

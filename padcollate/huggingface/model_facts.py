@@ -225,7 +225,9 @@ def _counts_from_pad(model: Any) -> bool:
 
 def _first_position(model: Any) -> int:
     is_offset = model.config.model_type in PADDING_FREE_ENCODERS and _counts_from_pad(model)
-    return int(model.config.pad_token_id) + 1 if is_offset else 0
+    if is_offset:
+        return int(model.config.pad_token_id) + 1
+    return 0
 
 
 def _prompt_kinds(given: Any) -> set[str]:
@@ -255,7 +257,9 @@ def _shift(model: Any) -> Callable[[Tensor], Tensor] | None:
     if pad is None:
         return None
     if not hasattr(model, "prepare_decoder_input_ids_from_labels"):
-        return None if start is None else functools.partial(_shifted, pad, start)
+        if start is None:
+            return None
+        return functools.partial(_shifted, pad, start)
     probe = torch.tensor([[pad + 1, pad + 2, pad + 3], [pad + 4, pad + 5, IGNORED]])
     try:
         wanted = model.prepare_decoder_input_ids_from_labels(labels=probe.clone())
@@ -306,4 +310,6 @@ def _attention_leak(config: Any, task: Task) -> str | None:
     kernel = str(getattr(config, "_attn_implementation", None))
     if kernel not in _MASKING_KERNELS and "flash" not in kernel:
         return f"its attention, {kernel!r}, is not one of transformers' own"
-    return _too_old((5, 27)) if family in _SAFE_FROM_5_27 else None
+    if family in _SAFE_FROM_5_27:
+        return _too_old((5, 27))
+    return None

@@ -70,7 +70,9 @@ def _split(
 
 def owner_of_labels(fields: Fields) -> str:
     """The labels belong to the decoder's tokens if there are any."""
-    return "decoder_input_ids" if "decoder_input_ids" in fields else IDS
+    if "decoder_input_ids" in fields:
+        return "decoder_input_ids"
+    return IDS
 
 
 def is_numeric(column: Column) -> bool:

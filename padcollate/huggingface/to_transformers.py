@@ -212,7 +212,9 @@ def _check_line_up(batch: Mapping[str, Any], lead: str, keys: list[str]) -> None
 
 
 def _tensor(field: Any) -> Any:
-    return field.data if isinstance(field, PaddedBatch) else field
+    if isinstance(field, PaddedBatch):
+        return field.data
+    return field
 
 
 def _for_model(key: str, field: Any) -> Any:
@@ -223,7 +225,9 @@ def _for_model(key: str, field: Any) -> Any:
         return field
     if key in _LABELS:
         return field.to(field.dtype if field.is_floating_point() else torch.int64, copy=True)
-    return field.long() if field.dtype in (torch.uint16, torch.uint32) else field
+    if field.dtype in (torch.uint16, torch.uint32):
+        return field.long()
+    return field
 
 
 def _joined(key: str, field: Any) -> Any:

@@ -134,7 +134,9 @@ class Feed:
             sample = next(iter(self.dataset), None)
         else:
             sample = self.dataset[0] if len(self.dataset) else None
-        return sample if isinstance(sample, Mapping) else {}
+        if isinstance(sample, Mapping):
+            return sample
+        return {}
 
     def _leave_out_all_but(self, columns: Collection[str]) -> None:
         """The collator ignores the others, but a table would still read and decode them."""

@@ -146,7 +146,9 @@ def _mean(losses: list[tuple[float, float]]) -> float:
     """Of pairs of a count and a mean loss, which is NaN where the count is 0."""
     total = sum(counted for counted, _ in losses)
     summed = sum(counted * loss for counted, loss in losses if counted)
-    return summed / total if total else float("nan")
+    if total:
+        return summed / total
+    return float("nan")
 
 
 def _weigh_figures(trainer: Any, counts: list[float]) -> None:

@@ -220,7 +220,9 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
     def _init_training_state(self, *arguments: Any, **options: Any) -> tuple[int, int]:
         """`Trainer` would work the epoch out from its count of steps."""
         counted: tuple[int, int] = super()._init_training_state(*arguments, **options)
-        return counted if self._resume is None else (self._resume.epoch, 0)
+        if self._resume is None:
+            return counted
+        return (self._resume.epoch, 0)
 
     def _run_epoch(self, *, train_dataloader: Loader, **options: Any) -> Any:
         resume = self._resume

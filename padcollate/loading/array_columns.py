@@ -115,7 +115,9 @@ class ArrayColumn:
         if array.ndim > 1:
             return np.broadcast_to(array.shape[1:], (len(array), array.ndim - 1))
         numbers = np.array(array.tolist())
-        return None if numbers.dtype.kind == "c" else numbers[:, None]
+        if numbers.dtype.kind == "c":
+            return None
+        return numbers[:, None]
 
 
 def _mapped(file: Any, shape: Any, dtype: Any, offset: int, strides: Any) -> ArrayColumn:

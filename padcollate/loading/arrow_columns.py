@@ -84,7 +84,9 @@ def unnested(array: Any) -> tuple[list[Level], Any] | None:
         else:
             levels.append(array.offsets.to_numpy())
             array = array.values
-    return None if array.null_count else (levels, array)
+    if array.null_count:
+        return None
+    return (levels, array)
 
 
 class _OpenedChunks(dict[int, _Chunk | None]):

@@ -97,7 +97,9 @@ class Columnar(Dataset[Any]):
     def _array_shapes(self, name: Hashable) -> NDArray[Any] | None:
         """The shapes in one of the source's tensors or arrays, if `name` is that of one."""
         columns = self._reader.columns if isinstance(self._reader, _Arrays) else {}
-        return columns[name].shapes() if name in columns else None
+        if name in columns:
+            return columns[name].shapes()
+        return None
 
     def _checked(self, indices: Sequence[int]) -> Indices:
         """From 0 to the last row. `array` refuses floats, which NumPy would round down."""
@@ -194,12 +196,16 @@ class _Arrays:
         row = {key: column.row(index) for key, column in self.columns.items()}
         if self._example is None:
             return row[0]
-        return tuple(row.values()) if isinstance(self._example, tuple) else row
+        if isinstance(self._example, tuple):
+            return tuple(row.values())
+        return row
 
     def batch(self, indices: Indices) -> Sequence[Sample]:
         if self._example is None:
             rows = self.columns[0].gather(indices)
-            return rows if _torch_stacks_rows() else list(rows)
+            if _torch_stacks_rows():
+                return rows
+            return list(rows)
         return GatheredFields(len(indices), self._example, lambda: self._gathered(indices))
 
     def _gathered(self, indices: Indices) -> Columns:
@@ -211,7 +217,9 @@ class _Arrays:
 
 
 def _rows_in(values: Any) -> int:
-    return values.size(0) if isinstance(values, Tensor) else len(values)
+    if isinstance(values, Tensor):
+        return values.size(0)
+    return len(values)
 
 
 def _checked_columns(arrays: dict[Hashable, Any]) -> dict[Hashable, Any]:

@@ -47,4 +47,6 @@ def _listed_rates(dataset: Any) -> Iterable[int | None]:
         return [rate for part in dataset.datasets for rate in _listed_rates(part)]
     if not is_corpus(dataset):
         return [None]
-    return [dataset.listed_item(0)["sample_rate"]] if len(dataset) else []
+    if len(dataset):
+        return [dataset.listed_item(0)["sample_rate"]]
+    return []

@@ -195,7 +195,9 @@ class Loader(Preparable, Rewindable, DataLoader[Batch]):
 
     def _bookmark(self) -> Callable[[], None] | None:
         running = self._progress.reading
-        return None if running is None else running.bookmark()
+        if running is None:
+            return None
+        return running.bookmark()
 
     def _follow_dataset(self) -> None:
         """A dataset may grow or shrink between epochs."""

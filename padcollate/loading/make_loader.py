@@ -212,7 +212,9 @@ def _measured(dataset: Any, lengths: Any, workers: Mapping[str, Any], is_limit: 
         return lengths
     found = measure_fields(dataset, list(names.values()), workers, is_limit=is_limit)
     given |= {key: found[name] for key, name in names.items()}
-    return given if isinstance(lengths, Mapping) else given[None]
+    if isinstance(lengths, Mapping):
+        return given
+    return given[None]
 
 
 def _is_field_name(value: Any, samples: int) -> bool:

@@ -263,7 +263,9 @@ def _corpus_shapes(part: _Part, name: Hashable) -> Shapes | None:
     source: Corpus = part.source
     path = Route.start(name, Keep()).literal_path()
     if path[:1] in ((), ("audio",)):
-        return source.audio_shapes(part.rows) if len(path) == 1 else None
+        if len(path) == 1:
+            return source.audio_shapes(part.rows)
+        return None
     found = [shape_in(source.listed_item(row), name) for row in part.rows.tolist()]
     return as_shapes(found, part.places.tolist(), name)
 

@@ -83,7 +83,9 @@ class Meeting:
     def _reported_failure(self) -> str | None:
         # Unlike `get`, this does not wait for a key that is missing.
         text: bytes = self._store.compare_set(self._failure, "null", "null")
-        return None if text == b"null" else text.decode()
+        if text == b"null":
+            return None
+        return text.decode()
 
     def _lead(self, own: dict[str, Any]) -> dict[str, Any]:
         keys = [f"{self._prefix}/{rank}" for rank in range(1, self._size)]

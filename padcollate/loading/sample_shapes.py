@@ -83,7 +83,9 @@ def shape_in(sample: Sample, name: Hashable) -> list[Any] | _Fault:
 def key_in(sample: Sample, name: Hashable) -> Any:
     """As plain values, which a worker sends more cheaply than tensors."""
     value = _value_in(sample, name)
-    return value.tolist() if hasattr(value, "tolist") else value
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return value
 
 
 def check_found(found: Sequence[Any], indices: Iterable[int]) -> None:

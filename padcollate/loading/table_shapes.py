@@ -60,7 +60,9 @@ def _shapes(column: Any) -> Shapes | None:
             return None
         return np.concatenate(parts)
     lengths = _lengths(column)
-    return None if lengths is None else np.asarray(lengths)[:, None]
+    if lengths is None:
+        return None
+    return np.asarray(lengths)[:, None]
 
 
 def _lengths(column: Any) -> Any:

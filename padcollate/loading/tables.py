@@ -76,7 +76,9 @@ def _as_format(array: NDArray[Any], form: Format, dtype: torch.dtype) -> Any:
     if form is None:
         return array.tolist()
     copy = array.astype(dtypes.name(dtype))
-    return torch.from_numpy(copy) if form == "torch" else copy[()]
+    if form == "torch":
+        return torch.from_numpy(copy)
+    return copy[()]
 
 
 @functools.cache

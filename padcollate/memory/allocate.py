@@ -63,7 +63,9 @@ def allocate(
         out = torch.empty(size=shape, dtype=dtype, device=device)  # parsed quicker by keyword
         if size >= _HUGE_BYTES and device == CPU and sys.platform == "linux" and out.data_ptr():
             advise(out.data_ptr(), size, mmap.MADV_HUGEPAGE)
-    return out if _poison is None else _filled(out, _poison)
+    if _poison is None:
+        return out
+    return _filled(out, _poison)
 
 
 def scratch(count: int, dtype: torch.dtype) -> torch.Tensor:
@@ -81,7 +83,9 @@ def scratch(count: int, dtype: torch.dtype) -> torch.Tensor:
         part = _local.block[:size]
         _local.lent = weakref.ref(part)
         out = torch.frombuffer(part, dtype=dtype)
-    return out if _poison is None else _filled(out, _poison)
+    if _poison is None:
+        return out
+    return _filled(out, _poison)
 
 
 def making_room(share: Callable[[], T]) -> T:

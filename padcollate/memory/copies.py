@@ -110,7 +110,9 @@ def _reused_block() -> _Block | None:
 
 def _fresh_block() -> _Block | None:
     try:
-        return _linux_block() if sys.platform == "linux" else _torch_block()
+        if sys.platform == "linux":
+            return _linux_block()
+        return _torch_block()
     except (OSError, RuntimeError):
         return None
 
@@ -171,4 +173,6 @@ def _read(block: _Memory, offset: int, dtype: str, shape: tuple[int, ...], grad:
     """The tensor gets ordinary memory of its own, so a kept label holds nothing else."""
     tensor = allocate(shape, getattr(torch, dtype))
     copy_from_address(tensor, block.address + offset)
-    return tensor.requires_grad_() if grad else tensor
+    if grad:
+        return tensor.requires_grad_()
+    return tensor

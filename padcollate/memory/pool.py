@@ -106,7 +106,9 @@ class Loan(Lease):
 
     def reduce_once(self) -> tuple[Any, ...] | None:
         ticket = self.ticket()
-        return None if ticket is None else (receive.reused_storage, ticket)
+        if ticket is None:
+            return None
+        return (receive.reused_storage, ticket)
 
     def end(self) -> None:
         self._buffer.is_lent = False
@@ -136,7 +138,9 @@ class Pool:
             if best is None:
                 self._remove_retired()  # first, so that the old and the new are never both mapped
                 best = self._add(field, int(size * _HEADROOM) if outgrown else size)
-            return None if best is None else Loan(best, size, self._server.address)
+            if best is None:
+                return None
+            return Loan(best, size, self._server.address)
 
     def age(self) -> None:
         with self.lock:
@@ -268,7 +272,9 @@ def count_batch(*, is_complete: bool) -> None:
 def lend(field: Hashable, size: int) -> Loan | None:
     """A buffer from this worker's pool, or None where memory is not reused."""
     pool = _pool or _start_pool()
-    return None if pool is None else pool.lend(field, size)
+    if pool is None:
+        return None
+    return pool.lend(field, size)
 
 
 def _start_pool() -> Pool | None:

@@ -57,7 +57,9 @@ def free_shared_bytes() -> int | None:
         area = os.statvfs(SHARED_FOLDER)
     except (AttributeError, OSError):
         return None
-    return area.f_bavail * area.f_frsize if area.f_blocks else None
+    if area.f_blocks:
+        return area.f_bavail * area.f_frsize
+    return None
 
 
 def is_affordable(descriptor: int | None, share: float = 0.5) -> bool:

@@ -30,7 +30,8 @@ def pool_ragged(values: Tensor, owners: Tensor, lengths: Tensor, how: How) -> Te
 
     def total(values: Tensor) -> Tensor:
         # The entries are added one by one, so in float32 a long clip would lose three digits.
-        values = values.to(_precise(values)) if _is_inexact(values) else values
+        if _is_inexact(values):
+            values = values.to(_precise(values))
         return values.new_zeros(shape).index_add(0, owners, values)
 
     def largest(values: Tensor, lowest: float) -> Tensor:
@@ -61,7 +62,9 @@ def _pool(
         found = largest(wide, -math.inf if inexact else torch.iinfo(torch.int64).min)
         return torch.where(counts > 0, found, 0).to(data.dtype)
     found = total(wide) / counts.clamp(min=1) if how == "mean" else total(wide)
-    return found.to(data.dtype) if inexact else found
+    if inexact:
+        return found.to(data.dtype)
+    return found
 
 
 def _is_inexact(data: Tensor) -> bool:
@@ -70,5 +73,9 @@ def _is_inexact(data: Tensor) -> bool:
 
 def _precise(data: Tensor) -> torch.dtype:
     if data.device.type == "mps":  # it has no float64
-        return torch.complex64 if data.is_complex() else torch.float32
-    return torch.complex128 if data.is_complex() else torch.float64
+        if data.is_complex():
+            return torch.complex64
+        return torch.float32
+    if data.is_complex():
+        return torch.complex128
+    return torch.float64

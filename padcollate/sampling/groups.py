@@ -68,7 +68,9 @@ class SamplerOptions:
             self.samples_per_epoch = int(samples_per_epoch)
 
     def random(self, epoch: int, part: int) -> Random | None:
-        return random_for(self.seed, epoch, part) if self.shuffle else None
+        if self.shuffle:
+            return random_for(self.seed, epoch, part)
+        return None
 
 
 class Planner(ABC):
@@ -204,7 +206,9 @@ class Planner(ABC):
             return [0]
         count = min(_MOST_TRIALS, max(1, _TRIAL_SAMPLES // self._options.samples_per_epoch))
         epochs = reversed(range(count))
-        return [*epochs] if self._draw is None else [None, *epochs]
+        if self._draw is None:
+            return [*epochs]
+        return [None, *epochs]
 
     def _trial(self, epoch: int | None, ranks: int) -> Draft:
         random = self._random(epoch or 0)

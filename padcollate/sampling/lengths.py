@@ -86,7 +86,9 @@ def _as_sequence(option: str, given: Any) -> Any:
         return (given.double() if given.is_floating_point() else given).numpy()
     if isinstance(given, list | tuple):
         return given
-    return np.asarray(given) if hasattr(given, "__array__") else list(given)
+    if hasattr(given, "__array__"):
+        return np.asarray(given)
+    return list(given)
 
 
 def as_numbers(

@@ -102,7 +102,8 @@ class _OldEpoch:
     def plan(self, ranks: int) -> Plan:
         total, pools = self._total(ranks), self._pools
         for draw in range(1, 65):
-            pools = max(1, pools // 2) if draw > 4 else pools
+            if draw > 4:
+                pools = max(1, pools // 2)
             plan = self._planner.plan(self._random(self._epoch, draw), pools)
             if plan.batches <= total:
                 return self._planner.split(plan, total)
@@ -138,11 +139,15 @@ class _OldEpoch:
         if total <= self._planner.samples:
             return total
         fits_fewer = self._planner.fewest_batches(self._count) <= total - ranks
-        return total - ranks if fits_fewer else self._count
+        if fits_fewer:
+            return total - ranks
+        return self._count
 
     def _random(self, epoch: int, draw: int, stage: int = 0) -> Random | None:
         key = (self._settings["seed"], epoch, draw, *([stage] if stage else []))
-        return random_for(*key) if self._settings["shuffle"] else None
+        if self._settings["shuffle"]:
+            return random_for(*key)
+        return None
 
 
 class OldPlanner:
@@ -223,7 +228,9 @@ class OldPacking(OldPlanner):
 
     def batch_count(self, epoch: Epoch, pools: int) -> int:
         count = super().batch_count(epoch, pools)
-        return count if pools == 1 else max(count, self.plan(None, 1).batches)
+        if pools == 1:
+            return count
+        return max(count, self.plan(None, 1).batches)
 
 
 class OldNoisy(OldPlanner):

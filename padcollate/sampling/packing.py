@@ -103,7 +103,9 @@ class Packer:
         sizes = self._sizes[indices]
         short = sizes[sizes <= self._room // 2]
         seldom = len(short) < self._room + 2 and 2 * len(np.unique(short)) > len(short)
-        return 2 if seldom and self.load(indices) > 1 else 1
+        if seldom and self.load(indices) > 1:
+            return 2
+        return 1
 
     def batches(self, shuffled: Indices, random: Random | None, pools: int) -> Plan:
         plans = []

@@ -96,7 +96,9 @@ class LoaderRanks(Ranks):
             return process_group() or self._seen or Place(0, 1)
         # Accelerate may yet share these batches out, and a scheduler may be sized by them first.
         processes = accelerate.processes()
-        return Place(None, processes) if processes > 1 else Place(0, 1)
+        if processes > 1:
+            return Place(None, processes)
+        return Place(0, 1)
 
 
 def refuse_second_sharding(owner: str, advice: str) -> None:

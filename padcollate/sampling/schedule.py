@@ -42,7 +42,9 @@ class Stats(NamedTuple):
     @property
     def mean_batch_size(self) -> float:
         """Divide a batch's summed loss by this, and every sample weighs the same."""
-        return self.samples / self.batches if self.batches else 0.0
+        if self.batches:
+            return self.samples / self.batches
+        return 0.0
 
 
 @dataclass
@@ -126,7 +128,9 @@ class Schedule:
     def own_size(self, steps: Steps, step: int) -> int:
         """The samples in this process's batch. Copies that fill an empty seat count for none."""
         number = steps.numbers[step, self.ranks.place().rank or 0]
-        return 0 if number < 0 else len(steps.plan.batch(number))
+        if number < 0:
+            return 0
+        return len(steps.plan.batch(number))
 
     def indices_of(self, steps: Steps) -> Callable[[int], list[int]]:
         """A function from a batch's number to its samples, with any copies that fill it."""
@@ -140,7 +144,9 @@ class Schedule:
         last = steps.count_after(len(steps.numbers) - 1)
         if self.plain_batch_size is not None and self.ranks.fills and self._is_evaluation():
             return last % (self.plain_batch_size * steps.numbers.shape[1]) or -1
-        return last if self.ranks.fills and not steps.is_even else -1
+        if self.ranks.fills and not steps.is_even:
+            return last
+        return -1
 
     def check_equal_steps(self) -> None:
         """For training, where the ranks wait for each other in every step."""
@@ -151,7 +157,8 @@ class Schedule:
             )
 
     def steps(self, epoch: int) -> Steps:
-        epoch = epoch if self.options.shuffle else 0
+        if not self.options.shuffle:
+            epoch = 0
         key = (epoch, self.ranks.key())
         if self._latest is None or self._latest[0] != key:
             self._latest, self._stats = None, {}  # free it first
@@ -194,7 +201,9 @@ class Schedule:
 
     def _columns(self) -> int:
         place = self.ranks.place()
-        return 1 if place.rank is None else place.world_size
+        if place.rank is None:
+            return 1
+        return place.world_size
 
     def _batches_in_a_step(self) -> int:
         rank, ranks = self.ranks.place()

@@ -177,7 +177,9 @@ class Sizes:
     def cells(self, plan: Plan) -> Lengths:
         """The size of each batch with its padding."""
         cells = [cells for _, cells in self.by_field(plan).values()]
-        return cells[0] if self.is_plain else self.combined(cells)
+        if self.is_plain:
+            return cells[0]
+        return self.combined(cells)
 
     def settings(self) -> dict[str, Any]:
         """The options as a saved state holds them."""
@@ -212,7 +214,9 @@ def limits_by_field(fields: Fields, options: Mapping[str, Any]) -> dict[str | No
 
 def of_field(value: Any, name: str | None) -> Any:
     """One field's part of an option, which may be a dict by field."""
-    return value.get(name) if isinstance(value, Mapping) else value
+    if isinstance(value, Mapping):
+        return value.get(name)
+    return value
 
 
 def check_by_field(option: str, value: Any, names: list[str | None]) -> None:

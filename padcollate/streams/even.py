@@ -289,7 +289,9 @@ def _share(loader: Any) -> tuple[int, int] | None:
         rank, ranks = sampler.epochs.schedule.ranks.place()
     else:
         return None
-    return None if rank is None or ranks == 1 else (rank, ranks)
+    if rank is None or ranks == 1:
+        return None
+    return (rank, ranks)
 
 
 def _samples_every_index(loader: Any) -> bool:
@@ -309,4 +311,6 @@ def _sampler(loader: Any) -> Any:
         return getattr(loader, "sampler", None)
     # Anyone else's batch sampler may shard the batches itself.
     is_torchs = type(batch_sampler).__module__.partition(".")[0] in ("torch", "torchdata")
-    return batch_sampler.sampler if is_torchs else batch_sampler
+    if is_torchs:
+        return batch_sampler.sampler
+    return batch_sampler

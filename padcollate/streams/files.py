@@ -307,7 +307,8 @@ class PartReader:
         head = int(content_digest(first)[:15], 16) if whole < 0 else -1
         is_unique = owner is not None and not self._layout.is_old and not are_all_alike(first)
         splits_itself = self._layout.workers > 1 and not self._source.is_table
-        owner = -1 if owner is None else owner
+        if owner is None:
+            owner = -1
         self._sightings.append(Sighting(owner, self.file, head, whole, is_unique, splits_itself))
 
 

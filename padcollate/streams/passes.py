@@ -52,12 +52,16 @@ class Passes:
         """The same in every worker of one pass. 0 where there are no workers."""
         self._opened += 1
         info = get_worker_info()
-        return 1 + (info.seed - info.id + self._opened) % _TOKENS if info else 0
+        if info:
+            return 1 + (info.seed - info.id + self._opened) % _TOKENS
+        return 0
 
     def epoch(self, token: int = 0) -> int:
         """That of the pass with this token, if one of its workers has begun, or else the next."""
         owner, following = divmod(int(self._epochs[_NEXT]), 1 << _EPOCH_BITS)
-        return following - 1 if token and owner == token else following
+        if token and owner == token:
+            return following - 1
+        return following
 
     def set_next(self, epoch: int, token: int = 0) -> None:
         self._epochs[_NEXT] = token << _EPOCH_BITS | epoch

@@ -86,7 +86,9 @@ class Source:
         """The epoch for the source's `set_epoch`: one that the program has given it, or this."""
         own = _own_epoch(self._producer)
         is_programs = own not in (0, getattr(self._producer, _GIVEN_EPOCH, 0))
-        return own if is_programs and not self.forward_epoch else epoch
+        if is_programs and not self.forward_epoch:
+            return own
+        return epoch
 
     def is_shared(self, ranks: int) -> bool:
         """Whether so many ranks must all have the same source."""
@@ -175,7 +177,8 @@ class Source:
     def _table_layout(self, rank: int, ranks: int, workers: int) -> SourceLayout:
         nodes = datasets_private.node_count(self.data)
         counts_rows = datasets_private.counts_rows(self.data)
-        workers = 0 if counts_rows else workers
+        if counts_rows:
+            workers = 0
         if nodes == ranks:
             return SourceLayout(None, workers, nodes)
         if self.is_own or (nodes and ranks == 1):
@@ -220,7 +223,9 @@ def _has_stage(source: Any, name: str) -> bool:
 def _own_epoch(source: Any) -> int:
     """What a source's `set_epoch` has stored, under either of its usual names."""
     epoch = getattr(source, "epoch", getattr(source, "_epoch", 0))
-    return max(0, epoch) if type(epoch) is int else 0
+    if type(epoch) is int:
+        return max(0, epoch)
+    return 0
 
 
 def _is_one_shot(source: Any) -> bool:

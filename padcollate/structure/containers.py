@@ -291,7 +291,9 @@ def _container_of_type(cls: type) -> Container:
     if inherits(cls, "transformers", "BatchEncoding"):
         return _Encoding()
     if issubclass(cls, Mapping):
-        return _Archive() if inherits(cls, "numpy", "NpzFile") else _Mapping()
+        if inherits(cls, "numpy", "NpzFile"):
+            return _Archive()
+        return _Mapping()
     if issubclass(cls, tuple | list):
         return Container()
     if dataclasses.is_dataclass(cls):
@@ -300,4 +302,6 @@ def _container_of_type(cls: type) -> Container:
         return _Dataclass()
     if hasattr(cls, "__attrs_attrs__"):
         return _Attrs()
-    return _Pydantic() if is_pydantic(cls) else Container()
+    if is_pydantic(cls):
+        return _Pydantic()
+    return Container()

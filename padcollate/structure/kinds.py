@@ -77,7 +77,9 @@ def _kind_of_type(cls: type) -> Kind | None:
         return None
     if dataclasses.is_dataclass(cls) or hasattr(cls, "__attrs_attrs__") or is_pydantic(cls):
         return Kind.DATACLASS
-    return Kind.NONE if cls is type(None) else Kind.OTHER
+    if cls is type(None):
+        return Kind.NONE
+    return Kind.OTHER
 
 
 kind_of_type: Callable[[type], Kind | None] = functools.lru_cache(maxsize=1024)(_kind_of_type)
@@ -93,7 +95,9 @@ def kind_of(value: Any, *, root: bool = False) -> Kind:
     if isinstance(value[0], TEXTS) and all(isinstance(item, TEXTS) for item in value):
         return Kind.TEXT_LIST
     if not root:
-        return Kind.NUMERIC if _leads_to_number(value) else Kind.OTHER
+        if _leads_to_number(value):
+            return Kind.NUMERIC
+        return Kind.OTHER
     types = set(map(type, value))
     if all(issubclass(cls, NUMBERS) for cls in types):
         return Kind.NUMERIC

@@ -166,7 +166,9 @@ def _telling_values(fields: list[dict[FieldPath, Any]], source: FieldPath) -> li
     values = [value for found in fields if (value := as_array(found.get(source))) is not None]
     # Equal numbers could match some output, such as a row number, by chance.
     are_equal_numbers = len({value.item() for value in values if not value.ndim}) == 1
-    return [] if len(values) < len(fields) or are_equal_numbers else values
+    if len(values) < len(fields) or are_equal_numbers:
+        return []
+    return values
 
 
 def _narrow_places(

@@ -67,7 +67,9 @@ def as_array(value: Any) -> Tensor | None:
     if is_scipy_sparse(value):
         value = value.toarray()
     if isinstance(value, Tensor):
-        return None if value.is_nested else value.detach().cpu().to_dense()
+        if value.is_nested:
+            return None
+        return value.detach().cpu().to_dense()
     if kind_of(value) not in (Kind.NUMERIC, Kind.EMPTY_LIST):
         return None
     try:

@@ -172,7 +172,9 @@ class ClipReader:
         missing = window.length - samples.shape[1]
         if missing > _MOST_FILLED:
             raise Unreadable("it is shorter than when it was measured. Make the dataset again")
-        return np.pad(samples, ((0, 0), (0, missing))) if missing else samples
+        if missing:
+            return np.pad(samples, ((0, 0), (0, missing)))
+        return samples
 
     def _rounded(self, samples: Samples, row: int) -> Samples:
         peak = float(np.abs(samples).max(initial=0))

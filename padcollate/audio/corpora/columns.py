@@ -151,7 +151,9 @@ def stated_unit(key: str) -> str | None:
         return "samples"
     if found["unit"] is None:
         return None
-    return "ms" if found["unit"].startswith("m") else "s"
+    if found["unit"].startswith("m"):
+        return "ms"
+    return "s"
 
 
 def path_test(options: ManifestOptions) -> IsPath:

@@ -432,7 +432,9 @@ class AudioFiles(Dataset[dict[str, Any]]):
         if self._views.are_whole_clips:
             self._views.lengths[indices] = shapes[:, 1]  # in place of any listed durations
         shapes[:, 1] = self.lengths[indices]
-        return shapes[:, 1:] if self._reader.mono else shapes
+        if self._reader.mono:
+            return shapes[:, 1:]
+        return shapes
 
 
 class UncheckedFiles(AudioFiles):

@@ -109,7 +109,9 @@ class Framing:
 
     @property
     def _after(self) -> int:
-        return self.edge if self.end_edge is None else self.end_edge
+        if self.end_edge is None:
+            return self.edge
+        return self.end_edge
 
     @property
     def _makes_up_samples(self) -> bool:

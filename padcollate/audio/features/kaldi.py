@@ -138,7 +138,9 @@ class KaldiFbank(FrameTransform):
             noise = torch.randn(frames.shape, dtype=frames.dtype, device=frames.device)
             frames = torch.add(frames, noise, alpha=self._dither / self._scale)
         if not self._remove_offset:
-            return frames if out is None else out.copy_(frames)
+            if out is None:
+                return frames
+            return out.copy_(frames)
         means = frames.mean(-1, keepdim=True)
         if out is None:
             return frames - means
@@ -215,7 +217,9 @@ def _window(kind: str, width: int, coefficient: float) -> Tensor:
         angles = torch.arange(width, **_FLOAT32) * (2 * math.pi / (width - 1))
         return coefficient - 0.5 * angles.cos() + (0.5 - coefficient) * (2 * angles).cos()
     hann = torch.hann_window(width, periodic=False, **_FLOAT32)
-    return hann.pow(0.85) if kind == "povey" else hann
+    if kind == "povey":
+        return hann.pow(0.85)
+    return hann
 
 
 def _mels(hz: Tensor) -> Tensor:

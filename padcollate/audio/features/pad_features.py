@@ -306,7 +306,8 @@ class PadFeatures(Rule):
         # Clips of one length, whether or not beside empty ones, hide which axis would vary.
         if rank > 1 and len({shape for shape in arrays.shapes if all(shape)}) == 1:
             found = probe.frame_axes(arrays.shapes[probed])
-            varying = found if found and dim not in found else varying
+            if found and dim not in found:
+                varying = found
         if dim is not None and set(varying) <= {dim}:
             return dim
         shapes = " and ".join(map(str, sorted(set(arrays.shapes))[:2]))
@@ -322,7 +323,9 @@ class PadFeatures(Rule):
     @property
     def _value(self) -> float | None:
         """The number to pad with, or None for silence."""
-        return 0 if self.value is None and self.normalize else self.value
+        if self.value is None and self.normalize:
+            return 0
+        return self.value
 
     @property
     def _limit(self) -> int | None:

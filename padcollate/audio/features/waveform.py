@@ -70,7 +70,8 @@ def checked_lengths(lengths: Tensor, data: Tensor, unit: str) -> Tensor:
     message = f"lengths must give each of {len(data)} clips 0 to {data.shape[-1]} {unit}."
     if lengths.numel() != len(data):
         raise AudioError(message)
-    lengths = lengths if lengths.is_floating_point() else lengths.long()
+    if not lengths.is_floating_point():
+        lengths = lengths.long()
     # Between 0 and 1 it would be a share of the width, as SpeechBrain gives.
     require((lengths == 0) | ((lengths >= 1) & (lengths <= data.shape[-1])), message)
     return copied_to(lengths.reshape(-1), data.device)

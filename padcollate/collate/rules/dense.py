@@ -114,7 +114,9 @@ class Pad(ArrayRule):
             value=self.value,
             side=self.side,
         )
-        return batch if self.return_lengths else batch.data
+        if self.return_lengths:
+            return batch
+        return batch.data
 
     def _rounds(self) -> bool:
         return self.size is not None or self.multiple_of is not None
@@ -129,7 +131,9 @@ class Pad(ArrayRule):
 
     def _boundaries(self, place: int) -> tuple[int, ...] | None:
         """The sizes that the `place`-th padded axis may get, if they are few."""
-        return (size,) if (size := _nth(self.size, place)) else None
+        if size := _nth(self.size, place):
+            return (size,)
+        return None
 
     def _empty_value(self, example: Any) -> Any:
         return []
@@ -216,11 +220,15 @@ def holds_labels(path: FieldPath) -> bool:
 def _numbers(name: str, given: Any, least: int | None) -> int | tuple[int, ...] | None:
     if isinstance(given, tuple | list) and given:
         return tuple(check_int(name, item, least=least) for item in given)
-    return None if given is None else check_int(name, given, least=least)
+    if given is None:
+        return None
+    return check_int(name, given, least=least)
 
 
 def _nth(option: int | tuple[int, ...] | None, place: int) -> int | None:
-    return option[place] if isinstance(option, tuple) else option
+    if isinstance(option, tuple):
+        return option[place]
+    return option
 
 
 def padded_width(pad: Pad, longest: int) -> int:

@@ -20,7 +20,9 @@ def apply_inner(column: Column) -> Any:
     result = apply_rule(column)
     if isinstance(column.rule, FunctionRule):
         return _disambiguated(result, column, ())
-    return as_fields(*result) if type(result) is tuple else result
+    if type(result) is tuple:
+        return as_fields(*result)
+    return result
 
 
 def _disambiguated(batch: Batch, column: Column, path: FieldPath) -> Any:

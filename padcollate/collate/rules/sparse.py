@@ -62,7 +62,9 @@ class Sparse(Rule):
         if self.layout == "dense":
             out = field.allocate(batch.shape, batch.dtype, value=0, device=batch.device)
             return out.index_put_(tuple(batch.indices()), batch.values())
-        return batch.to_sparse_csr() if self.layout == "csr" else batch
+        if self.layout == "csr":
+            return batch.to_sparse_csr()
+        return batch
 
     def _claims(self, values: Sequence[Any], root: bool) -> bool:
         return is_scipy_sparse(values[0])

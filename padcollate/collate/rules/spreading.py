@@ -160,4 +160,6 @@ def _entry_count(batch: Batch) -> int | None:
     if isinstance(batch, PaddedBatch | RaggedBatch | PackedRows | ListBatch | MaybeBatch):
         return len(batch[-1])
     is_array = isinstance(batch, Tensor) and batch.ndim > 0
-    return len(batch) if is_array or isinstance(batch, list) else None
+    if is_array or isinstance(batch, list):
+        return len(batch)
+    return None

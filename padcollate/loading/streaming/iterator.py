@@ -200,4 +200,6 @@ class StreamLoaderIterator(PassIterator):
             return "drop"
         is_training = torch.is_grad_enabled() if loader.trains is None else loader.trains
         is_gathered = accelerate.is_prepared(loader) and loader.recipe.ranks.fills
-        return "fill" if is_training or is_gathered else "uneven"
+        if is_training or is_gathered:
+            return "fill"
+        return "uneven"

@@ -131,7 +131,8 @@ def stream_loader(
         recipe = dataset.recipe
         if shuffle not in (None, recipe.shuffle):  # its passes are not the stream's epochs
             recipe = recipe._replace(shuffle=bool(shuffle), passes=Passes())
-        ranks = copy.copy(recipe.ranks) if ranks.is_default else ranks
+        if ranks.is_default:
+            ranks = copy.copy(recipe.ranks)
         recipe = recipe._replace(seed=seed or recipe.seed, ranks=ranks)
         shuffle = recipe.shuffle
     else:
@@ -141,7 +142,8 @@ def stream_loader(
         forward_epoch = False if keeps_order else None
         source = Source(dataset, is_own=ranks.is_whole, forward_epoch=forward_epoch)
         limits = {"stream": "plain", "batch_size": batch_size, "drop_last": options["drop_last"]}
-        ranks = LoaderRanks(None) if ranks.is_whole else ranks
+        if ranks.is_whole:
+            ranks = LoaderRanks(None)
         recipe = Recipe(source, _one, None, limits, batch_size, True, seed, None, ranks, Passes())
     return StreamLoader(dataset, recipe=recipe, trains=shuffle, **options)
 
