@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from padcollate import results as results
 from padcollate._compat import old_pickles
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Each public name's module, which is imported when the name is first used.
 _HOMES = {
