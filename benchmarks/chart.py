@@ -34,7 +34,7 @@ def _draw_useful_compute() -> None:
         axes.bar_label(axes.barh(places, shares, 0.38, label=name), cells, padding=3)
     axes.set_yticks(range(len(labels)), labels)
     axes.set(xlim=(0, 110), xlabel="Useful compute, by a cost model (%)")
-    axes.legend(loc="lower right", frameon=False)
+    axes.legend(loc="lower right", ncols=2, frameon=False)
     axes.figure.savefig(DOCS / "images" / "useful-compute.png", dpi=110)
 
 
