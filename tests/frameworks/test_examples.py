@@ -96,15 +96,15 @@ def test_chat_finetuning_marks_exactly_the_assistants_turns():
 
 @pytest.mark.parametrize("corpus", [None, "speech"])
 def test_whisper_finetuning_lowers_its_loss(corpus, data, tmp_path):
-    arguments = []
+    arguments = ["--epochs=2"]
     if corpus:
         clips, column = finetune_whisper.open_corpus(data.resolve() / corpus)
         cells = [{"bytes": Path(path).read_bytes(), "path": None} for path in clips.column("path")]
         table = datasets.Dataset.from_dict({"audio": cells, "text": clips.column(column)})
         table.cast_column("audio", datasets.Audio()).save_to_disk(tmp_path / "table")
         arguments = ["table"]
-    output = python(EXAMPLES / "finetune_whisper.py", *arguments, "--epochs=2", cwd=tmp_path).stdout
-    first, second = losses(output)
+    output = python(EXAMPLES / "finetune_whisper.py", *arguments, cwd=tmp_path).stdout
+    first, second, *_ = losses(output)
     assert second < 0.8 * first
     before, after = map(float, re.findall(r"([\d.]+)% (?:before|after)", output))
     # The model transcribes the real speech well from the start, and the beeps not at all.

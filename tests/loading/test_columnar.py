@@ -85,6 +85,8 @@ def outcome(dataset, code, batches, workers=0):
     collate, found = paste(code, Halved=Halved), []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        # torch gives this once in a process, to whichever side comes first.
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         loader = DataLoader(dataset, batch_sampler=batches, collate_fn=collate, num_workers=workers)
         steps = iter(loader)
         for _ in batches:

@@ -127,7 +127,7 @@ def recording(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", FILES)
-@settings(max_examples=int(os.environ.get("PADCOLLATE_EXAMPLES", 60)) // 30)
+@settings(max_examples=int(os.environ.get("PADCOLLATE_EXAMPLES", 60)) // 10)
 @given(
     place=st.floats(0.85, 1) | st.floats(0, 1),
     count=st.integers(0, 12_000) | st.none(),
