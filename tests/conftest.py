@@ -53,6 +53,12 @@ def poison():
         yield
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    if getattr(config.option, "dist", None) == "load":
+        config.option.dist = "worksteal"  # a process that has finished takes over the other's tests
+
+
 def is_core_run(config):
     """Plain `pytest`, with no path and no marker, leaves the integration tests out."""
     return not config.option.file_or_dir and not config.option.markexpr

@@ -201,9 +201,10 @@ def long_table():
 def test_long_rows_give_the_same(kind, name):
     long = [index for index, size in enumerate(long_table()["label"]) if size > 100]
     table = long_table().select_columns([name]).with_format(kind)
+    rows = table.__getitems__(range(len(table)))  # once, since formatting them is slow
     for rule in ARRAY_RULES:
         code, batches = f"Collate({{{name!r}: {rule}}})", [[0, 1, 2, 3, 4, 5], long]
-        assert outcome(pc.Columnar(table), code, batches) == outcome(table, code, batches), rule
+        assert outcome(pc.Columnar(table), code, batches) == outcome(rows, code, batches), rule
 
 
 @pytest.mark.parametrize("kind", [None, "torch", "numpy"])

@@ -229,6 +229,7 @@ def test_stored_nested_configs_and_batches_load():
     [case for case in cases("*/sampler-epochs.json") if not is_large(case)],
     ids=lambda case: case["sampler"][3:70],
 )
+@pytest.mark.integration
 def test_a_loader_finishes_a_stored_samplers_epoch_alone_or_from_inside_a_checkpoint(case):
     def loader(lengths, capacity=None, **options):
         count = len(next(iter(lengths.values())) if isinstance(lengths, dict) else lengths)

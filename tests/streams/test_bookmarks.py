@@ -16,6 +16,8 @@ from hypothesis import strategies as st
 import padcollate as pc
 from tests.streams.test_stream_resume import STREAMS, length, state_after, stateful
 
+pytestmark = pytest.mark.integration
+
 TOKENIZED = []
 
 

@@ -220,6 +220,7 @@ print(json.dumps(results))
 
 
 @pytest.mark.linux
+@pytest.mark.integration
 def test_an_outsized_manifest_is_read_or_gets_a_short_cause_under_a_cap_on_memory_and_time():
     results = json.loads(python("-c", UNDER_A_CAP).stdout)
     sizes = {"long cell": 200_000, "long quoted cell": 200_000, "long name": 200_000}
