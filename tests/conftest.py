@@ -32,6 +32,11 @@ if START_METHOD == "forkserver":
 if os.environ.get("PYTEST_XDIST_WORKER"):
     torch.set_num_threads(1)  # or each process's threads would spin on the others' cores
 
+# If a process's first backward follows torch.compile, autograd starts a thread for a fake device,
+# and no rank that is forked later can call backward. On a real GPU it starts one in any case.
+if not torch.cuda.is_available():
+    torch.ones(1, requires_grad=True).backward()
+
 
 @pytest.fixture(scope="session")
 def data():

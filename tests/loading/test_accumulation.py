@@ -98,10 +98,8 @@ def gradients_by_tokens(rank):
     return found
 
 
-@pytest.mark.integration
 def test_three_ranks_of_two_batches_give_the_gradient_of_one_large_batch():
-    # A forked rank cannot call backward once an earlier test has.
-    ranks = on_ranks(3, gradients_by_tokens, start_method="spawn")
+    ranks = on_ranks(3, gradients_by_tokens)
     assert [size for _, _, size in ranks[0]][-2:] == [2, 1], "the last step is to be short"
     for step in zip(*ranks, strict=True):
         model = layer()
