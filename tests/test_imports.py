@@ -12,6 +12,7 @@ from padcollate.collate import registry
 from tests.processes import ROOT, python
 
 
+@pytest.mark.integration
 def test_using_padcollate_loads_no_other_package_and_changes_nothing_in_torch():
     code = """
 import sys, numpy.random, torch, torch.multiprocessing as mp
@@ -60,6 +61,7 @@ print(json.dumps([seen, finders, loaded, padcollate.available()]))
 """
 
 
+@pytest.mark.integration
 def test_importing_padcollate_first_leaves_hooks_alone_and_declares_its_results_and_rules(tmp_path):
     torch.save(pc.Pad()([[1], [2, 3]]), tmp_path / "batch.pt")
     seen, finders, loaded, available = json.loads(python("-c", FIRST_IMPORT, cwd=tmp_path).stdout)

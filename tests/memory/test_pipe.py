@@ -61,6 +61,7 @@ def received(batches):
     [(1, 1), (1, 2), (40, 1), (3, 256), (150, 2), (40, 600), (5, 8192), (2, 9000)],
 )
 @pytest.mark.fork
+@pytest.mark.integration
 def test_the_drop_in_writes_about_as_little_as_torch(route, count, size):
     samples = fields(count, size)[:8]
     found, ours = received(loader(samples, pc.default_collate, ROUTES[route]))
@@ -103,6 +104,7 @@ COLLATES = {
 @pytest.mark.parametrize("route", ["reused", "off"])
 @pytest.mark.parametrize("name", COLLATES)
 @pytest.mark.fork
+@pytest.mark.integration
 def test_every_rule_writes_about_as_little_as_torch_would_for_its_tensors(name, route):
     samples, collate = fields(3, 256)[:8], COLLATES[name]
     wanted = [collate(samples)]

@@ -40,14 +40,10 @@ PICKLES = {
 BATCHES = ("a stream's batch", "batch pickled in a worker")
 
 
-def is_large(case):
-    return case["left"][0] >= 5000
-
-
 @pytest.mark.parametrize(
     "case",
     [
-        pytest.param(case, marks=[pytest.mark.integration] if is_large(case) else [])
+        pytest.param(case, marks=[pytest.mark.integration] if case["left"][0] >= 1000 else [])
         for case in cases("*/sampler-epochs.json")
     ],
     ids=lambda case: case["sampler"][3:70],
@@ -226,7 +222,7 @@ def test_stored_nested_configs_and_batches_load():
 
 @pytest.mark.parametrize(
     "case",
-    [case for case in cases("*/sampler-epochs.json") if not is_large(case)],
+    [case for case in cases("*/sampler-epochs.json") if case["left"][0] < 5000],
     ids=lambda case: case["sampler"][3:70],
 )
 @pytest.mark.integration

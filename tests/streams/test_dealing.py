@@ -45,6 +45,7 @@ SETUPS = st.fixed_dictionaries(
 @pytest.mark.parametrize("kind", ["bucket", "packing", "split"])
 @settings(max_examples=settings().max_examples // 2)
 @given(st.lists(st.integers(0, 70), max_size=7), st.lists(SETUPS, min_size=2, max_size=4))
+@pytest.mark.integration
 def test_each_token_comes_once_and_no_finished_file_is_opened(kind, sizes, setups):
     longest = 60 if kind == "split" else 12
     files = [
@@ -104,6 +105,7 @@ def test_a_readers_mark_is_small_even_half_way_through_a_full_buffer():
 @pytest.mark.parametrize("kind", ["bucket", "packing", "split"])
 @settings(max_examples=settings().max_examples // 2)
 @given(st.lists(st.integers(0, 9), max_size=12), st.integers(1, 50))
+@pytest.mark.integration
 def test_with_the_same_batches_too_no_finished_file_is_opened(kind, sizes, buffer_size):
     opened = set()
 
