@@ -10,6 +10,7 @@ from padcollate.collate import Collate, Rule
 from padcollate.loading.loader import Loader
 from padcollate.loading.measuring import check_corpora, measure_fields, read_keys
 from padcollate.loading.rule_rounding import rounding_options
+from padcollate.loading.sample_shapes import WORKER_OPTIONS
 from padcollate.loading.streaming.loader import stream_loader
 from padcollate.sampling.lengths import Oversized, as_fields, check_count
 from padcollate.sampling.plan import Method
@@ -25,8 +26,6 @@ from padcollate.structure.kinds import Batch, Sample
 
 CollateSpec = Callable[[list[Sample]], Batch] | str | Mapping[Any, Any] | None
 
-# The options that a pass to measure samples shares with the loader.
-_WORKER_OPTIONS = ("num_workers", "worker_init_fn", "multiprocessing_context", "timeout")
 # The options that say which samples an epoch has and how they are ordered, whatever their lengths.
 _CHOOSING = {"shuffle", "shard", "groups", "distinct", "weights", "samples_per_epoch"}
 
@@ -180,7 +179,7 @@ def _batch_sampler(
     dataset: Any, options: dict[str, Any], loader_options: Mapping[str, Any]
 ) -> EpochSampler:
     """Make the sampler, once the dataset and the collate rule have completed its `options`."""
-    workers = {key: loader_options[key] for key in _WORKER_OPTIONS if key in loader_options}
+    workers = {key: loader_options[key] for key in WORKER_OPTIONS if key in loader_options}
     for option in ("groups", "distinct"):
         if type(options.get(option)) in (str, int):
             options[option] = read_keys(dataset, options[option], workers)

@@ -11,11 +11,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch.utils.data import DataLoader
 
 from padcollate.collate.collator import first_samples_roundings, is_rounding
 from padcollate.collate.rules.base import Rounding
+from padcollate.loading.sample_shapes import probe
 from padcollate.sampling.lengths import Fields, Lengths, longest_first
 from padcollate.sampling.sizes import (
     BY_FIELD,
@@ -75,19 +74,12 @@ def rounding_options(
 def _probe(
     dataset: Any, collate: Any, lengths: Lengths, workers: Mapping[str, Any]
 ) -> dict[int, list[Rounding]]:
-    """In a worker if the loader has any, since a dataset may work only there."""
+    """The roundings of a few samples, by index."""
     order = longest_first(lengths)[::-1]
     indices = order[[int(share * len(order)) for share in _PROBED]].tolist()
-    options = {**workers, "num_workers": min(1, workers.get("num_workers", 0))}
-    # With a generator of its own, the loader draws nothing from torch's.
-    loader = DataLoader(
-        dataset,
-        batch_sampler=[[index] for index in indices],
-        collate_fn=functools.partial(first_samples_roundings, collate),
-        generator=torch.Generator(),
-        **options,
-    )
-    return {index: found for index, found in zip(indices, list(loader)) if found}
+    describe = functools.partial(first_samples_roundings, collate)
+    described = probe(dataset, indices, describe, workers)
+    return {index: found for index, found in zip(indices, described) if found}
 
 
 def _nearest(lengths: Lengths, probed: Mapping[int, list[Rounding]]) -> _Match | None:

@@ -27,6 +27,9 @@ Shapes = NDArray[Any]
 UNKNOWN = -1
 BY_HAND = "Pass lengths=[one number for each sample]."
 
+# The options that a pass over the samples shares with the loader.
+WORKER_OPTIONS = ("num_workers", "worker_init_fn", "multiprocessing_context", "timeout")
+
 _CHUNK = 64
 
 
@@ -54,6 +57,28 @@ def read_fields(
     else:
         found = (measure([dataset[index]])[0] for index in indices)
     return dict(zip(names, zip(*track(found, f"Measuring {listed(names)}", len(indices)))))
+
+
+def probe(
+    dataset: Any,
+    indices: Iterable[int],
+    describe: Callable[[list[Sample]], Any],
+    workers: Mapping[str, Any],
+) -> list[Any]:
+    """What `describe` gives for each of a few samples, as a batch of one.
+
+    They are read in a worker if the loader has any, since a dataset may work only there.
+    """
+    options = {**workers, "num_workers": min(1, workers.get("num_workers", 0))}
+    # With a generator of its own, the loader draws nothing from torch's.
+    loader = DataLoader(
+        dataset,
+        batch_sampler=[[index] for index in indices],
+        collate_fn=describe,
+        generator=torch.Generator(),
+        **options,
+    )
+    return list(loader)
 
 
 def _read_each(
